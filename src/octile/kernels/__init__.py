@@ -1,0 +1,1 @@
+"""GPU kernels and their tile choices. Importing any module here needs Triton."""

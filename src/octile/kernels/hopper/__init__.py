@@ -1,0 +1,1 @@
+"""Gluon kernels for sm_90: TMA, wgmma and warp specialization."""

@@ -1,0 +1,1 @@
+"""Triton kernels for NVIDIA from sm_80, for AMD and for the interpreter."""

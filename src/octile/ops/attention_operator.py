@@ -1,0 +1,171 @@
+"""The torch operators behind `octile.attention`: they check the tensors and hand them to a back end."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from octile.operands.calls import MAX_HEAD_DIM, MAX_ROWS, AttentionCall
+from octile.operands.sequences import Sequences
+from octile.ops import checks
+from octile.ops.backends import choose_backend
+from octile.ops.layouts import as_bhs, as_bhsd, lse_shape
+from octile.ops.library import define, define_forward_only
+from octile.ops.overlap import check_writable
+from octile.ops.sequence_checks import check_sequence_shapes, check_sequence_values, count_packed
+from octile.reference import attention as reference
+from octile.runtime.plan import short_name
+from octile.runtime.trace import record
+
+_FP32_MAX = torch.finfo(torch.float32).max
+
+
+class _Arguments(NamedTuple):
+    """What both operators take first."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    q_starts: torch.Tensor | None
+    q_lengths: torch.Tensor | None
+    k_starts: torch.Tensor | None
+    k_lengths: torch.Tensor | None
+    layout: str
+    scale: float | None
+    left: int
+    right: int
+    bottom_right: bool
+    backend: str | None
+
+    def tensors(self) -> dict[str, torch.Tensor | None]:
+        names = ("q", "k", "v", "q_seqs.starts", "q_seqs.lengths", "k_seqs.starts", "k_seqs.lengths")
+        return dict(zip(names, self[:7], strict=True))
+
+
+_SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? q_starts, Tensor? q_lengths, Tensor? k_starts, Tensor? k_lengths, "
+    "str layout, float? scale, SymInt left, SymInt right, bool bottom_right, str? backend"
+)
+
+
+def output_shape(q: torch.Tensor, v: torch.Tensor) -> tuple[int, ...]:
+    return (*q.shape[:-1], v.shape[-1])
+
+
+def _check_operands(args: _Arguments) -> None:
+    checks.check_dtype("q", args.q.dtype, checks.FLOATS)
+    for name, tensor in (("k", args.k), ("v", args.v)):
+        if tensor.dtype != args.q.dtype:
+            raise TypeError(f"{name} is {tensor.dtype} but q is {args.q.dtype}; they must have one dtype")
+        if tensor.ndim != args.q.ndim:
+            raise ValueError(f"{name} is {tensor.ndim}-D but q is {args.q.ndim}-D; all must be batched, or all packed")
+    checks.check_shape("v", args.v, output_shape(args.k, args.v))
+    if args.k.shape[-1] != args.q.shape[-1]:
+        raise ValueError(f"k's head size is {args.k.shape[-1]} but q's is {args.q.shape[-1]}; they must be equal")
+    if args.scale is not None and not abs(args.scale) <= _FP32_MAX / 2:
+        raise ValueError(f"scale must be a finite fp32 number, not {args.scale}")
+
+
+def _check_sizes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+    for axis, counted in enumerate(("batch entries", "heads")):
+        ours, theirs = q.shape[axis], k.shape[axis]
+        if ours != theirs and (theirs == 0 or ours % theirs):
+            raise ValueError(f"k and v have {theirs} {counted}, which must divide q's {ours}")
+    for name, tensor in (("q", q), ("v", v)):
+        if not 1 <= tensor.shape[3] <= MAX_HEAD_DIM:
+            raise ValueError(f"{name}'s head size is {tensor.shape[3]}, but must be from 1 to {MAX_HEAD_DIM}")
+    for name, tensor in (("q", q), ("k", k)):
+        if tensor.shape[2] > MAX_ROWS:
+            raise ValueError(f"{name} has {tensor.shape[2]} tokens, but may have at most {MAX_ROWS}")
+
+
+def _checked_call(args: _Arguments, out: torch.Tensor, lse: torch.Tensor | None) -> AttentionCall:
+    """Check all that needs no values."""
+    _check_operands(args)
+    checks.check_same_device({**args.tensors(), "out": out, "lse_out": lse})
+    checks.check_dtype("out", out.dtype, checks.FLOATS)
+    checks.check_shape("out", out, output_shape(args.q, args.v))
+    if lse is not None:
+        checks.check_dtype("lse_out", lse.dtype, (torch.float32,))
+        checks.check_shape("lse_out", lse, lse_shape(args.q, args.layout))
+    q, k, v, out = (as_bhsd(tensor, args.layout) for tensor in (args.q, args.k, args.v, out))
+    _check_sizes(q, k, v)
+
+    packed = args.q.ndim == 3
+    q_seqs, k_seqs = Sequences(args.q_starts, args.q_lengths), Sequences(args.k_starts, args.k_lengths)
+    sequences = count_packed("q_seqs", q_seqs) if packed else q.shape[0]
+    check_sequence_shapes("q_seqs", q_seqs, sequences, packed)
+    check_sequence_shapes("k_seqs", k_seqs, sequences, packed)
+
+    scale = q.shape[3] ** -0.5 if args.scale is None else args.scale
+    left, right = (bound if 0 <= bound < MAX_ROWS else None for bound in (args.left, args.right))
+    lse = None if lse is None else as_bhs(lse)
+    return AttentionCall(q, k, v, out, lse, q_seqs, k_seqs, packed, sequences, scale, left, right, args.bottom_right)
+
+
+def _objection(call: AttentionCall, backend: str) -> str | None:
+    if torch.float64 in (call.q.dtype, call.out.dtype):
+        return "only the reference takes fp64"
+    if backend == "hopper":
+        from octile.kernels.hopper.attention.plan import objection
+
+        return objection(call)
+    return None
+
+
+def _run(call: AttentionCall, backend: str | None, fill_padding: bool) -> None:
+    if checks.checks_values(call.q.device):
+        check_sequence_values("q_seqs", call.q_seqs, call.sequences, call.q.shape[2], call.packed)
+        check_sequence_values("k_seqs", call.k_seqs, call.sequences, call.k.shape[2], call.packed)
+    choice = choose_backend(backend, call.q.device, lambda candidate: _objection(call, candidate))
+    if call.out.numel() == 0:
+        return
+    fill_padding &= call.q_seqs.starts is not None or call.q_seqs.lengths is not None
+    if choice.gpu is None:
+        if fill_padding:
+            reference.fill_padding(call)
+        reference.attention(call)
+        record(f"attention_reference_{short_name(call.q.dtype)}", choice.backend, None, choice.reason)
+        return
+
+    from octile.kernels import dispatch  # only now, because it needs Triton
+
+    plan = dispatch.attention(call, choice.backend, choice.gpu, fill_padding)
+    record(plan.name, choice.backend, plan.config, choice.reason)
+
+
+def _prepare_new(*arguments: Any) -> tuple[AttentionCall, torch.Tensor, torch.Tensor]:
+    *common, out_dtype, return_lse = arguments
+    args = _Arguments(*common)
+    if out_dtype is not None:
+        checks.check_dtype("out_dtype", out_dtype, checks.FLOATS)
+    out = args.q.new_empty(output_shape(args.q, args.v), dtype=out_dtype)
+    lse = args.q.new_empty(lse_shape(args.q, args.layout) if return_lse else (0,), dtype=torch.float32)
+    return _checked_call(args, out, lse if return_lse else None), out, lse
+
+
+def _run_new(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    call, out, lse = _prepare_new(*arguments)
+    _run(call, _Arguments(*arguments[:-2]).backend, fill_padding=True)
+    return out, lse
+
+
+def _describe_into(*arguments: Any) -> None:
+    _checked_call(_Arguments(*arguments[:-2]), *arguments[-2:])
+
+
+def _run_into(*arguments: Any) -> None:
+    *common, out, lse = arguments
+    args = _Arguments(*common)
+    call = _checked_call(args, out, lse)
+    check_writable("out", out, args.tensors())
+    if lse is not None:
+        check_writable("lse_out", lse, {**args.tensors(), "out": out})
+    _run(call, args.backend, fill_padding=False)
+
+
+attention_new = define_forward_only(
+    f"attention({_SCHEMA}, ScalarType? out_dtype, bool return_lse) -> (Tensor, Tensor)",
+    _run_new,
+    lambda *arguments: _prepare_new(*arguments)[1:],
+)
+attention_into = define(f"attention.out({_SCHEMA}, Tensor(a!) out, Tensor(b!)? lse) -> ()", _run_into, _describe_into)

@@ -1,0 +1,61 @@
+"""Which back end runs a call."""
+
+import importlib.util
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from octile.ops.checks import check_choice
+from octile.runtime.gpu import Gpu, gpu_of
+
+_FASTEST_FIRST = ("hopper", "portable", "reference")
+
+
+class Choice(NamedTuple):
+    backend: str
+    reason: str
+    gpu: Gpu | None  # None on the reference
+
+
+def check_backend(backend: str | None) -> None:
+    check_choice("backend", backend, (*_FASTEST_FIRST, None))
+
+
+def choose_backend(requested: str | None, device: torch.device, objection: Callable[[str], str | None]) -> Choice:
+    """The requested back end, or else the fastest that can run. `objection` says why one cannot take this call."""
+    reason = "asked for by name" if requested else "the fastest back end"
+    for backend in (requested,) if requested else _FASTEST_FIRST:
+        if backend == "reference":
+            break
+        obstacle = _device_obstacle(backend, device) or objection(backend)
+        if obstacle is None:
+            return Choice(backend, reason, gpu_of(device))
+        if requested:
+            raise ValueError(f"backend={requested!r} cannot run this call: {obstacle}")
+        reason = f"not {backend}: {obstacle}"
+    if not requested and device.type == "cuda":
+        _warn_if_no_kernels(device)
+    return Choice("reference", reason, None)
+
+
+@cache
+def _device_obstacle(backend: str, device: torch.device) -> str | None:
+    gpu = gpu_of(device)
+    if gpu is None:
+        return f"the tensors are on {device}, and kernels need a GPU"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if backend == "hopper" and gpu.arch != 90:
+        return f"it needs a GPU of sm_90, and this is {gpu.label}"
+    if isinstance(gpu.arch, int) and gpu.arch < 80:
+        return f"it needs a GPU of sm_80 or later, and this is {gpu.label}"
+    return None
+
+
+@cache  # once for each device
+def _warn_if_no_kernels(device: torch.device) -> None:
+    if obstacle := _device_obstacle("portable", device):
+        warnings.warn(f"Octile runs its slow reference on {device}: {obstacle}", stacklevel=2)

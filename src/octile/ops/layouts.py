@@ -1,0 +1,36 @@
+"""The axis orders of attention's tensors."""
+
+from typing import Any
+
+import torch
+
+from octile.ops.checks import check_choice
+
+
+def check_layout(layout: Any) -> None:
+    check_choice("layout", layout, ("bshd", "bhsd"))
+
+
+def check_rank(name: str, tensor: torch.Tensor) -> None:
+    if tensor.ndim not in (3, 4):
+        raise ValueError(
+            f"{name} must be batched (4-D) or packed ([tokens, heads, dim]), but has shape {list(tensor.shape)}"
+        )
+
+
+def as_bhsd(tensor: torch.Tensor, layout: str) -> torch.Tensor:
+    """View a tensor as `[batch, heads, rows, dim]`."""
+    if tensor.ndim == 3:
+        return tensor.transpose(0, 1).unsqueeze(0)
+    return tensor.transpose(1, 2) if layout == "bshd" else tensor
+
+
+def as_bhs(lse: torch.Tensor) -> torch.Tensor:
+    """View an LSE as `[batch, heads, rows]`."""
+    return lse.unsqueeze(0) if lse.ndim == 2 else lse
+
+
+def lse_shape(out: torch.Tensor, layout: str) -> tuple[int, ...]:
+    if out.ndim == 3:
+        return out.shape[1], out.shape[0]
+    return (out.shape[0], out.shape[2], out.shape[1]) if layout == "bshd" else tuple(out.shape[:3])

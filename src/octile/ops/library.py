@@ -1,0 +1,67 @@
+"""Registering operations with PyTorch, as a functional operator and an `.out` one that returns nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+_library = torch.library.Library("octile", "DEF")
+_FORWARD_ONLY = "Octile is forward-only: its operations have no gradient. Call them under torch.no_grad()"
+
+
+def define(schema: str, run: Callable[..., Any], describe: Callable[..., Any]) -> Any:
+    """Register one operator. `describe` checks the arguments and makes the results without reading any values."""
+    name = _library.define(schema)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"octile::{name}", describe, lib=_library)
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.octile, packet), overload or "default")
+
+
+def define_forward_only(schema: str, run: Callable[..., Any], describe: Callable[..., Any]) -> Any:
+    """Register a functional operator whose backward pass raises."""
+    operator = define(schema, run, describe)
+    torch.library.register_autograd(operator, _refuse_gradients, setup_context=_remember_inputs, lib=_library)
+    return operator
+
+
+def guard_written(out: torch.Tensor, *inputs: torch.Tensor) -> None:
+    """Tie a caller's `out` to the inputs, so that a backward pass through it raises and does not skip it in silence."""
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+        out.add_(_depend_on(list(inputs), out.dtype))
+
+
+def _refuse(gradient: torch.Tensor, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
+    raise RuntimeError(_FORWARD_ONLY)
+
+
+# torch.compile traces a backward pass before anyone asks for it, so the error waits inside an operator.
+_no_gradient = define(
+    "_no_gradient(Tensor gradient, SymInt[] shape, ScalarType dtype) -> Tensor",
+    _refuse,
+    lambda gradient, shape, dtype: gradient.new_empty(shape, dtype=dtype),
+)
+
+
+def _remember_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    def refusal(value: Any) -> Callable[[torch.Tensor], torch.Tensor | None]:
+        if not (isinstance(value, torch.Tensor) and value.requires_grad):
+            return lambda gradient: None
+        shape, dtype = value.shape, value.dtype
+        return lambda gradient: _no_gradient(gradient, shape, dtype)
+
+    ctx.refusals = tree_map(refusal, inputs)
+
+
+def _refuse_gradients(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+    return tuple(tree_map(lambda refusal: refusal(tree_leaves(gradients)[0]), ctx.refusals))
+
+
+def _negative_zero(inputs: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    return inputs[0].new_full((), -0.0, dtype=dtype)  # the one number whose addition changes no bit
+
+
+_depend_on = define_forward_only(
+    "_depend_on(Tensor[] inputs, ScalarType dtype) -> Tensor", _negative_zero, _negative_zero
+)

@@ -1,0 +1,52 @@
+"""Refusing outputs that share memory with themselves or with an input, where a kernel would race."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+
+def check_writable(name: str, output: torch.Tensor, inputs: Mapping[str, torch.Tensor | None]) -> None:
+    if output.numel() == 0:
+        return
+    if _overlaps_itself(output):
+        raise ValueError(
+            f"{name} overlaps itself (shape {list(output.shape)}, strides {list(output.stride())}); "
+            "each element needs memory of its own"
+        )
+    for input_name, tensor in inputs.items():
+        if tensor is not None and tensor.numel() and _may_overlap(output, tensor):
+            raise ValueError(f"{name} overlaps {input_name}; it needs memory of its own")
+
+
+def _axes(tensor: torch.Tensor) -> list[tuple[int, int]]:
+    """The stride in bytes and the size of each axis that has more than one element, smallest stride first."""
+    pairs = zip(tensor.stride(), tensor.shape, strict=True)
+    return sorted((stride * tensor.itemsize, size) for stride, size in pairs if size > 1)
+
+
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    reach = tensor.itemsize
+    for stride, size in _axes(tensor):
+        if stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
+
+
+def _reach(tensor: torch.Tensor, below: float = math.inf) -> int:
+    """How many bytes the axes with strides under `below` span."""
+    return tensor.itemsize + sum(stride * (size - 1) for stride, size in _axes(tensor) if stride < below)
+
+
+def _may_overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    gap = b.data_ptr() - a.data_ptr()
+    if gap >= _reach(a) or -gap >= _reach(b):
+        return False
+    # Slices of one fused buffer interleave without touching: they fill different parts of a common period.
+    strides = {stride for stride, _ in _axes(a) + _axes(b) if stride}
+    for threshold in strides:
+        period = math.gcd(*(stride for stride in strides if stride >= threshold))
+        if _reach(a, threshold) <= gap % period <= period - _reach(b, threshold):
+            return False
+    return True

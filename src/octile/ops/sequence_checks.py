@@ -1,0 +1,50 @@
+"""Checks of `Sequences`: their types, their shapes and, where that is affordable, their values."""
+
+from typing import Any
+
+import torch
+
+from octile.operands.sequences import Sequences, spans
+from octile.ops.checks import check_dtype, check_shape, check_type
+
+
+def index_tensors(name: str, seqs: Any) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """The starts and the lengths, as an operator takes them."""
+    check_type(name, seqs, Sequences, "an octile.Sequences", optional=True)
+    if seqs is None:
+        return None, None
+    check_type(f"{name}.starts", seqs.starts, torch.Tensor, "a tensor", optional=True)
+    check_type(f"{name}.lengths", seqs.lengths, torch.Tensor, "a tensor", optional=True)
+    check_type(f"{name}.max_length", seqs.max_length, (int, torch.SymInt), "an int", optional=True)
+    return seqs.starts, seqs.lengths
+
+
+def count_packed(name: str, seqs: Sequences) -> int:
+    if seqs.starts is None:
+        raise ValueError(f"packed (3-D) tensors need {name}=Sequences(starts=...), with B + 1 cumulative positions")
+    if seqs.starts.ndim != 1 or seqs.starts.shape[0] == 0:
+        raise ValueError(f"{name}.starts must hold B + 1 cumulative positions, but has shape {list(seqs.starts.shape)}")
+    return seqs.starts.shape[0] - 1
+
+
+def check_sequence_shapes(name: str, seqs: Sequences, count: int, packed: bool) -> None:
+    if packed:
+        count_packed(name, seqs)
+    for field, tensor, entries in (("starts", seqs.starts, count + packed), ("lengths", seqs.lengths, count)):
+        if tensor is not None:
+            check_dtype(f"{name}.{field}", tensor.dtype, (torch.int32, torch.int64))
+            check_shape(f"{name}.{field}", tensor, (entries,))
+
+
+def check_sequence_values(name: str, seqs: Sequences, count: int, rows: int, packed: bool) -> None:
+    for index, (start, length, limit) in enumerate(spans(seqs, count, rows, packed)):
+        for position, row in ((index, start), (index + 1, limit)):
+            if not 0 <= row <= rows:
+                raise ValueError(f"{name}.starts[{position}] is {row}, but must be from 0 to the tensor's {rows} rows")
+        if limit < start:
+            raise ValueError(f"{name}.starts falls from {start} to {limit} at entry {index + 1}; it must not decrease")
+        if not 0 <= length <= limit - start:
+            raise ValueError(
+                f"{name}.lengths[{index}] is {length}, but must be from 0 to {limit - start}: "
+                f"the sequence lies between rows {start} and {limit}"
+            )

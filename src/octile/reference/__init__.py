@@ -1,0 +1,1 @@
+"""Plain PyTorch: what every kernel must equal, and the CPU back end."""

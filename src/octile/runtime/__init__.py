@@ -1,0 +1,1 @@
+"""Compiles, caches and launches kernels. It knows nothing of what they compute."""

@@ -1,0 +1,21 @@
+"""A kernel together with everything about it that is chosen before compiling."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True, eq=False)  # the functions that choose plans cache them, so identity will do, and is quick
+class Plan:
+    name: str
+    kernel: Any  # a Triton or Gluon function whose last parameter is the constexpr `config`
+    config: Any  # a frozen dataclass
+    warps: int
+    stages: int = 1  # the depth of Triton's software pipeline
+    registers: int | None = None  # the most for each thread at launch
+
+
+def short_name(dtype: torch.dtype) -> str:
+    """A dtype as kernel names spell it: fp16, bf16, int8."""
+    return str(dtype).removeprefix("torch.").replace("bfloat", "bf").replace("float", "fp")
