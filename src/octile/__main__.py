@@ -1,0 +1,3 @@
+from octile.cli import app
+
+app(prog_name="octile")

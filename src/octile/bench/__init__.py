@@ -1,0 +1,11 @@
+"""Benchmarks: check every contender's result, race them on one GPU, and record the figures.
+
+A suite is one module that builds a `Suite` out of cases; listing it here makes it an `octile bench` command.
+"""
+
+from octile.bench import _prefill
+from octile.bench._report import Report, read_report
+
+__all__ = ["Report", "read_report"]
+
+_SUITES = (_prefill.SUITE,)

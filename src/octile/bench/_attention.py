@@ -1,0 +1,134 @@
+"""Self-attention as a benchmark case: its inputs, its peers and its check."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
+from torch.nn.functional import scaled_dot_product_attention
+
+from octile import Sequences, attention
+from octile.bench._suite import Case, Trial
+
+_DTYPE = torch.bfloat16
+_SAMPLED_ROWS = 160  # more than a tile, so that every sample crosses an edge
+_TOLERANCE = 0.02  # bf16's rounding gives about 0.004; losing 128 of 16k keys gives 0.09
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Sequences of equal length are passed as a batch, and others packed."""
+
+    lengths: tuple[int, ...]
+    heads: int
+    kv_heads: int
+    dim: int
+    causal: bool
+
+    @property
+    def packed(self) -> bool:
+        return len(set(self.lengths)) > 1
+
+    @property
+    def starts(self) -> list[int]:
+        return [0, *itertools.accumulate(self.lengths)]
+
+    @property
+    def operations(self) -> int:
+        return (2 if self.causal else 4) * self.heads * self.dim * sum(length**2 for length in self.lengths)
+
+    def __str__(self) -> str:
+        length = f"{min(self.lengths)}–{max(self.lengths)}" if self.packed else self.lengths[0]
+        heads = self.heads if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
+        return f"{len(self.lengths)}×{length} h{heads} d{self.dim}{' causal' if self.causal else ''}"
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Q, K and V are `[B, S, H, D]`, or `[T, H, D]` with `starts`."""
+
+    shape: Shape
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    starts: torch.Tensor
+
+
+Peers = Mapping[str, Callable[[Inputs], torch.Tensor]]
+
+
+def attention_case(shape: Shape, peers: Peers, backend: Any = None) -> Case:
+    """Return the case that races Octile's `backend` against `peers` on `shape`."""
+
+    def prepare(device: torch.device) -> Trial:
+        inputs = _random_inputs(shape, device)
+        return Trial(
+            ours=functools.partial(_octile, inputs, backend),
+            peers={name: functools.partial(peer, inputs) for name, peer in peers.items()},
+            error=functools.partial(_sampled_error, inputs),
+        )
+
+    input_bytes = sum(shape.lengths) * (shape.heads + 2 * shape.kv_heads) * shape.dim * _DTYPE.itemsize
+    return Case(str(shape), shape.operations, input_bytes, _TOLERANCE, prepare)
+
+
+def _random_inputs(shape: Shape, device: torch.device) -> Inputs:
+    rows = (sum(shape.lengths),) if shape.packed else (len(shape.lengths), shape.lengths[0])
+    q, k, v = (
+        torch.randn(*rows, heads, shape.dim, dtype=_DTYPE, device=device)
+        for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
+    )
+    return Inputs(shape, q, k, v, torch.tensor(shape.starts, dtype=torch.int32, device=device))
+
+
+def _sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
+    """Return the largest relative error of one head's row, over the batch's first, middle and last rows."""
+    shape = inputs.shape
+    q, k, v, out = (tensor.flatten(end_dim=-3)[None] for tensor in (inputs.q, inputs.k, inputs.v, out))
+    errors = []
+    for position in (0.0, 0.5, 1.0):
+        sequence = round(position * (len(shape.lengths) - 1))
+        start, end = shape.starts[sequence : sequence + 2]
+        count = min(_SAMPLED_ROWS, end - start)
+        first = start + round(position * (end - start - count))
+        rows = slice(first, first + count)
+        keys = slice(start, rows.stop if shape.causal else end)  # causal masks align at the bottom right
+        expected = attention(
+            q[:, rows], k[:, keys], v[:, keys], causal=shape.causal, out_dtype=torch.float32, backend="reference"
+        )
+        errors.append(((out[:, rows] - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+    return torch.stack(errors).max().item()
+
+
+def _octile(inputs: Inputs, backend: Any) -> torch.Tensor:
+    shape = inputs.shape
+    seqs = Sequences(inputs.starts, max_length=max(shape.lengths)) if shape.packed else None
+    return attention(inputs.q, inputs.k, inputs.v, q_seqs=seqs, causal=shape.causal, backend=backend)
+
+
+def _sdpa(backend: SDPBackend, inputs: Inputs) -> torch.Tensor:
+    shape = inputs.shape
+    q, k, v = (tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v))
+    with sdpa_kernel(backend):
+        out = scaled_dot_product_attention(q, k, v, is_causal=shape.causal, enable_gqa=shape.heads != shape.kv_heads)
+    return out.transpose(1, 2)
+
+
+def _varlen(inputs: Inputs) -> torch.Tensor:
+    shape, longest = inputs.shape, max(inputs.shape.lengths)
+    options: dict[str, Any] = {"window_size": (-1, 0 if shape.causal else -1)}
+    if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # PyTorch 2.11 takes grouped heads unasked
+        options["enable_gqa"] = shape.heads != shape.kv_heads
+    out = varlen_attn(inputs.q, inputs.k, inputs.v, inputs.starts, inputs.starts, longest, longest, **options)
+    assert isinstance(out, torch.Tensor)
+    return out
+
+
+CUDNN: Peers = {"cuDNN": functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION)}
+FLASH_ATTENTION_2: Peers = {"FlashAttention-2": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION)}
+VARLEN: Peers = {"varlen_attn": _varlen}

@@ -1,0 +1,34 @@
+"""Measure one case: no contender is timed before its result has been checked."""
+
+import torch
+
+from octile import trace
+from octile.bench import _timing
+from octile.bench._report import OURS, Measurement
+from octile.bench._suite import Case, Contender, Trial
+
+
+class WrongResultError(RuntimeError):
+    """A contender's result is not the reference's, so its time would mean nothing."""
+
+
+@torch.no_grad()
+def measure(case: Case, device: torch.device) -> Measurement:
+    """Check and time every contender of `case` on `device`."""
+    torch.manual_seed(0)
+    trials = [case.prepare(device) for _ in range(_timing.buffer_sets(case.input_bytes, device))]
+    checked = trials[0]
+    with trace() as calls:
+        checked.ours()
+    errors = {name: checked.error(call()) for name, call in _contenders(checked).items()}
+    for name, error in errors.items():
+        if not error <= case.tolerance:  # a NaN fails too
+            raise WrongResultError(
+                f"{name} is wrong on {case.name}: its error is {error:.3g}, and at most {case.tolerance:g} would do"
+            )
+    microseconds = _timing.race({name: [_contenders(trial)[name] for trial in trials] for name in errors})
+    return Measurement(case.name, case.work, [call.name for call in calls], microseconds, errors)
+
+
+def _contenders(trial: Trial) -> dict[str, Contender]:
+    return {OURS: trial.ours, **trial.peers}

@@ -1,0 +1,57 @@
+"""What a benchmark is made of: a suite holds groups, a group holds cases, and a case prepares trials."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+Contender = Callable[[], torch.Tensor]
+Unit = Literal["TFLOP/s", "GB/s"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One set of random inputs, and the calls that compute the same result from them."""
+
+    ours: Contender
+    peers: Mapping[str, Contender]
+    error: Callable[[torch.Tensor], float]  # how far a contender's result lies from the reference's
+
+
+@dataclass(frozen=True)
+class Case:
+    """One shape. It allocates nothing until `prepare` is called."""
+
+    name: str
+    work: float  # operations or bytes a call, as the group's unit says
+    input_bytes: int
+    tolerance: float
+    prepare: Callable[[torch.device], Trial]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Cases that are summed up in one geometric mean."""
+
+    name: str
+    title: str
+    unit: Unit
+    cases: Sequence[Case]
+
+
+@dataclass(frozen=True)
+class Suite:
+    """The groups of one `octile bench` command."""
+
+    name: str
+    summary: str
+    groups: Sequence[Group]
+
+    def select(self, names: Sequence[str]) -> list[Group]:
+        """Return the named groups in the suite's order, or all of them if none is named."""
+        known = [group.name for group in self.groups]
+        for name in names:
+            if name not in known:
+                raise ValueError(f"the {self.name} suite has no group {name!r}; choose from {', '.join(known)}")
+        return [group for group in self.groups if not names or group.name in names]

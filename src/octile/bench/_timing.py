@@ -1,0 +1,58 @@
+"""Time GPU functions against each other: one CUDA graph each, replayed in turn."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+Call = Callable[[], object]
+
+_ROUNDS = 5
+_BURST_MILLISECONDS = 12
+_MOST_CALLS = 200
+_REST_SECONDS = 0.03
+
+
+def race(contenders: Mapping[str, Sequence[Call]]) -> dict[str, float]:
+    """Return each contender's median microseconds per call.
+
+    A contender is the same call on one or more sets of buffers, which its graph goes through in rotation.
+    """
+    bursts = {name: _capture(rotation) for name, rotation in contenders.items()}
+    samples: dict[str, list[float]] = {name: [] for name in bursts}
+    for _ in range(_ROUNDS):
+        for name, (graph, calls) in bursts.items():
+            time.sleep(_REST_SECONDS)  # so that every burst starts from the same power state
+            samples[name].append(_milliseconds(graph.replay) * 1e3 / calls)
+    return {name: statistics.median(microseconds) for name, microseconds in samples.items()}
+
+
+def buffer_sets(input_bytes: int, device: torch.device) -> int:
+    """Return how many copies of the inputs it takes for each to have left the L2 cache by its next turn."""
+    return math.ceil(2 * torch.cuda.get_device_properties(device).L2_cache_size / input_bytes)
+
+
+def _capture(rotation: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, int]:
+    """Return a graph that runs for about one burst, and the number of calls in it."""
+    for call in rotation:
+        call()  # compiling and planning cannot happen under capture
+    wanted = min(_MOST_CALLS, max(2, _BURST_MILLISECONDS / _milliseconds(rotation[0])))
+    calls = list(rotation) * math.ceil(wanted / len(rotation))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    graph.replay()  # the first replay also uploads the graph
+    return graph, len(calls)
+
+
+def _milliseconds(call: Call) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.synchronize()
+    start.record()
+    call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)

@@ -1,0 +1,15 @@
+"""The `octile` command."""
+
+import typer
+
+from octile.cli import _bench
+
+__all__ = ["app"]
+
+app = typer.Typer(
+    help="Fused attention and GEMM kernels for transformer inference.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.add_typer(_bench.app, name="bench")

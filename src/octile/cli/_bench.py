@@ -1,0 +1,79 @@
+"""`octile bench SUITE`: one command for each suite."""
+
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich import box
+from rich.table import Column, Table
+
+from octile.bench import _SUITES
+from octile.bench._measure import WrongResultError, measure
+from octile.bench._report import OURS, GroupResult, check_writable, describe_run, write_report
+from octile.bench._suite import Suite
+from octile.cli._terminal import fail, print_kernels, stdout, with_progress
+
+app = typer.Typer(help="Measure Octile against its peers.", no_args_is_help=True)
+
+
+def _add_command(suite: Suite) -> None:
+    group_help = f"Run only this group; may be repeated. One of: {', '.join(group.name for group in suite.groups)}."
+
+    @app.command(suite.name, help=suite.summary)
+    def command(
+        groups: Annotated[list[str] | None, typer.Option("--group", "-g", metavar="NAME", help=group_help)] = None,
+        path: Annotated[Path, typer.Option("--json", help="Where to write the figures.")] = Path(
+            f"octile-{suite.name}.json"
+        ),
+    ) -> None:
+        _run(suite, groups or [], path)
+
+
+def _run(suite: Suite, group_names: list[str], path: Path) -> None:
+    try:
+        groups = suite.select(group_names)
+        check_writable(path)
+    except ValueError as error:
+        fail(error)
+    device = _gpu()
+    results = []
+    for group in groups:
+        try:
+            measurements = [measure(case, device) for case in with_progress(group.cases, group.title)]
+        except WrongResultError as error:
+            fail(error)
+        results.append(GroupResult(group.name, group.title, group.unit, measurements))
+        _print_group(results[-1])
+    report = describe_run(suite.name, device, results)
+    write_report(report, path)
+    versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
+    stdout.print(f"{report.card}; {versions}\nWrote {path}", soft_wrap=True)
+
+
+def _gpu() -> torch.device:
+    if not torch.cuda.is_available():
+        fail("this benchmark needs a GPU, and PyTorch finds none")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _print_group(group: GroupResult) -> None:
+    contenders = list(group.measurements[0].microseconds)
+    headers = [f"{OURS}\nµs", *(f"{name}\n{group.unit}" for name in contenders), "ratio"]
+    table = Table("case", *(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD)
+    for row in group.measurements:
+        rates = (f"{row.rate(name, group.unit):.0f}" for name in contenders)
+        table.add_row(row.case, f"{row.microseconds[OURS]:.1f}", *rates, f"{row.ratio:.3f}")
+    stdout.print(f"{group.name}: {group.title}", style="bold")
+    stdout.print(table)
+    stdout.print(
+        f"Peer's time over ours: geometric mean {group.mean_ratio:.3f}, "
+        f"worst {group.worst.ratio:.3f} ({group.worst.case})",
+        soft_wrap=True,
+    )
+    print_kernels(name for row in group.measurements for name in row.kernels)
+    stdout.line()
+
+
+for _suite in _SUITES:
+    _add_command(_suite)

@@ -1,0 +1,33 @@
+"""What every command prints: results on stdout, progress and errors on stderr."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NoReturn, TypeVar
+
+import typer
+from rich.console import Console
+from rich.progress import track
+
+_Item = TypeVar("_Item")
+
+# Markup and emoji codes are off, so that a user's sentence or path is printed as it is.
+stdout = Console(markup=False, emoji=False, highlight=False)
+_stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+def fail(cause: object) -> NoReturn:
+    """End the command with an error message."""
+    _stderr.print(f"Error: {cause}", style="red", soft_wrap=True)
+    raise typer.Exit(1)
+
+
+def with_progress(items: Sequence[_Item], description: str) -> Iterator[_Item]:
+    """Yield `items` under a progress bar."""
+    yield from track(items, description, console=_stderr, transient=True, disable=not _stderr.is_terminal)
+
+
+def print_kernels(names: Iterable[str]) -> None:
+    """List each kernel once, with the number of times that it is named."""
+    stdout.print("Kernels that ran:", style="bold")
+    for name, count in Counter(names).items():
+        stdout.print(f"{count:>5} × {name}", soft_wrap=True)
