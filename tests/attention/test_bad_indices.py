@@ -1,0 +1,73 @@
+"""Wrong starts and lengths raise where they can be checked, and elsewhere never lead outside the tensors."""
+
+import pytest
+import torch
+from support.attention import batched_qkv, check_attention, guarded_outputs, packed_qkv, sequences
+from support.guards import amid_poison, is_poison
+
+import octile
+
+ROWS = 150
+INT32_MAX = 2**31 - 1
+
+# Each case keeps to a form of call that other tests compile: (packed, good sequences, bad ones).
+PACKED = True, {"starts": [0, 70, ROWS]}
+GAPS = True, {"starts": [0, 70, ROWS], "lengths": [60, 60]}
+WIDE_GAPS = True, {**GAPS[1], "dtype": torch.int64}
+PADDED = False, {"starts": [0, 5], "lengths": [ROWS, 60]}
+CASES = {
+    "negative start": (*PACKED, {"starts": [-40, 70, ROWS]}),
+    "decreasing starts": (*PACKED, {"starts": [0, 140, 30]}),
+    "end one past the tensor": (*PACKED, {"starts": [0, 70, ROWS + 1]}),
+    "extreme starts": (*PACKED, {"starts": [-INT32_MAX, INT32_MAX, -INT32_MAX]}),
+    "negative length": (*GAPS, {"lengths": [-5, 60]}),
+    "length past the tensor": (*GAPS, {"lengths": [60, 81]}),
+    "start plus length overflows": (*GAPS, {"lengths": [60, INT32_MAX]}),
+    "start beyond 32 bits": (*WIDE_GAPS, {"starts": [0, 2**32 + 70, 2**40]}),
+    "length beyond 32 bits": (*WIDE_GAPS, {"lengths": [60, 2**32 + 9]}),
+    "length overflows 64 bits": (*WIDE_GAPS, {"lengths": [60, 2**63 - 1]}),
+    "batched negative start": (*PADDED, {"starts": [-9, 5]}),
+    "batched start past the end": (*PADDED, {"starts": [0, ROWS + 1]}),
+    "batched negative length": (*PADDED, {"lengths": [ROWS, -1]}),
+    "batched length past the end": (*PADDED, {"lengths": [ROWS, ROWS - 4]}),
+    "batched extremes": (*PADDED, {"starts": [-INT32_MAX, INT32_MAX], "lengths": [-INT32_MAX, INT32_MAX]}),
+}
+
+
+@pytest.fixture(params=["q_seqs", "k_seqs"])
+def culprit(request):
+    return request.param
+
+
+@pytest.fixture(params=CASES)
+def bad_call(request, culprit):
+    packed, good, mistake = CASES[request.param]
+    qkv = packed_qkv(ROWS, ROWS) if packed else batched_qkv(ROWS, ROWS, batch=2)
+    options = {"q_seqs": sequences(**good), "k_seqs": sequences(**good), culprit: sequences(**good | mistake)}
+    return [amid_poison(x) for x in qkv], {**options, "causal": True}
+
+
+def test_checked_values_raise_before_anything_is_written(backend, device, bad_call, culprit, monkeypatch):
+    monkeypatch.setenv("OCTILE_CHECK", "0" if device.type == "cpu" else "1")
+    (q, k, v), options = bad_call
+    out, lse = (guarded.tensor for guarded in guarded_outputs(q, v))
+    with pytest.raises(ValueError, match=culprit):
+        octile.attention(q, k, v, out=out, lse_out=lse, backend=backend, **options)
+    assert is_poison(out).all()
+    assert is_poison(lse).all()
+
+
+def test_checking_lets_good_values_through(backend, monkeypatch):
+    monkeypatch.setenv("OCTILE_CHECK", "1")
+    seqs = sequences([0, 0, 70, ROWS, ROWS], [0, 70, 80, 0])
+    check_attention(*packed_qkv(ROWS, ROWS), backend, q_seqs=seqs, causal=True)
+
+
+def test_unchecked_values_stay_inside_the_tensors(gpu_backend, bad_call, monkeypatch):
+    monkeypatch.delenv("OCTILE_CHECK", raising=False)
+    (q, k, v), options = bad_call
+    out, lse = guarded_outputs(q, v)
+    octile.attention(q, k, v, out=out.tensor, lse_out=lse.tensor, backend=gpu_backend, **options)
+    out.assert_guards_intact()
+    lse.assert_guards_intact()
+    assert (out.tensor.isfinite() | is_poison(out.tensor)).all(), "NaN was read from outside the inputs"

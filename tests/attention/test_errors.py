@@ -1,0 +1,147 @@
+"""A wrong call raises before anything is launched or written, and the message names the argument."""
+
+import pytest
+import torch
+from support.attention import batched_qkv, guarded_outputs, packed_qkv, sequences
+from support.guards import is_poison
+from support.tensors import indices, randn
+
+import octile
+
+
+def assert_refused(function, arguments, *mentions):
+    with octile.trace() as calls, pytest.raises((ValueError, TypeError)) as raised:
+        function(**arguments)
+    assert not list(calls)
+    for words in mentions:
+        raised.match(rf"\b{words}\b")
+
+
+def assert_attention_refused(qkv, changes, mentions, **options):
+    q, k, v = qkv
+    out, lse = (guarded.tensor for guarded in guarded_outputs(q, v))
+    good = {"q": q, "k": k, "v": v, **options}
+    if "out_dtype" not in changes:
+        assert_refused(octile.attention, good | {"out": out, "lse_out": lse} | changes, *mentions)
+    assert_refused(octile.attention, good | changes, *mentions)
+    assert is_poison(out).all()
+    assert is_poison(lse).all()
+
+
+def all_three(tensor):
+    return dict.fromkeys("qkv", tensor)
+
+
+# What to change in a good call with q [4, 5, 6, 64] and k, v [4, 7, 6, 64], then what the message must mention.
+BATCHED_MISTAKES = {
+    "q is no tensor": (lambda: {"q": [[1.0]]}, "q", "list"),
+    "v is missing": (lambda: {"v": None}, "v"),
+    "q is 2-D": (lambda: {"q": randn(5, 64)}, "q"),
+    "k is 5-D": (lambda: {"k": randn(1, 4, 7, 6, 64)}, "k"),
+    "k and v are packed": (lambda: {"k": randn(7, 6, 64), "v": randn(7, 6, 64)}, "k"),
+    "k has another head size": (lambda: {"k": randn(4, 7, 6, 32)}, "k", "32", "64"),
+    "v has another length": (lambda: {"v": randn(4, 8, 6, 64)}, "v", "7", "8"),
+    "v has other heads than k": (lambda: {"v": randn(4, 7, 3, 64)}, "v", "3", "6"),
+    "v has another batch than k": (lambda: {"v": randn(2, 7, 6, 64)}, "v", "2", "4"),
+    "heads do not divide": (lambda: dict.fromkeys("kv", randn(4, 7, 4, 64)), "k", "4", "6"),
+    "more heads than q": (lambda: dict.fromkeys("kv", randn(4, 7, 12, 64)), "k", "12", "6"),
+    "no heads": (lambda: dict.fromkeys("kv", randn(4, 7, 0, 64)), "k", "0"),
+    "batch does not divide": (lambda: dict.fromkeys("kv", randn(3, 7, 6, 64)), "k", "3", "4"),
+    "head size too large": (lambda: {"q": randn(4, 5, 6, 264), "k": randn(4, 7, 6, 264)}, "264", "256"),
+    "head size zero": (lambda: {"q": randn(4, 5, 6, 0), "k": randn(4, 7, 6, 0)}, "q", "0"),
+    "mixed dtypes": (lambda: {"v": randn(4, 7, 6, 64, dtype=torch.bfloat16)}, "v", "bfloat16", "float16"),
+    "integers": (lambda: all_three(randn(4, 5, 6, 64, dtype=torch.int8)), "q", "int8"),
+    "k on another device": (lambda: {"k": randn(4, 7, 6, 64).to("meta")}, "k", "meta"),
+    "unknown layout": (lambda: {"layout": "sbhd"}, "layout", "sbhd", "bshd"),
+    "unknown alignment": (lambda: {"align": "top_right"}, "align", "top_right", "top_left"),
+    "unknown back end": (lambda: {"backend": "cudnn"}, "backend", "cudnn", "portable"),
+    "window is one number": (lambda: {"window": 5}, "window"),
+    "window has three bounds": (lambda: {"window": (1, 2, 3)}, "window"),
+    "window is fractional": (lambda: {"window": (1.5, 0)}, "window"),
+    "scale is text": (lambda: {"scale": "0.125"}, "scale"),
+    "scale is NaN": (lambda: {"scale": torch.nan}, "scale"),
+    "out is no tensor": (lambda: {"out": True}, "out"),
+    "out has another shape": (lambda: {"out": randn(4, 6, 5, 64)}, "out"),
+    "out holds integers": (lambda: {"out": randn(4, 5, 6, 64, dtype=torch.int32)}, "out", "int32"),
+    "out on another device": (lambda: {"out": randn(4, 5, 6, 64).to("meta")}, "out", "meta"),
+    "out overlaps itself": (lambda: {"out": randn(1, 5, 6, 64).expand(4, -1, -1, -1)}, "out"),
+    "out_dtype is text": (lambda: {"out_dtype": "float16"}, "out_dtype"),
+    "out_dtype is an integer": (lambda: {"out_dtype": torch.int8}, "out_dtype", "int8"),
+    "out_dtype contradicts out": (lambda: {"out": randn(4, 5, 6, 64), "out_dtype": torch.float32}, "out_dtype", "out"),
+    "lse_out is 16-bit": (lambda: {"lse_out": randn(4, 6, 5)}, "lse_out", "float32"),
+    "lse_out is transposed": (lambda: {"lse_out": randn(4, 5, 6).float()}, "lse_out"),
+    "lse_out overlaps itself": (lambda: {"lse_out": randn(6, 5).float().expand(4, -1, -1)}, "lse_out"),
+    "q_seqs is a bare tensor": (lambda: {"q_seqs": indices([5] * 4)}, "q_seqs", "Sequences"),
+    "too few lengths": (lambda: {"k_seqs": sequences(lengths=[7] * 3)}, "k_seqs", "3", "4"),
+    "cumulative starts": (lambda: {"q_seqs": sequences([0] * 5)}, "q_seqs", "5", "4"),
+    "lengths are 2-D": (lambda: {"k_seqs": sequences(lengths=[[7]] * 4)}, "k_seqs"),
+    "lengths are floats": (lambda: {"k_seqs": sequences(lengths=[7] * 4, dtype=torch.float32)}, "k_seqs", "float32"),
+    "lengths are a list": (lambda: {"k_seqs": octile.Sequences(lengths=[7] * 4)}, "lengths"),
+    "lengths on another device": (lambda: {"k_seqs": octile.Sequences(None, indices([7] * 4).to("meta"))}, "k_seqs"),
+}
+
+# The same for q, k and v of [9, 2, 64] in two sequences.
+PACKED_MISTAKES = {
+    "no q_seqs": (lambda: {"q_seqs": None}, "q_seqs"),
+    "lengths without starts": (lambda: {"q_seqs": sequences(lengths=[4, 5])}, "q_seqs", "starts"),
+    "key lengths without starts": (lambda: {"k_seqs": sequences(lengths=[4, 5])}, "k_seqs", "starts"),
+    "empty starts": (lambda: {"q_seqs": sequences([])}, "q_seqs"),
+    "as many lengths as starts": (lambda: {"q_seqs": sequences([0, 4, 9], [4, 5, 0])}, "q_seqs", "lengths"),
+    "another number of key sequences": (lambda: {"k_seqs": sequences([0, 9])}, "k_seqs"),
+    "16-bit starts": (lambda: {"q_seqs": sequences([0, 4, 9], dtype=torch.int16)}, "q_seqs", "int16"),
+    "lse_out is transposed": (lambda: {"lse_out": randn(9, 2).float()}, "lse_out"),
+}
+
+# The same for a merge of two parts of [2, 5, 3, 64].
+MERGE_MISTAKES = {
+    "no parts": (lambda: {"outs": [], "lses": []}, "outs"),
+    "a part is no tensor": (lambda: {"outs": [randn(2, 5, 3, 64), None]}, "outs"),
+    "an LSE is missing": (lambda: {"lses": [randn(2, 3, 5).float()]}, "outs", "lses"),
+    "parts of two shapes": (lambda: {"outs": [randn(2, 5, 3, 64), randn(2, 5, 3, 32)]}, "outs", "32", "64"),
+    "parts of two dtypes": (lambda: {"outs": [randn(2, 5, 3, 64), randn(2, 5, 3, 64).float()]}, "outs", "float32"),
+    "parts on two devices": (lambda: {"outs": [randn(2, 5, 3, 64), randn(2, 5, 3, 64).to("meta")]}, "outs", "meta"),
+    "parts are 2-D": (lambda: {"outs": randn(2, 5, 64)}, "outs"),
+    "LSEs are transposed": (lambda: {"lses": randn(2, 2, 5, 3).float()}, "lses"),
+    "LSEs are 16-bit": (lambda: {"lses": randn(2, 2, 3, 5)}, "lses", "float32"),
+    "unknown layout": (lambda: {"layout": "sbhd"}, "layout"),
+    "unknown back end": (lambda: {"backend": "cudnn"}, "backend"),
+    "out has another shape": (lambda: {"out": randn(2, 3, 5, 64)}, "out"),
+    "out overlaps itself": (lambda: {"out": randn(5, 3, 64).expand(2, -1, -1, -1)}, "out"),
+}
+
+
+@pytest.mark.parametrize("mistake", BATCHED_MISTAKES)
+def test_batched_mistake(mistake):
+    changes, *mentions = BATCHED_MISTAKES[mistake]
+    assert_attention_refused(batched_qkv(5, 7, batch=4, heads=6), changes(), mentions)
+
+
+@pytest.mark.parametrize("mistake", PACKED_MISTAKES)
+def test_packed_mistake(mistake):
+    changes, *mentions = PACKED_MISTAKES[mistake]
+    assert_attention_refused(packed_qkv(9, 9), changes(), mentions, q_seqs=sequences([0, 4, 9]))
+
+
+@pytest.mark.parametrize("mistake", MERGE_MISTAKES)
+def test_merge_mistake(mistake):
+    changes, *mentions = MERGE_MISTAKES[mistake]
+    good = {"outs": randn(2, 2, 5, 3, 64), "lses": randn(2, 2, 3, 5).float()}
+    assert_refused(octile.merge_attention, good | changes(), *mentions)
+
+
+def test_v_too_wide():
+    assert_attention_refused(batched_qkv(5, 7, v_dim=257), {}, ["v", "257", "256"])
+
+
+@pytest.mark.parametrize("shift", [0, 3], ids=["exactly", "partly"])
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+def test_out_overlaps_an_input(name, shift):
+    buffer = randn(1, 8, 2, 64)
+    changes = {name: buffer[:, :5], "out": buffer[:, shift : shift + 5]}
+    assert_attention_refused(batched_qkv(5, 5), changes, ["out", name])
+
+
+@pytest.mark.gpu
+def test_lengths_left_on_the_cpu():
+    changes = {"k_seqs": octile.Sequences(lengths=torch.tensor([3]))}
+    assert_attention_refused(batched_qkv(5, 7), changes, ["k_seqs", "cpu"])

@@ -1,0 +1,61 @@
+import os
+
+import pytest
+import torch
+
+pytest.register_assert_rewrite("support")
+
+from support.machine import BACKENDS, DEVICE, GPU_BACKENDS, HAS_GPU  # noqa: E402  (after the line that it relies on)
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already fill the cores
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+def kernel_params(names):
+    return [pytest.param(name, marks=pytest.mark.kernels) for name in names]
+
+
+@pytest.fixture(params=kernel_params(BACKENDS))
+def backend(request):
+    """Each back end that this process can run."""
+    return request.param
+
+
+@pytest.fixture(params=kernel_params(name for name in BACKENDS if name != "hopper"))
+def general_backend(request):
+    """Each back end that takes any strides and alignment."""
+    return request.param
+
+
+@pytest.fixture(params=[pytest.param(name, marks=pytest.mark.gpu) for name in GPU_BACKENDS])
+def gpu_backend(request):
+    """Each back end that launches kernels on a real GPU."""
+    return request.param
+
+
+@pytest.fixture
+def device():
+    return DEVICE
+
+
+@pytest.fixture
+def huge_buffer():
+    """An fp16 buffer whose last elements lie beyond a 32-bit offset."""
+    return torch.empty(2**31 + 2**27, dtype=torch.float16, device=DEVICE)
+
+
+@pytest.fixture(autouse=True)
+def _leave_gpu_memory_for_other_workers():
+    if HAS_GPU and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def _same_random_numbers():
+    torch.manual_seed(0)

@@ -1,0 +1,27 @@
+"""What this process can run, and every allowance made for Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+HAS_GPU = torch.cuda.is_available() and not INTERPRETED
+HAS_HOPPER = HAS_GPU and torch.version.hip is None and torch.cuda.get_device_capability() == (9, 0)
+DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+GPU_BACKENDS = ("portable", "hopper") if HAS_HOPPER else ("portable",)
+if HAS_GPU:
+    BACKENDS = ("reference", *GPU_BACKENDS)
+elif INTERPRETED:
+    BACKENDS = ("portable",)
+else:
+    BACKENDS = ("reference",)
+
+needs_hopper = pytest.mark.skipif(not HAS_HOPPER, reason="needs a GPU of compute capability 9.0")
+too_slow_to_interpret = pytest.mark.skipif(INTERPRETED, reason="the interpreter runs one program at a time")
+
+
+def skip_if_inexact_here(*dtypes):
+    if INTERPRETED and torch.bfloat16 in dtypes:
+        pytest.skip("the interpreter neither multiplies nor rounds bf16 as a GPU does")
