@@ -62,7 +62,7 @@ class Inputs:
 Peers = Mapping[str, Callable[[Inputs], torch.Tensor]]
 
 
-def attention_case(shape: Shape, peers: Peers, backend: Any = None) -> Case:
+def attention_case(shape: Shape, peers: Peers, backend: str | None = None) -> Case:
     """Return the case that races Octile's `backend` against `peers` on `shape`."""
 
     def prepare(device: torch.device) -> Trial:
@@ -105,7 +105,7 @@ def _sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
     return torch.stack(errors).max().item()
 
 
-def _octile(inputs: Inputs, backend: Any) -> torch.Tensor:
+def _octile(inputs: Inputs, backend: str | None) -> torch.Tensor:
     shape = inputs.shape
     seqs = Sequences(inputs.starts, max_length=max(shape.lengths)) if shape.packed else None
     return attention(inputs.q, inputs.k, inputs.v, q_seqs=seqs, causal=shape.causal, backend=backend)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-import octile
+from octile._version import VERSION
 from octile.bench._suite import Unit
 
 OURS = "octile"
@@ -76,7 +76,7 @@ def describe_run(suite: str, device: torch.device, groups: list[GroupResult]) ->
     import triton  # not installed where there can be no GPU
 
     versions = {
-        "octile": octile.__version__,
+        "octile": VERSION,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "triton": triton.__version__,
