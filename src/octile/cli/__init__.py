@@ -2,7 +2,7 @@
 
 import typer
 
-from octile.cli import _bench
+from octile.cli import _bench, _demo, _embeddings
 
 __all__ = ["app"]
 
@@ -12,4 +12,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(_demo.demo)
+_bench.app.command()(_embeddings.embeddings)
 app.add_typer(_bench.app, name="bench")

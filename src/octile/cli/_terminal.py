@@ -21,6 +21,11 @@ def fail(cause: object) -> NoReturn:
     raise typer.Exit(1)
 
 
+def warn(message: str) -> None:
+    """Print a warning and carry on."""
+    _stderr.print(f"Warning: {message}", style="yellow", soft_wrap=True)
+
+
 def with_progress(items: Sequence[_Item], description: str) -> Iterator[_Item]:
     """Yield `items` under a progress bar."""
     yield from track(items, description, console=_stderr, transient=True, disable=not _stderr.is_terminal)
