@@ -1,0 +1,46 @@
+# `make demo` and `make test` create the environment that they need, and refresh it when pyproject.toml changes.
+
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n 2
+OLDEST_TRITON := $(VENV)/triton-3.6
+
+.PHONY: demo test lint test-library test-interpreter test-oldest-triton
+
+demo: $(VENV)/installed-transformers
+	$(BIN)/octile demo
+
+test: lint test-library
+ifeq ($(shell uname -s),Linux)  # Triton has wheels for nothing else
+test: test-interpreter test-oldest-triton
+endif
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The reference back end, compilation for GPUs that are not here, and the kernels of any GPU that is.
+test-library: $(VENV)/installed-dev
+	$(PYTEST)
+
+# The interpreter must be switched on before Triton is imported, so it gets a process of its own.
+test-interpreter: $(VENV)/installed-dev
+	TRITON_INTERPRET=1 $(PYTEST) -m kernels
+
+test-oldest-triton: $(VENV)/installed-dev $(OLDEST_TRITON)
+	PYTHONPATH="$(abspath $(OLDEST_TRITON))" $(PYTEST) tests/compile
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra.
+$(VENV)/installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --editable '.[$*]'
+	touch $@
+
+$(OLDEST_TRITON): | $(BIN)/pip
+	$(BIN)/pip install --no-deps --target $@ 'triton==3.6.*'
