@@ -7,7 +7,7 @@ import torch
 from octile.operands.calls import MAX_HEAD_DIM, MAX_ROWS, AttentionCall
 from octile.operands.sequences import Sequences
 from octile.ops import checks
-from octile.ops.backends import choose_backend
+from octile.ops.backends import choose_backend, run_kernels
 from octile.ops.layouts import as_bhs, as_bhsd, lse_shape
 from octile.ops.library import define, define_forward_only
 from octile.ops.overlap import check_writable
@@ -16,6 +16,7 @@ from octile.reference import attention as reference
 from octile.runtime.plan import short_name
 from octile.runtime.trace import record
 
+_MAX_TILES = 2**30  # kernels number them in int32
 _FP32_MAX = torch.finfo(torch.float32).max
 
 
@@ -105,6 +106,9 @@ def _checked_call(args: _Arguments, out: torch.Tensor, lse: torch.Tensor | None)
 def _objection(call: AttentionCall, backend: str) -> str | None:
     if torch.float64 in (call.q.dtype, call.out.dtype):
         return "only the reference takes fp64"
+    batches, heads, rows, _ = call.q.shape
+    if heads * (batches * -(-rows // 32) + call.sequences) >= _MAX_TILES:
+        raise ValueError(f"q has shape {list(call.q.shape)}, which is more than {_MAX_TILES} tiles; split the call")
     if backend == "hopper":
         from octile.kernels.hopper.attention.plan import objection
 
@@ -127,10 +131,9 @@ def _run(call: AttentionCall, backend: str | None, fill_padding: bool) -> None:
         record(f"attention_reference_{short_name(call.q.dtype)}", choice.backend, None, choice.reason)
         return
 
-    from octile.kernels import dispatch  # only now, because it needs Triton
+    from octile.kernels import launches  # only now, because it needs Triton
 
-    plan = dispatch.attention(call, choice.backend, choice.gpu, fill_padding)
-    record(plan.name, choice.backend, plan.config, choice.reason)
+    run_kernels(launches.for_attention(call, choice.backend, choice.gpu, fill_padding), call.q.device, choice)
 
 
 def _prepare_new(*arguments: Any) -> tuple[AttentionCall, torch.Tensor, torch.Tensor]:

@@ -10,6 +10,8 @@ import torch
 
 from octile.ops.checks import check_choice
 from octile.runtime.gpu import Gpu, gpu_of
+from octile.runtime.plan import Launch
+from octile.runtime.trace import record
 
 _FASTEST_FIRST = ("hopper", "portable", "reference")
 
@@ -39,6 +41,15 @@ def choose_backend(requested: str | None, device: torch.device, objection: Calla
     if not requested and device.type == "cuda":
         _warn_if_no_kernels(device)
     return Choice("reference", reason, None)
+
+
+def run_kernels(launches: list[Launch], device: torch.device, choice: Choice) -> None:
+    """Run an operation's launches, and show the last in `trace()`."""
+    from octile.runtime.registry import run  # only now, because it needs Triton
+
+    for launch in launches:
+        run(launch, device)
+    record(launch.plan.name, choice.backend, launch.plan.config, choice.reason)
 
 
 @cache

@@ -12,7 +12,8 @@ _FORWARD_ONLY = "Octile is forward-only: its operations have no gradient. Call t
 
 def define(schema: str, run: Callable[..., Any], describe: Callable[..., Any]) -> Any:
     """Register one operator. `describe` checks the arguments and makes the results without reading any values."""
-    name = _library.define(schema)
+    _library.define(schema)
+    name = schema.partition("(")[0]
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"octile::{name}", describe, lib=_library)
     packet, _, overload = name.partition(".")

@@ -7,7 +7,7 @@ import torch
 
 from octile.operands.calls import MergeCall
 from octile.ops import checks
-from octile.ops.backends import check_backend, choose_backend
+from octile.ops.backends import check_backend, choose_backend, run_kernels
 from octile.ops.layouts import as_bhs, as_bhsd, check_layout, check_rank, lse_shape
 from octile.ops.library import define, define_forward_only, guard_written
 from octile.ops.overlap import check_writable
@@ -109,11 +109,11 @@ def _run_into(
         record(f"merge_reference_{short_name(outs[0].dtype)}", choice.backend, None, choice.reason)
         return
 
-    from octile.kernels.portable.merge import merge  # only now, because it needs Triton
+    from octile.kernels import launches  # only now, because it needs Triton
 
-    plan = merge(call)
-    reason = "memory bounds a merge, so Hopper shares this kernel" if choice.backend == "hopper" else choice.reason
-    record(plan.name, "portable", plan.config, reason)
+    if choice.backend == "hopper":
+        choice = choice._replace(backend="portable", reason="memory bounds a merge, so Hopper shares this kernel")
+    run_kernels(launches.for_merge(call), out.device, choice)
 
 
 def _new_results(outs: _Tensors, lses: _Tensors, layout: str, backend: str | None) -> tuple[torch.Tensor, torch.Tensor]:

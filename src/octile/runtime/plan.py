@@ -1,7 +1,7 @@
 """A kernel together with everything about it that is chosen before compiling."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,11 +9,17 @@ import torch
 @dataclass(frozen=True, eq=False)  # the functions that choose plans cache them, so identity will do, and is quick
 class Plan:
     name: str
-    kernel: Any  # a Triton or Gluon function whose last parameter is the constexpr `config`
-    config: Any  # a frozen dataclass
+    kernel: Any  # a Triton or Gluon function whose last parameter is `config`
+    config: Any  # a NamedTuple of compile-time constants
     warps: int
     stages: int = 1  # the depth of Triton's software pipeline
     registers: int | None = None  # the most for each thread at launch
+
+
+class Launch(NamedTuple):
+    plan: Plan
+    programs: int  # the grid has one axis, since the others stop at 65,535
+    arguments: tuple[Any, ...]  # all but `config`
 
 
 def short_name(dtype: torch.dtype) -> str:

@@ -1,0 +1,1 @@
+"""Attention for Hopper. `kernel` shows how the roles fit together, and `consumer` holds the main loop."""

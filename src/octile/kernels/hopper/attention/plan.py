@@ -1,0 +1,67 @@
+"""Tile choices and arguments for the Hopper attention kernel."""
+
+from functools import cache
+
+import torch
+
+from octile.kernels.hopper.attention.epilogue import Outputs
+from octile.kernels.hopper.attention.kernel import attention_kernel
+from octile.kernels.hopper.attention.loader import Inputs, load_dense
+from octile.kernels.hopper.attention.shared import Config
+from octile.kernels.hopper.clipped import clipped
+from octile.kernels.hopper.fragments import ROWS
+from octile.kernels.parts.attention_problem import Problem, problem_of
+from octile.kernels.parts.attention_tiles import work_of
+from octile.kernels.parts.softmax import scoring_of
+from octile.kernels.parts.strided import is_aligned, strided
+from octile.operands.calls import AttentionCall
+from octile.runtime.arguments import Const, Counter
+from octile.runtime.gpu import Gpu
+from octile.runtime.plan import Launch, Plan
+
+_CHUNKS = {32: (32,), 64: (64,), 96: (64, 32), 128: (128,)}  # a head between two sizes is padded by TMA
+_REGISTERS = 512  # for one thread of each warpgroup, all together
+
+
+def objection(call: AttentionCall) -> str | None:
+    """Why this kernel cannot take a call, if it cannot."""
+    if call.q.dtype not in (torch.float16, torch.bfloat16):
+        return f"q is {call.q.dtype}, and it takes fp16 and bf16"
+    for name, tensor in zip(("q", "k", "v", "out"), call, strict=False):
+        if tensor.shape[3] > max(_CHUNKS) or tensor.shape[3] % 8:
+            return f"{name}'s head size is {tensor.shape[3]}, and it takes multiples of 8 up to {max(_CHUNKS)}"
+        if not is_aligned(tensor):
+            return f"TMA needs {name}'s last axis contiguous, and its address and other strides aligned to 16 bytes"
+    return None
+
+
+@cache
+def _chunks(dim: int) -> tuple[int, ...]:
+    return _CHUNKS[min(size for size in _CHUNKS if size >= dim)]
+
+
+def _config(problem: Problem) -> Config:
+    if max(problem.dim, problem.v_dim) <= 64:
+        return Config(192, 128, 3, 2, 3, 3, False, 160, 32)
+    return Config(128, 128, 2, 1, 2, 2, True, 240, 24)
+
+
+@cache
+def choose(problem: Problem) -> Plan:
+    config = _config(problem)
+    name = problem.kernel_name("hopper", config.block_m, config.block_n)
+    return Plan(name, attention_kernel, config, warps=4, registers=_REGISTERS // (config.groups + 1) // 8 * 8)
+
+
+def prepare(call: AttentionCall, gpu: Gpu) -> Launch:
+    problem = problem_of(call)
+    plan = choose(problem)
+    chunks, v_chunks, block_n = _chunks(problem.dim), _chunks(problem.v_dim), plan.config.block_n
+    # TMA needs an address even where it will read nothing, and a tensor with no rows has none.
+    k, v = (call.k, call.v) if call.k.numel() else (call.q, call.q)
+    inputs = Inputs(
+        clipped(call.q, ROWS.value, chunks), clipped(k, block_n, chunks), clipped(v, block_n, v_chunks), Const(load_dense)
+    )
+    outputs = Outputs(clipped(call.out, ROWS.value, v_chunks), strided(call.lse))
+    work = work_of(call, gpu, plan.config.block_m)
+    return Launch(plan, min(gpu.processors, work.items), (inputs, outputs, work, scoring_of(call.scale), Counter()))

@@ -1,0 +1,40 @@
+"""What the attention kernel's roles have in common."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from octile.kernels.parts.attention_tiles import Tile
+
+
+class Config(NamedTuple):
+    block_m: int  # 64 rows for each consumer
+    block_n: int
+    groups: int  # consumer warpgroups
+    q_stages: int
+    k_stages: int
+    v_stages: int
+    q_in_registers: bool
+    registers: int  # for each thread of a consumer
+    helper_registers: int  # and of the scheduler and the loader
+    named: int = 0
+    pin: bool = True
+    turns: bool = True
+    lookahead: int = 3
+
+
+class Channels(NamedTuple):
+    """All that passes between roles."""
+
+    tiles: Any  # a mailbox, from the scheduler to everyone
+    tile_wanted: Any  # a barrier, from the loader to the scheduler
+    q: Any  # a ring for each consumer
+    k: Any
+    v: Any
+
+
+@gluon.jit
+def last_block(tile: Tile, BLOCK_N: gl.constexpr) -> gl.tensor:
+    """The first key of a tile's last block, where its steps begin. A tile that sees no key has one block, all masked."""
+    return tile.key + gl.maximum(tile.key_end - tile.key - 1, 0) // BLOCK_N * BLOCK_N

@@ -1,0 +1,107 @@
+"""TMA copies that stop at a row chosen at run time: loads give zeros past it, and stores leave memory alone.
+
+A sequence ends in the middle of a tensor, where a plain box would run on into its neighbour. TMA clips only at the end
+of an axis, so the descriptor claims `_ROWS` rows, and each copy slides that axis until its end meets the sequence's.
+Two more axes do the sliding. Their strides are 16 bytes and 16 GiB, so between them they spell any aligned 64-bit
+offset, and a negative one wraps round. The head has an axis of its own, and columns past its size are clipped too.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+from octile.kernels.hopper.renames import barrier, tma_load, tma_store
+from octile.kernels.hopper.ring import Ring, reserve_named
+from octile.runtime.arguments import Box, Int64, TensorMap
+
+_ROWS = gl.constexpr(2**30)
+_FINE_BYTES = gl.constexpr(16)
+_SLIDE_STEPS = gl.constexpr(2**30)
+
+
+class Clipped(NamedTuple):
+    """A `[batch, heads, rows, dim]` tensor. Blocks are powers of two, so a head is copied as one or more chunks."""
+
+    chunks: Any  # a descriptor for each
+    batch_bytes: Any
+    row_bytes: Any
+
+
+class Place(NamedTuple):
+    """The coordinates of one head of one sequence."""
+
+    coarse: Any
+    fine: Any
+    head: Any
+    row: Any
+
+
+def clipped(tensor: torch.Tensor, rows: int, widths: tuple[int, ...]) -> Clipped:
+    """Describe a tensor for copies of `rows` rows."""
+    _, heads, _, dim = tensor.shape
+    batch_bytes, head_bytes, row_bytes = (
+        stride * tensor.itemsize if size > 1 else 0 for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False)
+    )
+    shape = _SLIDE_STEPS.value, _SLIDE_STEPS.value, heads, _ROWS.value, dim
+    strides = _SLIDE_STEPS.value * _FINE_BYTES.value, _FINE_BYTES.value, head_bytes, row_bytes
+    chunks = tuple(TensorMap(tensor.data_ptr(), shape, strides, Box(tensor.dtype, (1, 1, 1, rows, w))) for w in widths)
+    return Clipped(chunks, Int64(batch_bytes), Int64(row_bytes))
+
+
+@gluon.jit
+def place_of(tensor: Clipped, batch: gl.tensor, head: gl.tensor, start: gl.tensor, end: gl.tensor) -> Place:
+    """Row 0 of the sequence that begins at the tensor's row `start`. Copies stop at its own row `end`."""
+    offset = batch.to(gl.int64) * tensor.batch_bytes + (start + end - _ROWS).to(gl.int64) * tensor.row_bytes
+    steps = offset.to(gl.uint64, bitcast=True) // _FINE_BYTES
+    return Place((steps // _SLIDE_STEPS).to(gl.int32), (steps % _SLIDE_STEPS).to(gl.int32), head, _ROWS - end)
+
+
+@gluon.jit
+def moved(place: Place, rows: gl.tensor) -> Place:
+    """So many rows further on. Before the sequence's start is nowhere, like past its end."""
+    return Place(place.coarse, place.fine, place.head, gl.where(rows < 0, _ROWS, place.row + rows))
+
+
+@gluon.jit
+def allocate(tensor: Clipped, SLOTS: gl.constexpr) -> gl.tuple:
+    """For each chunk, shared memory for SLOTS copies."""
+    return [_allocate_chunk(chunk, SLOTS) for chunk in tensor.chunks]
+
+
+@gluon.jit
+def _allocate_chunk(chunk: gl.tensor, SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
+    ROWS: gl.constexpr = chunk.block_shape[3]
+    WIDTH: gl.constexpr = chunk.block_shape[4]
+    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, WIDTH], chunk.dtype)
+    return gl.allocate_shared_memory(chunk.dtype, [SLOTS, ROWS, WIDTH], layout)
+
+
+@gluon.constexpr_function
+def _bytes_of(chunks: tuple) -> int:
+    return sum(chunk.block_type.nbytes for chunk in chunks)
+
+
+@gluon.jit
+def load_into(ring: Ring, count: gl.tensor, tensor: Clipped, place: Place, FIRST: gl.constexpr = 0, THREADS: gl.constexpr = 0) -> None:
+    buffers, full = reserve_named(ring, count, FIRST, THREADS)
+    mbarrier.expect(full, _bytes_of(tensor.chunks))
+    column = 0
+    for i in gl.static_range(len(buffers)):
+        box = buffers[i].reshape(tensor.chunks[i].block_shape)
+        tma_load(tensor.chunks[i], [place.coarse, place.fine, place.head, place.row, column], full, box)
+        column += buffers[i].shape[1]
+
+
+@gluon.jit
+def store_from(buffers: gl.tuple, tensor: Clipped, place: Place) -> None:
+    """Start to store what this role has just written to `buffers`."""
+    fence_async_shared()
+    barrier()
+    column = 0
+    for i in gl.static_range(len(buffers)):
+        box = buffers[i].reshape(tensor.chunks[i].block_shape)
+        tma_store(tensor.chunks[i], [place.coarse, place.fine, place.head, place.row, column], box)
+        column += buffers[i].shape[1]

@@ -1,0 +1,44 @@
+"""How a warpgroup holds a wgmma's result: each row lies in four neighbouring threads, two columns at a time."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+ROWS = gl.constexpr(64)  # the height of a wgmma
+
+
+@gluon.constexpr_function
+def result_layout(width: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+
+
+@gluon.constexpr_function
+def operand_layout(result_width: int) -> gl.DotOperandLayout:
+    """Of a 16-bit left operand in registers."""
+    return gl.DotOperandLayout(0, result_layout(result_width), 2)
+
+
+@gluon.jit
+def zero_result(WIDTH: gl.constexpr) -> gl.tensor:
+    return gl.zeros([ROWS, WIDTH], gl.float32, result_layout(WIDTH))
+
+
+@gluon.jit
+def times_rows(x: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    """One factor for each row. The layouts may differ in name, but no value may change thread."""
+    return x * gl.convert_layout(factors, gl.SliceLayout(1, x.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def thread_sums(x: gl.tensor) -> gl.tensor:
+    """`[rows, 4]`: each thread's share of its rows' sums, which takes no shuffle."""
+    return gl.sum(gl.sum(x.reshape([x.shape[0], x.shape[1] // 8, 4, 2]), 3), 1)
+
+
+@gluon.jit
+def split_columns(x: gl.tensor) -> gl.tuple:
+    """Column numbers as two terms: one that is a constant for each register, and one that is so for each thread.
+
+    Comparing the first with a bound less the second needs no register for any column's number.
+    """
+    columns = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+    return columns & ~6, columns & 6

@@ -1,0 +1,34 @@
+"""A ring whose slots hold a few int32 scalars: how a scheduler tells the other roles what to do."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+
+from octile.kernels.hopper.renames import barrier
+from octile.kernels.hopper.ring import Ring, make_ring, reserve
+
+
+@gluon.constexpr_function
+def _in_every_thread(warps: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1], [32], [warps], [0])
+
+
+@gluon.jit
+def make_mailbox(FIELDS: gl.constexpr, SLOTS: gl.constexpr, READERS: gl.constexpr) -> Ring:
+    layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    return make_ring([gl.allocate_shared_memory(gl.int32, [SLOTS, 1], layout) for _ in (0,) * FIELDS], READERS)
+
+
+@gluon.jit
+def post(mailbox: Ring, count: gl.tensor, values: gl.tuple) -> None:
+    cells, full = reserve(mailbox, count)
+    for i in gl.static_range(len(cells)):
+        cells[i].store(gl.full([1], values[i], gl.int32, _in_every_thread(gl.num_warps())))
+    barrier()
+    mbarrier.arrive(full)
+
+
+@gluon.jit
+def read(cells: gl.tuple) -> gl.tuple:
+    """The scalars in a slot's cells. Those that the caller ignores are never loaded."""
+    return [gl.sum(cell.load(_in_every_thread(gl.num_warps())), 0) for cell in cells]

@@ -1,0 +1,110 @@
+"""Attention's work as a numbered list of tiles, each some query rows of one head.
+
+The order suits a queue. Heads come in sections whose keys and values fit in L2 together, and within a section the
+last rows come first, because under a causal mask they take longest.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from octile.kernels.parts.mask import Window, diagonal_shift, keys_to_visit
+from octile.kernels.parts.sequences import first_slot, owner_of, span_of, spans_of
+from octile.operands.calls import AttentionCall
+from octile.runtime.arguments import Const
+from octile.runtime.gpu import Gpu
+
+_L2_SHARE = 0.35  # each half of L2 keeps its own copy of what it reads, and Q and the output pass through too
+
+
+class Work(NamedTuple):
+    """What the list is made from."""
+
+    packed: Any
+    q_spans: Any
+    k_spans: Any
+    window: Any
+    sequences: Any
+    heads: Any
+    heads_per_kv: Any
+    batches_per_kv: Any
+    keys_in_l2: Any  # of one KV head
+    items: Any  # the length of the list
+
+
+class Tile(NamedTuple):
+    """`row`, `key` and their ends are counted from the sequence's start."""
+
+    batch: Any
+    head: Any
+    kv_batch: Any
+    kv_head: Any
+    q_start: Any
+    k_start: Any
+    shift: Any
+    row: Any
+    row_end: Any  # at most 0 if the tile is empty
+    key: Any
+    key_end: Any
+
+
+def work_of(call: AttentionCall, gpu: Gpu, block_m: int) -> Work:
+    (batches, heads, rows, dim), (kv_batches, kv_heads, _, v_dim) = call.q.shape, call.v.shape
+    slots = rows // block_m + call.sequences if call.packed else batches * triton.cdiv(rows, block_m)
+    return Work(
+        Const(call.packed),
+        spans_of(call.q_seqs, call.q),
+        spans_of(call.k_seqs, call.k),
+        Window(call.left, call.right, int(call.bottom_right)),
+        call.sequences,
+        heads,
+        heads // kv_heads,
+        batches // kv_batches,
+        int(gpu.l2_bytes * _L2_SHARE) // ((dim + v_dim) * call.k.itemsize),
+        slots * heads if call.sequences else 0,
+    )
+
+
+@triton.jit
+def _deal(index: tl.tensor, heads: tl.tensor, blocks: tl.tensor, keys: tl.tensor, work: Work) -> tl.tuple:
+    """Item `index` of `heads × blocks`: its head, and how many blocks come before its own."""
+    section = tl.minimum(tl.maximum(work.keys_in_l2 // tl.maximum(keys, 1), 1), heads // work.heads_per_kv)
+    section *= work.heads_per_kv
+    # The last section takes the remainder too: a small one would end the queue with long tiles on idle processors.
+    first = tl.minimum(index // (section * blocks), heads // section - 1) * section
+    width = tl.where(heads - first < 2 * section, heads - first, section)
+    index -= first * blocks
+    return first + index % width, index // width
+
+
+@triton.jit
+def locate(work: Work, item: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GRAIN: tl.constexpr) -> Tile:
+    """The tile numbered `item`. It is empty if the slot is spare, or holds only padding.
+
+    Where the rows do not fill their tiles, whole multiples of GRAIN are left out of the first tile and not the last,
+    which is the costly one under a causal mask. The first tile's `row` is then negative.
+    """
+    if work.packed:
+        sequence = owner_of(work.q_spans, work.sequences, item // work.heads, BLOCK_M)
+        slot = first_slot(work.q_spans, sequence, BLOCK_M)
+        slots = tl.maximum(first_slot(work.q_spans, sequence + 1, BLOCK_M) - slot, 1)
+        k_start, k_length = span_of(work.k_spans, sequence, True)
+        head, rank = _deal(tl.maximum(item - slot * work.heads, 0), work.heads, slots, k_length, work)
+        rank = tl.where(item < slot * work.heads, slots, rank)
+        batch = 0 * sequence
+    else:
+        slots = (work.q_spans.rows + BLOCK_M - 1) // BLOCK_M
+        head, rank = _deal(item, work.sequences * work.heads, slots, work.k_spans.rows, work)
+        sequence, head = head // work.heads, head % work.heads
+        k_start, k_length = span_of(work.k_spans, sequence, False)
+        batch = sequence
+    q_start, q_length = span_of(work.q_spans, sequence, work.packed)
+
+    blocks = (q_length + BLOCK_M - 1) // BLOCK_M
+    row = (blocks - 1 - tl.minimum(rank, blocks)) * BLOCK_M - (blocks * BLOCK_M - q_length) // GRAIN * GRAIN
+    row_end = tl.minimum(row + BLOCK_M, q_length)
+    shift = diagonal_shift(work.window, q_length, k_length)
+    key, key_end = keys_to_visit(work.window, shift, row, row_end, k_length, BLOCK_N)
+    kv_batch, kv_head = batch // work.batches_per_kv, head // work.heads_per_kv
+    return Tile(batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)

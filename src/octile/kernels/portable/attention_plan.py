@@ -1,0 +1,50 @@
+"""Tile choices and arguments for the portable attention kernel."""
+
+from functools import cache
+from typing import NamedTuple
+
+import triton
+
+from octile.kernels.parts.attention_problem import Problem, problem_of
+from octile.kernels.parts.attention_tiles import work_of
+from octile.kernels.parts.softmax import scoring_of
+from octile.kernels.parts.strided import is_aligned, strided
+from octile.kernels.portable.attention import Config, attention_kernel
+from octile.operands.calls import AttentionCall
+from octile.runtime.gpu import Gpu
+from octile.runtime.plan import Launch, Plan
+
+
+class _Tiling(NamedTuple):
+    block_m: int
+    block_n: int
+    warps: int
+    stages: int
+
+
+def _tiling(problem: Problem, width: int, gpu: Gpu) -> _Tiling:
+    if problem.dtype.itemsize == 4:  # true fp32 has no tensor cores, and its operands sit in registers
+        return _Tiling(32, 32 if width <= 128 else 16, 4, 1)
+    if gpu.platform == "hip":
+        return _Tiling(128 if width <= 128 else 64, 64 if width <= 128 else 32, 4, 1)
+    if gpu.arch == 90:
+        return _Tiling(128, 64, 8, 3) if width <= 64 else _Tiling(128, 128 if width <= 128 else 64, 8, 3 if width <= 128 else 2)
+    # These fit in the 99 KB of sm_86, sm_89 and sm_120.
+    return _Tiling(128, 64, 4, 3) if width <= 64 else _Tiling(128, 64, 8, 2) if width <= 128 else _Tiling(64, 32, 8, 2)
+
+
+@cache
+def choose(problem: Problem, gpu: Gpu) -> Plan:
+    padded_dim, padded_v_dim = (max(triton.next_power_of_2(dim), 16) for dim in (problem.dim, problem.v_dim))
+    block_m, block_n, warps, stages = _tiling(problem, max(padded_dim, padded_v_dim), gpu)
+    config = Config(block_m, block_n, problem.dim, problem.v_dim, padded_dim, padded_v_dim)
+    return Plan(problem.kernel_name("portable", block_m, block_n), attention_kernel, config, warps, stages)
+
+
+def prepare(call: AttentionCall, gpu: Gpu) -> Launch:
+    plan = choose(problem_of(call), gpu)
+    work = work_of(call, gpu, plan.config.block_m)
+    tensors = call.q, call.k, call.v, call.out
+    aligned = all(map(is_aligned, tensors))
+    arguments = *(strided(tensor, aligned) for tensor in tensors), strided(call.lse), work, scoring_of(call.scale)
+    return Launch(plan, work.items, arguments)

@@ -1,0 +1,102 @@
+"""From a plan and the kinds of its arguments to a binary, for any GPU and without one."""
+
+import hashlib
+import threading
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
+
+from octile.runtime.arguments import Aligned, Box, Const, Counter, Int64, constants, flatten, rebuild
+from octile.runtime.binary import Binary, Descriptor
+from octile.runtime.gpu import Gpu
+from octile.runtime.plan import Plan
+
+_ELEMENTS = {
+    torch.float16: gl.float16,
+    torch.bfloat16: gl.bfloat16,
+    torch.float32: gl.float32,
+    torch.int32: gl.int32,
+    torch.int64: gl.int64,
+}
+# Triton's name for each, and its code in `Binary.formats`.
+_SCALARS = {int: ("i32", "i"), Int64: ("i64", "q"), float: ("fp32", "f"), Counter: ("*i32", "C")}
+_compiling = threading.Lock()  # Triton's front end keeps global state
+
+
+class Source:
+    """One kernel with an explicit signature: everything that decides its binary."""
+
+    def __init__(self, plan: Plan, kinds: tuple[Any, ...], gpu: Gpu) -> None:
+        self.target = GPUTarget(gpu.platform, gpu.arch, gpu.warp_size)
+        self.options = {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": True}
+        if plan.registers is not None:
+            self.options["maxnreg"] = plan.registers
+        self._constants: dict[tuple[int, ...], Any] = {}
+        self._hints: dict[tuple[int, ...], Any] = {}
+        self._formats = ""
+        types = self._type_of((*kinds, flatten(constants(plan.config), [])), ())
+        signature = dict(zip(plan.kernel.arg_names, types, strict=True))
+        kind = GluonASTSource if plan.kernel.is_gluon() else ASTSource
+        self.ast = kind(plan.kernel, signature, self._constants, self._hints)
+
+    def _type_of(self, kind: Any, path: tuple[int, ...]) -> Any:
+        if kind is None or isinstance(kind, Const):
+            self._constants[path] = kind and kind.value
+            return "constexpr"
+        if isinstance(kind, tuple) and kind[0] is Aligned:
+            self._hints[path] = [["tt.divisibility", kind[1]]]
+            return self._type_of(kind[2], path)
+        if isinstance(kind, tuple):
+            return rebuild(kind[0], [self._type_of(item, (*path, index)) for index, item in enumerate(kind[1:])])
+        if isinstance(kind, Box):
+            self._formats += "T"
+            element, shape = _ELEMENTS[kind.dtype], list(kind.shape)
+            return f"tensordesc<{element.mangle()}{shape},{gl.NVMMASharedLayout.get_default_for(shape, element)!r}>"
+        name, code = (f"*{_ELEMENTS[kind].mangle()}", "Q") if isinstance(kind, torch.dtype) else _SCALARS[kind]
+        self._formats += code
+        return name
+
+    def key(self) -> str:
+        with _compiling:
+            parts = (triton.__version__, _package_digest(), self.ast.hash(), self.target, self.options)
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def compile(self) -> Binary:
+        """Run Triton's passes. `triton.compile` would trust its own cache, which has no checksums."""
+        backend = make_backend(self.target)
+        options = backend.parse_options(dict(self.options))
+        stages: dict[str, Any] = {}
+        backend.add_stages(stages, options, self.ast.language)
+        metadata = {"target": self.target, **vars(options)}
+        with _compiling:
+            context = ir.context()
+            ir.load_dialects(context)
+            backend.load_dialects(context)
+            helpers = backend.get_codegen_implementation(options)
+            code = self.ast.make_ir(self.target, options, helpers, backend.get_module_map(), context)
+            for lower in stages.values():
+                code = lower(code, metadata)
+        descriptors = metadata.get("tensordesc_meta") or ()
+        return Binary(
+            entry=metadata["name"],
+            threads=metadata["num_warps"] * self.target.warp_size,
+            shared_bytes=metadata["shared"],
+            formats=self._formats,
+            descriptors=tuple(Descriptor(tuple(each["block_size"]), each["swizzle"]) for each in descriptors),
+            code=bytes(code),
+        )
+
+
+@cache
+def _package_digest() -> str:
+    """Triton's hash of a kernel misses the classes that it uses, so any edit to the package is a new key."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

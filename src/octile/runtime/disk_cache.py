@@ -1,0 +1,29 @@
+"""Binaries kept between processes. An entry appears by atomic rename, and a damaged one is a miss."""
+
+import os
+import uuid
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from octile.runtime.binary import Binary, parse_binary
+
+
+def cached(key: str, build: Callable[[], Binary]) -> Binary:
+    path = Path(os.environ.get("OCTILE_CACHE") or "~/.cache/octile").expanduser() / f"{key}.kernel"
+    with suppress(OSError):
+        if binary := parse_binary(path.read_bytes()):
+            return binary
+    binary = build()
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(binary.to_bytes())
+        draft.replace(path)
+    except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        message = f"Octile cannot cache kernels in {path.parent} ({error.strerror}); set OCTILE_CACHE to another folder"
+        warnings.warn(message, stacklevel=2)
+    return binary
