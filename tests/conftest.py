@@ -5,10 +5,15 @@ import torch
 
 pytest.register_assert_rewrite("support")
 
-from support.machine import BACKENDS, DEVICE, GPU_BACKENDS, HAS_GPU  # noqa: E402  (after the line that it relies on)
+from support.machine import BACKENDS, DEVICE, GPU_BACKENDS, HAS_GPU, IGNORED_WARNINGS  # noqa: E402
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
+
+
+def pytest_configure(config):
+    for rule in IGNORED_WARNINGS:
+        config.addinivalue_line("filterwarnings", rule)
 
 
 def pytest_collection_modifyitems(items):

@@ -55,7 +55,7 @@ def test_head_sizes(backend, dim):
     check_attention(*batched_qkv(140, 270, dim=dim), backend, causal=True)
 
 
-@pytest.mark.parametrize(("dim", "v_dim"), [(192, 128), (32, 136), (24, 5)])
+@pytest.mark.parametrize(("dim", "v_dim"), [(192, 128), (96, 64), (32, 136), (24, 5)])
 def test_v_has_its_own_size(backend, dim, v_dim):
     skip_if_unsupported(backend, torch.float16, dim, v_dim)
     check_attention(*batched_qkv(140, 270, dim=dim, v_dim=v_dim), backend)
@@ -85,8 +85,8 @@ def test_scale(backend, scale):
 
 
 def test_default_scale_follows_the_size_of_q_not_v(backend):
-    qkv = batched_qkv(9, 9, dim=192, v_dim=128)
-    assert_same_bits(attend(*qkv, backend), attend(*qkv, backend, scale=192**-0.5))
+    qkv = batched_qkv(9, 9, dim=96, v_dim=64)
+    assert_same_bits(attend(*qkv, backend), attend(*qkv, backend, scale=96**-0.5))
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 5), (2, 0, 5), (2, 5, 0), (2, 0, 0)], ids=str)

@@ -49,8 +49,8 @@ def skip_if_unsupported(backend, dtype, *head_sizes):
     skip_if_inexact_here(dtype)
     if backend != "reference" and dtype == torch.float64:
         pytest.skip("only the reference takes fp64")
-    if backend == "hopper" and (dtype == torch.float32 or any(size % 8 for size in head_sizes)):
-        pytest.skip("the Hopper kernel takes 16-bit heads whose size is a multiple of 8")
+    if backend == "hopper" and (dtype == torch.float32 or any(size % 8 or size > 128 for size in head_sizes)):
+        pytest.skip("the Hopper kernel takes 16-bit heads whose size is a multiple of 8, up to 128")
 
 
 def guarded_outputs(q, v, layout="bshd", dtype=None):

@@ -18,6 +18,9 @@ elif INTERPRETED:
 else:
     BACKENDS = ("reference",)
 
+# The interpreter computes with NumPy, which warns of the infinities and NaNs that kernels mask out.
+IGNORED_WARNINGS = ("ignore::RuntimeWarning",) if INTERPRETED else ()
+
 needs_hopper = pytest.mark.skipif(not HAS_HOPPER, reason="needs a GPU of compute capability 9.0")
 too_slow_to_interpret = pytest.mark.skipif(INTERPRETED, reason="the interpreter runs one program at a time")
 
