@@ -98,6 +98,12 @@ def _run_into(
 ) -> None:
     _check(outs, lses, layout, backend, out, lse)
     check_writable("out", out, _named(outs, lses))
+    _run(outs, lses, layout, backend, out, lse)
+
+
+def _run(
+    outs: _Tensors, lses: _Tensors, layout: str, backend: str | None, out: torch.Tensor, lse: torch.Tensor
+) -> None:
     fp64 = torch.float64 in (outs[0].dtype, out.dtype)
     choice = choose_backend(backend, out.device, lambda _: "only the reference takes fp64" if fp64 else None)
     if lse.numel() == 0:
@@ -117,12 +123,14 @@ def _run_into(
 
 
 def _new_results(outs: _Tensors, lses: _Tensors, layout: str, backend: str | None) -> tuple[torch.Tensor, torch.Tensor]:
-    return outs[0].new_empty(outs[0].shape), _new_lse(outs, layout)
+    results = outs[0].new_empty(outs[0].shape), _new_lse(outs, layout)
+    _check(outs, lses, layout, backend, *results)
+    return results
 
 
 def _run_new(outs: _Tensors, lses: _Tensors, layout: str, backend: str | None) -> tuple[torch.Tensor, torch.Tensor]:
     results = _new_results(outs, lses, layout, backend)
-    _run_into(outs, lses, layout, backend, *results)
+    _run(outs, lses, layout, backend, *results)
     return results
 
 

@@ -30,7 +30,10 @@ def count_packed(name: str, seqs: Sequences) -> int:
 def check_sequence_shapes(name: str, seqs: Sequences, count: int, packed: bool) -> None:
     if packed:
         count_packed(name, seqs)
-    for field, tensor, entries in (("starts", seqs.starts, count + packed), ("lengths", seqs.lengths, count)):
+    for field, tensor, entries in (
+        ("starts", seqs.starts, count + 1 if packed else count),
+        ("lengths", seqs.lengths, count),
+    ):
         if tensor is not None:
             check_dtype(f"{name}.{field}", tensor.dtype, (torch.int32, torch.int64))
             check_shape(f"{name}.{field}", tensor, (entries,))

@@ -22,7 +22,8 @@ def attention(call: AttentionCall) -> None:
         shift = k_length - q_length if call.bottom_right else 0
         for first in range(0, q_length, _BLOCK):
             rows = slice(q_start + first, q_start + min(first + _BLOCK, q_length))
-            out, lse = _attend_block(call, call.q[batch, :, rows], k, v, first + shift)
+            with torch.autocast(call.q.device.type, enabled=False):
+                out, lse = _attend_block(call, call.q[batch, :, rows], k, v, first + shift)
             call.out[batch, :, rows] = out
             if call.lse is not None:
                 call.lse[batch, :, rows] = lse

@@ -32,7 +32,7 @@ def gpu_of(device: torch.device) -> Gpu | None:
         return None
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        arch = card.gcnArchName.partition(":")[0]
-        return Gpu("hip", arch, card.multi_processor_count, 64 << 10, card.L2_cache_size, card.warp_size)
+        name = card.gcnArchName.partition(":")[0]
+        return Gpu("hip", name, card.multi_processor_count, 64 << 10, card.L2_cache_size, card.warp_size)
     arch = card.major * 10 + card.minor
     return Gpu("cuda", arch, card.multi_processor_count, card.shared_memory_per_block_optin, card.L2_cache_size)

@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from octile.kernels.hopper.renames import barrier, tma_load, tma_store
-from octile.kernels.hopper.ring import Ring, reserve_named
+from octile.kernels.hopper.ring import Ring, reserve
 from octile.runtime.arguments import Box, Int64, TensorMap
 
 _ROWS = gl.constexpr(2**30)
@@ -43,7 +43,8 @@ def clipped(tensor: torch.Tensor, rows: int, widths: tuple[int, ...]) -> Clipped
     """Describe a tensor for copies of `rows` rows."""
     _, heads, _, dim = tensor.shape
     batch_bytes, head_bytes, row_bytes = (
-        stride * tensor.itemsize if size > 1 else 0 for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False)
+        stride * tensor.itemsize if size > 1 else 0
+        for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False)
     )
     shape = _SLIDE_STEPS.value, _SLIDE_STEPS.value, heads, _ROWS.value, dim
     strides = _SLIDE_STEPS.value * _FINE_BYTES.value, _FINE_BYTES.value, head_bytes, row_bytes
@@ -85,8 +86,8 @@ def _bytes_of(chunks: tuple) -> int:
 
 
 @gluon.jit
-def load_into(ring: Ring, count: gl.tensor, tensor: Clipped, place: Place, FIRST: gl.constexpr = 0, THREADS: gl.constexpr = 0) -> None:
-    buffers, full = reserve_named(ring, count, FIRST, THREADS)
+def load_into(ring: Ring, count: gl.tensor, tensor: Clipped, place: Place) -> None:
+    buffers, full = reserve(ring, count)
     mbarrier.expect(full, _bytes_of(tensor.chunks))
     column = 0
     for i in gl.static_range(len(buffers)):

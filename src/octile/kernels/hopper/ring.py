@@ -20,6 +20,7 @@ class Ring(NamedTuple):
 
 @gluon.jit
 def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Some role must use them: Triton gives an unused barrier's memory to another buffer, which it then corrupts."""
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(COUNT):
         mbarrier.init(barriers.index(i), count=ARRIVALS)
@@ -65,28 +66,3 @@ def release(ring: Ring, count: gl.tensor) -> None:
     slot, _ = _position(ring, count)
     barrier()  # one thread arrives for all, so every warp must have finished reading
     mbarrier.arrive(ring.empty.index(slot))
-
-
-@gluon.constexpr_function
-def _asm(op: str, threads: int) -> str:
-    return f"bar.{op} $1, {threads}; mov.u32 $0, 0;"
-
-
-@gluon.jit
-def release_named(ring: Ring, count: gl.tensor, FIRST: gl.constexpr, THREADS: gl.constexpr) -> None:
-    if FIRST == 0:
-        release(ring, count)
-    else:
-        slot, _ = _position(ring, count)
-        gl.inline_asm_elementwise(_asm("arrive", THREADS), "=r,r", [slot + FIRST], gl.int32, False, 1)
-
-
-@gluon.jit
-def reserve_named(ring: Ring, count: gl.tensor, FIRST: gl.constexpr, THREADS: gl.constexpr) -> gl.tuple:
-    if FIRST == 0:
-        return reserve(ring, count)
-    else:
-        slot, _ = _position(ring, count)
-        if count >= ring.full.shape[0]:
-            gl.inline_asm_elementwise(_asm("sync", THREADS), "=r,r", [slot + FIRST], gl.int32, False, 1)
-        return contents(ring, count), ring.full.index(slot)

@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-_FIRST_BARRIER = gl.constexpr(7)  # Triton numbers its own from 0, one for each role
+_FIRST_BARRIER = gl.constexpr(8)  # Triton numbers its own from 0, one for each role
 
 
 @gluon.constexpr_function

@@ -1,7 +1,8 @@
 """Attention's work as a numbered list of tiles, each some query rows of one head.
 
-The order suits a queue. Heads come in sections whose keys and values fit in L2 together, and within a section the
-last rows come first, because under a causal mask they take longest.
+The order suits a queue. Tiles that share a KV head are neighbours, so that they find it in L2, and their last rows come
+first, because under a causal mask those take longest. The last few heads are dealt together, as many as fit in L2, so
+that the queue ends in short tiles and all processors finish at once.
 """
 
 from typing import Any, NamedTuple
@@ -29,7 +30,7 @@ class Work(NamedTuple):
     heads: Any
     heads_per_kv: Any
     batches_per_kv: Any
-    keys_in_l2: Any  # of one KV head
+    keys_in_tail: Any  # how many keys the heads that are dealt together may have between them
     items: Any  # the length of the list
 
 
@@ -52,6 +53,7 @@ class Tile(NamedTuple):
 def work_of(call: AttentionCall, gpu: Gpu, block_m: int) -> Work:
     (batches, heads, rows, dim), (kv_batches, kv_heads, _, v_dim) = call.q.shape, call.v.shape
     slots = rows // block_m + call.sequences if call.packed else batches * triton.cdiv(rows, block_m)
+    keys_in_l2 = int(gpu.l2_bytes * _L2_SHARE) // ((dim + v_dim) * call.k.itemsize)
     return Work(
         Const(call.packed),
         spans_of(call.q_seqs, call.q),
@@ -61,7 +63,7 @@ def work_of(call: AttentionCall, gpu: Gpu, block_m: int) -> Work:
         heads,
         heads // kv_heads,
         batches // kv_batches,
-        int(gpu.l2_bytes * _L2_SHARE) // ((dim + v_dim) * call.k.itemsize),
+        0 if call.right is None else keys_in_l2,
         slots * heads if call.sequences else 0,
     )
 
@@ -69,11 +71,10 @@ def work_of(call: AttentionCall, gpu: Gpu, block_m: int) -> Work:
 @triton.jit
 def _deal(index: tl.tensor, heads: tl.tensor, blocks: tl.tensor, keys: tl.tensor, work: Work) -> tl.tuple:
     """Item `index` of `heads × blocks`: its head, and how many blocks come before its own."""
-    section = tl.minimum(tl.maximum(work.keys_in_l2 // tl.maximum(keys, 1), 1), heads // work.heads_per_kv)
-    section *= work.heads_per_kv
-    # The last section takes the remainder too: a small one would end the queue with long tiles on idle processors.
-    first = tl.minimum(index // (section * blocks), heads // section - 1) * section
-    width = tl.where(heads - first < 2 * section, heads - first, section)
+    group = work.heads_per_kv
+    tail = tl.minimum(tl.maximum(work.keys_in_tail // tl.maximum(keys, 1), 1) * group, heads)
+    first = tl.minimum(index // (group * blocks) * group, heads - tail)
+    width = tl.where(first == heads - tail, tail, group)
     index -= first * blocks
     return first + index % width, index // width
 

@@ -46,6 +46,17 @@ def keys_to_visit(
 
 
 @triton.jit
+def needs_mask(
+    window: Window, diagonal: tl.tensor, key: tl.tensor, k_length: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tensor:
+    """Whether any row of a block misses any of its keys. A branch on this lets one loop serve all blocks."""
+    cut = key + KEYS > end_key(window, diagonal, k_length)
+    if window.left is not None:
+        cut |= key < first_key(window, diagonal + ROWS - 1)
+    return cut
+
+
+@triton.jit
 def hide_keys(scores: tl.tensor, window: Window, keys: tl.tensor, first: tl.tensor, end: tl.tensor) -> tl.tensor:
     """Set scores outside `first <= key < end` to −inf. A select, so that a NaN there goes too."""
     visible = keys < end

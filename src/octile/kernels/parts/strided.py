@@ -18,7 +18,7 @@ class Strided(NamedTuple):
     batch: Any
     head: Any
     row: Any
-    column: Any = None
+    column: Any = Const(0)
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:
@@ -47,5 +47,7 @@ def row_pointers(tensor: Strided, batch: tl.tensor, head: tl.tensor, rows: tl.te
 
 
 @triton.jit
-def block_pointers(tensor: Strided, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def block_pointers(
+    tensor: Strided, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
     return row_pointers(tensor, batch, head, rows)[:, None] + columns.to(tl.int64)[None, :] * tensor.column

@@ -22,15 +22,16 @@ class _Tiling(NamedTuple):
     stages: int
 
 
+# For heads of up to 64, 128 and 256. Those for other NVIDIA GPUs fit in the 99 KB of sm_86, sm_89 and sm_120.
+_SM_90 = {64: _Tiling(64, 64, 4, 3), 128: _Tiling(128, 128, 8, 3), 256: _Tiling(128, 64, 8, 2)}
+_OTHER_NVIDIA = {64: _Tiling(128, 64, 4, 3), 128: _Tiling(128, 64, 8, 2), 256: _Tiling(64, 32, 8, 2)}
+_AMD = {64: _Tiling(128, 64, 4, 1), 128: _Tiling(128, 64, 4, 1), 256: _Tiling(64, 32, 4, 1)}
+_FP32 = {64: _Tiling(32, 32, 4, 1), 128: _Tiling(32, 32, 8, 1), 256: _Tiling(32, 16, 8, 1)}  # no tensor cores
+
+
 def _tiling(problem: Problem, width: int, gpu: Gpu) -> _Tiling:
-    if problem.dtype.itemsize == 4:  # true fp32 has no tensor cores, and its operands sit in registers
-        return _Tiling(32, 32 if width <= 128 else 16, 4, 1)
-    if gpu.platform == "hip":
-        return _Tiling(128 if width <= 128 else 64, 64 if width <= 128 else 32, 4, 1)
-    if gpu.arch == 90:
-        return _Tiling(128, 64, 8, 3) if width <= 64 else _Tiling(128, 128 if width <= 128 else 64, 8, 3 if width <= 128 else 2)
-    # These fit in the 99 KB of sm_86, sm_89 and sm_120.
-    return _Tiling(128, 64, 4, 3) if width <= 64 else _Tiling(128, 64, 8, 2) if width <= 128 else _Tiling(64, 32, 8, 2)
+    by_gpu = _AMD if gpu.platform == "hip" else _SM_90 if gpu.arch == 90 else _OTHER_NVIDIA
+    return (_FP32 if problem.dtype.itemsize == 4 else by_gpu)[max(width, 64)]
 
 
 @cache

@@ -31,7 +31,7 @@ def merge_kernel(
     batch, rows = block // blocks, block % blocks * config.rows + tl.arange(0, config.rows)
     in_rows = rows < length
 
-    logits = ()
+    logits: tl.tuple = ()
     peak = tl.full([config.rows], -float("inf"), tl.float32)
     for part in tl.static_range(len(lses)):
         logits += (tl.load(row_pointers(lses[part], batch, head, rows), in_rows, -float("inf")),)

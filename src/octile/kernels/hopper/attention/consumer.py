@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
 from octile.kernels.hopper.attention.epilogue import finish
 from octile.kernels.hopper.attention.shared import Channels, Config, last_block
 from octile.kernels.hopper.fragments import ROWS, operand_layout, split_columns, thread_sums, times_rows, zero_result
 from octile.kernels.hopper.mailbox import read
-from octile.kernels.hopper.ring import acquire, contents, release, release_named
+from octile.kernels.hopper.ring import acquire, contents, release
 from octile.kernels.hopper.turns import await_turn, pass_turn
 from octile.kernels.parts.attention_tiles import Tile
-from octile.kernels.parts.mask import end_key, first_key, hide_keys
+from octile.kernels.parts.mask import end_key, first_key, hide_keys, needs_mask
 from octile.kernels.parts.softmax import apply_terms, softmax_step
 
 
@@ -41,7 +41,7 @@ class _Queries(NamedTuple):
 def consume(arguments: gl.tuple, GROUP: gl.constexpr, config: Config) -> None:
     channels, outputs, staging, window, scoring = arguments
     acc, softmax = _zero_output(channels), _fresh_softmax(channels)
-    if config.turns and config.groups - 1 == GROUP:
+    if config.take_turns and config.groups - 1 == GROUP:
         pass_turn(GROUP, config.groups)
     tiles, steps, more = 0, 0, True
     while more:
@@ -84,23 +84,22 @@ def _step(
 ) -> gl.tuple:
     """Returns the output so far, the softmax with this block in it, and the factor that brings the one to the other."""
     k = acquire(channels.k, count)
-    if config.turns:
+    if config.take_turns:
         await_turn(GROUP)
     scores = _issue_scores(queries.q, k)
     acc = _issue_output(softmax.weights, acquire(channels.v, count), acc)
-    if config.turns:
+    if config.take_turns:
         pass_turn(GROUP, config.groups)
 
     scores = warpgroup_mma_wait(len(acc), (scores,))
-    release_named(channels.k, count, config.named * 10, config.groups * 128 + 32)
+    release(channels.k, count)
     scores = _mask(apply_terms(scores, queries.scoring), queries, key)
     weights, shrink, peak = softmax_step(scores, queries.scoring, softmax.peak)
     total = times_rows(softmax.total, shrink) + thread_sums(weights)
-    if config.pin:
-        total = _finish_first(total, channels, count)
+    total = _finish_first(total, channels, count)
 
     acc = [warpgroup_mma_wait(0, (chunk,)) for chunk in acc]
-    release_named(channels.v, count, config.named * 13, config.groups * 128 + 32)
+    release(channels.v, count)
     return acc, _Softmax(weights.to(softmax.weights.dtype), peak, total), shrink
 
 
@@ -123,12 +122,8 @@ def _issue_output(weights: gl.tensor, v: gl.tuple, acc: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def _mask(scores: gl.tensor, queries: _Queries, key: gl.tensor) -> gl.tensor:
-    """A branch skips the blocks that every row sees whole, so one loop serves masked and clear blocks alike."""
     window = queries.window
-    cut = key + scores.shape[1] > end_key(window, queries.diagonal, queries.key_end)
-    if window.left is not None:
-        cut |= key < first_key(window, queries.diagonal + ROWS - 1)
-    if cut:
+    if needs_mask(window, queries.diagonal, key, queries.key_end, ROWS, scores.shape[1]):
         diagonals = queries.diagonal + gl.arange(0, ROWS, gl.SliceLayout(1, scores.type.layout))[:, None]
         in_thread, of_thread = split_columns(scores)
         first, end = first_key(window, diagonals) - key, end_key(window, diagonals, queries.key_end) - key
@@ -152,6 +147,8 @@ def _take_q(channels: Channels, count: gl.tensor, GROUP: gl.constexpr, config: C
     q = acquire(channels.q[GROUP], count)
     if config.q_in_registers:
         q = [chunk.load(operand_layout(config.block_n)) for chunk in q]
+        if config.fence:
+            fence_async_shared()  # a barrier alone lets TMA overwrite the buffer under loads that are still queued
         release(channels.q[GROUP], count)
     return q
 

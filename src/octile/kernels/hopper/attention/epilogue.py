@@ -21,7 +21,13 @@ class Outputs(NamedTuple):
 
 @gluon.jit
 def finish(
-    outputs: Outputs, staging: gl.tuple, tile: Tile, acc: gl.tuple, peak: gl.tensor, shares: gl.tensor, GROUP: gl.constexpr
+    outputs: Outputs,
+    staging: gl.tuple,
+    tile: Tile,
+    acc: gl.tuple,
+    peak: gl.tensor,
+    shares: gl.tensor,
+    GROUP: gl.constexpr,
 ) -> None:
     """Normalize the output and start its store, which drains under the next tile."""
     row = tile.row + GROUP * ROWS

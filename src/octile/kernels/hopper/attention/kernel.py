@@ -1,7 +1,9 @@
 """One persistent program on each processor, whose warps have three roles.
 
-    scheduler ──tiles──► loader ──Q, K, V──► consumers ──► output
-    (1 warp)             (1 warp)            (2 or 3 warpgroups)
+    scheduler ──tiles──► loader ──K, V──► consumers ──► output
+        └─────────────tiles, Q───────────────┘
+
+The scheduler and the loader are a warp each, and each consumer is a warpgroup.
 """
 
 from triton.experimental import gluon
@@ -9,10 +11,10 @@ from triton.experimental.gluon import language as gl
 
 from octile.kernels.hopper.attention.consumer import consume
 from octile.kernels.hopper.attention.epilogue import Outputs
-from octile.kernels.hopper.attention.loader import Inputs, load
+from octile.kernels.hopper.attention.loader import KeysAndValues, load
 from octile.kernels.hopper.attention.scheduler import schedule
 from octile.kernels.hopper.attention.shared import Channels, Config
-from octile.kernels.hopper.clipped import allocate
+from octile.kernels.hopper.clipped import Clipped, allocate
 from octile.kernels.hopper.mailbox import make_mailbox
 from octile.kernels.hopper.ring import make_barriers, make_ring
 from octile.kernels.parts.attention_tiles import Tile, Work
@@ -23,18 +25,26 @@ _TILES_IN_FLIGHT = gl.constexpr(4)  # the consumers hold two, and the loader can
 
 
 @gluon.jit
-def _make_channels(inputs: Inputs, config: Config) -> Channels:
-    q = [make_ring(allocate(inputs.q, config.q_stages), 1) for _ in (0,) * config.groups]
-    k = make_ring(allocate(inputs.k, config.k_stages), config.groups)
-    v = make_ring(allocate(inputs.v, config.v_stages), config.groups)
-    return Channels(make_mailbox(_TILE_FIELDS, _TILES_IN_FLIGHT, config.groups), make_barriers(1, 1).index(0), q, k, v)
+def _make_channels(q: Clipped, source: KeysAndValues, config: Config) -> Channels:
+    queries = [make_ring(allocate(q, config.q_stages), 1) for _ in (0,) * config.groups]
+    k = make_ring(allocate(source.k, config.k_stages), config.groups)
+    v = make_ring(allocate(source.v, config.v_stages), config.groups)
+    return Channels(
+        make_mailbox(_TILE_FIELDS, _TILES_IN_FLIGHT, config.groups), make_barriers(1, 1).index(0), queries, k, v
+    )
 
 
 @gluon.jit
 def attention_kernel(
-    inputs: Inputs, outputs: Outputs, work: Work, scoring: Scoring, counter: gl.tensor, config: Config
+    q: Clipped,
+    source: KeysAndValues,
+    outputs: Outputs,
+    work: Work,
+    scoring: Scoring,
+    counter: gl.tensor,
+    config: Config,
 ) -> None:
-    channels = _make_channels(inputs, config)
+    channels = _make_channels(q, source, config)
     shared = channels, outputs, allocate(outputs.out, config.groups), work.window, scoring
     MAIN: gl.constexpr = config.registers
     HELPER: gl.constexpr = config.helper_registers
@@ -43,8 +53,8 @@ def attention_kernel(
             [
                 (consume, (shared, 0, config)),
                 (consume, (shared, 1, config)),
-                (load, (channels, inputs, config)),
-                (schedule, (channels, work, counter, config)),
+                (load, (channels, source, config)),
+                (schedule, (channels, q, work, counter, config)),
             ],
             [4, 1, 1],
             [MAIN, HELPER, HELPER],
@@ -55,8 +65,8 @@ def attention_kernel(
                 (consume, (shared, 0, config)),
                 (consume, (shared, 1, config)),
                 (consume, (shared, 2, config)),
-                (load, (channels, inputs, config)),
-                (schedule, (channels, work, counter, config)),
+                (load, (channels, source, config)),
+                (schedule, (channels, q, work, counter, config)),
             ],
             [4, 4, 1, 1],
             [MAIN, MAIN, HELPER, HELPER],

@@ -16,12 +16,10 @@ class Config(NamedTuple):
     k_stages: int
     v_stages: int
     q_in_registers: bool
+    take_turns: bool
     registers: int  # for each thread of a consumer
     helper_registers: int  # and of the scheduler and the loader
-    named: int = 0
-    pin: bool = True
-    turns: bool = True
-    lookahead: int = 3
+    fence: bool = True
 
 
 class Channels(NamedTuple):
@@ -36,5 +34,5 @@ class Channels(NamedTuple):
 
 @gluon.jit
 def last_block(tile: Tile, BLOCK_N: gl.constexpr) -> gl.tensor:
-    """The first key of a tile's last block, where its steps begin. A tile that sees no key has one block, all masked."""
+    """The first key of a tile's last block, where its steps begin. A tile that sees no key has one masked block."""
     return tile.key + gl.maximum(tile.key_end - tile.key - 1, 0) // BLOCK_N * BLOCK_N
