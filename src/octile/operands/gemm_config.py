@@ -1,0 +1,25 @@
+"""A caller's say in how a GEMM is tiled."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    """Choices for `gemm`'s kernel. Whatever is None is chosen for you; a config that cannot run is refused.
+
+    Attributes:
+        tile: `(M, N, K)` of the block that one program computes in one step.
+        warps: How many warps multiply.
+        stages: How many steps' operands shared memory holds.
+        swizzle: How many tiles tall the bands are in which the output is walked, which decides what stays in L2.
+        unit: `"tensor"` for tensor cores, or `"simt"` for none: FMA for floats and DP4A for int8.
+
+    >>> GemmConfig(tile=(128, 128, 64), stages=4).warps is None
+    True
+    """
+
+    tile: tuple[int, int, int] | None = None
+    warps: int | None = None
+    stages: int | None = None
+    swizzle: int | None = None
+    unit: str | None = None
