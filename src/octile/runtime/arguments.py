@@ -85,7 +85,7 @@ def rebuild(kind: type, items: list[Any]) -> tuple[Any, ...]:
 
 
 def constants(config: tuple[Any, ...]) -> tuple[Any, ...]:
-    return type(config)(*map(Const, config))
+    return rebuild(type(config), list(map(Const, config)))
 
 
 def unwrap(argument: Any, constant: Callable[[Any], Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,7 +30,7 @@ def gpu_of(device: torch.device) -> Gpu | None:
         return INTERPRETER
     if device.type != "cuda":
         return None
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         name = card.gcnArchName.partition(":")[0]
         return Gpu("hip", name, card.multi_processor_count, 64 << 10, card.L2_cache_size, card.warp_size)

@@ -113,7 +113,7 @@ def _issue_scores(q: gl.tuple, k: gl.tuple) -> gl.tensor:
 
 @gluon.jit
 def _issue_output(weights: gl.tensor, v: gl.tuple, acc: gl.tuple) -> gl.tuple:
-    issued = ()
+    issued: gl.tuple = ()
     for i in gl.static_range(len(v)):
         p = gl.convert_layout(weights, operand_layout(v[i].shape[1]), assert_trivial=True)
         issued += (warpgroup_mma(p, v[i], acc[i], is_async=True),)

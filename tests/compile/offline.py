@@ -1,0 +1,88 @@
+"""Compile what a public call would launch on a GPU that is not here, and read the machine code."""
+
+import re
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import pytest
+
+triton = pytest.importorskip("triton")
+
+from octile.ops import backends  # noqa: E402  (these need Triton)
+from octile.runtime import registry  # noqa: E402
+from octile.runtime.arguments import flatten  # noqa: E402
+from octile.runtime.compiler import Source  # noqa: E402
+from octile.runtime.gpu import Gpu, gpu_of  # noqa: E402
+
+SM_80 = Gpu("cuda", 80, 108, 99 << 10, 40 << 20)  # with the least shared memory of the GPUs that share its tiles
+SM_90 = Gpu("cuda", 90, 132, 227 << 10, 50 << 20)
+GFX942 = Gpu("hip", "gfx942", 304, 64 << 10, 4 << 20, 64)
+each_gpu = pytest.mark.parametrize("gpu", [SM_80, SM_90, GFX942], ids=lambda gpu: gpu.label)
+
+
+def launches_of(call, gpu):
+    """Run `call` on CPU tensors as if they were on `gpu`, and return its launches."""
+    launches = []
+    with pytest.MonkeyPatch.context() as patch:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("octile.") and vars(module).get("gpu_of") is gpu_of:
+                patch.setattr(module, "gpu_of", mock.Mock(return_value=gpu))
+        patch.setattr(backends, "_device_obstacle", backends._device_obstacle.__wrapped__)
+        patch.setattr(registry, "run", lambda launch, device: launches.append(launch))
+        call()
+    return launches
+
+
+def source_of(launch, gpu):
+    return Source(launch.plan, flatten(launch.arguments, []), gpu)
+
+
+def compile_launch(launch, gpu):
+    binary = source_of(launch, gpu).compile()
+    assert binary.code.startswith(b"\x7fELF")
+    assert binary.shared_bytes <= gpu.shared_bytes
+    return binary
+
+
+def compile_call(call, gpu):
+    """The binaries of a call's launches. Each fits the GPU."""
+    launches = launches_of(call, gpu)
+    assert launches
+    return [compile_launch(launch, gpu) for launch in launches]
+
+
+def instructions(binary):
+    """The SASS, by address."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.code)
+        file.flush()
+        listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+    return {int(address, 16): text for address, text in re.findall(r"/\*([0-9a-f]{4,6})\*/\s+(.*?);", listing)}
+
+
+def main_loops(binary):
+    """The instructions of each innermost loop that holds a wgmma."""
+    code = instructions(binary)
+    products = [address for address, text in code.items() if "GMMA" in text]
+    # Retries of a barrier's wait lie after the last exit, and jump back without closing a loop.
+    last_exit = max(address for address, text in code.items() if "EXIT" in text)
+    jumps = [(re.search(r"BRA.*0x([0-9a-f]+)", text), end) for end, text in code.items() if end < last_exit]
+    spans = [(int(jump[1], 16), end) for jump, end in jumps if jump]
+    loops = [(begin, end) for begin, end in spans if any(begin <= address <= end for address in products)]
+    innermost = [a for a in loops if not any(a != b and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
+    return [[text for address, text in code.items() if begin <= address <= end] for begin, end in innermost]
+
+
+def count(loop, pattern):
+    return sum(bool(re.search(pattern, text)) for text in loop)
+
+
+def assert_fast_loops(binary):
+    loops = main_loops(binary)
+    assert loops, "no loop holds a wgmma"
+    for loop in loops:
+        assert count(loop, r"\b(STL|LDL)") == 0, "the main loop spills"
+        assert count(loop, "WARPGROUP.DEPBAR") < count(loop, "GMMA"), "ptxas serialized the wgmmas"
+    return loops
