@@ -1,8 +1,22 @@
 """Fused attention and GEMM kernels for 16-bit and 8-bit transformer inference."""
 
+from octile.operands.gemm_config import GemmConfig
+from octile.operands.interleaved import deinterleave, interleave
+from octile.operands.quantized import Quantized
 from octile.operands.sequences import Sequences
 from octile.ops.attention import attention
+from octile.ops.gemm import gemm
 from octile.ops.merge import merge_attention
 from octile.runtime.trace import trace
 
-__all__ = ["Sequences", "attention", "merge_attention", "trace"]
+__all__ = [
+    "GemmConfig",
+    "Quantized",
+    "Sequences",
+    "attention",
+    "deinterleave",
+    "gemm",
+    "interleave",
+    "merge_attention",
+    "trace",
+]

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from octile.operands.checks import check_choice, check_positive, checked_extents
+
 
 @dataclass(frozen=True)
 class GemmConfig:
@@ -23,3 +25,11 @@ class GemmConfig:
     stages: int | None = None
     swizzle: int | None = None
     unit: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.tile is not None:  # a list becomes a tuple, since plans are cached by config
+            object.__setattr__(self, "tile", checked_extents("tile", self.tile, ("M", "N", "K")))
+        for name, count in (("warps", self.warps), ("stages", self.stages), ("swizzle", self.swizzle)):
+            if count is not None:
+                check_positive(name, count)
+        check_choice("unit", self.unit, ("tensor", "simt", None))

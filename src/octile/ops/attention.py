@@ -5,10 +5,10 @@ from typing import Any, Literal, overload
 
 import torch
 
+from octile.operands.checks import check_choice, check_out_dtype, check_type
 from octile.operands.sequences import Sequences
 from octile.ops.attention_operator import attention_into, attention_new, output_shape
 from octile.ops.backends import check_backend
-from octile.ops.checks import check_choice, check_type
 from octile.ops.layouts import check_layout, check_rank, lse_shape
 from octile.ops.library import guard_written
 from octile.ops.sequence_checks import index_tensors
@@ -70,15 +70,12 @@ def attention(  # type: ignore[misc]
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_type(name, tensor, torch.Tensor, "a tensor")
         check_rank(name, tensor)
-    check_type("out", out, torch.Tensor, "a tensor", optional=True)
+    check_out_dtype(out, out_dtype)
     check_type("lse_out", lse_out, torch.Tensor, "a tensor", optional=True)
-    check_type("out_dtype", out_dtype, torch.dtype, "a torch.dtype", optional=True)
     check_type("scale", scale, (int, float, torch.SymFloat), "a number", optional=True)
     check_layout(layout)
     check_choice("align", align, ("bottom_right", "top_left"))
     check_backend(backend)
-    if out is not None and out_dtype not in (None, out.dtype):
-        raise ValueError(f"out_dtype is {out_dtype} but out is {out.dtype}; give one, or make them agree")
     if k_seqs is None and q.ndim == 3:
         k_seqs = q_seqs
 

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from octile.operands import checks
 from octile.operands.calls import MAX_HEAD_DIM, MAX_ROWS, AttentionCall
 from octile.operands.sequences import Sequences
-from octile.ops import checks
 from octile.ops.backends import choose_backend, run_kernels
 from octile.ops.layouts import as_bhs, as_bhsd, lse_shape
 from octile.ops.library import define, define_forward_only

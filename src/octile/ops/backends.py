@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from octile.ops.checks import check_choice
+from octile.operands.checks import check_choice
 from octile.runtime.gpu import Gpu, gpu_of
 from octile.runtime.plan import Launch
 from octile.runtime.trace import record
@@ -26,9 +26,15 @@ def check_backend(backend: str | None) -> None:
     check_choice("backend", backend, (*_FASTEST_FIRST, None))
 
 
-def choose_backend(requested: str | None, device: torch.device, objection: Callable[[str], str | None]) -> Choice:
-    """The requested back end, or else the fastest that can run. `objection` says why one cannot take this call."""
+def choose_backend(
+    requested: str | None, device: torch.device, objection: Callable[[str], str | None], fall_back: bool = True
+) -> Choice:
+    """The requested back end, or else the fastest that can run. `objection` says why one cannot take this call.
+
+    Without `fall_back`, the reference is chosen only where the device has no kernels at all.
+    """
     reason = "asked for by name" if requested else "the fastest back end"
+    refusals = []
     for backend in (requested,) if requested else _FASTEST_FIRST:
         if backend == "reference":
             break
@@ -38,6 +44,9 @@ def choose_backend(requested: str | None, device: torch.device, objection: Calla
         if requested:
             raise ValueError(f"backend={requested!r} cannot run this call: {obstacle}")
         reason = f"not {backend}: {obstacle}"
+        refusals.append(reason)
+    if not requested and not fall_back and _device_obstacle("portable", device) is None:
+        raise ValueError(f"no kernel can run this call ({'; '.join(refusals)})")
     if not requested and device.type == "cuda":
         _warn_if_no_kernels(device)
     return Choice("reference", reason, None)

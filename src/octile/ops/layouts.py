@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from octile.ops.checks import check_choice
+from octile.operands.checks import check_choice
 
 
 def check_layout(layout: Any) -> None:

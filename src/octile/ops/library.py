@@ -52,7 +52,12 @@ def _remember_inputs(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         shape, dtype = value.shape, value.dtype
         return lambda gradient: _no_gradient(gradient, shape, dtype)
 
-    ctx.refusals = tree_map(refusal, inputs)
+    # A list of ints is one argument, and its gradient one None.
+    ctx.refusals = tree_map(refusal, inputs, is_leaf=lambda value: isinstance(value, list) and not _has_tensors(value))
+
+
+def _has_tensors(values: list[Any]) -> bool:
+    return any(isinstance(value, torch.Tensor) for value in values)
 
 
 def _refuse_gradients(ctx: Any, *gradients: Any) -> tuple[Any, ...]:

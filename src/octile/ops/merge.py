@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from octile.operands import checks
 from octile.operands.calls import MergeCall
-from octile.ops import checks
 from octile.ops.backends import check_backend, choose_backend, run_kernels
 from octile.ops.layouts import as_bhs, as_bhsd, check_layout, check_rank, lse_shape
 from octile.ops.library import define, define_forward_only, guard_written

@@ -19,6 +19,14 @@ def check_writable(name: str, output: torch.Tensor, inputs: Mapping[str, torch.T
             raise ValueError(f"{name} overlaps {input_name}; it needs memory of its own")
 
 
+def same_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether each index means the same bytes in both, so that whoever writes one element may read the other first."""
+    if (a.data_ptr(), a.itemsize, a.numel()) != (b.data_ptr(), b.itemsize, b.numel()):
+        return False
+    axes = zip(*(reversed(values) for values in (a.shape, b.shape, a.stride(), b.stride())), strict=False)
+    return all(a_size == b_size and (a_size == 1 or a_step == b_step) for a_size, b_size, a_step, b_step in axes)
+
+
 def _axes(tensor: torch.Tensor) -> list[tuple[int, int]]:
     """The stride in bytes and the size of each axis that has more than one element, smallest stride first."""
     pairs = zip(tensor.stride(), tensor.shape, strict=True)

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from octile.operands.checks import check_dtype, check_shape, check_type
 from octile.operands.sequences import Sequences, spans
-from octile.ops.checks import check_dtype, check_shape, check_type
 
 
 def index_tensors(name: str, seqs: Any) -> tuple[torch.Tensor | None, torch.Tensor | None]:

@@ -1,4 +1,4 @@
-"""Argument checks that every operation needs. Each message names the argument, what it was and what would do."""
+"""Checks that operands and operations share. Each message names the argument, what it was and what would do."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+NUMBER_OR_TENSOR = (int, float, torch.SymInt, torch.SymFloat, torch.Tensor)
 
 
 def listing(options: Collection[Any]) -> str:
@@ -32,6 +33,37 @@ def check_dtype(name: str, dtype: torch.dtype, options: Collection[torch.dtype])
 def check_shape(name: str, tensor: torch.Tensor, shape: Sequence[int]) -> None:
     if tuple(tensor.shape) != tuple(shape):
         raise ValueError(f"{name} must have shape {list(shape)}, not {list(tensor.shape)}")
+
+
+def check_broadcasts(name: str, shape: Sequence[int], target: Sequence[int], described: str) -> None:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    if len(shape) > len(target) or any(size != 1 and size != wanted for size, wanted in pairs):
+        raise ValueError(f"{name} must broadcast to {described} {list(target)}, but has shape {list(shape)}")
+
+
+def check_positive(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+        raise TypeError(f"{name} must be a positive int, not {type(value).__name__}")
+    if value < 1:
+        raise ValueError(f"{name} must be a positive int, not {value}")
+
+
+def checked_extents(name: str, value: Any, axes: Sequence[str]) -> tuple[int, ...]:
+    """One positive int for each axis, as a tuple."""
+    wanted = f"({', '.join(axes)})"
+    check_type(name, value, (tuple, list), f"a tuple {wanted}")
+    if len(value) != len(axes):
+        raise ValueError(f"{name} must be a tuple {wanted}, not {value!r}")
+    for axis, extent in zip(axes, value, strict=True):
+        check_positive(f"{name}'s {axis}", extent)
+    return tuple(value)
+
+
+def check_out_dtype(out: torch.Tensor | None, out_dtype: Any) -> None:
+    check_type("out", out, torch.Tensor, "a tensor", optional=True)
+    check_type("out_dtype", out_dtype, torch.dtype, "a torch.dtype", optional=True)
+    if out is not None and out_dtype not in (None, out.dtype):
+        raise ValueError(f"out_dtype is {out_dtype} but out is {out.dtype}; give one, or make them agree")
 
 
 def check_same_device(tensors: Mapping[str, torch.Tensor | None]) -> None:

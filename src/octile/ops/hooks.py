@@ -1,0 +1,54 @@
+"""A caller's `@triton.jit` functions. An operator takes no Python objects, so they cross it as strings."""
+
+import hashlib
+import inspect
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_Twin = Callable[..., torch.Tensor]
+_JIT_CLASSES = (("triton.runtime.jit", "JITFunction"), ("triton.runtime.interpreter", "InterpretedFunction"))
+
+_kernels: dict[str, Any] = {}
+# A twin is often a lambda made anew for each call, so it is held only if a compiled graph may outlive it.
+_twins: weakref.WeakValueDictionary[str, _Twin] = weakref.WeakValueDictionary()
+_held_twins: dict[str, _Twin] = {}
+
+
+def hook_key(name: str, hook: Any) -> str:
+    """The string that stands for a jit function, or for the pair of one and its PyTorch twin."""
+    is_pair = isinstance(hook, (tuple, list)) and len(hook) == 2
+    kernel, twin = hook if is_pair else (hook, None)
+    if is_pair and not callable(twin):
+        raise TypeError(f"{name}'s second item must be a PyTorch function, not {type(twin).__name__}")
+    return _register(name, kernel, twin, torch.compiler.is_compiling())
+
+
+def find_hook(name: str, key: str) -> tuple[Any, _Twin | None]:
+    """The jit function and the twin, if any, that `hook_key` gave this key to."""
+    kernel_key, _, twin_key = key.partition("/")
+    kernel, twin = _kernels.get(kernel_key), _held_twins.get(twin_key, _twins.get(twin_key))
+    if kernel is None or (twin_key and twin is None):
+        raise ValueError(f"{name} {key!r} is no function that this process has passed to Octile")
+    return kernel, twin
+
+
+@torch.compiler.assume_constant_result
+def _register(name: str, kernel: Any, twin: _Twin | None, hold: bool) -> str:
+    # Whoever has a jit function has imported Triton, and nobody else should have to.
+    if not any(isinstance(kernel, getattr(sys.modules.get(module), kind, ())) for module, kind in _JIT_CLASSES):
+        raise TypeError(
+            f"a custom {name} must be a @triton.jit function, or the pair (jit_function, torch_function), "
+            f"not {type(kernel).__name__}"
+        )
+    source = getattr(kernel, "cache_key", None) or inspect.getsource(kernel.fn)  # the first covers callees too
+    key = f"{kernel.fn.__name__}:{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    _kernels[key] = kernel
+    if twin is None:
+        return key
+    twin_key = f"{id(twin):x}"
+    (_held_twins if hold or not type(twin).__weakrefoffset__ else _twins)[twin_key] = twin
+    return f"{key}/{twin_key}"
