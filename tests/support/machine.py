@@ -28,3 +28,8 @@ too_slow_to_interpret = pytest.mark.skipif(INTERPRETED, reason="the interpreter 
 def skip_if_inexact_here(*dtypes):
     if INTERPRETED and torch.bfloat16 in dtypes:
         pytest.skip("the interpreter neither multiplies nor rounds bf16 as a GPU does")
+
+
+def rounding_in_ulps(dtype):
+    """How far a cast from fp32 may land from the true value. The interpreter truncates to bf16."""
+    return 1 if INTERPRETED and dtype == torch.bfloat16 else 0.5

@@ -1,0 +1,45 @@
+"""A caller's own function at the end of the epilogue."""
+
+import pytest
+import torch
+from support.gemm import check_gemm
+from support.gemm_recipes import RAGGED, same
+from support.refusals import assert_refused
+from support.tracing import assert_same_as_eager, compiled
+
+import octile
+
+triton = pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
+
+
+@triton.jit
+def leaky(x):
+    return tl.maximum(x, 0.25 * x)
+
+
+@triton.jit
+def capped(x):
+    return tl.minimum(x, 1.0)
+
+
+LEAKY = leaky, lambda x: torch.maximum(x, 0.25 * x)
+CAPPED = capped, lambda x: x.clamp(max=1)
+RECIPE = same(torch.half, scalars="value", bias=True)
+
+
+def test_each_function_gets_its_own_kernel(backend):
+    for activation in (LEAKY, CAPPED):
+        check_gemm(backend, **RECIPE.but(activation=activation).arguments(*RAGGED))
+
+
+def test_reference_needs_the_pytorch_twin():
+    arguments = {"a": torch.ones(4, 4), "b": torch.ones(4, 4), "activation": leaky, "backend": "reference"}
+    assert_refused(octile.gemm, arguments, "activation")
+
+
+def test_compile():
+    def function(a, b):
+        return (octile.gemm(a, b, activation=LEAKY, backend="reference"),)
+
+    assert_same_as_eager(compiled(function), function, torch.randn(5, 7), torch.randn(7, 6))
