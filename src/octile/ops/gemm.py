@@ -71,7 +71,8 @@ def gemm(
 
     factors = (*_factor("a", a), *_factor("b", b))
     terms = (c, *_tensor_or_float("alpha", alpha), *_tensor_or_float("beta", beta), bias)
-    options = (_activation_key(activation), layout is not None, precision == "fast", split_k, *_fields(config), backend)
+    activation_key = None if activation is None else hook_key("activation", activation, tuple(ACTIVATIONS))
+    options = (activation_key, layout is not None, precision == "fast", split_k, *_fields(config), backend)
     if out is None:
         return gemm_new(*factors, *terms, *options, out_dtype)
     gemm_into(*factors, *terms, *options, out)
@@ -90,13 +91,6 @@ def _factor(name: str, operand: Any) -> tuple[Any, ...]:
 def _tensor_or_float(name: str, value: Any) -> tuple[torch.Tensor | None, float | None]:
     checks.check_type(name, value, checks.NUMBER_OR_TENSOR, "a float or a tensor")
     return (value, None) if isinstance(value, torch.Tensor) else (None, value * 1.0)
-
-
-def _activation_key(activation: Any) -> str | None:
-    if isinstance(activation, str):
-        checks.check_choice("activation", activation, ACTIVATIONS)
-        return activation
-    return None if activation is None else hook_key("activation", activation)
 
 
 def _fields(config: Any) -> tuple[Any, ...]:

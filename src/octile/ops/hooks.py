@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from octile.operands.checks import check_choice
+
 _Twin = Callable[..., torch.Tensor]
 _JIT_CLASSES = (("triton.runtime.jit", "JITFunction"), ("triton.runtime.interpreter", "InterpretedFunction"))
 
@@ -18,13 +20,13 @@ _twins: weakref.WeakValueDictionary[str, _Twin] = weakref.WeakValueDictionary()
 _held_twins: dict[str, _Twin] = {}
 
 
-def hook_key(name: str, hook: Any) -> str:
-    """The string that stands for a jit function, or for the pair of one and its PyTorch twin."""
-    is_pair = isinstance(hook, (tuple, list)) and len(hook) == 2
-    kernel, twin = hook if is_pair else (hook, None)
-    if is_pair and not callable(twin):
-        raise TypeError(f"{name}'s second item must be a PyTorch function, not {type(twin).__name__}")
-    return _register(name, kernel, twin, torch.compiler.is_compiling())
+def hook_key(name: str, hook: Any, built_in: tuple[str, ...]) -> str:
+    """The string that stands for a built-in's name, a jit function, or the pair of one and its PyTorch twin."""
+    if torch.compiler.is_dynamo_compiling():
+        from octile.ops.hooks_traced import call_while_tracing  # only now, because Dynamo is slow to import
+
+        return call_while_tracing(_register, name, hook, built_in, True)
+    return _register(name, hook, built_in, torch.compiler.is_compiling())
 
 
 def find_hook(name: str, key: str) -> tuple[Any, _Twin | None]:
@@ -36,8 +38,21 @@ def find_hook(name: str, key: str) -> tuple[Any, _Twin | None]:
     return kernel, twin
 
 
-@torch.compiler.assume_constant_result
-def _register(name: str, kernel: Any, twin: _Twin | None, hold: bool) -> str:
+def _register(name: str, hook: Any, built_in: tuple[str, ...], hold_twin: bool) -> str:
+    if isinstance(hook, str):
+        check_choice(name, hook, built_in)
+        return hook
+    if not (isinstance(hook, (tuple, list)) and len(hook) == 2):
+        return _register_kernel(name, hook)
+    kernel, twin = hook
+    kernel_key, twin_key = _register_kernel(name, kernel), f"{id(twin):x}"
+    if not callable(twin):
+        raise TypeError(f"{name}'s second item must be a PyTorch function, not {type(twin).__name__}")
+    (_held_twins if hold_twin or not type(twin).__weakrefoffset__ else _twins)[twin_key] = twin
+    return f"{kernel_key}/{twin_key}"
+
+
+def _register_kernel(name: str, kernel: Any) -> str:
     # Whoever has a jit function has imported Triton, and nobody else should have to.
     if not any(isinstance(kernel, getattr(sys.modules.get(module), kind, ())) for module, kind in _JIT_CLASSES):
         raise TypeError(
@@ -47,8 +62,4 @@ def _register(name: str, kernel: Any, twin: _Twin | None, hold: bool) -> str:
     source = getattr(kernel, "cache_key", None) or inspect.getsource(kernel.fn)  # the first covers callees too
     key = f"{kernel.fn.__name__}:{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     _kernels[key] = kernel
-    if twin is None:
-        return key
-    twin_key = f"{id(twin):x}"
-    (_held_twins if hold or not type(twin).__weakrefoffset__ else _twins)[twin_key] = twin
-    return f"{key}/{twin_key}"
+    return key
