@@ -17,20 +17,6 @@ BATCHED = Shape((400, 400, 400), heads=4, kv_heads=2, dim=64, causal=True)
 PACKED = Shape((30, 500, 200), heads=4, kv_heads=2, dim=64, causal=True)
 
 
-@pytest.fixture
-def raced(monkeypatch):
-    """Stand in for the GPU's clock, and collect the contenders that reach it."""
-    entered = {}
-
-    def race(contenders):
-        entered.update(contenders)
-        return dict.fromkeys(contenders, 1.0)
-
-    monkeypatch.setattr(_timing, "buffer_sets", lambda input_bytes, device: 2)
-    monkeypatch.setattr(_timing, "race", race)
-    return entered
-
-
 def test_prefill_groups():
     sizes = {group.name: len({case.name for case in group.cases}) for group in SUITE.groups}
     assert sizes == {"standard": 12, "uneven": 12, "grouped": 4, "ragged": 1, "portable": 12}

@@ -1,0 +1,63 @@
+"""The gemm suite: linear layers in 16 and 8 bits, from a single row to 8,192."""
+
+from dataclasses import replace
+
+import torch
+
+from octile.bench._matmul import CUBLAS_BF16, INT_MM, SCALED_MM, Peers, Recipe, Shape, matmul_case
+from octile.bench._suite import Group, Suite
+
+_BF16 = Recipe("bf16", torch.bfloat16, torch.bfloat16)
+_FP8 = Recipe("fp8", torch.float8_e4m3fn, torch.float8_e4m3fn)
+_INT8 = Recipe("int8", torch.int8, torch.int8)
+_INT8_WEIGHTS = Recipe("bf16×int8", torch.bfloat16, torch.int8)
+
+_LARGE = [Shape(4096, 4096, 4096), Shape(8192, 8192, 8192), Shape(4096, 28672, 4096), Shape(4096, 4096, 14336)]
+_STANDARD = [*_LARGE, Shape(8192, 3072, 768)]
+_SKINNY = [Shape(m, 14336, 4096) for m in (1, 16, 128)]
+_LAYERS = [
+    # Llama-3-8B
+    Shape(200, 6144, 4096),  # Q, K and V
+    Shape(1500, 6144, 4096),
+    Shape(700, 4096, 4096),  # attention's output
+    Shape(333, 28672, 4096),  # gate and up
+    Shape(450, 4096, 14336),  # down
+    Shape(2500, 4096, 14336),
+    # Qwen2-7B
+    Shape(1000, 4608, 3584),  # Q, K and V
+    Shape(256, 3584, 3584),  # attention's output
+    Shape(3000, 3584, 3584),
+    Shape(900, 37888, 3584),  # gate and up
+    Shape(300, 3584, 18944),  # down
+    Shape(1800, 3584, 18944),
+    # BERT-base
+    Shape(2048, 2304, 768),  # Q, K and V
+    Shape(3000, 768, 768),  # attention's output
+    Shape(512, 3072, 768),  # up
+    Shape(1200, 768, 3072),  # down
+]
+
+
+def _group(name: str, title: str, shapes: list[Shape], recipe: Recipe, peers: Peers) -> Group:
+    return Group(name, title, "TFLOP/s", [matmul_case(shape, recipe, peers) for shape in shapes])
+
+
+def _skinny_group(name: str, title: str, recipes: list[Recipe], peers: Peers) -> Group:
+    cases = [matmul_case(shape, recipe, peers, "GB/s") for recipe in recipes for shape in _SKINNY]
+    return Group(name, title, "GB/s", cases)
+
+
+SUITE = Suite(
+    "gemm",
+    "Race gemm against cuBLAS, torch._scaled_mm and torch._int_mm. Shapes are M×N×K.",
+    [
+        _group("bf16", "bf16", _STANDARD, _BF16, CUBLAS_BF16),
+        _group("sweep", "bf16 layers of Llama-3-8B, Qwen2-7B and BERT-base", _LAYERS, _BF16, CUBLAS_BF16),
+        _group("fp8", "fp8 with row and column scales", _STANDARD, _FP8, SCALED_MM),
+        _group("fp8-fast", "fp8 with fast sums", _STANDARD, replace(_FP8, precision="fast"), SCALED_MM),
+        _group("int8", "int8 with row and column scales, which the peer leaves out", _STANDARD, _INT8, INT_MM),
+        _group("blocks", "fp8 with 1×128 and 128×128 block scales", _LARGE, replace(_FP8, blocks=True), CUBLAS_BF16),
+        _skinny_group("skinny", "Few rows in 8 bits, against fp8", [_FP8, replace(_INT8, fits_fp8=True)], SCALED_MM),
+        _skinny_group("skinny-bf16", "Few rows in bf16, against bf16 weights", [_BF16, _INT8_WEIGHTS], CUBLAS_BF16),
+    ],
+)

@@ -1,0 +1,123 @@
+"""A linear layer's product as a benchmark case: its inputs, its peers and its check."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from octile import Quantized, gemm
+from octile.bench._suite import Case, Contender, Trial, Unit
+from octile.operands.scale_grid import count_blocks
+
+_SAMPLED_ROWS = 64
+_TOLERANCES = {"exact": 0.015, "fast": 0.04}  # bf16's rounding gives about 0.003; losing 64 of 14,336 terms gives 0.07
+_CODE_SPREAD = 40  # the codes' standard deviation: int8 saturates at about three of them
+_LARGEST_SHARED_CODE = 120  # that both int8 and e4m3 hold
+_BLOCK = 128
+
+Operand = torch.Tensor | Quantized
+
+
+class Shape(NamedTuple):
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.m}×{self.n}×{self.k}"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a layer is stored and multiplied. An 8-bit operand has a scale for each row, or for each block."""
+
+    name: str
+    activations: torch.dtype
+    weights: torch.dtype
+    blocks: bool = False  # of 1 × 128 activations and 128 × 128 weights
+    precision: str = "exact"
+    fits_fp8: bool = False  # int8 codes are ones that e4m3 holds too, so that an fp8 peer computes the same result
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """`a` is `[M, K]`, and `b` is `[K, N]`: a transposed view of weights that are stored `[N, K]`."""
+
+    recipe: Recipe
+    a: Operand
+    b: Operand
+
+
+# Given the inputs, a peer converts them to what it takes and returns the call to time.
+Peers = Mapping[str, Callable[[Inputs], Contender]]
+
+
+def matmul_case(shape: Shape, recipe: Recipe, peers: Peers, unit: Unit = "TFLOP/s") -> Case:
+    """Return the case that races Octile against `peers` on `shape`. In GB/s, all are credited with Octile's bytes."""
+    m, n, k = shape
+
+    def prepare(device: torch.device) -> Trial:
+        a = _random_operand(torch.randn(m, k, device=device), recipe.activations, recipe, block_rows=1)
+        weights = _random_operand(torch.randn(n, k, device=device), recipe.weights, recipe, block_rows=_BLOCK)
+        inputs = Inputs(recipe, a, weights.T)
+        return Trial(
+            ours=functools.partial(gemm, inputs.a, inputs.b, precision=recipe.precision),
+            peers={name: peer(inputs) for name, peer in peers.items()},
+            error=functools.partial(_sampled_error, inputs),
+        )
+
+    input_bytes = k * (m * recipe.activations.itemsize + n * recipe.weights.itemsize)
+    work = 2 * m * n * k if unit == "TFLOP/s" else input_bytes + m * n * torch.bfloat16.itemsize
+    return Case(f"{shape} {recipe.name}", work, input_bytes, _TOLERANCES[recipe.precision], prepare)
+
+
+def _random_operand(noise: torch.Tensor, dtype: torch.dtype, recipe: Recipe, block_rows: int) -> Operand:
+    if dtype.itemsize > 1:
+        return noise.to(dtype)
+    codes = noise * _CODE_SPREAD
+    if dtype == torch.int8:
+        codes = codes.round().clamp(-128, 127)
+    if recipe.fits_fp8:
+        codes = codes.clamp(-_LARGEST_SHARED_CODE, _LARGEST_SHARED_CODE).to(torch.float8_e4m3fn).float()
+    block = (block_rows, _BLOCK) if recipe.blocks else None
+    entries = (len(noise), 1) if block is None else tuple(map(count_blocks, noise.shape, block))
+    return Quantized(codes.to(dtype), (0.5 + torch.rand(entries, device=noise.device)) / _CODE_SPREAD, block)
+
+
+def _real(operand: Operand, dtype: torch.dtype) -> torch.Tensor:
+    return operand.dequantize(dtype) if isinstance(operand, Quantized) else operand.to(dtype)
+
+
+def _sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
+    """Return the largest relative error of a row, over rows spread evenly from the first to the last."""
+    rows = torch.linspace(0, len(out) - 1, min(len(out), _SAMPLED_ROWS), device=out.device).round().long()
+    scaled = out.is_floating_point()  # torch._int_mm multiplies the codes and stops there
+    a, b = (_real(operand if scaled else operand.data, torch.float32) for operand in (inputs.a, inputs.b))
+    expected = a[rows] @ b
+    return ((out[rows] - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
+
+
+def _cublas(inputs: Inputs) -> Contender:
+    a, weights = (_real(operand, torch.bfloat16).contiguous() for operand in (inputs.a, inputs.b.T))
+    return functools.partial(torch.matmul, a, weights.T)
+
+
+def _scaled_mm(inputs: Inputs) -> Contender:
+    a, weights = inputs.a, inputs.b.T
+    assert isinstance(a, Quantized)
+    assert isinstance(weights, Quantized)
+    a_codes, weight_codes = (operand.data.to(torch.float8_e4m3fn) for operand in (a, weights))
+    options: dict[str, Any] = {"scale_a": a.scale, "scale_b": weights.T.scale, "out_dtype": torch.bfloat16}
+    fast = inputs.recipe.precision == "fast"
+    return functools.partial(torch._scaled_mm, a_codes, weight_codes.T, use_fast_accum=fast, **options)
+
+
+def _int_mm(inputs: Inputs) -> Contender:
+    return functools.partial(torch._int_mm, inputs.a.data, inputs.b.data)
+
+
+CUBLAS_BF16: Peers = {"cuBLAS bf16": _cublas}
+SCALED_MM: Peers = {"_scaled_mm": _scaled_mm}
+INT_MM: Peers = {"_int_mm": _int_mm}

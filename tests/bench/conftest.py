@@ -1,0 +1,17 @@
+import pytest
+
+from octile.bench import _timing
+
+
+@pytest.fixture
+def raced(monkeypatch):
+    """Stand in for the GPU's clock, and collect the contenders that reach it."""
+    entered = {}
+
+    def race(contenders):
+        entered.update(contenders)
+        return dict.fromkeys(contenders, 1.0)
+
+    monkeypatch.setattr(_timing, "buffer_sets", lambda input_bytes, device: 2)
+    monkeypatch.setattr(_timing, "race", race)
+    return entered
