@@ -51,6 +51,8 @@ def test_every_contender_accepts_every_shape(group):
 
 @each_pairing
 def test_contenders_agree_and_all_read_transposed_weights(raced, recipe, peers):
+    if peers is SCALED_MM and torch.__version__ < "2.14":
+        pytest.skip("an older _scaled_mm may take no row scales on the CPU")
     result = measure(matmul_case(SHAPE, recipe, peers), CPU)
     assert list(result.errors) == list(raced) == ["octile", *peers]
     assert max(result.errors.values()) < 0.005
