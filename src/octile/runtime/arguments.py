@@ -2,15 +2,15 @@
 
 | Python | In the kernel |
 |---|---|
-| `int`, `Int64`, `float` | int32, int64, fp32 |
-| `torch.Tensor`, `Counter` | a pointer |
+| `int`, `Int64`, `float`, `Float64` | int32, int64, fp32, fp64 |
+| `torch.Tensor`, `Counters` | a pointer |
 | `Aligned` | its value, with a promise |
 | `TensorMap` | a TMA descriptor |
 | `None`, `Const` | a compile-time constant |
 | a tuple or NamedTuple | the same, nested |
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,10 @@ import torch
 
 
 class Int64(int):
+    __slots__ = ()
+
+
+class Float64(float):
     __slots__ = ()
 
 
@@ -34,8 +38,10 @@ class Aligned:
     multiple: int
 
 
-class Counter:
-    """Stands for a pointer to an int32 that the kernel finds at zero and must leave at zero."""
+class Counters(int):
+    """Stands for a pointer to so many int32s, which the kernel finds at zero and must leave at zero."""
+
+    __slots__ = ()
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,9 @@ class TensorMap:
     box: Box
 
 
+_NUMBERS = frozenset((int, Int64, float, Float64, Counters))
+
+
 def flatten(arguments: tuple[Any, ...], values: list[Any]) -> tuple[Any, ...]:
     """Append the run-time values to `values`, and return the kinds: all of the arguments that a compilation sees."""
     kinds: list[Any] = [type(arguments)]
@@ -63,7 +72,7 @@ def flatten(arguments: tuple[Any, ...], values: list[Any]) -> tuple[Any, ...]:
         kind: Any = type(argument)
         if kind is Aligned:
             kinds.append((Aligned, argument.multiple, flatten((argument.value,), values)[1]))
-        elif kind is int or kind is Int64 or kind is float or kind is Counter:
+        elif kind in _NUMBERS:
             kinds.append(kind)
             values.append(argument)
         elif argument is None or kind is Const:
@@ -88,12 +97,10 @@ def constants(config: tuple[Any, ...]) -> tuple[Any, ...]:
     return rebuild(type(config), list(map(Const, config)))
 
 
-def unwrap(argument: Any, constant: Callable[[Any], Any]) -> Any:
-    """An argument as Triton's own launchers take it."""
+def unwrap(argument: Any, special: Mapping[type, Callable[[Any], Any]]) -> Any:
+    """An argument as Triton's own launchers take it. `special` says what becomes of the types on which they differ."""
     if isinstance(argument, tuple):
-        return rebuild(type(argument), [unwrap(item, constant) for item in argument])
+        return rebuild(type(argument), [unwrap(item, special) for item in argument])
     if isinstance(argument, Aligned):
-        return unwrap(argument.value, constant)
-    if isinstance(argument, Const):
-        return constant(argument.value)
-    return int(argument) if isinstance(argument, Int64) else argument
+        return unwrap(argument.value, special)
+    return special[type(argument)](argument) if type(argument) in special else argument

@@ -18,7 +18,7 @@ class Binary(NamedTuple):
     entry: str
     threads: int
     shared_bytes: int
-    formats: str  # a `struct` code for each run-time argument, T for a descriptor or C for a counter
+    formats: str  # a `struct` code for each run-time argument, T for a descriptor or C for counters
     descriptors: tuple[Descriptor, ...]
     code: bytes
 

@@ -14,7 +14,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 
-from octile.runtime.arguments import Aligned, Box, Const, Counter, Int64, constants, flatten, rebuild
+from octile.runtime.arguments import Aligned, Box, Const, Counters, Float64, Int64, constants, flatten, rebuild
 from octile.runtime.binary import Binary, Descriptor
 from octile.runtime.gpu import Gpu
 from octile.runtime.plan import Plan
@@ -23,11 +23,23 @@ _ELEMENTS = {
     torch.float16: gl.float16,
     torch.bfloat16: gl.bfloat16,
     torch.float32: gl.float32,
+    torch.float64: gl.float64,
+    torch.float8_e4m3fn: gl.float8e4nv,
+    torch.float8_e5m2: gl.float8e5,
+    torch.float8_e4m3fnuz: gl.float8e4b8,
+    torch.float8_e5m2fnuz: gl.float8e5b16,
+    torch.int8: gl.int8,
     torch.int32: gl.int32,
     torch.int64: gl.int64,
 }
 # Triton's name for each, and its code in `Binary.formats`.
-_SCALARS = {int: ("i32", "i"), Int64: ("i64", "q"), float: ("fp32", "f"), Counter: ("*i32", "C")}
+_SCALARS = {
+    int: ("i32", "i"),
+    Int64: ("i64", "q"),
+    float: ("fp32", "f"),
+    Float64: ("fp64", "d"),
+    Counters: ("*i32", "C"),
+}
 _compiling = threading.Lock()  # Triton's front end keeps global state
 
 

@@ -12,7 +12,7 @@ from cuda.bindings import driver as cu
 from octile.runtime.arguments import TensorMap
 from octile.runtime.binary import Binary, Descriptor
 from octile.runtime.driver import checked, on_device
-from octile.runtime.scratch import counter
+from octile.runtime.scratch import counters
 
 _DESCRIPTOR_BYTES = 128
 _SCRATCH_POINTERS = 2  # Triton appends these to every kernel; ours use neither
@@ -38,7 +38,7 @@ class DriverKernel:
 
         positions = [position for position, code in enumerate(binary.formats) if code == "T"]
         self._descriptors = dict(zip(positions, binary.descriptors, strict=True))
-        self._counter = binary.formats.find("C")
+        self._counters = binary.formats.find("C")
         fields = [{"T": f"{_DESCRIPTOR_BYTES}s", "C": "Q"}.get(code, code) for code in binary.formats]
         self._layout = struct.Struct("=" + "".join(fields))
         self._buffer = ctypes.create_string_buffer(self._layout.size + 8)
@@ -63,8 +63,8 @@ class DriverKernel:
         with self._packing, self._context:
             for position, descriptor in self._descriptors.items():
                 values[position] = _encode(values[position], descriptor)
-            if self._counter >= 0:
-                values[self._counter] = counter(self._device, stream)
+            if self._counters >= 0:
+                values[self._counters] = counters(self._device, stream, values[self._counters])
             self._layout.pack_into(self._buffer, 0, *values)
             checked(cu.cuLaunchKernel(self._function, *shape, stream, ctypes.addressof(self._table), 0))
 

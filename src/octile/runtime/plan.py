@@ -23,5 +23,12 @@ class Launch(NamedTuple):
 
 
 def short_name(dtype: torch.dtype) -> str:
-    """A dtype as kernel names spell it: fp16, bf16, int8."""
-    return str(dtype).removeprefix("torch.").replace("bfloat", "bf").replace("float", "fp")
+    """A dtype as kernel names spell it: fp16, bf16, int8, e4m3."""
+    return (
+        str(dtype)
+        .removeprefix("torch.")
+        .removeprefix("float8_")
+        .removesuffix("fn")
+        .replace("bfloat", "bf")
+        .replace("float", "fp")
+    )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import triton
 
-from octile.runtime.arguments import constants, flatten, unwrap
+from octile.runtime.arguments import Const, Counters, Float64, Int64, constants, flatten, unwrap
 from octile.runtime.compiler import Source
 from octile.runtime.disk_cache import cached
 from octile.runtime.gpu import gpu_of
@@ -37,7 +37,7 @@ def _load(plan: Plan, device: torch.device, kinds: tuple[Any, ...]) -> _Loaded:
     gpu = gpu_of(device)
     assert gpu is not None
     if gpu.platform == "interpreter":
-        return partial(_interpret, plan)
+        return partial(_interpret, plan, device)
     source = Source(plan, kinds, gpu)
     if gpu.platform == "hip":
         return partial(_launch_with_triton, plan, device, triton.compile(source.ast, source.target, source.options))
@@ -47,12 +47,23 @@ def _load(plan: Plan, device: torch.device, kinds: tuple[Any, ...]) -> _Loaded:
     return DriverKernel(cached(source.key(), source.compile), device.index)
 
 
-def _interpret(plan: Plan, programs: int, values: list[Any], arguments: tuple[Any, ...]) -> None:
-    plan.kernel[(programs,)](*unwrap((*arguments, constants(plan.config)), triton.language.constexpr))
+def _plain_values(device: torch.device) -> dict[type, Callable[[Any], Any]]:
+    """Without the CUDA driver's scratch, counters are made afresh for each launch."""
+    return {
+        Int64: int,
+        Float64: float,
+        Const: lambda constant: constant.value,
+        Counters: lambda count: torch.zeros(int(count), dtype=torch.int32, device=device),
+    }
+
+
+def _interpret(plan: Plan, device: torch.device, programs: int, values: list[Any], arguments: tuple[Any, ...]) -> None:
+    special = {**_plain_values(device), Const: lambda constant: triton.language.constexpr(constant.value)}
+    plan.kernel[(programs,)](*unwrap((*arguments, constants(plan.config)), special))
 
 
 def _launch_with_triton(
     plan: Plan, device: torch.device, compiled: Any, programs: int, values: list[Any], arguments: tuple[Any, ...]
 ) -> None:
     with torch.cuda.device(device):
-        compiled[(programs, 1, 1)](*unwrap(arguments, lambda value: value), plan.config)
+        compiled[(programs, 1, 1)](*unwrap(arguments, _plain_values(device)), plan.config)

@@ -5,46 +5,49 @@ one call. The memory is the driver's, because a tensor made during a capture wou
 """
 
 import threading
-from collections import defaultdict
 from functools import cache
 
 from cuda.bindings import driver as cu
 
 from octile.runtime.driver import checked
 
-_BLOCK_BYTES = 4096
+_BLOCK_BYTES = 1 << 16
 _COUNTER_BYTES = 4
 _taking = threading.Lock()
-_unused: defaultdict[int, list[int]] = defaultdict(list)
+_unused: dict[int, range] = {}  # what is left of each device's latest block
 
 
-def counter(device: int, stream: int) -> int:
-    """The address of a counter for the next launch on a stream. The device's context must be current."""
-    return _new_counter(device) if checked(cu.cuStreamIsCapturing(stream)) else _stream_counter(device, stream)
+def counters(device: int, stream: int, count: int) -> int:
+    """The address of `count` counters for the next launch on a stream. The device's context must be current."""
+    if checked(cu.cuStreamIsCapturing(stream)):
+        return _take(device, count)
+    return _of_stream(device, stream, 1 << count.bit_length())
 
 
 @cache
-def _stream_counter(device: int, stream: int) -> int:
-    return _new_counter(device)
+def _of_stream(device: int, stream: int, capacity: int) -> int:
+    return _take(device, capacity)
 
 
-def _new_counter(device: int) -> int:
+def _take(device: int, count: int) -> int:
+    size = count * _COUNTER_BYTES
     with _taking:
-        if not _unused[device]:
-            block = _zeroed_block()
-            _unused[device] += range(block, block + _BLOCK_BYTES, _COUNTER_BYTES)
-        return _unused[device].pop()
+        unused = _unused.get(device, range(0))
+        if len(unused) < size:
+            unused = _zeroed_block(max(size, _BLOCK_BYTES))
+        _unused[device] = unused[size:]
+    return unused.start
 
 
-def _zeroed_block() -> int:
+def _zeroed_block(size: int) -> range:
     """This may happen in the middle of a capture, so it works on a stream of its own."""
     mode = checked(cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
     try:
-        block = checked(cu.cuMemAlloc(_BLOCK_BYTES))
+        block = checked(cu.cuMemAlloc(size))
         stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
-        checked(cu.cuMemsetD8Async(block, 0, _BLOCK_BYTES, stream))
+        checked(cu.cuMemsetD8Async(block, 0, size, stream))
         checked(cu.cuStreamSynchronize(stream))
         checked(cu.cuStreamDestroy(stream))
     finally:
         cu.cuThreadExchangeStreamCaptureMode(mode)
-    return int(block)
+    return range(int(block), int(block) + size)

@@ -13,6 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
+from octile.kernels.hopper.boxes import allocate_boxes, byte_strides, bytes_in
 from octile.kernels.hopper.renames import barrier, tma_load, tma_store
 from octile.kernels.hopper.ring import Ring, reserve
 from octile.runtime.arguments import Box, Int64, TensorMap
@@ -42,10 +43,7 @@ class Place(NamedTuple):
 def clipped(tensor: torch.Tensor, rows: int, widths: tuple[int, ...]) -> Clipped:
     """Describe a tensor for copies of `rows` rows."""
     _, heads, _, dim = tensor.shape
-    batch_bytes, head_bytes, row_bytes = (
-        stride * tensor.itemsize if size > 1 else 0
-        for size, stride in zip(tensor.shape[:3], tensor.stride(), strict=False)
-    )
+    batch_bytes, head_bytes, row_bytes = byte_strides(tensor)
     shape = _SLIDE_STEPS.value, _SLIDE_STEPS.value, heads, _ROWS.value, dim
     strides = _SLIDE_STEPS.value * _FINE_BYTES.value, _FINE_BYTES.value, head_bytes, row_bytes
     chunks = tuple(TensorMap(tensor.data_ptr(), shape, strides, Box(tensor.dtype, (1, 1, 1, rows, w))) for w in widths)
@@ -69,26 +67,13 @@ def moved(place: Place, rows: gl.tensor) -> Place:
 @gluon.jit
 def allocate(tensor: Clipped, SLOTS: gl.constexpr) -> gl.tuple:
     """For each chunk, shared memory for SLOTS copies."""
-    return [_allocate_chunk(chunk, SLOTS) for chunk in tensor.chunks]
-
-
-@gluon.jit
-def _allocate_chunk(chunk: gl.tensor, SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
-    ROWS: gl.constexpr = chunk.block_shape[3]
-    WIDTH: gl.constexpr = chunk.block_shape[4]
-    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, WIDTH], chunk.dtype)
-    return gl.allocate_shared_memory(chunk.dtype, [SLOTS, ROWS, WIDTH], layout)
-
-
-@gluon.constexpr_function
-def _bytes_of(chunks: tuple) -> int:
-    return sum(chunk.block_type.nbytes for chunk in chunks)
+    return [allocate_boxes(chunk, SLOTS) for chunk in tensor.chunks]
 
 
 @gluon.jit
 def load_into(ring: Ring, count: gl.tensor, tensor: Clipped, place: Place) -> None:
     buffers, full = reserve(ring, count)
-    mbarrier.expect(full, _bytes_of(tensor.chunks))
+    mbarrier.expect(full, bytes_in(tensor.chunks))
     column = 0
     for i in gl.static_range(len(buffers)):
         box = buffers[i].reshape(tensor.chunks[i].block_shape)

@@ -7,8 +7,8 @@ ROWS = gl.constexpr(64)  # the height of a wgmma
 
 
 @gluon.constexpr_function
-def result_layout(width: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 16])
+def result_layout(width: int, operand_bits: int = 16) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // operand_bits])
 
 
 @gluon.constexpr_function
@@ -20,6 +20,34 @@ def operand_layout(result_width: int) -> gl.DotOperandLayout:
 @gluon.jit
 def zero_result(WIDTH: gl.constexpr) -> gl.tensor:
     return gl.zeros([ROWS, WIDTH], gl.float32, result_layout(WIDTH))
+
+
+@gluon.jit
+def row_numbers(x: gl.tensor) -> gl.tensor:
+    """`[rows, 1]`."""
+    return gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout))[:, None]
+
+
+@gluon.jit
+def column_numbers(x: gl.tensor) -> gl.tensor:
+    """`[1, columns]`."""
+    return gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+
+
+@gluon.jit
+def strips_of(x: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
+    """Runs of WIDTH columns. No value changes thread."""
+    if x.shape[1] == WIDTH:
+        return (gl.convert_layout(x, result_layout(WIDTH), assert_trivial=True),)
+    else:
+        left, right = x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute(0, 2, 1).split()
+        return strips_of(left, WIDTH) + strips_of(right, WIDTH)
+
+
+@gluon.jit
+def pinned(x: gl.tensor) -> gl.tensor:
+    """fp32 values that must be computed by this point: LLVM would put that off until they are used."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.float32, False, 1)
 
 
 @gluon.jit
@@ -40,5 +68,5 @@ def split_columns(x: gl.tensor) -> gl.tuple:
 
     Comparing the first with a bound less the second needs no register for any column's number.
     """
-    columns = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
+    columns = column_numbers(x)
     return columns & ~6, columns & 6

@@ -12,13 +12,22 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from octile.kernels.hopper.attention.epilogue import finish
 from octile.kernels.hopper.attention.shared import Channels, Config, last_block
-from octile.kernels.hopper.fragments import ROWS, operand_layout, split_columns, thread_sums, times_rows, zero_result
+from octile.kernels.hopper.fragments import (
+    ROWS,
+    operand_layout,
+    pinned,
+    row_numbers,
+    split_columns,
+    thread_sums,
+    times_rows,
+    zero_result,
+)
 from octile.kernels.hopper.mailbox import read
 from octile.kernels.hopper.ring import acquire, contents, release
 from octile.kernels.hopper.turns import await_turn, pass_turn
-from octile.kernels.parts.attention_tiles import Tile
-from octile.kernels.parts.mask import end_key, first_key, hide_keys, needs_mask
-from octile.kernels.parts.softmax import apply_terms, softmax_step
+from octile.kernels.parts.attention.mask import end_key, first_key, hide_keys, needs_mask
+from octile.kernels.parts.attention.softmax import apply_terms, softmax_step
+from octile.kernels.parts.attention.tiles import Tile
 
 
 class _Softmax(NamedTuple):
@@ -124,7 +133,7 @@ def _issue_output(weights: gl.tensor, v: gl.tuple, acc: gl.tuple) -> gl.tuple:
 def _mask(scores: gl.tensor, queries: _Queries, key: gl.tensor) -> gl.tensor:
     window = queries.window
     if needs_mask(window, queries.diagonal, key, queries.key_end, ROWS, scores.shape[1]):
-        diagonals = queries.diagonal + gl.arange(0, ROWS, gl.SliceLayout(1, scores.type.layout))[:, None]
+        diagonals = queries.diagonal + row_numbers(scores)
         in_thread, of_thread = split_columns(scores)
         first, end = first_key(window, diagonals) - key, end_key(window, diagonals, queries.key_end) - key
         scores = hide_keys(scores, window, in_thread, first - of_thread, end - of_thread)
@@ -137,7 +146,7 @@ def _finish_first(total: gl.tensor, channels: Channels, count: gl.tensor) -> gl.
 
     It hoists nothing over a branch, so pin the softmax's last result here and poll a barrier that is already complete.
     """
-    total = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], gl.float32, False, 1)
+    total = pinned(total)
     acquire(channels.v, count)
     return total
 

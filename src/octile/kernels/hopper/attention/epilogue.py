@@ -9,8 +9,8 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from octile.kernels.hopper.clipped import moved, place_of, store_from
 from octile.kernels.hopper.fragments import ROWS, times_rows
 from octile.kernels.hopper.renames import barrier
-from octile.kernels.parts.attention_tiles import Tile
-from octile.kernels.parts.softmax import log_sum_exp, normalizer
+from octile.kernels.parts.attention.softmax import log_sum_exp, normalizer
+from octile.kernels.parts.attention.tiles import Tile
 from octile.kernels.parts.strided import row_pointers
 
 

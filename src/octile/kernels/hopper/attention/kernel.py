@@ -17,8 +17,8 @@ from octile.kernels.hopper.attention.shared import Channels, Config
 from octile.kernels.hopper.clipped import Clipped, allocate
 from octile.kernels.hopper.mailbox import make_mailbox
 from octile.kernels.hopper.ring import make_barriers, make_ring
-from octile.kernels.parts.attention_tiles import Tile, Work
-from octile.kernels.parts.softmax import Scoring
+from octile.kernels.parts.attention.softmax import Scoring
+from octile.kernels.parts.attention.tiles import Tile, Work
 
 _TILE_FIELDS = gl.constexpr(len(Tile._fields))
 _TILES_IN_FLIGHT = gl.constexpr(4)  # the consumers hold two, and the loader can be two short ones ahead

@@ -14,7 +14,7 @@ from octile.kernels.hopper.attention.shared import Channels, Config, last_block
 from octile.kernels.hopper.clipped import load_into, moved, place_of
 from octile.kernels.hopper.mailbox import read
 from octile.kernels.hopper.ring import acquire
-from octile.kernels.parts.attention_tiles import Tile
+from octile.kernels.parts.attention.tiles import Tile
 
 _LOOKAHEAD = gl.constexpr(3)  # steps: enough to claim the next tile and find its sequence
 

@@ -10,12 +10,12 @@ from octile.kernels.hopper.attention.loader import KeysAndValues, load_dense
 from octile.kernels.hopper.attention.shared import Config
 from octile.kernels.hopper.clipped import clipped
 from octile.kernels.hopper.fragments import ROWS
-from octile.kernels.parts.attention_problem import Problem, problem_of
-from octile.kernels.parts.attention_tiles import work_of
-from octile.kernels.parts.softmax import scoring_of
+from octile.kernels.parts.attention.problem import Problem, problem_of
+from octile.kernels.parts.attention.softmax import scoring_of
+from octile.kernels.parts.attention.tiles import work_of
 from octile.kernels.parts.strided import is_aligned, strided
 from octile.operands.calls import AttentionCall
-from octile.runtime.arguments import Const, Counter
+from octile.runtime.arguments import Const, Counters
 from octile.runtime.gpu import Gpu
 from octile.runtime.plan import Launch, Plan
 
@@ -80,4 +80,6 @@ def prepare(call: AttentionCall, gpu: Gpu) -> Launch:
     source = KeysAndValues(clipped(k, block_n, chunks), clipped(v, block_n, v_chunks), Const(load_dense))
     outputs = Outputs(clipped(call.out, ROWS.value, v_chunks), strided(call.lse))
     work = work_of(call, gpu, plan.config.block_m)
-    return Launch(plan, min(gpu.processors, work.items), (q, source, outputs, work, scoring_of(call.scale), Counter()))
+    return Launch(
+        plan, min(gpu.processors, work.items), (q, source, outputs, work, scoring_of(call.scale), Counters(1))
+    )

@@ -8,7 +8,7 @@ from octile.kernels.hopper.attention.shared import Channels, Config
 from octile.kernels.hopper.clipped import Clipped, load_into, moved, place_of
 from octile.kernels.hopper.fragments import ROWS
 from octile.kernels.hopper.mailbox import post
-from octile.kernels.parts.attention_tiles import Tile, Work, locate
+from octile.kernels.parts.attention.tiles import Tile, Work, locate
 
 
 @gluon.jit

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from octile.kernels.parts.attention_tiles import Tile
+from octile.kernels.parts.attention.tiles import Tile
 
 
 class Config(NamedTuple):

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import triton
 
-from octile.kernels.parts.attention_problem import Problem, problem_of
-from octile.kernels.parts.attention_tiles import work_of
-from octile.kernels.parts.softmax import scoring_of
+from octile.kernels.parts.attention.problem import Problem, problem_of
+from octile.kernels.parts.attention.softmax import scoring_of
+from octile.kernels.parts.attention.tiles import work_of
 from octile.kernels.parts.strided import is_aligned, strided
-from octile.kernels.portable.attention import Config, attention_kernel
+from octile.kernels.portable.attention.kernel import Config, attention_kernel
 from octile.operands.calls import AttentionCall
 from octile.runtime.gpu import Gpu
 from octile.runtime.plan import Launch, Plan

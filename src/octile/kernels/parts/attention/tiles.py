@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from octile.kernels.parts.mask import Window, diagonal_shift, keys_to_visit
-from octile.kernels.parts.sequences import first_slot, owner_of, span_of, spans_of
+from octile.kernels.parts.attention.mask import Window, diagonal_shift, keys_to_visit
+from octile.kernels.parts.attention.sequences import first_slot, owner_of, span_of, spans_of
 from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const
 from octile.runtime.gpu import Gpu

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from octile.kernels.parts.attention_tiles import Tile, Work, locate
-from octile.kernels.parts.mask import Window, end_key, first_key, hide_keys, needs_mask
-from octile.kernels.parts.softmax import Scoring, apply_terms, log_sum_exp, normalizer, softmax_step
+from octile.kernels.parts.attention.mask import Window, end_key, first_key, hide_keys, needs_mask
+from octile.kernels.parts.attention.softmax import Scoring, apply_terms, log_sum_exp, normalizer, softmax_step
+from octile.kernels.parts.attention.tiles import Tile, Work, locate
 from octile.kernels.parts.strided import Strided, block_pointers, row_pointers
 
 

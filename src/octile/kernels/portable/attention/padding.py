@@ -6,7 +6,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from octile.kernels.parts.sequences import Spans, owner_of, span_of, spans_of
+from octile.kernels.parts.attention.sequences import Spans, owner_of, span_of, spans_of
 from octile.kernels.parts.strided import Strided, row_pointers, strided
 from octile.operands.calls import AttentionCall
 from octile.runtime.plan import Launch, Plan

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from octile.kernels.parts.softmax import finite_peak, normalizer
+from octile.kernels.parts.attention.softmax import finite_peak, normalizer
 from octile.kernels.parts.strided import VECTOR_BYTES, Strided, block_pointers, is_aligned, row_pointers, strided
 from octile.operands.calls import MergeCall
 from octile.runtime.arguments import Aligned

@@ -1,0 +1,140 @@
+"""The two main loops. Each takes one unit's steps from the ring, and returns a consumer's fragments of the sum."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from octile.kernels.hopper.fragments import ROWS, column_numbers, operand_layout, pinned, result_layout, row_numbers
+from octile.kernels.hopper.gemm.shared import Config, Operands
+from octile.kernels.hopper.gemm.tiled import Tiled, rows_of
+from octile.kernels.hopper.ring import Ring, acquire, release
+from octile.kernels.hopper.turns import pass_turn
+from octile.kernels.parts.gemm.scales import StepScales, values_at
+from octile.kernels.parts.gemm.tiles import Unit
+
+
+@gluon.jit
+def chained_sum(
+    ring: Ring, count: gl.tensor, operands: Operands, unit: Unit, GROUP: gl.constexpr, config: Config
+) -> gl.tuple:
+    """The sums stay in the tensor cores, and each step is issued before the previous one has finished."""
+    sums = _issue_step(acquire(ring, count), operands, _zero_fragments(operands, config), GROUP, config, False)
+    for _ in range(unit.step + 1, unit.step_end):
+        sums = _issue_step(acquire(ring, count + 1), operands, sums, GROUP, config, True)
+        warpgroup_mma_wait(len(sums) * operands.left.descriptor.block_shape[0], (sums[0],))
+        release(ring, count)
+        count += 1
+    _hand_over(GROUP, config)
+    sums = [warpgroup_mma_wait(0, (fragment,)) for fragment in sums]
+    release(ring, count)
+    return sums
+
+
+@gluon.jit
+def promoted_sum(
+    ring: Ring, count: gl.tensor, operands: Operands, unit: Unit, GROUP: gl.constexpr, config: Config
+) -> gl.tuple:
+    """Each wgmma starts from zero, and is scaled and added in fp32 while the other consumer's runs."""
+    PIECES: gl.constexpr = len(operands.right)
+    zeros = _zero_fragments(operands, config)
+    sums = [fragment.to(gl.float32) for fragment in zeros]
+    product = zeros[0]
+    upcoming = _step_scales(operands.scales, unit, unit.step, zeros[0], PIECES, GROUP, config)
+    for step in range(unit.step, unit.step_end):
+        of_rows, of_columns = upcoming  # loaded a step ahead, so that no latency shows
+        following = gl.minimum(step + 1, unit.step_end - 1)
+        upcoming = _step_scales(operands.scales, unit, following, zeros[0], PIECES, GROUP, config)
+        stage = acquire(ring, count)
+        added: gl.tuple = ()
+        for band in gl.static_range(len(sums) // PIECES):
+            left = _left_operand(stage, operands, band, GROUP, config)
+            for piece in gl.static_range(PIECES):
+                if config.tie:
+                    product = warpgroup_mma_wait(0, (_issue(left, stage, operands, piece, product, step < 0),))
+                else:
+                    product = warpgroup_mma_wait(0, (_issue(left, stage, operands, piece, zeros[piece], False),))
+                if band * PIECES + piece == len(sums) - 1:
+                    release(ring, count)
+                scale = of_rows[band] * of_columns[piece]
+                added += (pinned(sums[band * PIECES + piece] + product.to(gl.float32) * scale),)
+        sums = added
+        count += 1
+    _hand_over(GROUP, config)
+    return sums
+
+
+@gluon.jit
+def _hand_over(GROUP: gl.constexpr, config: Config) -> None:
+    """On alternate tiles, the other consumer's main loop starts now, and covers this one's epilogue."""
+    if config.warps > 4 * config.team:
+        pass_turn(GROUP, 2)
+
+
+@gluon.jit
+def _zero_fragment(piece: Tiled) -> gl.tensor:
+    OPERAND: gl.constexpr = piece.descriptor.dtype
+    layout: gl.constexpr = result_layout(piece.rows, OPERAND.primitive_bitwidth)
+    return gl.zeros([ROWS, piece.rows], gl.int32 if OPERAND.is_int() else gl.float32, layout)
+
+
+@gluon.jit
+def _zero_fragments(operands: Operands, config: Config) -> gl.tuple:
+    return [_zero_fragment(piece) for piece in operands.right] * (config.bands)
+
+
+@gluon.jit
+def _left_operand(
+    stage: gl.tuple, operands: Operands, BAND: gl.constexpr, GROUP: gl.constexpr, config: Config
+) -> gl.tuple:
+    """64 rows. 8-bit weights that meet 16-bit activations are widened in registers, where only a left operand may be."""
+    views = rows_of(operands.left, stage[0], (GROUP % config.team * config.bands + BAND) * ROWS, ROWS)
+    if stage[0].dtype.primitive_bitwidth < stage[1].dtype.primitive_bitwidth:
+        views = [view.load(operand_layout(config.piece_width)).to(stage[1].dtype) for view in views]
+    return views
+
+
+@gluon.jit
+def _issue(
+    left: gl.tuple, stage: gl.tuple, operands: Operands, PIECE: gl.constexpr, fragment: gl.tensor, add: gl.tensor
+) -> gl.tensor:
+    right = rows_of(operands.right[PIECE], stage[1 + PIECE], 0, operands.right[PIECE].rows)
+    for i in gl.static_range(len(right)):
+        fragment = warpgroup_mma(left[i], right[i].permute((1, 0)), fragment, use_acc=i > 0 or add, is_async=True)
+    return fragment
+
+
+@gluon.jit
+def _issue_step(
+    stage: gl.tuple, operands: Operands, sums: gl.tuple, GROUP: gl.constexpr, config: Config, ADD: gl.constexpr
+) -> gl.tuple:
+    PIECES: gl.constexpr = len(operands.right)
+    issued: gl.tuple = ()
+    for i in gl.static_range(len(sums)):
+        left = _left_operand(stage, operands, i // PIECES, GROUP, config)
+        issued += (_issue(left, stage, operands, i % PIECES, sums[i], ADD),)
+    return issued
+
+
+@gluon.jit
+def _step_scales(
+    scales: StepScales,
+    unit: Unit,
+    step: gl.tensor,
+    fragment: gl.tensor,
+    PIECES: gl.constexpr,
+    GROUP: gl.constexpr,
+    config: Config,
+) -> gl.tuple:
+    """For each band of rows, and for each piece. A piece that lies inside one block needs only a scalar."""
+    k = step * config.block_k
+    of_rows: gl.tuple = ()
+    for band in gl.static_range(config.bands):
+        rows = unit.row + (GROUP % config.team * config.bands + band) * ROWS + row_numbers(fragment)
+        of_rows += (values_at(scales.left, unit.batch, rows, k, 1.0).to(gl.float32),)
+    of_columns: gl.tuple = ()
+    for piece in gl.static_range(PIECES):
+        columns = unit.column + piece * config.piece_width
+        if scales.right is not None and scales.right.block_rows % config.piece_width != 0:
+            columns += column_numbers(fragment)
+        of_columns += (values_at(scales.right, unit.batch, columns, k, 1.0).to(gl.float32),)
+    return of_rows, of_columns

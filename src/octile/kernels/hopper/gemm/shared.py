@@ -1,0 +1,38 @@
+"""What the GEMM kernel's roles have in common.
+
+A consumer holds its share of a tile as fragments, each the result of one wgmma: 64 rows by one piece of the columns.
+They travel as a flat tuple, row by row.
+"""
+
+from typing import Any, NamedTuple
+
+
+class Config(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+    warps: int  # of all consumers together
+    stages: int
+    swizzle: int
+    swapped: bool
+    team: int  # consumers that share a tile. With a team of 1, two consumers take alternate tiles
+    bands: int  # of 64 rows, for each consumer
+    piece_width: int  # of the columns; a last piece may be narrower
+    strip_width: int  # of the columns that the epilogue takes at a time
+    staging: int  # strips that may be on their way out at once, for each consumer
+    promoted: bool  # each step's sum leaves the tensor cores, and is added in fp32
+    gated: bool
+    tie: bool = True
+
+
+class Operands(NamedTuple):
+    left: Any
+    right: Any  # a tuple, with one Tiled for each piece
+    scales: Any
+
+
+class Channels(NamedTuple):
+    """All that passes from the loader to the consumers."""
+
+    units: Any  # a mailbox: a Unit's fields, then the ring's count at its first step
+    stages: Any  # a ring: the left block, then the right one's pieces

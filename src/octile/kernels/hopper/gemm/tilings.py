@@ -1,0 +1,118 @@
+"""The tilings that the Hopper GEMM kernel offers, and how each is laid out in registers and shared memory."""
+
+import math
+from typing import NamedTuple
+
+from octile.kernels.hopper.fragments import ROWS
+from octile.kernels.hopper.gemm.shared import Config
+from octile.kernels.parts.gemm.problem import Problem
+from octile.runtime.gpu import Gpu
+
+_SWIZZLE_BYTES = 128  # the widest row of a box that TMA can swizzle
+_STRIP_COLUMNS = 64
+_BARRIER_BYTES = 2048  # kept for barriers, the mailbox and Triton's scratch
+_MOST_STAGES = 10
+_SUM_REGISTERS = 192
+
+
+class Tiling(NamedTuple):
+    """As the kernel sees it, so after any swap."""
+
+    block_m: int
+    block_n: int
+    team: int
+    efficiency: float  # of the main loop, as a share of the tensor cores' peak
+
+
+TILINGS = (
+    Tiling(128, 256, 2, 0.98),
+    Tiling(256, 128, 2, 0.95),
+    Tiling(128, 192, 2, 0.93),
+    Tiling(128, 192, 1, 0.93),
+    Tiling(128, 128, 2, 0.85),
+    Tiling(128, 128, 1, 0.88),
+    Tiling(64, 256, 1, 0.80),
+    Tiling(64, 192, 1, 0.75),
+    Tiling(256, 64, 2, 0.70),
+    Tiling(128, 64, 2, 0.65),
+    Tiling(128, 64, 1, 0.65),
+    Tiling(64, 128, 1, 0.65),
+    Tiling(64, 64, 1, 0.50),
+)
+# A wgmma is 64 rows tall but may be narrow, so few tokens go on its columns and the weights stream through its rows.
+SKINNY_TILINGS = tuple(Tiling(64 * team, tokens, team, tokens / 128) for tokens in (16, 32, 64) for team in (2, 1))
+
+
+def is_promoted(problem: Problem) -> bool:
+    return problem.exact_fp8 or problem.weight_only or problem.scale_period is not None
+
+
+def block_k_of(problem: Problem, tiling: Tiling) -> int:
+    streams_weights = problem.weight_only and tiling.block_n <= 64
+    dtype = problem.b_dtype if streams_weights else problem.a_dtype
+    return math.gcd(_SWIZZLE_BYTES // dtype.itemsize, problem.scale_period or 0)
+
+
+def piece_widths(config: Config) -> list[int]:
+    return [min(config.piece_width, config.block_n - first) for first in range(0, config.block_n, config.piece_width)]
+
+
+def out_block(config: Config) -> tuple[int, int]:
+    """What one strip becomes."""
+    halved = 2 if config.gated else 1
+    return (ROWS.value // halved, config.strip_width) if config.swapped else (ROWS.value, config.strip_width // halved)
+
+
+def _piece_width(problem: Problem, block_n: int) -> int:
+    if is_promoted(problem):
+        return min(block_n & -block_n, 128)  # all equal, so that they share their rows' scales
+    widest = 256 if problem.a_dtype.is_floating_point else 128  # Triton 3.6 aborts on a 256-wide int8 wgmma
+    return min(1 << block_n.bit_length() - 1, widest)
+
+
+def configure(problem: Problem, tiling: Tiling, swapped: bool, gpu: Gpu) -> Config | str:
+    """Fill in a tiling, honouring the caller's config; or say why that cannot be done."""
+    asked = problem.config
+    block_m, block_n, team, _ = tiling
+    block_k = asked.tile[2] if asked.tile else block_k_of(problem, tiling)
+    warps = asked.warps or 8
+    promoted, piece_width = is_promoted(problem), _piece_width(problem, block_n)
+    if problem.interleave:
+        strip_width = problem.interleave * (2 if problem.gated else 1)
+    else:
+        strip_width = min(_STRIP_COLUMNS, _SWIZZLE_BYTES // problem.out_dtype.itemsize * (1 + problem.gated), block_n)
+    config = Config(
+        block_m,
+        block_n,
+        block_k,
+        warps,
+        stages=0,
+        swizzle=asked.swizzle or 16,
+        swapped=swapped,
+        team=team,
+        bands=block_m // team // ROWS.value,
+        piece_width=piece_width,
+        strip_width=strip_width,
+        staging=2,
+        promoted=promoted,
+        gated=problem.gated,
+    )
+
+    if warps not in (4, 8) or warps < 4 * team:
+        return f"config.warps is {warps}, and this tile takes {'8' if team == 2 else '4 or 8'}"
+    if block_k != block_k_of(problem, tiling):
+        return f"config.tile's K is {block_k}, and these operands take {block_k_of(problem, tiling)}"
+    if problem.interleave and (block_k % problem.interleave or min(piece_widths(config)) % strip_width):
+        return f"a {block_m}×{block_n}×{block_k} tile does not hold whole groups of {problem.interleave} columns"
+    if (config.bands * block_n + (piece_width if promoted else 0)) // 2 > _SUM_REGISTERS:
+        return f"the sums of a {block_m}×{block_n} tile do not fit in the registers of {4 * team} warps"
+
+    left, right = (problem.b_dtype, problem.a_dtype) if swapped else (problem.a_dtype, problem.b_dtype)
+    stage_bytes = (block_m * left.itemsize + block_n * right.itemsize) * block_k
+    staging_bytes = warps // 4 * config.staging * math.prod(out_block(config)) * problem.out_dtype.itemsize
+    exchange_bytes = ROWS.value * strip_width * 4 * warps // 4 if swapped and problem.gated else 0
+    fitting = (gpu.shared_bytes - _BARRIER_BYTES - staging_bytes - exchange_bytes) // stage_bytes
+    stages = asked.stages or min(fitting, _MOST_STAGES)
+    if not 2 <= stages <= min(fitting, _MOST_STAGES):
+        return f"config.stages is {stages}, and shared memory holds 2 to {min(fitting, _MOST_STAGES)} of this tile"
+    return config._replace(stages=stages)

@@ -1,0 +1,1 @@
+"""The parts of GEMM: the order of tiles, scales, split-K, the epilogue and the cost model."""

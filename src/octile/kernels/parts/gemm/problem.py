@@ -1,0 +1,107 @@
+"""What of a GEMM call may decide its kernel, and the orientation in which a kernel computes it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from octile.operands.gemm_call import Factor, GemmCall
+from octile.operands.gemm_config import GemmConfig
+from octile.runtime.plan import short_name
+
+
+class Sizes(NamedTuple):
+    """These steer the choice of tiles, but are never compiled in."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+
+
+class Problem(NamedTuple):
+    a_dtype: torch.dtype
+    b_dtype: torch.dtype
+    out_dtype: torch.dtype
+    scale_period: int | None  # every scale stays the same over this much of K; None if over all of it
+    fast: bool
+    interleave: int | None
+    column_major: bool  # the output
+    gated: bool
+    features: tuple[str, ...]
+    split_k: int | None
+    config: GemmConfig
+
+    @property
+    def weight_only(self) -> bool:
+        """A 16-bit a with an 8-bit b, which is widened to meet it."""
+        return self.a_dtype.itemsize > self.b_dtype.itemsize
+
+    @property
+    def sum_dtype(self) -> torch.dtype:
+        if self.a_dtype == torch.int8 and self.scale_period is None:
+            return torch.int32
+        return torch.float64 if self.a_dtype == torch.float64 else torch.float32
+
+    @property
+    def exact_fp8(self) -> bool:
+        """Tensor cores keep about 14 bits of an fp8 sum, so each step's sum must be moved to true fp32."""
+        return self.a_dtype.itemsize == 1 and self.a_dtype.is_floating_point and not self.fast
+
+    def kernel_name(self, backend: str, tile: tuple[int, int, int], choices: dict[str, bool]) -> str:
+        operands = "x".join(dict.fromkeys(map(short_name, (self.a_dtype, self.b_dtype))))
+        types = operands if self.out_dtype == self.a_dtype else f"{operands}_to_{short_name(self.out_dtype)}"
+        return "_".join(("gemm", backend, types, "x".join(map(str, tile)), *_words(choices), *self.features))
+
+
+def _words(switches: dict[str, bool]) -> tuple[str, ...]:
+    return tuple(word for word, on in switches.items() if on)
+
+
+def problem_of(call: GemmCall) -> Problem:
+    periods = [factor.block_k for factor in (call.a, call.b) if factor.block_k is not None]
+    present = {
+        "scaled": call.a.scale is not None or call.b.scale is not None,
+        "blocks": bool(periods),
+        "fast": call.fast,
+        "interleaved": call.interleave is not None,
+        "c": call.c is not None,
+        "bias": call.bias is not None,
+        call.activation.name if call.activation else "": call.activation is not None,
+    }
+    return Problem(
+        call.a.data.dtype,
+        call.b.data.dtype,
+        call.out.dtype,
+        math.gcd(*periods) or None,
+        call.fast,
+        call.interleave,
+        column_major=call.interleave is None and is_column_major(call.out),
+        gated="swiglu" in present,
+        features=_words(present),
+        split_k=call.split_k,
+        config=call.config,
+    )
+
+
+def is_column_major(matrices: torch.Tensor) -> bool:
+    return matrices.stride(1) == 1 and matrices.stride(2) != 1
+
+
+class Oriented(NamedTuple):
+    """A call as a kernel sees it. Swapped, the kernel computes the transpose, bᵀ·aᵀ, of the same memory."""
+
+    left: Factor
+    right: Factor
+    c: torch.Tensor | None
+    out: torch.Tensor
+    sizes: Sizes
+    swapped: bool
+
+
+def orient(call: GemmCall, swap: bool) -> Oriented:
+    batch, m, n, k = call.sizes
+    if not swap:
+        return Oriented(call.a, call.b, call.c, call.out, Sizes(batch, m, n, k), swapped=False)
+    c = None if call.c is None else call.c.mT
+    return Oriented(call.b, call.a, c, call.out.mT, Sizes(batch, n, m, k), swapped=True)

@@ -1,0 +1,57 @@
+"""Scales and biases: numbers that belong to an operand's rows, or to blocks of them, and perhaps to blocks of K."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from octile.operands.gemm_call import Factor
+from octile.runtime.arguments import Const, Int64
+
+
+class RowValues(NamedTuple):
+    """Strides are in elements."""
+
+    pointer: Any
+    batch: Any
+    row: Any
+    k: Any
+    last_row: Any
+    block_rows: Any
+    block_k: Any  # 0 if the values are the same all along K
+
+
+class StepScales(NamedTuple):
+    """Scales that change along K, and so must multiply each step's sum. Either may be None."""
+
+    left: Any
+    right: Any
+
+
+def row_values(values: torch.Tensor, rows: int, block_rows: int = 1, block_k: int = 0) -> RowValues:
+    return RowValues(values, *map(Int64, values.stride()), rows - 1, Const(block_rows), Const(block_k))
+
+
+def scale_of(factor: Factor, along_k: bool) -> RowValues | None:
+    """A factor's scale, if it is a tensor and of the kind asked for."""
+    if not isinstance(factor.scale, torch.Tensor) or (factor.block_k is not None) != along_k:
+        return None
+    return row_values(factor.scale, factor.data.shape[1], factor.block_rows, factor.block_k or 0)
+
+
+def step_scales(left: Factor, right: Factor) -> StepScales:
+    return StepScales(scale_of(left, along_k=True), scale_of(right, along_k=True))
+
+
+@triton.jit
+def values_at(values: RowValues, batch: tl.tensor, rows: tl.tensor, k: tl.tensor, ABSENT: tl.constexpr) -> tl.tensor:
+    """Rows past the end repeat the last. With no values it is the constant ABSENT, which the compiler folds away."""
+    if values is None:
+        return tl.cast(ABSENT, tl.float32)
+    else:
+        pointer = values.pointer + batch.to(tl.int64) * values.batch
+        if values.block_k:
+            pointer += (k // values.block_k).to(tl.int64) * values.k
+        loaded = tl.load(pointer + (tl.minimum(rows, values.last_row) // values.block_rows).to(tl.int64) * values.row)
+        return loaded if loaded.dtype == tl.float64 else loaded.to(tl.float32)

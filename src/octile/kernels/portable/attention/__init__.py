@@ -1,0 +1,1 @@
+"""Attention in plain Triton, and its two helper kernels, which the Hopper back end uses too."""

@@ -1,0 +1,1 @@
+"""GEMM in plain Triton, for every dtype, stride and alignment."""
