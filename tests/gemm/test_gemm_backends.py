@@ -17,7 +17,7 @@ SMALL = (70, 90, 135)
 def test_trace_records_each_call_once(backend):
     with octile.trace() as calls:
         for recipe in (FIXED_FP16, FIXED_FP16.but(split_k=2), FIXED_INT8):
-            run_guarded(backend, **recipe.arguments(*SMALL))
+            run_guarded(backend, **recipe.arguments(70, 96, 144))
     assert [call.backend for call in calls] == [backend] * 3
     assert all("gemm" in call.name and call.reason for call in calls)
     assert backend == "reference" or len({call.name for call in calls}) == 3

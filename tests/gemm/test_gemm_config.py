@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.gemm import check_gemm
-from support.gemm_recipes import FIXED_FP16, FIXED_INT8, WHOLE
+from support.gemm_recipes import FIXED_FP16, FIXED_INT8, RAGGED
 from support.machine import HAS_GPU, INTERPRETED, needs_hopper
 
 import octile
@@ -37,7 +37,7 @@ HOPPER_CONFIGS = {
 @needs_hopper
 @pytest.mark.parametrize("name", HOPPER_CONFIGS)
 def test_hopper_obeys(name):
-    check_obeyed("hopper", *HOPPER_CONFIGS[name], (3300, 3100, 391))
+    check_obeyed("hopper", *HOPPER_CONFIGS[name], (3300, 3112, 391))
 
 
 IMPOSSIBLE = [
@@ -53,7 +53,7 @@ IMPOSSIBLE = [
 @pytest.mark.parametrize(("config", "reason"), IMPOSSIBLE, ids=str)
 def test_impossible_config_is_refused(gpu_backend, config, reason):
     with pytest.raises(ValueError, match=reason):
-        octile.gemm(**FIXED_FP16.but(config=config).keywords(*WHOLE), backend=gpu_backend)
+        octile.gemm(**FIXED_FP16.but(config=config).keywords(*RAGGED), backend=gpu_backend)
 
 
 @pytest.mark.gpu
@@ -61,7 +61,7 @@ def test_impossible_config_is_refused(gpu_backend, config, reason):
 @pytest.mark.parametrize("tile", [(256, 256, 64), (256, 192, 64), (32, 128, 64), (128, 128, 32)], ids=str)
 def test_hopper_refuses_tiles_that_it_lacks(tile):
     with pytest.raises(ValueError, match="tile"):
-        octile.gemm(**FIXED_FP16.but(config=GemmConfig(tile)).keywords(*WHOLE), backend="hopper")
+        octile.gemm(**FIXED_FP16.but(config=GemmConfig(tile)).keywords(*RAGGED), backend="hopper")
 
 
 def test_default_config_changes_nothing():

@@ -23,7 +23,7 @@ def test_c_is_not_read_when_beta_is_zero_on_the_device(backend):
 
 
 def test_scalars_are_not_frozen_into_a_kernel(backend):
-    arguments = FIXED_FP16.arguments(70, 90, 100)
+    arguments = FIXED_FP16.arguments(70, 96, 112)
     for alpha, beta in [(0.5, 3), (-2, 1), (0, 0.25)]:
         check_gemm(backend, **arguments | {"alpha": alpha, "beta": beta})
 
@@ -38,7 +38,7 @@ def test_out_may_be_c(backend, split_k):
 
 
 def test_c_broadcasts(backend):
-    arguments = FIXED_FP16.but(batch=(2,)).arguments(140, 48, 40)
+    arguments = FIXED_FP16.but(batch=(2,)).arguments(140, 48, 48)
     for shape in [(140, 48), (48,), (2, 1, 48), (140, 1), ()]:
         check_gemm(backend, **arguments | {"c": random_values(1, *shape, dtype=torch.half)[0]})
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.gemm import assert_gemm, check_gemm
-from support.gemm_recipes import FIXED_FP16, RECIPES, WHOLE
+from support.gemm_recipes import FIXED_FP16, RAGGED, RECIPES
 from support.tensors import spread_over
 from support.tolerance import assert_same_bits
 
@@ -24,11 +24,11 @@ def test_many_tiles_of_one_step(gpu_backend):
 
 
 def test_few_rows_and_many_columns(gpu_backend):
-    check_gemm(gpu_backend, **RECIPES["int8 vectors"].arguments(17, 70_001, 391))
+    check_gemm(gpu_backend, **RECIPES["int8 vectors"].arguments(17, 70_008, 400))
 
 
 def test_batch_beyond_a_grid_axis(gpu_backend):
-    check_gemm(gpu_backend, **FIXED_FP16.but(batch=(66_000,)).arguments(3, 9, 10))
+    check_gemm(gpu_backend, **FIXED_FP16.but(batch=(66_000,)).arguments(3, 8, 8))
 
 
 def check_spread(backend, buffer, keywords, name, axis):
@@ -42,13 +42,13 @@ def check_spread(backend, buffer, keywords, name, axis):
 
 
 def test_offsets_past_32_bits(gpu_backend, huge_buffer):
-    keywords = FIXED_FP16.keywords(*WHOLE)
+    keywords = FIXED_FP16.keywords(*RAGGED)
     for name, axis in [("a", 0), ("a", 1), ("b", 0), ("b", 1), ("c", 0), ("out", 0)]:
         check_spread(gpu_backend, huge_buffer, keywords, name, axis)
 
 
 def test_batch_offsets_past_32_bits(gpu_backend, huge_buffer):
     for batch in (2, 3):  # with two entries the stride itself passes 2³¹; with three, only its product
-        keywords = FIXED_FP16.but(batch=(batch,)).keywords(*WHOLE)
+        keywords = FIXED_FP16.but(batch=(batch,)).keywords(*RAGGED)
         for name in ("a", "b", "c", "out"):
             check_spread(gpu_backend, huge_buffer, keywords, name, 0)

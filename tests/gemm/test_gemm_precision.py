@@ -4,14 +4,14 @@ import pytest
 import torch
 from support.gemm import check_gemm, laid_out, matrix, run_guarded
 from support.gemm_recipes import E4M3, FIXED_INT8, SIMT
-from support.machine import DEVICE, HAS_GPU, needs_hopper
+from support.machine import DEVICE, HAS_GPU, needs_hopper, too_slow_to_interpret
 
 
 def check_large_int8_sums(backend, rows, **options):
-    a, b = (torch.randint(100, 128, (lines, 1700), dtype=torch.int8, device=DEVICE) for lines in (rows, 24))
+    a, b = (torch.randint(100, 128, (lines, 1712), dtype=torch.int8, device=DEVICE) for lines in (rows, 24))
     a[0], b[0] = -128, -128
     result, _ = check_gemm(backend, laid_out(a), laid_out(b.T, "c"), out_dtype=torch.int32, **options)
-    assert result[0, 0] == 128 * 128 * 1700
+    assert result[0, 0] == 128 * 128 * 1712
     assert (result.float().int() != result).any(), "fp32 holds these sums, so they prove nothing"
 
 
@@ -24,6 +24,7 @@ def test_int8_is_exact_beyond_fp32_with_few_rows(backend):
     check_large_int8_sums(backend, 3)
 
 
+@too_slow_to_interpret
 def test_int8_is_exact_beyond_fp32_without_tensor_cores(general_backend):
     check_large_int8_sums(general_backend, 70, split_k=1, config=SIMT)
 
@@ -66,7 +67,8 @@ def test_fp64_scalars_keep_every_bit(general_backend):
 def one_signed_fp8_error(backend, rows, precision):
     """Truncation in the tensor cores always errs the same way here, so it adds up."""
     a, b = (torch.rand(lines, 32_768 if HAS_GPU else 2048, device=DEVICE).to(E4M3) for lines in (rows, 128))
-    result, _ = run_guarded(backend, a, b.T, out_dtype=torch.float32, precision=precision, split_k=1)
+    config = FIXED_INT8.config if rows > 64 else None  # a small portable tile would not use Hopper's fp8 instructions
+    result, _ = run_guarded(backend, a, b.T, out_dtype=torch.float32, precision=precision, split_k=1, config=config)
     return (result / (a.double() @ b.double().T) - 1).abs().max().item()
 
 

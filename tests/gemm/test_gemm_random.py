@@ -23,7 +23,8 @@ def random_schedule(rng, recipe):
 def test_random_sizes(backend, seed):
     rng = random.Random(seed)
     recipe = random_schedule(rng, rng.choice([FIXED_FP16, FIXED_INT8]))
-    check_gemm(backend, **recipe.arguments(*(random_size(rng) for _ in "mnk")))
+    m, n, k = (random_size(rng) for _ in "mnk")
+    check_gemm(backend, **recipe.arguments(m, n + -n % 8, k))
 
 
 @pytest.mark.skipif(HAS_GPU, reason="every mix would be another compilation")

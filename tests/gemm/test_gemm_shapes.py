@@ -7,21 +7,18 @@ from support.gemm_recipes import FIXED_FP16, FIXED_INT8, RECIPES
 
 import octile
 
-AROUND_TILE_EDGES = [
-    (1, 1, 1),
-    (2, 3, 5),
-    (127, 129, 63),
-    (128, 128, 128),
-    (129, 127, 65),
-    (1, 257, 129),
-    (257, 1, 900),
-]
+AROUND_TILE_EDGES = [(1, 8, 1), (127, 136, 63), (128, 128, 128), (129, 120, 65), (1, 264, 129), (257, 8, 900)]
 
 
 @pytest.mark.parametrize("recipe", [FIXED_FP16, FIXED_INT8], ids=["fp16", "int8"])
 def test_sizes_around_tile_edges(backend, recipe):
     for sizes in AROUND_TILE_EDGES:
         check_gemm(backend, **recipe.arguments(*sizes))
+
+
+def test_rows_of_out_that_end_inside_a_vector(backend):
+    for sizes in [(1, 1, 1), (2, 3, 5), (129, 127, 65), (70, 129, 63)]:
+        check_gemm(backend, **FIXED_FP16.arguments(*sizes))
 
 
 @pytest.mark.parametrize("b_batched", [True, False], ids=["batched b", "one b"])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.gemm import assert_gemm
-from support.gemm_recipes import FIXED_FP16, RECIPES, WHOLE
+from support.gemm_recipes import FIXED_FP16, RAGGED, RECIPES
 from support.streams import capture, stall_current_stream
 
 import octile
@@ -13,7 +13,7 @@ SIDE_BY_SIDE = [(300, 400, 4000), (500, 272, 3000)]  # each leaves room on the G
 
 
 def test_side_stream(gpu_backend):
-    keywords = SPLIT.keywords(*WHOLE)
+    keywords = SPLIT.keywords(*RAGGED)
     late = keywords | {"a": torch.zeros_like(keywords["a"])}
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -65,7 +65,7 @@ def test_two_graphs_replay_often_beside_eager_calls(gpu_backend):
 
 def test_graph_outlives_a_larger_call(gpu_backend):
     """Scratch memory that grows for a later call must not be taken from under the graph."""
-    call, mismatches = self_checking_call(gpu_backend, WHOLE)
+    call, mismatches = self_checking_call(gpu_backend, RAGGED)
     graph, _ = capture(call)
     octile.gemm(**SPLIT.keywords(2100, 2208, 512), backend=gpu_backend)
     torch.cuda.empty_cache()
@@ -74,7 +74,7 @@ def test_graph_outlives_a_larger_call(gpu_backend):
 
 
 def test_graph_reads_new_scalars(gpu_backend):
-    keywords = RECIPES["fp16 device scalars"].keywords(*WHOLE)
+    keywords = RECIPES["fp16 device scalars"].keywords(*RAGGED)
     graph, result = capture(lambda: octile.gemm(**keywords, backend=gpu_backend))
     for alpha, beta in [(0.25, 0), (-0.125, 2)]:
         keywords["alpha"].fill_(alpha)
@@ -84,7 +84,7 @@ def test_graph_reads_new_scalars(gpu_backend):
 
 
 def test_graph_reads_a_new_scale(gpu_backend):
-    keywords = RECIPES["e4m3 e5m2 tensors"].keywords(*WHOLE)
+    keywords = RECIPES["e4m3 e5m2 tensors"].keywords(*RAGGED)
     graph, result = capture(lambda: octile.gemm(**keywords, backend=gpu_backend))
     keywords["a"].scale.mul_(3)
     graph.replay()
@@ -93,7 +93,7 @@ def test_graph_reads_a_new_scale(gpu_backend):
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_device_that_is_not_current(gpu_backend):
-    keywords = SPLIT.keywords(*WHOLE)
+    keywords = SPLIT.keywords(*RAGGED)
     keywords |= {name: keywords[name].to("cuda:1") for name in "abc"}
     result = octile.gemm(**keywords, backend=gpu_backend)
     assert torch.cuda.current_device() == 0

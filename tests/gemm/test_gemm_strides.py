@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 from support.gemm import assert_gemm, check_gemm
-from support.gemm_recipes import FIXED_FP16, FIXED_INT8, RAGGED, WHOLE
+from support.gemm_recipes import FIXED_FP16, FIXED_INT8, RAGGED
 from support.guards import Guarded
 from support.machine import HAS_GPU
 from support.tensors import misaligned, stored_as
@@ -24,7 +24,7 @@ def test_orders_of_a_b_c_and_out(backend, orders):
 
 
 def test_column_major_out_is_not_a_copy(gpu_backend):
-    keywords = FIXED_FP16.but(orders="rccc").keywords(*WHOLE)
+    keywords = FIXED_FP16.but(orders="rccc").keywords(*RAGGED)
     out = torch.empty_like(keywords["c"])
     before = torch.cuda.memory_stats()["allocation.all.allocated"]
     octile.gemm(**keywords, out=out, backend=gpu_backend)

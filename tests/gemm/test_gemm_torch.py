@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.gemm import run_guarded
-from support.gemm_recipes import FIXED_FP16, RECIPES, WHOLE
+from support.gemm_recipes import FIXED_FP16, RAGGED, RECIPES
 from support.tolerance import assert_same_bits
 from support.tracing import assert_same_as_eager, compiled, describe
 from torch._subclasses import FakeTensorMode
@@ -100,9 +100,9 @@ def test_compile_with_quantized_operands(name, built):
         return a, b, keywords["bias"].clone() if recipe.bias else None
 
     fast = compiled(function)
-    assert_same_as_eager(fast, function, *arguments(*WHOLE))
+    assert_same_as_eager(fast, function, *arguments(*RAGGED))
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert_same_as_eager(fast, function, *arguments(210, 288, 368))
+        assert_same_as_eager(fast, function, *arguments(210, 304, 368))
 
 
 def test_compile_with_scalars_as_arguments():
@@ -133,7 +133,7 @@ def chained(a, b, c):
 
 @pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 def test_compile_every_form(compiler):
-    assert_same_as_eager(compiled(chained, compiler), chained, *fp16_operands(*WHOLE))
+    assert_same_as_eager(compiled(chained, compiler), chained, *fp16_operands(*RAGGED))
 
 
 def test_inference_mode_and_autocast_change_nothing(backend, device):

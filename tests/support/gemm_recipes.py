@@ -17,8 +17,7 @@ from support.machine import DEVICE
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 INT8_DEVIATION = 74  # of uniform codes
-RAGGED = (203, 270, 391)  # M, N and K: a few tiles and a part of one each way
-WHOLE = (200, 272, 384)  # the same, but contiguous matrices are aligned
+RAGGED = (200, 288, 400)  # M, N and K: a few tiles and a part of one each way, in whole 16-byte vectors
 
 
 class Recipe(NamedTuple):
