@@ -14,7 +14,6 @@ SKINNY_ROWS = {
     "int8 groups": 5,
     "e4m3 blocks": 2,
     "bf16 int8 weights": 33,
-    "interleaved to int8": 9,
 }
 
 

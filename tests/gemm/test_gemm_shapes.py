@@ -16,9 +16,9 @@ def test_sizes_around_tile_edges(backend, recipe):
         check_gemm(backend, **recipe.arguments(*sizes))
 
 
-def test_rows_of_out_that_end_inside_a_vector(backend):
+def test_rows_of_out_that_end_inside_a_vector(general_backend):
     for sizes in [(1, 1, 1), (2, 3, 5), (129, 127, 65), (70, 129, 63)]:
-        check_gemm(backend, **FIXED_FP16.arguments(*sizes))
+        check_gemm(general_backend, **FIXED_FP16.arguments(*sizes))
 
 
 @pytest.mark.parametrize("b_batched", [True, False], ids=["batched b", "one b"])

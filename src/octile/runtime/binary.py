@@ -18,6 +18,7 @@ class Binary(NamedTuple):
     entry: str
     threads: int
     shared_bytes: int
+    starts_early: bool
     formats: str  # a `struct` code for each run-time argument, T for a descriptor or C for counters
     descriptors: tuple[Descriptor, ...]
     code: bytes
@@ -34,6 +35,6 @@ def parse_binary(data: bytes) -> Binary | None:
     if data[:checksum_end] != _MAGIC + hashlib.sha256(body).digest():
         return None
     header, _, code = body.partition(b"\n")
-    entry, threads, shared_bytes, formats, descriptors = json.loads(header)
+    *fields, descriptors = json.loads(header)
     described = tuple(Descriptor(tuple(box), swizzle) for box, swizzle in descriptors)
-    return Binary(entry, threads, shared_bytes, formats, described, code)
+    return Binary._make((*fields, described, code))

@@ -48,9 +48,11 @@ class Source:
 
     def __init__(self, plan: Plan, kinds: tuple[Any, ...], gpu: Gpu) -> None:
         self.target = GPUTarget(gpu.platform, gpu.arch, gpu.warp_size)
-        self.options = {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": True}
+        self.options: dict[str, Any] = {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": True}
         if plan.registers is not None:
             self.options["maxnreg"] = plan.registers
+        if plan.starts_early:
+            self.options["launch_pdl"] = True
         self._constants: dict[tuple[int, ...], Any] = {}
         self._hints: dict[tuple[int, ...], Any] = {}
         self._formats = ""
@@ -101,6 +103,7 @@ class Source:
             entry=metadata["name"],
             threads=metadata["num_warps"] * self.target.warp_size,
             shared_bytes=metadata["shared"],
+            starts_early=self.options.get("launch_pdl", False),
             formats=self._formats,
             descriptors=tuple(Descriptor(tuple(each["block_size"]), each["swizzle"]) for each in descriptors),
             code=bytes(code),

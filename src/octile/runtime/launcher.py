@@ -27,7 +27,7 @@ class DriverKernel:
     """A loaded kernel. Its arguments are packed into one buffer, to which a fixed table of pointers refers."""
 
     def __init__(self, binary: Binary, device: int) -> None:
-        self._binary = binary
+        self._config = _launch_config(binary)
         self._device = device
         self._context = on_device(device)
         with self._context:
@@ -59,14 +59,25 @@ class DriverKernel:
 
     def __call__(self, programs: int, values: list[Any], arguments: tuple[Any, ...]) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._device)
-        shape = (programs, 1, 1, self._binary.threads, 1, 1, self._binary.shared_bytes)
         with self._packing, self._context:
             for position, descriptor in self._descriptors.items():
                 values[position] = _encode(values[position], descriptor)
             if self._counters >= 0:
                 values[self._counters] = counters(self._device, stream, values[self._counters])
             self._layout.pack_into(self._buffer, 0, *values)
-            checked(cu.cuLaunchKernel(self._function, *shape, stream, ctypes.addressof(self._table), 0))
+            self._config.gridDimX, self._config.hStream = programs, stream
+            checked(cu.cuLaunchKernelEx(self._config, self._function, ctypes.addressof(self._table), 0))
+
+
+def _launch_config(binary: Binary) -> cu.CUlaunchConfig:
+    config = cu.CUlaunchConfig()
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.blockDimX, config.sharedMemBytes = binary.threads, binary.shared_bytes
+    early = cu.CUlaunchAttribute()
+    early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = binary.starts_early
+    config.attrs, config.numAttrs = [early], 1
+    return config
 
 
 @lru_cache(maxsize=4096)

@@ -14,6 +14,7 @@ class Plan:
     warps: int
     stages: int = 1  # the depth of Triton's software pipeline
     registers: int | None = None  # the most for each thread at launch
+    starts_early: bool = False  # the kernel itself waits for the one before it (programmatic dependent launch)
 
 
 class Launch(NamedTuple):

@@ -35,6 +35,18 @@ def column_numbers(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def column_each(WIDTH: gl.constexpr) -> gl.tensor:
+    """`[1, WIDTH]` column numbers, one to a thread. In a fragment's layout each thread would hold a quarter of them."""
+    return gl.arange(0, WIDTH, gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0])))[None, :]
+
+
+@gluon.jit
+def spread(values: gl.tensor, fragment: gl.tensor) -> gl.tensor:
+    """Hand values that were loaded by `column_each` to the threads that need them. A scalar is everywhere already."""
+    return gl.convert_layout(values, fragment.type.layout) if len(values.shape) else values
+
+
+@gluon.jit
 def strips_of(x: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
     """Runs of WIDTH columns. No value changes thread."""
     if x.shape[1] == WIDTH:

@@ -54,15 +54,15 @@ def reserve(ring: Ring, count: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def acquire(ring: Ring, count: gl.tensor) -> gl.tuple:
+def acquire(ring: Ring, count: gl.tensor, pred: gl.tensor = True) -> gl.tuple:
     """A reader waits until a slot is full. Returns its buffers."""
     slot, phase = _position(ring, count)
-    mbarrier.wait(ring.full.index(slot), phase)
+    mbarrier.wait(ring.full.index(slot), phase, pred)
     return contents(ring, count)
 
 
 @gluon.jit
-def release(ring: Ring, count: gl.tensor) -> None:
+def release(ring: Ring, count: gl.tensor, pred: gl.tensor = True) -> None:
     slot, _ = _position(ring, count)
     barrier()  # one thread arrives for all, so every warp must have finished reading
-    mbarrier.arrive(ring.empty.index(slot))
+    mbarrier.arrive(ring.empty.index(slot), pred=pred)

@@ -156,8 +156,7 @@ def _take_q(channels: Channels, count: gl.tensor, GROUP: gl.constexpr, config: C
     q = acquire(channels.q[GROUP], count)
     if config.q_in_registers:
         q = [chunk.load(operand_layout(config.block_n)) for chunk in q]
-        if config.fence:
-            fence_async_shared()  # a barrier alone lets TMA overwrite the buffer under loads that are still queued
+        fence_async_shared()  # a barrier alone lets TMA overwrite the buffer under loads that are still queued
         release(channels.q[GROUP], count)
     return q
 

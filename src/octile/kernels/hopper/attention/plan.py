@@ -10,6 +10,7 @@ from octile.kernels.hopper.attention.loader import KeysAndValues, load_dense
 from octile.kernels.hopper.attention.shared import Config
 from octile.kernels.hopper.clipped import clipped
 from octile.kernels.hopper.fragments import ROWS
+from octile.kernels.hopper.registers import launch_registers
 from octile.kernels.parts.attention.problem import Problem, problem_of
 from octile.kernels.parts.attention.softmax import scoring_of
 from octile.kernels.parts.attention.tiles import work_of
@@ -21,7 +22,6 @@ from octile.runtime.plan import Launch, Plan
 
 _CHUNKS = {32: (32,), 64: (64,), 96: (64, 32), 128: (128,)}  # a head between two sizes is padded by TMA
 _SHORT = 1536  # under this mean length, tiles of 192 rows waste more on their edges than they gain
-_REGISTERS = 512  # for one thread of each warpgroup, all together
 
 
 def objection(call: AttentionCall) -> str | None:
@@ -62,7 +62,8 @@ def _config(problem: Problem, short: bool) -> Config:
 @cache
 def _plan(problem: Problem, config: Config) -> Plan:
     name = problem.kernel_name("hopper", config.block_m, config.block_n)
-    return Plan(name, attention_kernel, config, warps=4, registers=_REGISTERS // (config.groups + 1) // 8 * 8)
+    registers = launch_registers(config.groups, config.registers, config.helper_registers)
+    return Plan(name, attention_kernel, config, warps=4, registers=registers, starts_early=True)
 
 
 @cache

@@ -8,6 +8,7 @@ from octile.kernels.hopper.attention.shared import Channels, Config
 from octile.kernels.hopper.clipped import Clipped, load_into, moved, place_of
 from octile.kernels.hopper.fragments import ROWS
 from octile.kernels.hopper.mailbox import post
+from octile.kernels.hopper.overlap import await_previous_kernel
 from octile.kernels.parts.attention.tiles import Tile, Work, locate
 
 
@@ -33,6 +34,7 @@ def _hand_out(channels: Channels, q: Clipped, count: gl.tensor, tile: Tile) -> N
 def schedule(channels: Channels, q: Clipped, work: Work, counter: gl.tensor, config: Config) -> None:
     # Trimming the first tile moves the others' diagonals. That is free only if they were off the key blocks anyway.
     GRAIN: gl.constexpr = config.block_m if config.block_m % config.block_n == 0 else ROWS
+    await_previous_kernel()  # every other role waits for this one
     item, posted = gl.program_id(0), 0
     while item < work.items:
         tile = locate(work, item, config.block_m, config.block_n, GRAIN)

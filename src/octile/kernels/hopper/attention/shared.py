@@ -19,7 +19,6 @@ class Config(NamedTuple):
     take_turns: bool
     registers: int  # for each thread of a consumer
     helper_registers: int  # and of the scheduler and the loader
-    fence: bool = True
 
 
 class Channels(NamedTuple):

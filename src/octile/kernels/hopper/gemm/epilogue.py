@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from octile.kernels.hopper.fragments import ROWS, column_numbers, result_layout, row_numbers, strips_of
+from octile.kernels.hopper.fragments import ROWS, column_each, column_numbers, result_layout, row_numbers, spread, strips_of
 from octile.kernels.hopper.gemm.shared import Config
 from octile.kernels.hopper.gemm.tiled import store_block
 from octile.kernels.hopper.renames import barrier
@@ -24,19 +24,16 @@ class Outputs(NamedTuple):
 
 @gluon.jit
 def load_edges(terms: Terms, unit: Unit, row: gl.tensor, config: Config) -> gl.tuple:
-    """The scales and biases of each band and each strip, asked for before the main loop so that no latency shows.
-
-    A thread holds one column's until then. In a fragment's layout it would hold a quarter of them all.
-    """
+    """The scales and biases of each band and each strip, asked for before the main loop so that no latency shows."""
     rows = gl.arange(0, ROWS, gl.SliceLayout(1, result_layout(config.strip_width)))[:, None]
-    columns = gl.arange(0, config.strip_width, gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0])))
+    columns = unit.column + column_each(config.strip_width)
     of_bands: gl.tuple = ()
     for band in gl.static_range(config.bands):
         of_bands += (edge_values(terms.rows, unit.batch, row + band * ROWS + rows),)
     of_strips: gl.tuple = ()
     for strip in gl.static_range(config.block_n // config.strip_width):
         of_strips += (
-            edge_values(terms.columns, unit.batch, unit.column + strip * config.strip_width + columns[None, :]),
+            edge_values(terms.columns, unit.batch, columns + strip * config.strip_width),
         )
     return of_bands, of_strips
 
@@ -76,11 +73,6 @@ def _parking_offsets(strips: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def _spread(values: gl.tuple, strip: gl.tensor) -> gl.tuple:
-    return [gl.convert_layout(each, strip.type.layout) if len(each.shape) else each for each in values]
-
-
-@gluon.jit
 def _write(
     outputs: Outputs, staging: gl.tensor, strips: gl.tuple, edges: gl.tuple, unit: Unit, row: gl.tensor, config: Config
 ) -> None:
@@ -88,7 +80,8 @@ def _write(
     for i in gl.static_range(len(strips)):
         top, left = row + i // len(of_strips) * ROWS, unit.column + i % len(of_strips) * config.strip_width
         rows, columns = top + row_numbers(strips[i]), left + column_numbers(strips[i])
-        of_rows, of_columns = of_bands[i // len(of_strips)], _spread(of_strips[i % len(of_strips)], strips[i])
+        of_rows = of_bands[i // len(of_strips)]
+        of_columns = [spread(values, strips[i]) for values in of_strips[i % len(of_strips)]]
         x = linear_terms(strips[i], outputs.terms, of_rows, of_columns, unit.batch, rows, columns)
         x = converted(_activate(x, outputs.terms, config), staging.dtype)
 

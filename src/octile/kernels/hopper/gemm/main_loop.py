@@ -4,9 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from octile.kernels.hopper.fragments import ROWS, column_numbers, operand_layout, pinned, result_layout, row_numbers
+from octile.kernels.hopper.fragments import ROWS, column_each, operand_layout, pinned, result_layout, row_numbers, spread
 from octile.kernels.hopper.gemm.shared import Config, Operands
 from octile.kernels.hopper.gemm.tiled import Tiled, rows_of
+from octile.kernels.hopper.renames import barrier
 from octile.kernels.hopper.ring import Ring, acquire, release
 from octile.kernels.hopper.turns import pass_turn
 from octile.kernels.parts.gemm.scales import StepScales, values_at
@@ -34,31 +35,41 @@ def chained_sum(
 def promoted_sum(
     ring: Ring, count: gl.tensor, operands: Operands, unit: Unit, GROUP: gl.constexpr, config: Config
 ) -> gl.tuple:
-    """Each wgmma starts from zero, and is scaled and added in fp32 while the other consumer's runs."""
+    """Each wgmma starts from zero, and is scaled and added in fp32 while the other consumer's runs.
+
+    All else that a step needs is done under its own wgmmas, so that only the additions stand between them.
+    """
     PIECES: gl.constexpr = len(operands.right)
     zeros = _zero_fragments(operands, config)
-    sums = [fragment.to(gl.float32) for fragment in zeros]
-    product = zeros[0]
-    upcoming = _step_scales(operands.scales, unit, unit.step, zeros[0], PIECES, GROUP, config)
+    product, sums = zeros[0], [fragment.to(gl.float32) for fragment in zeros]
+    scales = _step_scales(operands.scales, unit, unit.step, product, PIECES, GROUP, config)
+    upcoming = acquire(ring, count)
     for step in range(unit.step, unit.step_end):
-        of_rows, of_columns = upcoming  # loaded a step ahead, so that no latency shows
-        following = gl.minimum(step + 1, unit.step_end - 1)
-        upcoming = _step_scales(operands.scales, unit, following, zeros[0], PIECES, GROUP, config)
-        stage = acquire(ring, count)
+        stage, more = upcoming, step + 1 < unit.step_end
+        of_rows, of_columns = scales
         added: gl.tuple = ()
-        for band in gl.static_range(len(sums) // PIECES):
-            left = _left_operand(stage, operands, band, GROUP, config)
-            for piece in gl.static_range(PIECES):
-                if config.tie:
-                    product = warpgroup_mma_wait(0, (_issue(left, stage, operands, piece, product, step < 0),))
-                else:
-                    product = warpgroup_mma_wait(0, (_issue(left, stage, operands, piece, zeros[piece], False),))
-                if band * PIECES + piece == len(sums) - 1:
-                    release(ring, count)
-                scale = of_rows[band] * of_columns[piece]
-                added += (pinned(sums[band * PIECES + piece] + product.to(gl.float32) * scale),)
+        for i in gl.static_range(len(sums)):
+            if i % PIECES == 0:
+                left = _left_operand(stage, operands, i // PIECES, GROUP, config)
+            # A false that ptxas cannot see through makes it reuse the last product's registers. Otherwise it spills.
+            pending = _issue(left, stage, operands, i % PIECES, product, step < 0)
+            if i == 0:
+                if config.early:
+                    release(ring, count - 1, step > unit.step)
+                    barrier()  # Triton wants one after an arrival, and would put it in front of the next wgmma
+                if more:
+                    scales = _step_scales(operands.scales, unit, step + 1, zeros[0], PIECES, GROUP, config)
+            factor = of_rows[i // PIECES] * spread(of_columns[i % PIECES], product)
+            if i == len(sums) - 1:
+                upcoming = acquire(ring, count + 1, more)
+            product = warpgroup_mma_wait(0, (pending,))
+            if i == len(sums) - 1 and not config.early:
+                release(ring, count)
+            added += (pinned(sums[i] + product.to(gl.float32) * factor),)
         sums = added
         count += 1
+    if config.early:
+        release(ring, count - 1)
     _hand_over(GROUP, config)
     return sums
 
@@ -86,7 +97,7 @@ def _zero_fragments(operands: Operands, config: Config) -> gl.tuple:
 def _left_operand(
     stage: gl.tuple, operands: Operands, BAND: gl.constexpr, GROUP: gl.constexpr, config: Config
 ) -> gl.tuple:
-    """64 rows. 8-bit weights that meet 16-bit activations are widened in registers, where only a left operand may be."""
+    """8-bit weights that meet 16-bit activations are widened in registers, where only a left operand may be."""
     views = rows_of(operands.left, stage[0], (GROUP % config.team * config.bands + BAND) * ROWS, ROWS)
     if stage[0].dtype.primitive_bitwidth < stage[1].dtype.primitive_bitwidth:
         views = [view.load(operand_layout(config.piece_width)).to(stage[1].dtype) for view in views]
@@ -135,6 +146,6 @@ def _step_scales(
     for piece in gl.static_range(PIECES):
         columns = unit.column + piece * config.piece_width
         if scales.right is not None and scales.right.block_rows % config.piece_width != 0:
-            columns += column_numbers(fragment)
+            columns += column_each(config.piece_width)
         of_columns += (values_at(scales.right, unit.batch, columns, k, 1.0).to(gl.float32),)
     return of_rows, of_columns

@@ -7,15 +7,16 @@ from octile.kernels.hopper.gemm.kernel import CONSUMER_REGISTERS, LOADER_REGISTE
 from octile.kernels.hopper.gemm.shared import Config, Operands
 from octile.kernels.hopper.gemm.tiled import tiled
 from octile.kernels.hopper.gemm.tilings import SKINNY_TILINGS, TILINGS, Tiling, configure, out_block, piece_widths
+from octile.kernels.hopper.registers import launch_registers
 from octile.kernels.parts.gemm.cost import Candidate, cheapest
 from octile.kernels.parts.gemm.epilogue import terms_of
 from octile.kernels.parts.gemm.matrix import is_vectorized
-from octile.kernels.parts.gemm.problem import Problem, Sizes, is_column_major, orient, problem_of
+from octile.kernels.parts.gemm.problem import Oriented, Problem, Sizes, is_column_major, orient, problem_of
 from octile.kernels.parts.gemm.scales import step_scales
 from octile.kernels.parts.gemm.split import split_of
-from octile.kernels.parts.gemm.tiles import grid_of
+from octile.kernels.parts.gemm.tiles import Grid, grid_of
 from octile.kernels.parts.strided import is_aligned
-from octile.operands.gemm_call import GemmCall
+from octile.operands.gemm_call import Factor, GemmCall
 from octile.runtime.gpu import Gpu
 from octile.runtime.plan import Launch, Plan
 
@@ -82,9 +83,9 @@ def _plan(problem: Problem, candidate: Candidate, config: Config, skinny: bool, 
         "alternating": candidate.hides_epilogue,
         "splitk": split,
     }
-    groups = config.warps // 4
-    registers = -(-(groups * CONSUMER_REGISTERS.value + LOADER_REGISTERS.value) // (8 * (groups + 1))) * 8
-    return Plan(problem.kernel_name("hopper", candidate.tile, choices), gemm_kernel, config, 4, registers=registers)
+    name = problem.kernel_name("hopper", candidate.tile, choices)
+    registers = launch_registers(config.warps // 4, CONSUMER_REGISTERS.value, LOADER_REGISTERS.value)
+    return Plan(name, gemm_kernel, config, warps=4, registers=registers, starts_early=True)
 
 
 @lru_cache(maxsize=4096)
@@ -95,12 +96,32 @@ def choose(problem: Problem, sizes: Sizes, skinny: bool, gpu: Gpu) -> tuple[Plan
     return _plan(problem, candidate, options[candidate], skinny, slices > 1), slices
 
 
+def _slide_edges(grid: Grid, oriented: Oriented, config: Config) -> Grid:
+    """Move the last tiles back inside the matrix, because TMA fills a missing row more slowly than it loads a real one.
+
+    They then overlap their neighbours and write the same values twice, which is harmless unless c is the output.
+    """
+    if oriented.c is not None and oriented.c.data_ptr() == oriented.out.data_ptr():
+        return grid
+
+    def last(factor: Factor, block: int, otherwise: int) -> int:
+        rows = factor.data.shape[1]
+        aligned = factor.block_rows == 1 and (rows % 8 == 0 or not is_column_major(factor.data))
+        return rows - block if aligned and rows >= block else otherwise
+
+    return grid._replace(
+        last_row=last(oriented.left, config.block_m, grid.last_row),
+        last_column=last(oriented.right, config.block_n, grid.last_column),
+    )
+
+
 def prepare(call: GemmCall, gpu: Gpu) -> Launch:
     problem = problem_of(call)
     plan, slices = choose(problem, Sizes(*call.sizes), _is_skinny(call), gpu)
     config = plan.config
     oriented = orient(call, config.swapped)
     grid = grid_of(oriented.sizes, config[:3], slices)
+    grid = _slide_edges(grid, oriented, config)
     left = tiled(oriented.left.data, config.block_m, config.block_k, call.interleave)
     right = tuple(tiled(oriented.right.data, width, config.block_k, call.interleave) for width in piece_widths(config))
     out = tiled(oriented.out, *out_block(config), call.interleave)

@@ -17,12 +17,12 @@ class Config(NamedTuple):
     swapped: bool
     team: int  # consumers that share a tile. With a team of 1, two consumers take alternate tiles
     bands: int  # of 64 rows, for each consumer
-    piece_width: int  # of the columns; a last piece may be narrower
+    piece_width: int  # of the columns; the last pieces may be narrower
     strip_width: int  # of the columns that the epilogue takes at a time
     staging: int  # strips that may be on their way out at once, for each consumer
     promoted: bool  # each step's sum leaves the tensor cores, and is added in fp32
     gated: bool
-    tie: bool = True
+    early: bool = True
 
 
 class Operands(NamedTuple):

@@ -27,7 +27,12 @@ class Tiling(NamedTuple):
 TILINGS = (
     Tiling(128, 256, 2, 0.98),
     Tiling(256, 128, 2, 0.95),
+    Tiling(128, 224, 2, 0.93),
     Tiling(128, 192, 2, 0.93),
+    Tiling(128, 160, 1, 0.93),
+    Tiling(128, 96, 2, 0.8),
+    Tiling(64, 160, 1, 0.7),
+    Tiling(64, 96, 1, 0.6),
     Tiling(128, 192, 1, 0.93),
     Tiling(128, 128, 2, 0.85),
     Tiling(128, 128, 1, 0.88),
@@ -54,7 +59,9 @@ def block_k_of(problem: Problem, tiling: Tiling) -> int:
 
 
 def piece_widths(config: Config) -> list[int]:
-    return [min(config.piece_width, config.block_n - first) for first in range(0, config.block_n, config.piece_width)]
+    """Blocks are powers of two, so 224 columns are pieces of 128, 64 and 32."""
+    whole, rest = divmod(config.block_n, config.piece_width)
+    return [config.piece_width] * whole + [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
 
 
 def out_block(config: Config) -> tuple[int, int]:
@@ -70,6 +77,12 @@ def _piece_width(problem: Problem, block_n: int) -> int:
     return min(1 << block_n.bit_length() - 1, widest)
 
 
+def _registers(problem: Problem, config: Config) -> int:
+    """That each thread needs for its sums, a product on its way to them, and its columns' scales."""
+    scale_per_column = problem.scale_heights[0 if config.swapped else 1] % config.piece_width != 0
+    return config.bands * config.block_n // 2 + config.piece_width * (2 * config.promoted + scale_per_column) // 4
+
+
 def configure(problem: Problem, tiling: Tiling, swapped: bool, gpu: Gpu) -> Config | str:
     """Fill in a tiling, honouring the caller's config; or say why that cannot be done."""
     asked = problem.config
@@ -80,7 +93,8 @@ def configure(problem: Problem, tiling: Tiling, swapped: bool, gpu: Gpu) -> Conf
     if problem.interleave:
         strip_width = problem.interleave * (2 if problem.gated else 1)
     else:
-        strip_width = min(_STRIP_COLUMNS, _SWIZZLE_BYTES // problem.out_dtype.itemsize * (1 + problem.gated), block_n)
+        strip_width = min(_STRIP_COLUMNS, _SWIZZLE_BYTES // problem.out_dtype.itemsize * (1 + problem.gated))
+        strip_width = min(strip_width, block_n & -block_n)
     config = Config(
         block_m,
         block_n,
@@ -104,7 +118,7 @@ def configure(problem: Problem, tiling: Tiling, swapped: bool, gpu: Gpu) -> Conf
         return f"config.tile's K is {block_k}, and these operands take {block_k_of(problem, tiling)}"
     if problem.interleave and (block_k % problem.interleave or min(piece_widths(config)) % strip_width):
         return f"a {block_m}×{block_n}×{block_k} tile does not hold whole groups of {problem.interleave} columns"
-    if (config.bands * block_n + (piece_width if promoted else 0)) // 2 > _SUM_REGISTERS:
+    if _registers(problem, config) > _SUM_REGISTERS:
         return f"the sums of a {block_m}×{block_n} tile do not fit in the registers of {4 * team} warps"
 
     left, right = (problem.b_dtype, problem.a_dtype) if swapped else (problem.a_dtype, problem.b_dtype)

@@ -17,6 +17,8 @@ from octile.runtime.arguments import Const
 from octile.runtime.gpu import Gpu
 
 _L2_SHARE = 0.35  # each half of L2 keeps its own copy of what it reads, and Q and the output pass through too
+SECTION = 0
+ROUND = 0
 
 
 class Work(NamedTuple):
@@ -31,6 +33,8 @@ class Work(NamedTuple):
     heads_per_kv: Any
     batches_per_kv: Any
     keys_in_tail: Any  # how many keys the heads that are dealt together may have between them
+    keys_in_section: Any
+    round_end: Any
     items: Any  # the length of the list
 
 
@@ -64,6 +68,8 @@ def work_of(call: AttentionCall, gpu: Gpu, block_m: int) -> Work:
         heads // kv_heads,
         batches // kv_batches,
         0 if call.right is None else keys_in_l2,
+        keys_in_l2 * SECTION,
+        ROUND,
         slots * heads if call.sequences else 0,
     )
 
@@ -73,8 +79,9 @@ def _deal(index: tl.tensor, heads: tl.tensor, blocks: tl.tensor, keys: tl.tensor
     """Item `index` of `heads × blocks`: its head, and how many blocks come before its own."""
     group = work.heads_per_kv
     tail = tl.minimum(tl.maximum(work.keys_in_tail // tl.maximum(keys, 1), 1) * group, heads)
-    first = tl.minimum(index // (group * blocks) * group, heads - tail)
-    width = tl.where(first == heads - tail, tail, group)
+    group *= tl.minimum(tl.maximum(work.keys_in_section // tl.maximum(keys, 1), 1), heads // group)
+    first = tl.minimum(index // (group * blocks), (heads - tail) // group) * group
+    width = tl.where(first + group > heads - tail, heads - first, group)
     index -= first * blocks
     return first + index % width, index // width
 
@@ -107,5 +114,7 @@ def locate(work: Work, item: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.const
     row_end = tl.minimum(row + BLOCK_M, q_length)
     shift = diagonal_shift(work.window, q_length, k_length)
     key, key_end = keys_to_visit(work.window, shift, row, row_end, k_length, BLOCK_N)
+    if work.round_end:
+        key_end = tl.maximum(tl.minimum(key + (key_end - key + BLOCK_N - 1) // BLOCK_N * BLOCK_N, k_length), key)
     kv_batch, kv_head = batch // work.batches_per_kv, head // work.heads_per_kv
     return Tile(batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)

@@ -24,6 +24,7 @@ class Problem(NamedTuple):
     b_dtype: torch.dtype
     out_dtype: torch.dtype
     scale_period: int | None  # every scale stays the same over this much of K; None if over all of it
+    scale_heights: tuple[int, int]  # rows of a, and of b, that share a scale which changes along K; 0 without one
     fast: bool
     interleave: int | None
     column_major: bool  # the output
@@ -74,6 +75,7 @@ def problem_of(call: GemmCall) -> Problem:
         call.b.data.dtype,
         call.out.dtype,
         math.gcd(*periods) or None,
+        (call.a.block_rows if call.a.block_k else 0, call.b.block_rows if call.b.block_k else 0),
         call.fast,
         call.interleave,
         column_major=call.interleave is None and is_column_major(call.out),

@@ -18,6 +18,8 @@ class Grid(NamedTuple):
     steps: Any  # blocks of K
     slices: Any
     units: Any
+    last_row: Any  # where the last tiles begin
+    last_column: Any
 
 
 class Unit(NamedTuple):
@@ -32,7 +34,8 @@ class Unit(NamedTuple):
 
 def grid_of(sizes: Sizes, tile: tuple[int, int, int], slices: int) -> Grid:
     m_tiles, n_tiles, steps = (-(-size // block) for size, block in zip(sizes[1:], tile, strict=True))
-    return Grid(m_tiles, n_tiles, steps, slices, sizes.batch * m_tiles * n_tiles * slices)
+    units = sizes.batch * m_tiles * n_tiles * slices
+    return Grid(m_tiles, n_tiles, steps, slices, units, (m_tiles - 1) * tile[0], (n_tiles - 1) * tile[1])
 
 
 @triton.jit
@@ -42,7 +45,8 @@ def locate(grid: Grid, unit: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.const
     top = index // grid.n_tiles // BAND * BAND
     height = tl.minimum(grid.m_tiles - top, BAND)
     index -= top * grid.n_tiles
-    row, column = (top + index % height) * BLOCK_M, index // height * BLOCK_N
+    row = tl.minimum((top + index % height) * BLOCK_M, grid.last_row)
+    column = tl.minimum(index // height * BLOCK_N, grid.last_column)
     each, longer = grid.steps // grid.slices, grid.steps % grid.slices  # the first slices take one step more
     step = part * each + tl.minimum(part, longer)
     return Unit(tile, part, batch, row, column, step, step + each + (part < longer).to(tl.int32))
