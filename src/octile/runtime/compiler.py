@@ -1,6 +1,7 @@
 """From a plan and the kinds of its arguments to a binary, for any GPU and without one."""
 
 import hashlib
+import re
 import threading
 from functools import cache
 from pathlib import Path
@@ -29,6 +30,7 @@ _ELEMENTS = {
     torch.float8_e4m3fnuz: gl.float8e4b8,
     torch.float8_e5m2fnuz: gl.float8e5b16,
     torch.int8: gl.int8,
+    torch.int16: gl.int16,
     torch.int32: gl.int32,
     torch.int64: gl.int64,
 }
@@ -56,7 +58,8 @@ class Source:
         self._constants: dict[tuple[int, ...], Any] = {}
         self._hints: dict[tuple[int, ...], Any] = {}
         self._formats = ""
-        types = self._type_of((*kinds, flatten(constants(plan.config), [])), ())
+        arguments = *kinds[1:], flatten(constants(plan.config), [])
+        types = [self._type_of(kind, (position,)) for position, kind in enumerate(arguments)]
         signature = dict(zip(plan.kernel.arg_names, types, strict=True))
         kind = GluonASTSource if plan.kernel.is_gluon() else ASTSource
         self.ast = kind(plan.kernel, signature, self._constants, self._hints)
@@ -69,6 +72,7 @@ class Source:
             self._hints[path] = [["tt.divisibility", kind[1]]]
             return self._type_of(kind[2], path)
         if isinstance(kind, tuple):
+            assert _keeps_constants(kind), f"{kind[0].__name__} must end in a constant, or hold only tuples"
             return rebuild(kind[0], [self._type_of(item, (*path, index)) for index, item in enumerate(kind[1:])])
         if isinstance(kind, Box):
             self._formats += "T"
@@ -96,8 +100,10 @@ class Source:
             backend.load_dialects(context)
             helpers = backend.get_codegen_implementation(options)
             code = self.ast.make_ir(self.target, options, helpers, backend.get_module_map(), context)
-            for lower in stages.values():
+            for name, lower in stages.items():
                 code = lower(code, metadata)
+                if name == "ptx":
+                    code = _prefetch_descriptors(code)
         descriptors = metadata.get("tensordesc_meta") or ()
         return Binary(
             entry=metadata["name"],
@@ -108,6 +114,30 @@ class Source:
             descriptors=tuple(Descriptor(tuple(each["block_size"]), each["swizzle"]) for each in descriptors),
             code=bytes(code),
         )
+
+
+def _is_nested(kind: Any) -> bool:
+    return isinstance(kind, tuple) and kind[0] is not Aligned
+
+
+def _holds_const(kind: Any) -> bool:
+    return any(map(_holds_const, kind[1:])) if _is_nested(kind) else isinstance(kind, Const)
+
+
+def _keeps_constants(kind: tuple[Any, ...]) -> bool:
+    """Triton 3.6 notes a tuple's type as it fills the last plain field, and loses nested constants after that."""
+    nested = [item for item in kind[1:] if _is_nested(item)]
+    if len(nested) == len(kind) - 1 or not any(map(_holds_const, nested)):
+        return True
+    return kind[-1] is None or isinstance(kind[-1], Const)
+
+
+def _prefetch_descriptors(ptx: str) -> str:
+    """Fetch every TMA descriptor on entry, or each one's first copy waits for it. Gluon has no call for this."""
+    names = re.findall(r"\.param \.align \d+ \.b8 (\w+)\[128\]", ptx)
+    fetches = "".join(f"mov.b64 map, {name}; cvta.param.u64 map, map; prefetch.tensormap [map];\n" for name in names)
+    body = ptx.index("{", ptx.index(".entry")) + 1
+    return f"{ptx[:body]}\n{{ .reg .b64 map;\n{fetches}}}{ptx[body:]}"
 
 
 @cache

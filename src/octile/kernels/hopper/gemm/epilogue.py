@@ -6,7 +6,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from octile.kernels.hopper.fragments import ROWS, column_each, column_numbers, result_layout, row_numbers, spread, strips_of
+from octile.kernels.hopper.fragments import (
+    ROWS,
+    column_each,
+    column_numbers,
+    result_layout,
+    row_numbers,
+    spread,
+    strips_of,
+)
 from octile.kernels.hopper.gemm.shared import Config
 from octile.kernels.hopper.gemm.tiled import store_block
 from octile.kernels.hopper.renames import barrier
@@ -32,9 +40,7 @@ def load_edges(terms: Terms, unit: Unit, row: gl.tensor, config: Config) -> gl.t
         of_bands += (edge_values(terms.rows, unit.batch, row + band * ROWS + rows),)
     of_strips: gl.tuple = ()
     for strip in gl.static_range(config.block_n // config.strip_width):
-        of_strips += (
-            edge_values(terms.columns, unit.batch, columns + strip * config.strip_width),
-        )
+        of_strips += (edge_values(terms.columns, unit.batch, columns + strip * config.strip_width),)
     return of_bands, of_strips
 
 

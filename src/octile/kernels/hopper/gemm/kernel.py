@@ -22,7 +22,7 @@ from octile.kernels.parts.gemm.tiles import Grid, Unit
 CONSUMER_REGISTERS = gl.constexpr(240)
 LOADER_REGISTERS = gl.constexpr(24)
 _UNIT_FIELDS = gl.constexpr(len(Unit._fields))
-_UNITS_IN_FLIGHT = gl.constexpr(4)  # even, so that consumers on alternate tiles never share a slot
+_UNITS_IN_FLIGHT = gl.constexpr(2)  # even, so that consumers on alternate tiles never share a slot
 
 
 @gluon.jit

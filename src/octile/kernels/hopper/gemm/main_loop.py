@@ -4,7 +4,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from octile.kernels.hopper.fragments import ROWS, column_each, operand_layout, pinned, result_layout, row_numbers, spread
+from octile.kernels.hopper.fragments import (
+    ROWS,
+    column_each,
+    operand_layout,
+    pinned,
+    result_layout,
+    row_numbers,
+    spread,
+)
 from octile.kernels.hopper.gemm.shared import Config, Operands
 from octile.kernels.hopper.gemm.tiled import Tiled, rows_of
 from octile.kernels.hopper.renames import barrier
@@ -54,22 +62,18 @@ def promoted_sum(
             # A false that ptxas cannot see through makes it reuse the last product's registers. Otherwise it spills.
             pending = _issue(left, stage, operands, i % PIECES, product, step < 0)
             if i == 0:
-                if config.early:
-                    release(ring, count - 1, step > unit.step)
-                    barrier()  # Triton wants one after an arrival, and would put it in front of the next wgmma
+                release(ring, count - 1, step > unit.step)
+                barrier()  # Triton wants one after an arrival, and would put it in front of the next wgmma
                 if more:
                     scales = _step_scales(operands.scales, unit, step + 1, zeros[0], PIECES, GROUP, config)
             factor = of_rows[i // PIECES] * spread(of_columns[i % PIECES], product)
             if i == len(sums) - 1:
                 upcoming = acquire(ring, count + 1, more)
             product = warpgroup_mma_wait(0, (pending,))
-            if i == len(sums) - 1 and not config.early:
-                release(ring, count)
             added += (pinned(sums[i] + product.to(gl.float32) * factor),)
         sums = added
         count += 1
-    if config.early:
-        release(ring, count - 1)
+    release(ring, count - 1)
     _hand_over(GROUP, config)
     return sums
 
@@ -145,7 +149,7 @@ def _step_scales(
     of_columns: gl.tuple = ()
     for piece in gl.static_range(PIECES):
         columns = unit.column + piece * config.piece_width
-        if scales.right is not None and scales.right.block_rows % config.piece_width != 0:
+        if len(scales.right) > 0 and scales.right.block_rows % config.piece_width != 0:
             columns += column_each(config.piece_width)
         of_columns += (values_at(scales.right, unit.batch, columns, k, 1.0).to(gl.float32),)
     return of_rows, of_columns

@@ -6,7 +6,15 @@ from octile.kernels.hopper.gemm.epilogue import Outputs
 from octile.kernels.hopper.gemm.kernel import CONSUMER_REGISTERS, LOADER_REGISTERS, gemm_kernel
 from octile.kernels.hopper.gemm.shared import Config, Operands
 from octile.kernels.hopper.gemm.tiled import tiled
-from octile.kernels.hopper.gemm.tilings import SKINNY_TILINGS, TILINGS, Tiling, configure, out_block, piece_widths
+from octile.kernels.hopper.gemm.tilings import (
+    SKINNY_TILINGS,
+    TILINGS,
+    Tiling,
+    configure,
+    efficiency,
+    out_block,
+    piece_widths,
+)
 from octile.kernels.hopper.registers import launch_registers
 from octile.kernels.parts.gemm.cost import Candidate, cheapest
 from octile.kernels.parts.gemm.epilogue import terms_of
@@ -59,10 +67,8 @@ def _options(problem: Problem, skinny: bool, gpu: Gpu) -> dict[Candidate, Config
         if isinstance(config, str):
             reason = config
             continue
-        rate = _PEAK / problem.a_dtype.itemsize * tiling.efficiency
+        rate = _PEAK / problem.a_dtype.itemsize * efficiency(config)
         alternating = config.warps > 4 * config.team
-        if alternating and config.promoted:
-            rate /= 2  # nothing runs under its additions
         options[Candidate((*_as_asked(tiling, swapped), config.block_k), config.warps, rate, alternating)] = config
     return options or reason
 

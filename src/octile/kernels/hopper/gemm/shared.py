@@ -22,7 +22,6 @@ class Config(NamedTuple):
     staging: int  # strips that may be on their way out at once, for each consumer
     promoted: bool  # each step's sum leaves the tensor cores, and is added in fp32
     gated: bool
-    early: bool = True
 
 
 class Operands(NamedTuple):

@@ -21,31 +21,13 @@ class Tiling(NamedTuple):
     block_m: int
     block_n: int
     team: int
-    efficiency: float  # of the main loop, as a share of the tensor cores' peak
 
 
-TILINGS = (
-    Tiling(128, 256, 2, 0.98),
-    Tiling(256, 128, 2, 0.95),
-    Tiling(128, 224, 2, 0.93),
-    Tiling(128, 192, 2, 0.93),
-    Tiling(128, 160, 1, 0.93),
-    Tiling(128, 96, 2, 0.8),
-    Tiling(64, 160, 1, 0.7),
-    Tiling(64, 96, 1, 0.6),
-    Tiling(128, 192, 1, 0.93),
-    Tiling(128, 128, 2, 0.85),
-    Tiling(128, 128, 1, 0.88),
-    Tiling(64, 256, 1, 0.80),
-    Tiling(64, 192, 1, 0.75),
-    Tiling(256, 64, 2, 0.70),
-    Tiling(128, 64, 2, 0.65),
-    Tiling(128, 64, 1, 0.65),
-    Tiling(64, 128, 1, 0.65),
-    Tiling(64, 64, 1, 0.50),
-)
+_SHARED = ((128, 256), (256, 128), (128, 192), (128, 128), (256, 64), (128, 64))
+_ALONE = ((128, 192), (128, 160), (128, 128), (64, 320), (64, 256), (64, 192), (64, 160), (64, 128), (64, 64))
+TILINGS = (*(Tiling(m, n, team=1) for m, n in _ALONE), *(Tiling(m, n, team=2) for m, n in _SHARED))
 # A wgmma is 64 rows tall but may be narrow, so few tokens go on its columns and the weights stream through its rows.
-SKINNY_TILINGS = tuple(Tiling(64 * team, tokens, team, tokens / 128) for tokens in (16, 32, 64) for team in (2, 1))
+SKINNY_TILINGS = tuple(Tiling(64 * team, tokens, team) for tokens in (16, 32, 64) for team in (2, 1))
 
 
 def is_promoted(problem: Problem) -> bool:
@@ -62,6 +44,15 @@ def piece_widths(config: Config) -> list[int]:
     """Blocks are powers of two, so 224 columns are pieces of 128, 64 and 32."""
     whole, rest = divmod(config.block_n, config.piece_width)
     return [config.piece_width] * whole + [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
+
+
+def efficiency(config: Config) -> float:
+    """The main loop's share of the tensor cores' peak."""
+    # In columns' worth of time. A narrow wgmma waits for shared memory, and each has a small cost of its own.
+    busy = sum(max(width, 32 + width / 2) + 2 for width in piece_widths(config))
+    if config.promoted:  # a consumer adds up each product before its next, and only a partner can fill that gap
+        busy = max(busy, (busy + 0.6 * config.block_n + 70 * len(piece_widths(config))) / config.team)
+    return config.block_n / busy
 
 
 def out_block(config: Config) -> tuple[int, int]:
@@ -86,7 +77,7 @@ def _registers(problem: Problem, config: Config) -> int:
 def configure(problem: Problem, tiling: Tiling, swapped: bool, gpu: Gpu) -> Config | str:
     """Fill in a tiling, honouring the caller's config; or say why that cannot be done."""
     asked = problem.config
-    block_m, block_n, team, _ = tiling
+    block_m, block_n, team = tiling
     block_k = asked.tile[2] if asked.tile else block_k_of(problem, tiling)
     warps = asked.warps or 8
     promoted, piece_width = is_promoted(problem), _piece_width(problem, block_n)

@@ -1,8 +1,8 @@
 """Attention's work as a numbered list of tiles, each some query rows of one head.
 
-The order suits a queue. Tiles that share a KV head are neighbours, so that they find it in L2, and their last rows come
-first, because under a causal mask those take longest. The last few heads are dealt together, as many as fit in L2, so
-that the queue ends in short tiles and all processors finish at once.
+The order suits a queue. Heads come in sections, and a section's last rows come first: under a causal mask they take
+longest, so the queue ends in short tiles and all processors finish together. There a section is as many heads as keep
+their keys and values in L2. With no such mask there is nothing to balance, and it is the heads of one KV head.
 """
 
 from typing import Any, NamedTuple
@@ -17,8 +17,6 @@ from octile.runtime.arguments import Const
 from octile.runtime.gpu import Gpu
 
 _L2_SHARE = 0.35  # each half of L2 keeps its own copy of what it reads, and Q and the output pass through too
-SECTION = 0
-ROUND = 0
 
 
 class Work(NamedTuple):
@@ -32,9 +30,7 @@ class Work(NamedTuple):
     heads: Any
     heads_per_kv: Any
     batches_per_kv: Any
-    keys_in_tail: Any  # how many keys the heads that are dealt together may have between them
-    keys_in_section: Any
-    round_end: Any
+    keys_in_section: Any  # of all its KV heads together
     items: Any  # the length of the list
 
 
@@ -68,8 +64,6 @@ def work_of(call: AttentionCall, gpu: Gpu, block_m: int) -> Work:
         heads // kv_heads,
         batches // kv_batches,
         0 if call.right is None else keys_in_l2,
-        keys_in_l2 * SECTION,
-        ROUND,
         slots * heads if call.sequences else 0,
     )
 
@@ -77,11 +71,11 @@ def work_of(call: AttentionCall, gpu: Gpu, block_m: int) -> Work:
 @triton.jit
 def _deal(index: tl.tensor, heads: tl.tensor, blocks: tl.tensor, keys: tl.tensor, work: Work) -> tl.tuple:
     """Item `index` of `heads × blocks`: its head, and how many blocks come before its own."""
-    group = work.heads_per_kv
-    tail = tl.minimum(tl.maximum(work.keys_in_tail // tl.maximum(keys, 1), 1) * group, heads)
-    group *= tl.minimum(tl.maximum(work.keys_in_section // tl.maximum(keys, 1), 1), heads // group)
-    first = tl.minimum(index // (group * blocks), (heads - tail) // group) * group
-    width = tl.where(first + group > heads - tail, heads - first, group)
+    kv_heads = tl.minimum(tl.maximum(work.keys_in_section // tl.maximum(keys, 1), 1), heads // work.heads_per_kv)
+    section = kv_heads * work.heads_per_kv
+    # The last section takes the remainder too: a small one would end the queue with long tiles on idle processors.
+    first = tl.minimum(index // (section * blocks), heads // section - 1) * section
+    width = tl.where(heads - first < 2 * section, heads - first, section)
     index -= first * blocks
     return first + index % width, index // width
 
@@ -114,7 +108,5 @@ def locate(work: Work, item: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.const
     row_end = tl.minimum(row + BLOCK_M, q_length)
     shift = diagonal_shift(work.window, q_length, k_length)
     key, key_end = keys_to_visit(work.window, shift, row, row_end, k_length, BLOCK_N)
-    if work.round_end:
-        key_end = tl.maximum(tl.minimum(key + (key_end - key + BLOCK_N - 1) // BLOCK_N * BLOCK_N, k_length), key)
     kv_batch, kv_head = batch // work.batches_per_kv, head // work.heads_per_kv
     return Tile(batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)

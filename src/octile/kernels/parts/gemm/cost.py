@@ -7,11 +7,13 @@ from octile.kernels.parts.gemm.problem import Problem, Sizes
 from octile.kernels.parts.gemm.tiles import grid_of
 from octile.runtime.gpu import Gpu
 
-_FROM_L2 = 56  # bytes that one processor can pull each cycle
-_FROM_MEMORY = 18  # and its share of the memory's bandwidth
-_EPILOGUE = 1 / 20  # cycles for each element of a tile
-_SPLIT = 3000  # to park a sum and to find out who is last
-_PARKED = 1 / 6  # cycles for each parked element, to write it and to read it back
+# Fitted to timings of every Hopper tiling on layers of a few hundred to a few thousand rows.
+_PORT = 79  # bytes that one processor can load each cycle
+_CROWDING = 1 / 320  # cycles that a processor loses for each byte of its share of the L2 traffic
+_MEMORY = 18  # bytes each cycle: a processor's share of the memory's bandwidth
+_EPILOGUE = 1 / 50  # cycles for each element of a tile, and again for each feature
+_JOIN = 4900  # cycles to park a slice's sum and to find out who is last
+_PARKED = 1 / 10  # and for each element of each slice
 _SLICES = (1, 2, 3, 4, 6, 8, 12, 16)
 
 
@@ -28,14 +30,17 @@ def _cycles(candidate: Candidate, slices: int, problem: Problem, sizes: Sizes, g
     block_m, block_n, block_k = candidate.tile
     grid = grid_of(sizes, candidate.tile, slices)
     waves = -(-grid.units // gpu.processors)  # a wave that is nearly empty takes as long as a full one
-    rows_a, rows_b = min(block_m, sizes.m), min(block_n, sizes.n)  # rows past the end cost arithmetic, but no traffic
-    step_bytes = (rows_a * problem.a_dtype.itemsize + rows_b * problem.b_dtype.itemsize) * block_k
-    step = max(block_m * block_n * block_k / candidate.rate, step_bytes / _FROM_L2)
+    steps = -(-grid.steps // slices)
+    step_bytes = (block_m * problem.a_dtype.itemsize + block_n * problem.b_dtype.itemsize) * block_k
+    step = max(block_m * block_n * block_k / candidate.rate, step_bytes / _PORT)
     operand_bytes = sizes.batch * sizes.k * (sizes.m * problem.a_dtype.itemsize + sizes.n * problem.b_dtype.itemsize)
-    main_loops = max(waves * -(-grid.steps // slices) * step, operand_bytes / gpu.processors / _FROM_MEMORY)
-    epilogues = block_m * block_n * _EPILOGUE * (1 if candidate.hides_epilogue else waves)
-    joins = 0 if slices == 1 else _SPLIT + block_m * block_n * _PARKED * (waves + slices) / 2
-    return main_loops + epilogues + joins
+    shorter, longer = sorted((waves * steps * step, operand_bytes / gpu.processors / _MEMORY))
+    main_loops = longer + shorter / 8  # arithmetic and memory never overlap perfectly
+    crowding = grid.units / gpu.processors * steps * step_bytes * _CROWDING
+    exposed = 1 if candidate.hides_epilogue else waves
+    epilogues = exposed * block_m * block_n * _EPILOGUE * (1 + len(problem.features))
+    joins = 0 if slices == 1 else waves * (_JOIN + slices * block_m * block_n * _PARKED)
+    return main_loops + crowding + epilogues + joins
 
 
 def cheapest(candidates: Sequence[Candidate], problem: Problem, sizes: Sizes, gpu: Gpu) -> tuple[Candidate, int]:

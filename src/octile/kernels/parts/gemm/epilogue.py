@@ -14,13 +14,13 @@ import triton.language as tl
 from octile.kernels.parts import activations
 from octile.kernels.parts.gemm.matrix import elements, matrix
 from octile.kernels.parts.gemm.problem import Oriented
-from octile.kernels.parts.gemm.scales import row_values, scale_of, values_at
+from octile.kernels.parts.gemm.scales import NO_VALUES, bias_of, scale_of, values_at
 from octile.operands.gemm_call import GemmCall
 from octile.runtime.arguments import Const, Float64
 
 
 class Edge(NamedTuple):
-    """What belongs to the tile's rows, or to its columns. Either may be None."""
+    """What belongs to the tile's rows, or to its columns. Either may be NO_VALUES."""
 
     scale: Any
     bias: Any
@@ -53,17 +53,13 @@ def _scalar(value: float | torch.Tensor, factor: float, number: type[float]) -> 
 def terms_of(call: GemmCall, oriented: Oriented) -> Terms:
     number = Float64 if call.a.data.dtype == torch.float64 else float
     host_scale = math.prod(factor.scale for factor in (call.a, call.b) if isinstance(factor.scale, float))
-    bias = (
-        None
-        if call.bias is None
-        else row_values(call.bias.as_strided((1, len(call.bias), 1), (0, call.bias.stride(0), 0)), len(call.bias))
-    )
+    bias = NO_VALUES if call.bias is None else bias_of(call.bias)
     activation = call.activation and (call.activation.kernel or activations.BY_NAME[call.activation.name])
     return Terms(
         Const(call.is_bare),
         _scalar(call.alpha, host_scale, number),
-        Edge(scale_of(oriented.left, along_k=False), bias if oriented.swapped else None),
-        Edge(scale_of(oriented.right, along_k=False), None if oriented.swapped else bias),
+        Edge(scale_of(oriented.left, along_k=False), bias if oriented.swapped else NO_VALUES),
+        Edge(scale_of(oriented.right, along_k=False), NO_VALUES if oriented.swapped else bias),
         None if oriented.c is None else matrix(oriented.c, call.interleave),
         _scalar(1.0 if call.c is None else call.beta, 1, number),
         activation and Const(activation),

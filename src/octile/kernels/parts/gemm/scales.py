@@ -9,6 +9,8 @@ import triton.language as tl
 from octile.operands.gemm_call import Factor
 from octile.runtime.arguments import Const, Int64
 
+NO_VALUES = ()  # not None, which Triton 3.6 mishandles in front of a tuple that holds constants
+
 
 class RowValues(NamedTuple):
     """Strides are in elements."""
@@ -23,21 +25,22 @@ class RowValues(NamedTuple):
 
 
 class StepScales(NamedTuple):
-    """Scales that change along K, and so must multiply each step's sum. Either may be None."""
+    """Scales that change along K, and so must multiply each step's sum. Either may be NO_VALUES."""
 
     left: Any
     right: Any
 
 
-def row_values(values: torch.Tensor, rows: int, block_rows: int = 1, block_k: int = 0) -> RowValues:
-    return RowValues(values, *map(Int64, values.stride()), rows - 1, Const(block_rows), Const(block_k))
+def bias_of(bias: torch.Tensor) -> RowValues:
+    return RowValues(bias, Int64(0), Int64(bias.stride(0)), Int64(0), len(bias) - 1, Const(1), Const(0))
 
 
-def scale_of(factor: Factor, along_k: bool) -> RowValues | None:
+def scale_of(factor: Factor, along_k: bool) -> RowValues | tuple[()]:
     """A factor's scale, if it is a tensor and of the kind asked for."""
     if not isinstance(factor.scale, torch.Tensor) or (factor.block_k is not None) != along_k:
-        return None
-    return row_values(factor.scale, factor.data.shape[1], factor.block_rows, factor.block_k or 0)
+        return NO_VALUES
+    blocks = Const(factor.block_rows), Const(factor.block_k or 0)
+    return RowValues(factor.scale, *map(Int64, factor.scale.stride()), factor.data.shape[1] - 1, *blocks)
 
 
 def step_scales(left: Factor, right: Factor) -> StepScales:
@@ -47,7 +50,7 @@ def step_scales(left: Factor, right: Factor) -> StepScales:
 @triton.jit
 def values_at(values: RowValues, batch: tl.tensor, rows: tl.tensor, k: tl.tensor, ABSENT: tl.constexpr) -> tl.tensor:
     """Rows past the end repeat the last. With no values it is the constant ABSENT, which the compiler folds away."""
-    if values is None:
+    if len(values) == 0:
         return tl.cast(ABSENT, tl.float32)
     else:
         pointer = values.pointer + batch.to(tl.int64) * values.batch

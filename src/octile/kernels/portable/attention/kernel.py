@@ -32,7 +32,7 @@ def _mask(scores: tl.tensor, window: Window, tile: Tile, key: tl.tensor) -> tl.t
     if needs_mask(window, diagonal, key, tile.key_end, scores.shape[0], scores.shape[1]):
         diagonals = diagonal + tl.arange(0, scores.shape[0])[:, None]
         first, end = first_key(window, diagonals), end_key(window, diagonals, tile.key_end)
-        scores = hide_keys(scores, window, tl.arange(0, scores.shape[1])[None, :], first - key, end - key)
+        scores = hide_keys(scores, window, key + tl.arange(0, scores.shape[1])[None, :], first, end)
     return scores
 
 
@@ -55,7 +55,7 @@ def attention_kernel(
     acc = tl.zeros([BLOCK_M, config.padded_v_dim], tl.float32)
     peak, total = tl.full([BLOCK_M], -float("inf"), tl.float32), tl.zeros([BLOCK_M], tl.float32)
     for key in range(tile.key, tile.key_end, BLOCK_N):
-        present, offset = keys < tile.key_end - key, tl.cast(key, tl.int64)
+        present, offset = key + keys < tile.key_end, tl.cast(key, tl.int64)
         scores = tl.dot(queries, _load(k_block + offset * k.row, present, config.dim).T, input_precision="ieee")
         scores = _mask(apply_terms(scores, scoring), work.window, tile, key)
         weights, shrink, peak = softmax_step(scores, scoring, peak)

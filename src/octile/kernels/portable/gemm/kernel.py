@@ -45,7 +45,7 @@ def gemm_kernel(
     rows = unit.row + tl.arange(0, config.block_m)[:, None]
     columns = unit.column + tl.arange(0, config.block_n)[None, :]
     ks = tl.arange(0, config.block_k)
-    SCALED: tl.constexpr = scales.left is not None or scales.right is not None
+    SCALED: tl.constexpr = len(scales.left) + len(scales.right) > 0
 
     sums = tl.zeros([config.block_m, config.block_n], tl.float32 if SCALED else config.product_dtype)
     for step in range(unit.step, unit.step_end):

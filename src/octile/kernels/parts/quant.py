@@ -1,0 +1,103 @@
+"""The quantizing epilogue: smooth, find the largest magnitude, derive a scale, and encode.
+
+Kernels differ only in how they gather a group's magnitude, so that step lies between these calls and not inside one.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from octile.operands.quantizing import Quantizing
+from octile.runtime.arguments import Const, Int64
+
+# The 16-bit types carry rows to a second pass. Their limits are powers of two, so a scale tells its magnitude exactly.
+LARGEST_CODE = {
+    torch.int8: 127.0,
+    torch.int16: 2.0**14,
+    torch.float16: 2.0**15,
+    **{dtype: torch.finfo(dtype).max for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)},
+    **{dtype: torch.finfo(dtype).max for dtype in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)},
+}
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer, ties to even, in the lowest bits
+
+
+class Quantizer(NamedTuple):
+    scale: Any  # a pointer, and its strides
+    batch: Any
+    row: Any
+    column: Any
+    smooth: Any  # a pointer and its stride, if `smoothed`
+    smooth_stride: Any
+    smoothed: Any
+    static: Any
+    truncate: Any
+    largest_code: Any
+    smallest_scale: Any
+
+
+def quantizer_of(quant: Quantizing | None, codes: torch.dtype) -> Quantizer | None:
+    if quant is None:
+        return None
+    strides = (Const(0),) * 3 if quant.static else map(Int64, quant.scale.stride())
+    if quant.smooth is None:
+        smooth: tuple[Any, ...] = Const(0), Const(0), Const(False)
+    else:
+        stride = quant.smooth.stride(0)
+        smooth = quant.smooth, Const(1) if stride == 1 else Int64(stride), Const(True)
+    limits = Const(LARGEST_CODE[codes]), Const(torch.finfo(quant.scale.dtype).tiny)
+    return Quantizer(quant.scale, *strides, *smooth, Const(quant.static), Const(quant.truncate), *limits)
+
+
+@triton.jit
+def smoothing(quantizer: Quantizer, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """The factors of some columns of a row of `width`. Without any it is the constant 1, which folds away."""
+    if quantizer.smoothed:
+        return tl.load(quantizer.smooth + columns * quantizer.smooth_stride, columns < width, 0.0).to(tl.float32)
+    else:
+        return tl.cast(1, tl.float32)
+
+
+@triton.jit
+def magnitudes(z: tl.tensor) -> tl.tensor:
+    """|z| as int32 bits, which keep its order and put NaN on top. So an integer maximum, atomic or not, keeps NaN."""
+    return z.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def dynamic_scale(quantizer: Quantizer, magnitude: tl.tensor) -> tl.tensor:
+    """The scale for a group's largest of `magnitudes`, as fp32 but rounded to the dtype in which it is stored."""
+    scale = tl.div_rn(magnitude.to(tl.float32, bitcast=True), tl.cast(quantizer.largest_code, tl.float32))
+    smallest = tl.cast(quantizer.smallest_scale, tl.float32)
+    return tl.where(scale < smallest, smallest, scale).to(quantizer.scale.dtype.element_ty).to(tl.float32)
+
+
+@triton.jit
+def static_scale(quantizer: Quantizer) -> tl.tensor:
+    return tl.load(quantizer.scale).to(tl.float32)
+
+
+@triton.jit
+def store_scale(
+    quantizer: Quantizer, batch: tl.tensor, rows: tl.tensor, groups: tl.tensor, scale: tl.tensor, mask: tl.tensor
+) -> None:
+    offsets = tl.cast(rows, tl.int64) * quantizer.row + tl.cast(groups, tl.int64) * quantizer.column
+    tl.store(quantizer.scale + tl.cast(batch, tl.int64) * quantizer.batch + offsets, scale, mask)
+
+
+@triton.jit
+def encode(quantizer: Quantizer, z: tl.tensor, scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The codes of z / scale. `scale` broadcasts to z, and should be as small as it can: it is inverted."""
+    LIMIT: tl.constexpr = quantizer.largest_code
+    # A product with the inverse can fall just short of a whole number, which matters only when truncating.
+    x = tl.div_rn(z, scale) if quantizer.truncate else z * tl.div_rn(tl.cast(1, tl.float32), scale)
+    if quantizer.static or quantizer.scale.dtype.element_ty != tl.float32:  # otherwise nothing can pass the limit
+        if dtype.is_int():
+            x = tl.minimum(tl.maximum(tl.where(x == x, x, 0.0), -LIMIT - 1), LIMIT)
+        else:
+            x = tl.clamp(x, -LIMIT, LIMIT, tl.PropagateNan.ALL)
+    if dtype.is_int():
+        return (x.to(tl.int32) if quantizer.truncate else (x + _ROUNDER).to(tl.int32, bitcast=True)).to(dtype)
+    else:
+        return x.to(dtype)

@@ -1,0 +1,15 @@
+"""A checked `Quant`, in the one form that every back end reads."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Quantizing(NamedTuple):
+    """It goes with a call's `out`, which then holds the codes and gives their dtype."""
+
+    scale: torch.Tensor  # static: one element, to read. Dynamic: `[batch, rows, groups]`, to write; any strides
+    static: bool
+    smooth: torch.Tensor | None  # [columns], any stride
+    group: int | None  # columns that share a dynamic scale; None if a whole row does
+    truncate: bool
