@@ -38,3 +38,11 @@ def test_batch_entry_does_not_depend_on_the_batch_size(gpu_backend, queries, cau
     qkv = batched_qkv(queries, 700, batch=100, heads=4)
     out, lse = attend(*qkv, gpu_backend, causal=causal)
     assert_same_bits(attend(*(x[41:42] for x in qkv), gpu_backend, causal=causal), (out[41:42], lse[41:42]))
+
+
+def test_short_tiles_keep_their_queries(gpu_backend):
+    """Tiles of one or two steps are where the next tile's Q can arrive while this one's is still being read."""
+    qkv = batched_qkv(256, 256, batch=64, heads=16, dim=128, dtype=torch.bfloat16)
+    first = attend(*qkv, gpu_backend, causal=True)
+    for _ in range(10):
+        assert_same_bits(attend(*qkv, gpu_backend, causal=True), first)
