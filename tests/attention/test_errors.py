@@ -4,17 +4,10 @@ import pytest
 import torch
 from support.attention import batched_qkv, guarded_outputs, packed_qkv, sequences
 from support.guards import is_poison
+from support.refusals import assert_refused
 from support.tensors import indices, randn
 
 import octile
-
-
-def assert_refused(function, arguments, *mentions):
-    with octile.trace() as calls, pytest.raises((ValueError, TypeError)) as raised:
-        function(**arguments)
-    assert not list(calls)
-    for words in mentions:
-        raised.match(rf"\b{words}\b")
 
 
 def assert_attention_refused(qkv, changes, mentions, **options):

@@ -5,21 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support.attention import assert_attention, attend, back_to_back, batched_qkv, ragged, sequences
+from support.streams import capture, stall_current_stream
 from support.tolerance import assert_same_bits
 
 import octile
-
-
-def stall_current_stream():
-    torch.cuda._sleep(50_000_000)
-
-
-def capture(call):
-    call()  # compiles
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = call()
-    return graph, result
 
 
 def poison(result):
