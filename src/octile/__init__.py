@@ -2,6 +2,7 @@
 
 from octile.operands.gemm_config import GemmConfig
 from octile.operands.interleaved import deinterleave, interleave
+from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
 from octile.operands.sequences import Sequences
 from octile.ops.attention import attention
@@ -11,6 +12,7 @@ from octile.runtime.trace import trace
 
 __all__ = [
     "GemmConfig",
+    "Quant",
     "Quantized",
     "Sequences",
     "attention",

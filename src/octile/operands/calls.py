@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from octile.operands.quantizing import Quantizing
 from octile.operands.sequences import Sequences
 
 MAX_HEAD_DIM = 256
@@ -26,6 +27,7 @@ class AttentionCall(NamedTuple):
     left: int | None  # how far a query sees on either side of its diagonal; None is unlimited
     right: int | None
     bottom_right: bool
+    quant: Quantizing | None = None  # a row is one token's heads × dim values, and `out` holds the codes
 
 
 class MergeCall(NamedTuple):
@@ -35,3 +37,4 @@ class MergeCall(NamedTuple):
     lses: tuple[torch.Tensor, ...]
     out: torch.Tensor
     lse: torch.Tensor
+    quant: Quantizing | None = None  # as for attention

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from octile.operands.gemm_config import GemmConfig
+from octile.operands.quantizing import Quantizing
 
 MAX_EXTENT = 2**30  # of M, N and K: kernels index them in int32
 
@@ -42,6 +43,7 @@ class GemmCall(NamedTuple):
     fast: bool
     split_k: int | None
     config: GemmConfig
+    quant: Quantizing | None = None  # its columns are the output's, and `out` holds the codes
 
     @property
     def sizes(self) -> tuple[int, int, int, int]:
@@ -52,5 +54,5 @@ class GemmCall(NamedTuple):
     @property
     def is_bare(self) -> bool:
         """Whether the output is the sum itself, which for int8 then never passes through fp32."""
-        terms = self.a.scale, self.b.scale, self.c, self.bias, self.activation
+        terms = self.a.scale, self.b.scale, self.c, self.bias, self.activation, self.quant
         return all(term is None for term in terms) and isinstance(self.alpha, float) and self.alpha == 1

@@ -27,9 +27,13 @@ def define_forward_only(schema: str, run: Callable[..., Any], describe: Callable
     return operator
 
 
+def needs_guard(*inputs: torch.Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+
+
 def guard_written(out: torch.Tensor, *inputs: torch.Tensor) -> None:
     """Tie a caller's `out` to the inputs, so that a backward pass through it raises and does not skip it in silence."""
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+    if needs_guard(*inputs):
         out.add_(_depend_on(list(inputs), out.dtype))
 
 

@@ -1,0 +1,47 @@
+"""The quantizing epilogue, in which every producer ends."""
+
+import torch
+from torch.nn import functional
+
+from octile.operands.quantizing import Quantizing
+from octile.operands.scale_grid import count_blocks, spread
+
+
+def quantize(
+    y: torch.Tensor, quant: Quantizing, dtype: torch.dtype, batches: int | slice, rows: slice = slice(None)
+) -> torch.Tensor:
+    """The codes of whole rows `[..., rows, columns]`. A dynamic scale is written to `quant.scale[batches, rows]`."""
+    z = y.float() if quant.smooth is None else y.float() * quant.smooth.float()
+    if quant.static:
+        return _encode(z / quant.scale.reshape(1).float(), dtype, quant.truncate)
+    columns = z.shape[-1]
+    group = quant.group or max(columns, 1)
+    scale = _dynamic_scale(_largest_magnitudes(z, group), dtype, quant.scale.dtype)
+    quant.scale[batches, rows] = scale
+    return _encode(z / spread(scale.float(), -1, group, 0, columns), dtype, quant.truncate)
+
+
+def fill_zero_scales(quant: Quantizing | None) -> None:
+    """Give every row the scale of a row of zeros."""
+    if quant is not None and not quant.static:
+        quant.scale.fill_(torch.finfo(quant.scale.dtype).tiny)
+
+
+def _largest_magnitudes(z: torch.Tensor, group: int) -> torch.Tensor:
+    groups = max(count_blocks(z.shape[-1], group), 1)
+    return functional.pad(z.abs(), (0, groups * group - z.shape[-1])).unflatten(-1, (groups, group)).amax(-1)
+
+
+def _dynamic_scale(magnitude: torch.Tensor, dtype: torch.dtype, scale_dtype: torch.dtype) -> torch.Tensor:
+    largest_code = torch.full_like(magnitude, _limits(dtype).max)  # by a number, PyTorch may multiply by the inverse
+    return (magnitude / largest_code).clamp(min=torch.finfo(scale_dtype).tiny).to(scale_dtype)
+
+
+def _encode(x: torch.Tensor, dtype: torch.dtype, truncate: bool) -> torch.Tensor:
+    if not dtype.is_floating_point:
+        x = (x.trunc() if truncate else x.round()).nan_to_num(0)
+    return x.clamp(_limits(dtype).min, _limits(dtype).max).to(dtype)
+
+
+def _limits(dtype: torch.dtype) -> torch.finfo | torch.iinfo:
+    return torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
