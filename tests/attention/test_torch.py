@@ -8,6 +8,7 @@ from support.tolerance import assert_same_bits
 from torch._subclasses import FakeTensorMode
 
 import octile
+from octile.ops.quant_arguments import QuantArguments
 
 
 @pytest.fixture(autouse=True)
@@ -44,10 +45,10 @@ def assert_passes_opcheck(operator, *arguments):
 def test_opcheck_attention(packed, into):
     q, k, v = packed_qkv(20, 20) if packed else transposed_qkv(9, 20, batch=3)
     starts = back_to_back([7, 13]).starts if packed else None
-    arguments = (q, k, v, starts, None, starts, None, "bshd", None, 5, 0, True, None)
+    arguments = (q, k, v, starts, None, starts, None, "bshd", None, 5, 0, True, None, *QuantArguments())
     if into:
-        outputs = (torch.zeros_like(guarded.tensor) for guarded in guarded_outputs(q, v))
-        assert_passes_opcheck(torch.ops.octile.attention.out, *arguments, *outputs)
+        out, lse = (torch.zeros_like(guarded.tensor) for guarded in guarded_outputs(q, v))
+        assert_passes_opcheck(torch.ops.octile.attention.out, *arguments, out, None, lse)
     else:
         assert_passes_opcheck(torch.ops.octile.attention.default, *arguments, None, packed)
 
@@ -55,11 +56,12 @@ def test_opcheck_attention(packed, into):
 @pytest.mark.parametrize("into", [False, True], ids=["functional", "out"])
 def test_opcheck_merge(into):
     outs, lses = map(list, zip(*(attend(*batched_qkv(9, 20), None) for _ in range(2)), strict=True))
+    arguments = (outs, lses, "bshd", None, *QuantArguments())
     if into:
-        outputs = torch.zeros_like(outs[0]), torch.zeros_like(lses[0])
-        assert_passes_opcheck(torch.ops.octile.merge_attention.out, outs, lses, "bshd", None, *outputs)
+        outputs = torch.zeros_like(outs[0]), None, torch.zeros_like(lses[0])
+        assert_passes_opcheck(torch.ops.octile.merge_attention.out, *arguments, *outputs)
     else:
-        assert_passes_opcheck(torch.ops.octile.merge_attention.default, outs, lses, "bshd", None)
+        assert_passes_opcheck(torch.ops.octile.merge_attention.default, *arguments)
 
 
 @pytest.mark.parametrize("layout", ["bshd", "bhsd"])

@@ -47,7 +47,6 @@ MISTAKES = {
     "b on another device": (lambda: {"b": ones(64, 6).to("meta")}, "b", "meta"),
     "a's scale varies along K": (lambda: quantized(a_scale=torch.ones(1, 64)), "a", "scale"),
     "b's scale varies along K": (lambda: quantized(b_scale=torch.ones(64, 1)), "b", "scale"),
-    "blocks of 16 along K": (lambda: quantized(torch.ones(5, 4), a_block=(1, 16)), "a", "16", "32"),
     "c is no tensor": (lambda: {"c": 1.0}, "c"),
     "c has another shape": (lambda: {"c": ones(6, 5)}, "c"),
     "c is larger than the output": (lambda: {"c": ones(2, 5, 6)}, "c"),

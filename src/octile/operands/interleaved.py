@@ -1,8 +1,11 @@
 """The interleaved layout: columns in groups of 32 or 64, with each group's rows stored together."""
 
+from collections.abc import Sequence
+
 import torch
 
 from octile.operands.checks import check_choice, check_positive, check_type, listing
+from octile.operands.scale_grid import count_blocks
 
 _WIDTHS = (32, 64)
 
@@ -39,6 +42,19 @@ def check_interleaved(name: str, x: torch.Tensor) -> None:
             f"interleaved, {name} must be [K / width, rows, width] with a width of {listing(_WIDTHS)}, "
             f"but has shape {list(x.shape)}"
         )
+
+
+def has_interleaved_groups(data: torch.Tensor, scale: torch.Tensor | float | None, block: Sequence[int] | None) -> bool:
+    """Whether `scale` is `[M, groups]`, for blocks of the `[M, K]` matrix that `data` interleaves.
+
+    Blocks of the data's own last two axes never have that shape: if they are as wide as the data, a row has one.
+    """
+    if block is None or not isinstance(scale, torch.Tensor) or data.ndim != 3 or scale.ndim != 2:
+        return False
+    panels, rows, width = data.shape
+    if block[0] != 1 or width not in _WIDTHS or block[1] % width or scale.shape[1] == 1:
+        return False
+    return tuple(scale.shape) == (rows, count_blocks(panels * width, block[1]))
 
 
 def _swap_outer_axes(x: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from octile.operands import checks, scale_grid
+from octile.operands.interleaved import has_interleaved_groups
 from octile.operands.scale_grid import ScaleGrid
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -26,7 +27,8 @@ class Quantized:
         scale: A float, or a float tensor that broadcasts to `data`: its shape alone says whether it is per tensor,
             head, token or channel.
         block: `(r, c)`: each block of r × c values in the last two axes has its own scale. For data `[..., R, C]`
-            the scale is then `[..., ceil(R / r), ceil(C / c)]`.
+            the scale is then `[..., ceil(R / r), ceil(C / c)]`. Interleaved data `[K / width, M, width]` may
+            instead have `block=(1, c)` of the matrix `[M, K]`, with c a multiple of the width: `[M, ceil(K / c)]`.
 
     >>> data = torch.tensor([[1, 2], [3, 4]], dtype=torch.int8)
     >>> Quantized(data, torch.tensor([[0.5], [2.0]])).T.dequantize().tolist()
@@ -70,10 +72,10 @@ class Quantized:
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The real values, in the data's shape. They are computed in fp32 or better, and then rounded to `dtype`."""
         checks.check_dtype("dtype", dtype, checks.FLOATS)
-        scale = self.scale
-        if isinstance(scale, torch.Tensor) and self.block is not None:
+        scale, block = self._scale_and_block()
+        if isinstance(scale, torch.Tensor) and block is not None:
             for axis in (-2, -1):
-                scale = scale_grid.spread(scale, axis, self.block[axis], 0, self.data.shape[axis])
+                scale = scale_grid.spread(scale, axis, block[axis], 0, self.data.shape[axis])
         return (self.data.to(torch.float64 if dtype == torch.float64 else torch.float32) * scale).to(dtype)
 
     @property
@@ -108,6 +110,16 @@ class Quantized:
             view = view._slice(axis, item) if isinstance(item, slice) else view._select(axis, item)
         return view
 
+    def _scale_and_block(self) -> tuple[torch.Tensor | float, tuple[int, int] | None]:
+        """In terms of the data's own axes: interleaved groups become a scale for each panel and row."""
+        if not has_interleaved_groups(self.data, self.scale, self.block):
+            return self.scale, self.block
+        assert isinstance(self.scale, torch.Tensor)
+        assert self.block is not None
+        panels, _, width = self.data.shape
+        scale, step = self.scale.T[..., None], self.block[1] // width
+        return scale if step == 1 else scale_grid.spread(scale, 0, step, 0, panels), None
+
     def _axis(self, dim: int) -> int:
         checks.check_type("dim", dim, int, "an int")
         if not -self.data.ndim <= dim < self.data.ndim:
@@ -131,18 +143,21 @@ class Quantized:
         self, data: torch.Tensor, follow: Callable[[ScaleGrid], ScaleGrid], keep_block: bool = False
     ) -> "Quantized":
         """Pair a view of the data with the view of the scale that `follow` takes."""
-        if not isinstance(self.scale, torch.Tensor) or self.scale.ndim == 0:
-            return Quantized(data, self.scale)
+        scale, block = self._scale_and_block()
+        if not isinstance(scale, torch.Tensor) or scale.ndim == 0:
+            return Quantized(data, scale)
         ndim = self.data.ndim
-        steps = (1,) * ndim if self.block is None else (*(1,) * (ndim - 2), *self.block)
-        grid = follow(ScaleGrid(self.scale[(None,) * (ndim - self.scale.ndim)], steps))
-        return Quantized(data, *scale_grid.as_scale_and_block(grid, data.shape, keep_block and self.block is not None))
+        steps = (1,) * ndim if block is None else (*(1,) * (ndim - 2), *block)
+        grid = follow(ScaleGrid(scale[(None,) * (ndim - scale.ndim)], steps))
+        return Quantized(data, *scale_grid.as_scale_and_block(grid, data.shape, keep_block and block is not None))
 
 
 def _check_blocks(data: torch.Tensor, scale: Any, block: tuple[int, int]) -> None:
     checks.check_type("scale", scale, torch.Tensor, "a tensor when block is given")
     if data.ndim < 2:
         raise ValueError(f"block describes the last two axes, but data has shape {list(data.shape)}")
+    if has_interleaved_groups(data, scale, block):
+        return
     counts = [scale_grid.count_blocks(data.shape[axis], block[axis]) for axis in (-2, -1)]
     if list(scale.shape[-2:]) != counts:
         raise ValueError(

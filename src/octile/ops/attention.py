@@ -5,23 +5,36 @@ from typing import Any, Literal, overload
 
 import torch
 
-from octile.operands.checks import check_choice, check_out_dtype, check_type
+from octile.operands.checks import check_choice, check_type
+from octile.operands.quant import Quant
+from octile.operands.quantized import Quantized
 from octile.operands.sequences import Sequences
 from octile.ops.attention_operator import attention_into, attention_new, output_shape
 from octile.ops.backends import check_backend
 from octile.ops.layouts import check_layout, check_rank, lse_shape
 from octile.ops.library import guard_written
+from octile.ops.quant_results import new_result, out_tensors, quant_arguments, written_result
 from octile.ops.sequence_checks import index_tensors
 
 _Tensor = torch.Tensor
 
 
 @overload
-def attention(q: _Tensor, k: _Tensor, v: _Tensor, *, return_lse: Literal[False] = ..., **options: Any) -> _Tensor: ...
+def attention(
+    q: _Tensor, k: _Tensor, v: _Tensor, *, quant: None = ..., return_lse: Literal[False] = ..., **options: Any
+) -> _Tensor: ...
 @overload
 def attention(
-    q: _Tensor, k: _Tensor, v: _Tensor, *, return_lse: Literal[True], **options: Any
+    q: _Tensor, k: _Tensor, v: _Tensor, *, quant: None = ..., return_lse: Literal[True], **options: Any
 ) -> tuple[_Tensor, _Tensor]: ...
+@overload
+def attention(
+    q: _Tensor, k: _Tensor, v: _Tensor, *, quant: Quant, return_lse: Literal[False] = ..., **options: Any
+) -> Quantized: ...
+@overload
+def attention(
+    q: _Tensor, k: _Tensor, v: _Tensor, *, quant: Quant, return_lse: Literal[True], **options: Any
+) -> tuple[Quantized, _Tensor]: ...
 def attention(  # type: ignore[misc]
     q: torch.Tensor,
     k: torch.Tensor,
@@ -34,12 +47,13 @@ def attention(  # type: ignore[misc]
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
     align: str = "bottom_right",
-    out: torch.Tensor | None = None,
+    quant: Quant | None = None,
+    out: torch.Tensor | Quantized | None = None,
     out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
     lse_out: torch.Tensor | None = None,
     backend: str | None = None,
-) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+) -> torch.Tensor | Quantized | tuple[torch.Tensor | Quantized, torch.Tensor]:
     """softmax(scale · q·kᵀ) · v, without storing the scores.
 
     Args:
@@ -54,6 +68,8 @@ def attention(  # type: ignore[misc]
         window: `(left, right)`: how many keys a query sees on either side of its diagonal. `None` or a negative
             bound is unlimited.
         align: Whether the diagonal ends at the last key (`"bottom_right"`) or starts at the first (`"top_left"`).
+        quant: Quantizes each token's H × Dv values as one row. The output, and `out`, are then a `Quantized`
+            `[B, Sq, H * Dv]` in either layout, or `[tokens, H * Dv]`.
         out: Receives the output, and sets its dtype. Rows of no sequence are left alone; without `out` they are 0.
         out_dtype: The output's dtype; q's by default.
         return_lse: Also return each row's log-sum-exp: fp32, `[B, H, Sq]` or `[H, tokens]`.
@@ -70,7 +86,6 @@ def attention(  # type: ignore[misc]
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         check_type(name, tensor, torch.Tensor, "a tensor")
         check_rank(name, tensor)
-    check_out_dtype(out, out_dtype)
     check_type("lse_out", lse_out, torch.Tensor, "a tensor", optional=True)
     check_type("scale", scale, (int, float, torch.SymFloat), "a number", optional=True)
     check_layout(layout)
@@ -80,17 +95,22 @@ def attention(  # type: ignore[misc]
         k_seqs = q_seqs
 
     sequences = (*index_tensors("q_seqs", q_seqs), *index_tensors("k_seqs", k_seqs))
-    arguments = (q, k, v, *sequences, layout, scale, *_reach(causal, window), align == "bottom_right", backend)
+    quant_args = quant_arguments(quant, q.device, out, out_dtype)
+    options = (layout, scale, *_reach(causal, window), align == "bottom_right", backend, *quant_args)
     if out is None and lse_out is None:
-        out, lse_out = attention_new(*arguments, out_dtype, bool(return_lse))
+        values, out_scale, lse_out = attention_new(q, k, v, *sequences, *options, out_dtype, bool(return_lse))
+        out = new_result(values, out_scale, quant_args, q, k, v)
     else:
         if out is None:
-            out = q.new_zeros(output_shape(q, v), dtype=out_dtype)
+            zeros = q.new_zeros(output_shape(q, v, layout, quant_args), dtype=out_dtype or quant_args.dtype)
+            zero_scale = quant_args.new_scale(q, zeros.shape).fill_(torch.finfo(quant_args.scale_dtype).tiny)
+            out = new_result(zeros, zero_scale, quant_args, q, k, v)
         if lse_out is None and return_lse:
             lse_out = q.new_full(lse_shape(q, layout), -math.inf, dtype=torch.float32)
-        attention_into(*arguments, out, lse_out)
-        for written in (out,) if lse_out is None else (out, lse_out):
-            guard_written(written, q, k, v)
+        attention_into(q, k, v, *sequences, *options, *out_tensors(out, quant_args), lse_out)
+        out = written_result(out, quant_args, q, k, v)
+        if lse_out is not None:
+            guard_written(lse_out, q, k, v)
     return (out, lse_out) if return_lse else out  # type: ignore[return-value]
 
 

@@ -1,5 +1,6 @@
 """The torch operators behind `octile.attention`: they check the tensors and hand them to a back end."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,11 +9,13 @@ from octile.operands import checks
 from octile.operands.calls import MAX_HEAD_DIM, MAX_ROWS, AttentionCall
 from octile.operands.sequences import Sequences
 from octile.ops.backends import choose_backend, run_kernels
-from octile.ops.layouts import as_bhs, as_bhsd, lse_shape
+from octile.ops.layouts import as_bhs, as_bhsd, lse_shape, token_rows_as_bhsd, token_rows_shape
 from octile.ops.library import define, define_forward_only
 from octile.ops.overlap import check_writable
+from octile.ops.quant_arguments import QUANT_SCHEMA, QuantArguments
 from octile.ops.sequence_checks import check_sequence_shapes, check_sequence_values, count_packed
 from octile.reference import attention as reference
+from octile.reference.quant import fill_zero_scales
 from octile.runtime.plan import short_name
 from octile.runtime.trace import record
 
@@ -36,6 +39,7 @@ class _Arguments(NamedTuple):
     right: int
     bottom_right: bool
     backend: str | None
+    quant: QuantArguments
 
     def tensors(self) -> dict[str, torch.Tensor | None]:
         names = ("q", "k", "v", "q_seqs.starts", "q_seqs.lengths", "k_seqs.starts", "k_seqs.lengths")
@@ -44,12 +48,18 @@ class _Arguments(NamedTuple):
 
 _SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? q_starts, Tensor? q_lengths, Tensor? k_starts, Tensor? k_lengths, "
-    "str layout, float? scale, SymInt left, SymInt right, bool bottom_right, str? backend"
+    f"str layout, float? scale, SymInt left, SymInt right, bool bottom_right, str? backend, {QUANT_SCHEMA}"
 )
 
 
-def output_shape(q: torch.Tensor, v: torch.Tensor) -> tuple[int, ...]:
-    return (*q.shape[:-1], v.shape[-1])
+def _gathered(flat: Sequence[Any]) -> _Arguments:
+    own = len(_Arguments._fields) - 1
+    return _Arguments._make((*flat[:own], QuantArguments(*flat[own:])))
+
+
+def output_shape(q: torch.Tensor, v: torch.Tensor, layout: str, quant: QuantArguments) -> tuple[int, ...]:
+    shape = (*q.shape[:-1], v.shape[-1])
+    return shape if quant.dtype is None else token_rows_shape(shape, layout)
 
 
 def _check_operands(args: _Arguments) -> None:
@@ -59,7 +69,7 @@ def _check_operands(args: _Arguments) -> None:
             raise TypeError(f"{name} is {tensor.dtype} but q is {args.q.dtype}; they must have one dtype")
         if tensor.ndim != args.q.ndim:
             raise ValueError(f"{name} is {tensor.ndim}-D but q is {args.q.ndim}-D; all must be batched, or all packed")
-    checks.check_shape("v", args.v, output_shape(args.k, args.v))
+    checks.check_shape("v", args.v, (*args.k.shape[:-1], args.v.shape[-1]))
     if args.k.shape[-1] != args.q.shape[-1]:
         raise ValueError(f"k's head size is {args.k.shape[-1]} but q's is {args.q.shape[-1]}; they must be equal")
     if args.scale is not None and not abs(args.scale) <= _FP32_MAX / 2:
@@ -79,17 +89,22 @@ def _check_sizes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
             raise ValueError(f"{name} has {tensor.shape[2]} tokens, but may have at most {MAX_ROWS}")
 
 
-def _checked_call(args: _Arguments, out: torch.Tensor, lse: torch.Tensor | None) -> AttentionCall:
+def _checked_call(
+    args: _Arguments, out: torch.Tensor, out_scale: torch.Tensor | None, lse: torch.Tensor | None
+) -> AttentionCall:
     """Check all that needs no values."""
     _check_operands(args)
     checks.check_same_device({**args.tensors(), "out": out, "lse_out": lse})
-    checks.check_dtype("out", out.dtype, checks.FLOATS)
-    checks.check_shape("out", out, output_shape(args.q, args.v))
+    checks.check_dtype("out", out.dtype, checks.FLOATS if args.quant.dtype is None else (args.quant.dtype,))
+    checks.check_shape("out", out, output_shape(args.q, args.v, args.layout, args.quant))
+    args.quant.check(out.shape, out, out_scale)
     if lse is not None:
         checks.check_dtype("lse_out", lse.dtype, (torch.float32,))
         checks.check_shape("lse_out", lse, lse_shape(args.q, args.layout))
-    q, k, v, out = (as_bhsd(tensor, args.layout) for tensor in (args.q, args.k, args.v, out))
+    q, k, v = (as_bhsd(tensor, args.layout) for tensor in (args.q, args.k, args.v))
     _check_sizes(q, k, v)
+    quant = args.quant.quantizing(out_scale, out.shape[-1])
+    out = as_bhsd(out, args.layout) if quant is None else token_rows_as_bhsd(out, q.shape[1], v.shape[3])
 
     packed = args.q.ndim == 3
     q_seqs, k_seqs = Sequences(args.q_starts, args.q_lengths), Sequences(args.k_starts, args.k_lengths)
@@ -100,7 +115,9 @@ def _checked_call(args: _Arguments, out: torch.Tensor, lse: torch.Tensor | None)
     scale = q.shape[3] ** -0.5 if args.scale is None else args.scale
     left, right = (bound if 0 <= bound < MAX_ROWS else None for bound in (args.left, args.right))
     lse = None if lse is None else as_bhs(lse)
-    return AttentionCall(q, k, v, out, lse, q_seqs, k_seqs, packed, sequences, scale, left, right, args.bottom_right)
+    return AttentionCall(
+        q, k, v, out, lse, q_seqs, k_seqs, packed, sequences, scale, left, right, args.bottom_right, quant
+    )
 
 
 def _objection(call: AttentionCall, backend: str) -> str | None:
@@ -116,12 +133,14 @@ def _objection(call: AttentionCall, backend: str) -> str | None:
     return None
 
 
-def _run(call: AttentionCall, backend: str | None, fill_padding: bool) -> None:
+def _run(args: _Arguments, call: AttentionCall, fill_padding: bool) -> None:
+    args.quant.check_format(call.q.device, args.backend)
     if checks.checks_values(call.q.device):
         check_sequence_values("q_seqs", call.q_seqs, call.sequences, call.q.shape[2], call.packed)
         check_sequence_values("k_seqs", call.k_seqs, call.sequences, call.k.shape[2], call.packed)
-    choice = choose_backend(backend, call.q.device, lambda candidate: _objection(call, candidate))
+    choice = choose_backend(args.backend, call.q.device, lambda candidate: _objection(call, candidate))
     if call.out.numel() == 0:
+        fill_zero_scales(call.quant)
         return
     fill_padding &= call.q_seqs.starts is not None or call.q_seqs.lengths is not None
     if choice.gpu is None:
@@ -136,39 +155,40 @@ def _run(call: AttentionCall, backend: str | None, fill_padding: bool) -> None:
     run_kernels(launches.for_attention(call, choice.backend, choice.gpu, fill_padding), call.q.device, choice)
 
 
-def _prepare_new(*arguments: Any) -> tuple[AttentionCall, torch.Tensor, torch.Tensor]:
-    *common, out_dtype, return_lse = arguments
-    args = _Arguments(*common)
+def _prepare_new(*arguments: Any) -> tuple[_Arguments, AttentionCall, tuple[torch.Tensor, ...]]:
+    args, (out_dtype, return_lse) = _gathered(arguments[:-2]), arguments[-2:]
     if out_dtype is not None:
         checks.check_dtype("out_dtype", out_dtype, checks.FLOATS)
-    out = args.q.new_empty(output_shape(args.q, args.v), dtype=out_dtype)
+    out = args.q.new_empty(output_shape(args.q, args.v, args.layout, args.quant), dtype=out_dtype or args.quant.dtype)
+    scale = args.quant.new_scale(out, out.shape)
     lse = args.q.new_empty(lse_shape(args.q, args.layout) if return_lse else (0,), dtype=torch.float32)
-    return _checked_call(args, out, lse if return_lse else None), out, lse
+    return args, _checked_call(args, out, scale, lse if return_lse else None), (out, scale, lse)
 
 
-def _run_new(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    call, out, lse = _prepare_new(*arguments)
-    _run(call, _Arguments(*arguments[:-2]).backend, fill_padding=True)
-    return out, lse
+def _run_new(*arguments: Any) -> tuple[torch.Tensor, ...]:
+    args, call, results = _prepare_new(*arguments)
+    _run(args, call, fill_padding=True)
+    return results
 
 
 def _describe_into(*arguments: Any) -> None:
-    _checked_call(_Arguments(*arguments[:-2]), *arguments[-2:])
+    _checked_call(_gathered(arguments[:-3]), *arguments[-3:])
 
 
 def _run_into(*arguments: Any) -> None:
-    *common, out, lse = arguments
-    args = _Arguments(*common)
-    call = _checked_call(args, out, lse)
-    check_writable("out", out, args.tensors())
+    args, (out, scale, lse) = _gathered(arguments[:-3]), arguments[-3:]
+    call = _checked_call(args, out, scale, lse)
+    args.quant.check_writable(out, scale, args.tensors())
     if lse is not None:
-        check_writable("lse_out", lse, {**args.tensors(), "out": out})
-    _run(call, args.backend, fill_padding=False)
+        check_writable("lse_out", lse, {**args.tensors(), **args.quant.tensors(), "out": out, "out.scale": scale})
+    _run(args, call, fill_padding=False)
 
 
 attention_new = define_forward_only(
-    f"attention({_SCHEMA}, ScalarType? out_dtype, bool return_lse) -> (Tensor, Tensor)",
+    f"attention({_SCHEMA}, ScalarType? out_dtype, bool return_lse) -> (Tensor, Tensor, Tensor)",
     _run_new,
-    lambda *arguments: _prepare_new(*arguments)[1:],
+    lambda *arguments: _prepare_new(*arguments)[2],
 )
-attention_into = define(f"attention.out({_SCHEMA}, Tensor(a!) out, Tensor(b!)? lse) -> ()", _run_into, _describe_into)
+attention_into = define(
+    f"attention.out({_SCHEMA}, Tensor(a!) out, Tensor(b!)? out_scale, Tensor(c!)? lse) -> ()", _run_into, _describe_into
+)

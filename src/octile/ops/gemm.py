@@ -1,20 +1,29 @@
 """`octile.gemm`: from Python's arguments to the torch operator's."""
 
-from typing import Any
+from typing import Any, overload
 
 import torch
 
 from octile.operands import checks
 from octile.operands.gemm_config import GemmConfig
+from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
 from octile.ops.backends import check_backend
 from octile.ops.gemm_operator import gemm_into, gemm_new
 from octile.ops.hooks import hook_key
-from octile.ops.library import guard_written
+from octile.ops.quant_results import new_result, out_tensors, quant_arguments, written_result
 from octile.reference.activations import ACTIVATIONS
 
+_Operand = torch.Tensor | Quantized
 
+
+@overload
 def gemm(
+    a: _Operand, b: _Operand, c: torch.Tensor | None = ..., *, quant: None = ..., **options: Any
+) -> torch.Tensor: ...
+@overload
+def gemm(a: _Operand, b: _Operand, c: torch.Tensor | None = ..., *, quant: Quant, **options: Any) -> Quantized: ...
+def gemm(  # type: ignore[misc]
     a: torch.Tensor | Quantized,
     b: torch.Tensor | Quantized,
     c: torch.Tensor | None = None,
@@ -23,14 +32,15 @@ def gemm(
     beta: float | torch.Tensor = 1.0,
     bias: torch.Tensor | None = None,
     activation: Any = None,
-    out: torch.Tensor | None = None,
+    quant: Quant | None = None,
+    out: torch.Tensor | Quantized | None = None,
     out_dtype: torch.dtype | None = None,
     layout: str | None = None,
     precision: str = "exact",
     split_k: int | None = None,
     config: GemmConfig | None = None,
     backend: str | None = None,
-) -> torch.Tensor:
+) -> torch.Tensor | Quantized:
     """activation(alpha · a @ b + beta · c + bias), in one kernel.
 
     Args:
@@ -43,7 +53,8 @@ def gemm(
         activation: `"relu"`, `"gelu"`, `"gelu_tanh"`, `"silu"`, `"swiglu"` (columns 2n and 2n + 1 are gate and up,
             so N / 2 come out), a `@triton.jit` function, or the pair of one and its PyTorch twin, which the
             reference needs.
-        out: Receives the output, and sets its dtype. It may be c.
+        quant: Quantizes the result, after the activation.
+        out: Receives the output, and sets its dtype. It may be c. With `quant` it is a `Quantized`.
         out_dtype: By default a's if that is a float of 16 bits or more, int32 for plain int8, and otherwise bf16.
             Integer outputs round ties to even and saturate.
         layout: With `"interleaved"`, a is `[K / 32, M, 32]` and b `[K / 32, N, 32]`, both int8, and c and the output
@@ -54,7 +65,7 @@ def gemm(
         backend: `"hopper"`, `"portable"` or `"reference"`; by default the fastest that can run.
 
     Returns:
-        `[..., M, N]`.
+        `[..., M, N]`; with `quant`, a `Quantized` of that shape.
 
     >>> x, weight = torch.randn(4, 10, 64), torch.randn(256, 64)
     >>> gemm(x, weight.T, bias=torch.zeros(256), activation="gelu").shape
@@ -62,7 +73,6 @@ def gemm(
     """
     checks.check_type("c", c, torch.Tensor, "a tensor", optional=True)
     checks.check_type("bias", bias, torch.Tensor, "a tensor", optional=True)
-    checks.check_out_dtype(out, out_dtype)
     checks.check_choice("layout", layout, (None, "interleaved"))
     checks.check_choice("precision", precision, ("exact", "fast"))
     if split_k is not None:
@@ -72,12 +82,13 @@ def gemm(
     factors = (*_factor("a", a), *_factor("b", b))
     terms = (c, *_tensor_or_float("alpha", alpha), *_tensor_or_float("beta", beta), bias)
     activation_key = None if activation is None else hook_key("activation", activation, tuple(ACTIVATIONS))
-    options = (activation_key, layout is not None, precision == "fast", split_k, *_fields(config), backend)
+    quant_args = quant_arguments(quant, factors[0].device, out, out_dtype)
+    options = (activation_key, layout is not None, precision == "fast", split_k, *_fields(config), backend, *quant_args)
     if out is None:
-        return gemm_new(*factors, *terms, *options, out_dtype)
-    gemm_into(*factors, *terms, *options, out)
-    guard_written(out, *(value for value in (*factors, *terms) if isinstance(value, torch.Tensor)))
-    return out
+        values, scale = gemm_new(*factors, *terms, *options, out_dtype)
+        return new_result(values, scale, quant_args, *factors, *terms)
+    gemm_into(*factors, *terms, *options, *out_tensors(out, quant_args))
+    return written_result(out, quant_args, *factors, *terms)
 
 
 def _factor(name: str, operand: Any) -> tuple[Any, ...]:

@@ -8,12 +8,13 @@ import torch
 from octile.operands import checks
 from octile.operands.gemm_call import MAX_EXTENT
 from octile.operands.gemm_config import GemmConfig
-from octile.operands.interleaved import check_interleaved
+from octile.operands.interleaved import check_interleaved, has_interleaved_groups
 from octile.operands.quantized import EIGHT_BIT, FP8, FP8_FNUZ
+from octile.ops.quant_arguments import QuantArguments
 
 _HALVES = (torch.float16, torch.bfloat16)
 _OUTPUTS = (*checks.FLOATS, torch.int8, torch.int32)
-_K_BLOCK_UNIT = 32  # the depth of one 8-bit tensor-core instruction, within which a scale cannot change
+_INTERLEAVED_GROUPS = (32, 64, 128)
 _FP32_MAX = torch.finfo(torch.float32).max
 
 
@@ -41,6 +42,7 @@ class GemmArguments(NamedTuple):
     split_k: int | None
     config: GemmConfig
     backend: str | None
+    quant: QuantArguments
 
     def multipliers(self) -> dict[str, torch.Tensor | float | None]:
         return {"a.scale": self.a.scale, "b.scale": self.b.scale, "alpha": self.alpha, "beta": self.beta}
@@ -64,7 +66,15 @@ class GemmArguments(NamedTuple):
         return self._shape_with(self.columns // 2 if self.activation == "swiglu" else self.columns)
 
     @property
+    def matrix_shape(self) -> tuple[int, ...]:
+        """The output's as `[..., M, columns]`, even if it is interleaved."""
+        shape = self.output_shape
+        return (shape[1], shape[0] * shape[2]) if self.interleaved else shape
+
+    @property
     def default_dtype(self) -> torch.dtype:
+        if self.quant.dtype is not None:
+            return self.quant.dtype
         if self.a.data.dtype in checks.FLOATS:
             return self.a.data.dtype
         return torch.int32 if self.a.data.dtype == torch.int8 and self.a.scale is None else torch.bfloat16
@@ -79,6 +89,7 @@ def check_inputs(args: GemmArguments) -> None:
     _check_mix(args.a, args.b)
     if args.interleaved:
         _check_interleaved(args.a, args.b)
+        _check_interleaved_group(args.quant.group, args.a.data.shape[2])
     else:
         _check_matrices(args.a, args.b)
     _check_columns(args)
@@ -86,7 +97,7 @@ def check_inputs(args: GemmArguments) -> None:
 
 
 def check_output_dtype(name: str, dtype: torch.dtype, args: GemmArguments) -> None:
-    checks.check_dtype(name, dtype, _OUTPUTS)
+    checks.check_dtype(name, dtype, _OUTPUTS if args.quant.dtype is None else (args.quant.dtype,))
     if dtype == torch.float64 and args.a.data.dtype != torch.float64:
         raise TypeError(f"{name} is {dtype}, which needs fp64 operands, but a is {args.a}; use torch.float32")
 
@@ -122,14 +133,22 @@ def _check_interleaved(a: Operand, b: Operand) -> None:
         if operand.data.dtype != torch.int8:
             raise TypeError(f"layout='interleaved' takes torch.int8, but {name} is {operand}")
         check_interleaved(name, operand.data)
-        if operand.block is not None or _varies(operand.scale, -1) or _varies(operand.scale, -3):
+        if varies(operand.scale, -1) and not has_interleaved_groups(*operand):
             raise ValueError(
-                f"{name}.scale varies along K or has blocks; with layout='interleaved' it must be one number, "
-                f"or of shape [{operand.data.shape[1]}, 1]"
+                f"{name}.scale varies inside a panel of {operand.data.shape[2]} columns; with layout='interleaved' it "
+                f"must be one number, of shape [{operand.data.shape[1]}, 1], or in blocks of whole panels along K"
             )
+        if operand.block is not None and operand.block[0] != 1:
+            raise ValueError(f"{name}.block is {tuple(operand.block)}, but must be one row tall when interleaved")
     groups, rows, width = a.data.shape
     checks.check_shape("b", b.data, (groups, b.data.shape[1], width))
     _check_extents(1, rows, b.data.shape[1], groups * width)
+
+
+def _check_interleaved_group(group: int | None, width: int) -> None:
+    groups = [size for size in _INTERLEAVED_GROUPS if size >= width]
+    if group is not None and group not in groups:
+        raise ValueError(f"quant.group is {group}, but must be {checks.listing(groups)} when interleaved by {width}")
 
 
 def _check_extents(batch: int, m: int, n: int, k: int) -> None:
@@ -138,23 +157,18 @@ def _check_extents(batch: int, m: int, n: int, k: int) -> None:
             raise ValueError(f"{name} is {extent}, but may be at most {MAX_EXTENT}; split the call")
 
 
-def _varies(scale: torch.Tensor | float | None, axis: int) -> bool:
+def varies(scale: torch.Tensor | float | None, axis: int) -> bool:
     return isinstance(scale, torch.Tensor) and scale.ndim >= -axis and scale.shape[axis] > 1
 
 
 def _check_scale_along_k(name: str, operand: Operand, k_axis: int) -> None:
-    if not _varies(operand.scale, k_axis):
-        return
-    if operand.block is None:
+    if has_interleaved_groups(*operand):
+        raise ValueError(f"{name}.scale holds the groups of an interleaved matrix; give layout='interleaved'")
+    if operand.block is None and varies(operand.scale, k_axis):
         assert isinstance(operand.scale, torch.Tensor)
         raise ValueError(
             f"{name}.scale has shape {list(operand.scale.shape)}, which varies along K; it must be one number, "
-            f"{'[M, 1]' if name == 'a' else '[1, N]'}, or in blocks with a multiple of {_K_BLOCK_UNIT} along K"
-        )
-    if operand.block[k_axis] % _K_BLOCK_UNIT:
-        raise ValueError(
-            f"{name}.block is {tuple(operand.block)}, but its extent along K must be a multiple of {_K_BLOCK_UNIT} "
-            f"or cover all {operand.data.shape[k_axis]} of K"
+            f"{'[M, 1]' if name == 'a' else '[1, N]'}, or in blocks"
         )
 
 

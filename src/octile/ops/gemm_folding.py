@@ -6,25 +6,30 @@ import math
 import torch
 
 from octile.operands.gemm_call import MAX_EXTENT, Activation, Factor, GemmCall
+from octile.operands.interleaved import has_interleaved_groups
 from octile.operands.scale_grid import count_blocks
-from octile.ops.gemm_arguments import GemmArguments, Operand
+from octile.ops.gemm_arguments import GemmArguments, Operand, varies
 from octile.ops.hooks import find_hook
 from octile.reference.activations import ACTIVATIONS
 
 
-def as_call(args: GemmArguments, out: torch.Tensor) -> GemmCall:
-    """Every tensor is a view if its strides allow. If `out`'s do not, the call has a new one, to be copied back."""
+def as_call(args: GemmArguments, out: torch.Tensor, scale: torch.Tensor | None) -> GemmCall:
+    """`scale` is the output's dynamic one, if any.
+
+    Every tensor is a view if its strides allow. If an output's do not, the call has a new one, to be copied back.
+    """
     c = args.c if isinstance(args.beta, torch.Tensor) or args.beta != 0 else None
     if c is not None:
         c = c.expand(args.product_shape)
     if args.interleaved:
         a, b = _interleaved_factor(args.a), _interleaved_factor(args.b)
     else:
-        a, b, c, out = _fold(_factor(args.a), _factor(_transposed(args.b)), c, out)
+        a, b, c, out, scale = _fold(_factor(args.a), _factor(_transposed(args.b)), c, out, scale)
     beta = 0.0 if c is None else args.beta
     width = a.data.shape[2] if args.interleaved else None
-    activation = _activation(args.activation)
-    return GemmCall(a, b, c, out, args.alpha, beta, args.bias, activation, width, args.fast, args.split_k, args.config)
+    terms = args.alpha, beta, args.bias, _activation(args.activation)
+    quant = args.quant.quantizing(scale, args.matrix_shape[-1])
+    return GemmCall(a, b, c, out, *terms, width, args.fast, args.split_k, args.config, quant)
 
 
 def _activation(key: str | None) -> Activation | None:
@@ -34,10 +39,17 @@ def _activation(key: str | None) -> Activation | None:
 
 
 def _interleaved_factor(operand: Operand) -> Factor:
-    data, scale, _ = operand
-    if isinstance(scale, torch.Tensor):
-        scale = scale.expand(1, data.shape[1], 1) if scale.numel() else 1.0
-    return Factor(data, scale, 1, None)
+    data, scale, block = operand
+    if not isinstance(scale, torch.Tensor):
+        return Factor(data, scale, 1, None)
+    if scale.numel() == 0:
+        return Factor(data, 1.0, 1, None)
+    if block is not None and has_interleaved_groups(*operand):
+        return Factor(data, scale[None], 1, block[1])
+    panels = data.shape[0] if varies(scale, -3) else 1
+    return Factor(
+        data, scale.expand(panels, data.shape[1], 1).transpose(0, 2), 1, data.shape[2] if panels > 1 else None
+    )
 
 
 def _transposed(operand: Operand) -> Operand:
@@ -61,11 +73,11 @@ def _factor(operand: Operand) -> Factor:
 
 
 def _fold(
-    a: Factor, b: Factor, c: torch.Tensor | None, out: torch.Tensor
-) -> tuple[Factor, Factor, torch.Tensor | None, torch.Tensor]:
+    a: Factor, b: Factor, c: torch.Tensor | None, out: torch.Tensor, out_scale: torch.Tensor | None
+) -> tuple[Factor, Factor, torch.Tensor | None, torch.Tensor, torch.Tensor | None]:
     """Leading axes join M where they can, since one tall product fills its tiles better than many short ones."""
     shared_b = b.data.ndim == 2
-    batch = 1 if shared_b and _rows_can_join(a, c, out) else math.prod(a.data.shape[:-2])
+    batch = 1 if shared_b and _rows_can_join(a, c, out, out_scale) else math.prod(a.data.shape[:-2])
 
     def fold(x: torch.Tensor) -> torch.Tensor:
         return x.reshape(batch, math.prod(x.shape[:-1]) // batch if batch else x.shape[-2], x.shape[-1])
@@ -77,15 +89,15 @@ def _fold(
         Factor(view(data), view(scale) if isinstance(scale, torch.Tensor) else scale, block_rows, block_k)
         for view, (data, scale, block_rows, block_k) in ((fold, a), (share if shared_b else fold, b))
     )
-    return a, b, None if c is None else fold(c), fold(out)
+    return a, b, None if c is None else fold(c), fold(out), None if out_scale is None else fold(out_scale)
 
 
-def _rows_can_join(a: Factor, c: torch.Tensor | None, out: torch.Tensor) -> bool:
+def _rows_can_join(a: Factor, *others: torch.Tensor | None) -> bool:
     if a.data.ndim == 2:
         return True
     if a.data.shape[-2] % a.block_rows or math.prod(a.data.shape[:-1]) > MAX_EXTENT:
         return False
-    return all(_rows_are_evenly_spaced(x) for x in (a.data, a.scale, c, out) if isinstance(x, torch.Tensor))
+    return all(_rows_are_evenly_spaced(x) for x in (a.data, a.scale, *others) if isinstance(x, torch.Tensor))
 
 
 def _rows_are_evenly_spaced(x: torch.Tensor) -> bool:

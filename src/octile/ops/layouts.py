@@ -1,5 +1,6 @@
 """The axis orders of attention's tensors."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -23,6 +24,17 @@ def as_bhsd(tensor: torch.Tensor, layout: str) -> torch.Tensor:
     if tensor.ndim == 3:
         return tensor.transpose(0, 1).unsqueeze(0)
     return tensor.transpose(1, 2) if layout == "bshd" else tensor
+
+
+def token_rows_shape(shape: Sequence[int], layout: str) -> tuple[int, ...]:
+    """The shape of an output with each token's heads side by side in one row, which is how it is quantized."""
+    if len(shape) == 4 and layout == "bhsd":
+        return shape[0], shape[2], shape[1] * shape[3]
+    return (*shape[:-2], shape[-2] * shape[-1])
+
+
+def token_rows_as_bhsd(rows: torch.Tensor, heads: int, dim: int) -> torch.Tensor:
+    return as_bhsd(rows.unflatten(-1, (heads, dim)), "bshd")
 
 
 def as_bhs(lse: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ import torch
 from octile.operands.calls import AttentionCall
 from octile.operands.sequences import spans
 from octile.reference.merge import combine, weigh
+from octile.reference.quant import fill_zero_scales, quantize_heads
 
 _BLOCK = 512
 
@@ -24,6 +25,8 @@ def attention(call: AttentionCall) -> None:
             rows = slice(q_start + first, q_start + min(first + _BLOCK, q_length))
             with torch.autocast(call.q.device.type, enabled=False):
                 out, lse = _attend_block(call, call.q[batch, :, rows], k, v, first + shift)
+            if call.quant is not None:
+                out = quantize_heads(out, call.quant, call.out.dtype, batch, rows)
             call.out[batch, :, rows] = out
             if call.lse is not None:
                 call.lse[batch, :, rows] = lse
@@ -59,5 +62,6 @@ def _attend_block(
 def fill_padding(call: AttentionCall) -> None:
     """Give every row the result of one that belongs to no sequence. `attention` then overwrites the others."""
     call.out.zero_()
+    fill_zero_scales(call.quant)
     if call.lse is not None:
         call.lse.fill_(-math.inf)

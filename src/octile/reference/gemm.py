@@ -9,6 +9,7 @@ from octile.operands.gemm_call import Activation, Factor, GemmCall
 from octile.operands.interleaved import deinterleave, interleave
 from octile.operands.scale_grid import spread
 from octile.reference.activations import ACTIVATIONS
+from octile.reference.quant import quantize
 
 _BLOCK = 1024  # even, so that it never parts SwiGLU's gate from its up
 
@@ -26,14 +27,18 @@ def gemm(call: GemmCall) -> None:
         return
     batch, m, n, k = call.sizes
     longest = min(max(m, n, k), _BLOCK)
-    shrink = n // call.out.shape[2]
     with torch.autocast(call.out.device.type, enabled=False):
-        for spans in itertools.product(_spans(batch, _BLOCK**2 // longest**2), _spans(m), _spans(n)):
-            block = _Block(*spans)
-            sums = _sums(call, block)
-            result = sums if call.is_bare else _epilogue(call, sums, block)
-            columns = slice(block.columns.start // shrink, block.columns.stop // shrink)
-            call.out[block.batches, block.rows, columns] = _rounded(result, call.out.dtype)
+        for batches, rows in itertools.product(_spans(batch, _BLOCK**2 // longest**2), _spans(m)):
+            band = torch.cat([_result(call, _Block(batches, rows, columns)) for columns in _spans(n)], dim=2)
+            if call.quant is None:
+                call.out[batches, rows] = _rounded(band, call.out.dtype)
+            else:
+                call.out[batches, rows] = quantize(band, call.quant, call.out.dtype, batches, rows)
+
+
+def _result(call: GemmCall, block: _Block) -> torch.Tensor:
+    sums = _sums(call, block)
+    return sums if call.is_bare else _epilogue(call, sums, block)
 
 
 def _gemm_interleaved(call: GemmCall, width: int) -> None:

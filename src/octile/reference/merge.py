@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from octile.operands.calls import MergeCall
+from octile.reference.quant import quantize_heads
 
 
 def weigh(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -27,5 +28,5 @@ def combine(outs: Sequence[torch.Tensor], lses: Sequence[torch.Tensor]) -> tuple
 
 def merge(call: MergeCall) -> None:
     out, lse = combine(call.outs, call.lses)
-    call.out.copy_(out)
+    call.out.copy_(out if call.quant is None else quantize_heads(out, call.quant, call.out.dtype, slice(None)))
     call.lse.copy_(lse)

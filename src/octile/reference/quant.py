@@ -21,6 +21,14 @@ def quantize(
     return _encode(z / spread(scale.float(), -1, group, 0, columns), dtype, quant.truncate)
 
 
+def quantize_heads(
+    y: torch.Tensor, quant: Quantizing, dtype: torch.dtype, batches: int | slice, rows: slice = slice(None)
+) -> torch.Tensor:
+    """The same for `[..., heads, rows, dim]`, where a row is one token's heads side by side."""
+    by_token = y.transpose(-3, -2)
+    return quantize(by_token.flatten(-2), quant, dtype, batches, rows).reshape(by_token.shape).transpose(-3, -2)
+
+
 def fill_zero_scales(quant: Quantizing | None) -> None:
     """Give every row the scale of a row of zeros."""
     if quant is not None and not quant.static:
