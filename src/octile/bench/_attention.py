@@ -3,7 +3,7 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,6 +42,10 @@ class Shape:
     def operations(self) -> int:
         return (2 if self.causal else 4) * self.heads * self.dim * sum(length**2 for length in self.lengths)
 
+    @property
+    def input_bytes(self) -> int:
+        return sum(self.lengths) * (self.heads + 2 * self.kv_heads) * self.dim * _DTYPE.itemsize
+
     def __str__(self) -> str:
         length = f"{min(self.lengths)}–{max(self.lengths)}" if self.packed else self.lengths[0]
         heads = self.heads if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
@@ -66,18 +70,17 @@ def attention_case(shape: Shape, peers: Peers, backend: str | None = None) -> Ca
     """Return the case that races Octile's `backend` against `peers` on `shape`."""
 
     def prepare(device: torch.device) -> Trial:
-        inputs = _random_inputs(shape, device)
+        inputs = random_inputs(shape, device)
         return Trial(
             ours=functools.partial(_octile, inputs, backend),
             peers={name: functools.partial(peer, inputs) for name, peer in peers.items()},
             error=functools.partial(_sampled_error, inputs),
         )
 
-    input_bytes = sum(shape.lengths) * (shape.heads + 2 * shape.kv_heads) * shape.dim * _DTYPE.itemsize
-    return Case(str(shape), shape.operations, input_bytes, _TOLERANCE, prepare)
+    return Case(str(shape), shape.operations, shape.input_bytes, _TOLERANCE, prepare)
 
 
-def _random_inputs(shape: Shape, device: torch.device) -> Inputs:
+def random_inputs(shape: Shape, device: torch.device) -> Inputs:
     rows = (sum(shape.lengths),) if shape.packed else (len(shape.lengths), shape.lengths[0])
     q, k, v = (
         torch.randn(*rows, heads, shape.dim, dtype=_DTYPE, device=device)
@@ -86,11 +89,10 @@ def _random_inputs(shape: Shape, device: torch.device) -> Inputs:
     return Inputs(shape, q, k, v, torch.tensor(shape.starts, dtype=torch.int32, device=device))
 
 
-def _sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
-    """Return the largest relative error of one head's row, over the batch's first, middle and last rows."""
+def sampled_outputs(inputs: Inputs) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Yield the batch's first, middle and last tokens, each with the reference's output `[tokens, H, D]`."""
     shape = inputs.shape
-    q, k, v, out = (tensor.flatten(end_dim=-3)[None] for tensor in (inputs.q, inputs.k, inputs.v, out))
-    errors = []
+    q, k, v = (tensor.flatten(end_dim=-3)[None] for tensor in (inputs.q, inputs.k, inputs.v))
     for position in (0.0, 0.5, 1.0):
         sequence = round(position * (len(shape.lengths) - 1))
         start, end = shape.starts[sequence : sequence + 2]
@@ -101,7 +103,16 @@ def _sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
         expected = attention(
             q[:, rows], k[:, keys], v[:, keys], causal=shape.causal, out_dtype=torch.float32, backend="reference"
         )
-        errors.append(((out[:, rows] - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+        yield rows, expected[0]
+
+
+def _sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
+    """Return the largest relative error of one head's row."""
+    out = out.flatten(end_dim=-3)
+    errors = [
+        ((out[rows] - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+        for rows, expected in sampled_outputs(inputs)
+    ]
     return torch.stack(errors).max().item()
 
 

@@ -13,7 +13,7 @@ _INT8 = Recipe("int8", torch.int8, torch.int8)
 _INT8_WEIGHTS = Recipe("bf16×int8", torch.bfloat16, torch.int8)
 
 _LARGE = [Shape(4096, 4096, 4096), Shape(8192, 8192, 8192), Shape(4096, 28672, 4096), Shape(4096, 4096, 14336)]
-_STANDARD = [*_LARGE, Shape(8192, 3072, 768)]
+STANDARD_SHAPES = [*_LARGE, Shape(8192, 3072, 768)]
 _SKINNY = [Shape(m, 14336, 4096) for m in (1, 16, 128)]
 _LAYERS = [
     # Llama-3-8B
@@ -51,11 +51,11 @@ SUITE = Suite(
     "gemm",
     "Race gemm against cuBLAS, torch._scaled_mm and torch._int_mm. Shapes are M×N×K.",
     [
-        _group("bf16", "bf16", _STANDARD, _BF16, CUBLAS_BF16),
+        _group("bf16", "bf16", STANDARD_SHAPES, _BF16, CUBLAS_BF16),
         _group("sweep", "bf16 layers of Llama-3-8B, Qwen2-7B and BERT-base", _LAYERS, _BF16, CUBLAS_BF16),
-        _group("fp8", "fp8 with row and column scales", _STANDARD, _FP8, SCALED_MM),
-        _group("fp8-fast", "fp8 with fast sums", _STANDARD, replace(_FP8, precision="fast"), SCALED_MM),
-        _group("int8", "int8 with row and column scales, which the peer leaves out", _STANDARD, _INT8, INT_MM),
+        _group("fp8", "fp8 with row and column scales", STANDARD_SHAPES, _FP8, SCALED_MM),
+        _group("fp8-fast", "fp8 with fast sums", STANDARD_SHAPES, replace(_FP8, precision="fast"), SCALED_MM),
+        _group("int8", "int8 with row and column scales, which the peer leaves out", STANDARD_SHAPES, _INT8, INT_MM),
         _group("blocks", "fp8 with 1×128 and 128×128 block scales", _LARGE, replace(_FP8, blocks=True), CUBLAS_BF16),
         _skinny_group("skinny", "Few rows in 8 bits, against fp8", [_FP8, replace(_INT8, fits_fp8=True)], SCALED_MM),
         _skinny_group("skinny-bf16", "Few rows in bf16, against bf16 weights", [_BF16, _INT8_WEIGHTS], CUBLAS_BF16),

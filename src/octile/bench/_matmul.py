@@ -25,6 +25,10 @@ class Shape(NamedTuple):
     n: int
     k: int
 
+    @property
+    def operations(self) -> int:
+        return 2 * self.m * self.n * self.k
+
     def __str__(self) -> str:
         return f"{self.m}×{self.n}×{self.k}"
 
@@ -59,9 +63,7 @@ def matmul_case(shape: Shape, recipe: Recipe, peers: Peers, unit: Unit = "TFLOP/
     m, n, k = shape
 
     def prepare(device: torch.device) -> Trial:
-        a = _random_operand(torch.randn(m, k, device=device), recipe.activations, recipe, block_rows=1)
-        weights = _random_operand(torch.randn(n, k, device=device), recipe.weights, recipe, block_rows=_BLOCK)
-        inputs = Inputs(recipe, a, weights.T)
+        inputs = random_inputs(shape, recipe, device)
         return Trial(
             ours=functools.partial(gemm, inputs.a, inputs.b, precision=recipe.precision),
             peers={name: peer(inputs) for name, peer in peers.items()},
@@ -69,8 +71,15 @@ def matmul_case(shape: Shape, recipe: Recipe, peers: Peers, unit: Unit = "TFLOP/
         )
 
     input_bytes = k * (m * recipe.activations.itemsize + n * recipe.weights.itemsize)
-    work = 2 * m * n * k if unit == "TFLOP/s" else input_bytes + m * n * torch.bfloat16.itemsize
+    work = shape.operations if unit == "TFLOP/s" else input_bytes + m * n * torch.bfloat16.itemsize
     return Case(f"{shape} {recipe.name}", work, input_bytes, _TOLERANCES[recipe.precision], prepare)
+
+
+def random_inputs(shape: Shape, recipe: Recipe, device: torch.device) -> Inputs:
+    m, n, k = shape
+    a = _random_operand(torch.randn(m, k, device=device), recipe.activations, recipe, block_rows=1)
+    weights = _random_operand(torch.randn(n, k, device=device), recipe.weights, recipe, block_rows=_BLOCK)
+    return Inputs(recipe, a, weights.T)
 
 
 def _random_operand(noise: torch.Tensor, dtype: torch.dtype, recipe: Recipe, block_rows: int) -> Operand:
@@ -90,12 +99,17 @@ def _real(operand: Operand, dtype: torch.dtype) -> torch.Tensor:
     return operand.dequantize(dtype) if isinstance(operand, Quantized) else operand.to(dtype)
 
 
+def sampled_product(a: Operand, b: Operand) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return rows spread evenly from the first to the last, and those rows of `a @ b` in fp32."""
+    m = a.shape[0]
+    rows = torch.linspace(0, m - 1, min(m, _SAMPLED_ROWS), device=a.device).round().long()
+    return rows, _real(a, torch.float32)[rows] @ _real(b, torch.float32)
+
+
 def _sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
-    """Return the largest relative error of a row, over rows spread evenly from the first to the last."""
-    rows = torch.linspace(0, len(out) - 1, min(len(out), _SAMPLED_ROWS), device=out.device).round().long()
+    """Return the largest relative error of a row."""
     scaled = out.is_floating_point()  # torch._int_mm multiplies the codes and stops there
-    a, b = (_real(operand if scaled else operand.data, torch.float32) for operand in (inputs.a, inputs.b))
-    expected = a[rows] @ b
+    rows, expected = sampled_product(*(operand if scaled else operand.data for operand in (inputs.a, inputs.b)))
     return ((out[rows] - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
 
 
