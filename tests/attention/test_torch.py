@@ -5,6 +5,7 @@ import torch
 from support.attention import attend, back_to_back, batched_qkv, guarded_outputs, packed_qkv, sequences
 from support.tensors import stored_as
 from support.tolerance import assert_same_bits
+from support.tracing import assert_same_as_eager, compiled, describe
 from torch._subclasses import FakeTensorMode
 
 import octile
@@ -15,21 +16,6 @@ from octile.ops.quant_arguments import QuantArguments
 def _forget_compiled_functions():
     yield
     torch.compiler.reset()
-
-
-def compiled(function, compiler="aot_eager"):
-    """By default, all the tracing of torch.compile without the slow code generation."""
-    return torch.compile(function, fullgraph=True, dynamic=True, backend=compiler)
-
-
-def describe(tensors):
-    return [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]
-
-
-def assert_same_as_eager(compiled_function, function, *arguments):
-    actual, expected = compiled_function(*arguments), function(*arguments)
-    assert describe(actual) == describe(expected)
-    assert_same_bits(actual, expected)
 
 
 def transposed_qkv(queries, keys, batch):
