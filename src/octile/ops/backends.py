@@ -2,7 +2,7 @@
 
 import importlib.util
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from typing import NamedTuple
 
@@ -50,6 +50,15 @@ def choose_backend(
     if not requested and device.type == "cuda":
         _warn_if_no_kernels(device)
     return Choice("reference", reason, None)
+
+
+def choose_memory_bound(requested: str | None, device: torch.device, dtypes: Collection[torch.dtype]) -> Choice:
+    """The back end of an operation that has only a portable kernel, for tensors of these dtypes."""
+    objection = "only the reference takes fp64" if torch.float64 in dtypes else None
+    choice = choose_backend(requested, device, lambda _: objection)
+    if choice.backend == "hopper":
+        return choice._replace(backend="portable", reason="memory bounds this operation, so Hopper shares its kernel")
+    return choice
 
 
 def run_kernels(launches: list[Launch], device: torch.device, choice: Choice) -> None:

@@ -1,16 +1,15 @@
 """From checked arguments with any number of leading axes to a `GemmCall`, which has one."""
 
-import itertools
 import math
 
 import torch
 
-from octile.operands.gemm_call import MAX_EXTENT, Activation, Factor, GemmCall
+from octile.operands.gemm_call import MAX_EXTENT, Factor, GemmCall
 from octile.operands.interleaved import has_interleaved_groups
 from octile.operands.scale_grid import count_blocks
+from octile.ops.folding import rows_are_evenly_spaced
 from octile.ops.gemm_arguments import GemmArguments, Operand, varies
-from octile.ops.hooks import find_hook
-from octile.reference.activations import ACTIVATIONS
+from octile.ops.hooks import find_activation
 
 
 def as_call(args: GemmArguments, out: torch.Tensor, scale: torch.Tensor | None) -> GemmCall:
@@ -27,15 +26,9 @@ def as_call(args: GemmArguments, out: torch.Tensor, scale: torch.Tensor | None) 
         a, b, c, out, scale = _fold(_factor(args.a), _factor(_transposed(args.b)), c, out, scale)
     beta = 0.0 if c is None else args.beta
     width = a.data.shape[2] if args.interleaved else None
-    terms = args.alpha, beta, args.bias, _activation(args.activation)
+    terms = args.alpha, beta, args.bias, find_activation(args.activation)
     quant = args.quant.quantizing(scale, args.matrix_shape[-1])
     return GemmCall(a, b, c, out, *terms, width, args.fast, args.split_k, args.config, quant)
-
-
-def _activation(key: str | None) -> Activation | None:
-    if key is None:
-        return None
-    return Activation(key) if key in ACTIVATIONS else Activation("custom", *find_hook("activation", key))
 
 
 def _interleaved_factor(operand: Operand) -> Factor:
@@ -97,9 +90,4 @@ def _rows_can_join(a: Factor, *others: torch.Tensor | None) -> bool:
         return True
     if a.data.shape[-2] % a.block_rows or math.prod(a.data.shape[:-1]) > MAX_EXTENT:
         return False
-    return all(_rows_are_evenly_spaced(x) for x in (a.data, a.scale, *others) if isinstance(x, torch.Tensor))
-
-
-def _rows_are_evenly_spaced(x: torch.Tensor) -> bool:
-    axes = [(size, stride) for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size != 1]
-    return x.numel() == 0 or all(outer == size * inner for (_, outer), (size, inner) in itertools.pairwise(axes))
+    return all(rows_are_evenly_spaced(x) for x in (a.data, a.scale, *others) if isinstance(x, torch.Tensor))

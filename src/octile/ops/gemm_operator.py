@@ -10,6 +10,7 @@ from octile.operands import checks
 from octile.operands.gemm_call import GemmCall
 from octile.operands.gemm_config import GemmConfig
 from octile.ops.backends import choose_backend, run_kernels
+from octile.ops.folding import copy_back
 from octile.ops.formats import format_obstacle
 from octile.ops.gemm_arguments import GemmArguments, Operand, check_inputs, check_output_dtype
 from octile.ops.gemm_folding import as_call
@@ -85,14 +86,9 @@ def _run(args: GemmArguments, out: torch.Tensor, scale: torch.Tensor | None) -> 
         from octile.kernels import launches
 
         run_kernels(launches.for_gemm(call, choice.backend, choice.gpu), out.device, choice)
-    _copy_back(out, call.out)
+    copy_back(out, call.out)
     if scale is not None and call.quant is not None:
-        _copy_back(scale, call.quant.scale)
-
-
-def _copy_back(output: torch.Tensor, folded: torch.Tensor) -> None:
-    if folded.data_ptr() != output.data_ptr():
-        output.copy_(folded.view(output.shape))
+        copy_back(scale, call.quant.scale)
 
 
 def _prepare_new(*arguments: Any) -> tuple[GemmArguments, torch.Tensor, torch.Tensor]:

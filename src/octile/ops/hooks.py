@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from octile.operands.checks import check_choice
+from octile.operands.gemm_call import Activation
+from octile.reference.activations import ACTIVATIONS
 
 _Twin = Callable[..., torch.Tensor]
 _JIT_CLASSES = (("triton.runtime.jit", "JITFunction"), ("triton.runtime.interpreter", "InterpretedFunction"))
@@ -36,6 +38,12 @@ def find_hook(name: str, key: str) -> tuple[Any, _Twin | None]:
     if kernel is None or (twin_key and twin is None):
         raise ValueError(f"{name} {key!r} is no function that this process has passed to Octile")
     return kernel, twin
+
+
+def find_activation(key: str | None) -> Activation | None:
+    if key is None:
+        return None
+    return Activation(key) if key in ACTIVATIONS else Activation("custom", *find_hook("activation", key))
 
 
 def _register(name: str, hook: Any, built_in: tuple[str, ...], hold_twin: bool) -> str:

@@ -9,7 +9,7 @@ from octile.operands import checks
 from octile.operands.calls import MergeCall
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
-from octile.ops.backends import check_backend, choose_backend, run_kernels
+from octile.ops.backends import check_backend, choose_memory_bound, run_kernels
 from octile.ops.layouts import (
     as_bhs,
     as_bhsd,
@@ -136,8 +136,7 @@ def _check(args: _Arguments, out: torch.Tensor, scale: torch.Tensor | None, lse:
 
 def _run(args: _Arguments, out: torch.Tensor, scale: torch.Tensor | None, lse: torch.Tensor) -> None:
     args.quant.check_format(out.device, args.backend)
-    fp64 = torch.float64 in (args.outs[0].dtype, out.dtype)
-    choice = choose_backend(args.backend, out.device, lambda _: "only the reference takes fp64" if fp64 else None)
+    choice = choose_memory_bound(args.backend, out.device, (args.outs[0].dtype, out.dtype))
     quant = args.quant.quantizing(scale, out.shape[-1])
     if out.numel() == 0:
         fill_zero_scales(quant)
@@ -154,8 +153,6 @@ def _run(args: _Arguments, out: torch.Tensor, scale: torch.Tensor | None, lse: t
 
     from octile.kernels import launches  # only now, because it needs Triton
 
-    if choice.backend == "hopper":
-        choice = choice._replace(backend="portable", reason="memory bounds a merge, so Hopper shares this kernel")
     run_kernels(launches.for_merge(call), out.device, choice)
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from octile.operands.gemm_call import Activation, Factor, GemmCall
+from octile.operands.gemm_call import Factor, GemmCall
 from octile.operands.interleaved import deinterleave, interleave
 from octile.operands.scale_grid import spread
-from octile.reference.activations import ACTIVATIONS
+from octile.reference.activations import activate
 from octile.reference.quant import quantize
 
 _BLOCK = 1024  # even, so that it never parts SwiGLU's gate from its up
@@ -100,22 +100,7 @@ def _epilogue(call: GemmCall, sums: torch.Tensor, block: _Block) -> torch.Tensor
         x = torch.where(beta == 0, x, x + beta * call.c[tuple(block)].to(precise))  # 0 × NaN would be NaN
     if call.bias is not None:
         x = x + call.bias[block.columns].to(precise)
-    return x if call.activation is None else _activate(call.activation, x)
-
-
-def _activate(activation: Activation, x: torch.Tensor) -> torch.Tensor:
-    if activation.name in ACTIVATIONS:
-        return ACTIVATIONS[activation.name](x)
-    if activation.reference is None:
-        raise ValueError(
-            "activation is a bare @triton.jit function, which the reference cannot run; "
-            "pass the pair (jit_function, torch_function)"
-        )
-    result = activation.reference(x)
-    if not isinstance(result, torch.Tensor) or result.shape != x.shape:
-        returned = f"shape {list(result.shape)}" if isinstance(result, torch.Tensor) else type(result).__name__
-        raise ValueError(f"activation must return a tensor of its argument's shape {list(x.shape)}, not {returned}")
-    return result
+    return x if call.activation is None else activate(call.activation, x)
 
 
 def _rounded(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
