@@ -8,6 +8,7 @@ from octile.operands.sequences import Sequences
 from octile.ops.attention import attention
 from octile.ops.gemm import gemm
 from octile.ops.merge import merge_attention
+from octile.ops.rows import layer_norm, quantize, rms_norm
 from octile.runtime.trace import trace
 
 __all__ = [
@@ -19,6 +20,9 @@ __all__ = [
     "deinterleave",
     "gemm",
     "interleave",
+    "layer_norm",
     "merge_attention",
+    "quantize",
+    "rms_norm",
     "trace",
 ]

@@ -4,8 +4,10 @@ from importlib import import_module
 from typing import Any
 
 from octile.kernels.portable.attention import merge, padding
+from octile.kernels.portable.rows import plan as rows
 from octile.operands.calls import AttentionCall, MergeCall
 from octile.operands.gemm_call import GemmCall
+from octile.operands.rows_call import RowsCall
 from octile.runtime.gpu import Gpu
 from octile.runtime.plan import Launch
 
@@ -30,3 +32,7 @@ def gemm_objection(call: GemmCall, backend: str, gpu: Gpu) -> str | None:
 
 def for_gemm(call: GemmCall, backend: str, gpu: Gpu) -> list[Launch]:
     return [_planner(backend, "gemm").prepare(call, gpu)]
+
+
+def for_rows(call: RowsCall, gpu: Gpu) -> list[Launch]:
+    return [rows.prepare(call, gpu)]

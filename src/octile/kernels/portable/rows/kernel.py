@@ -1,0 +1,157 @@
+"""Read some rows, find their moments, normalize or activate them, find their scales, and write their codes.
+
+Each of those passes runs over a tile's pieces. If the tile is held in registers, its loops are unrolled, since only a
+constant can index them. If it is too wide for that, they are true loops, and each reads the tile again, from L2.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from octile.kernels.parts.quant import dynamic_scale, encode, magnitudes, smoothing, static_scale, store_scale
+from octile.kernels.parts.strided import Strided
+from octile.kernels.portable.rows.tiles import Config, Grid, Tile, columns_of, groups_of, load, locate, store, zeros
+
+
+class Operands(NamedTuple):
+    """Tensors are `Strided`. Whatever is None compiles out."""
+
+    x: Any
+    residual: Any
+    sum: Any
+    weight: Any
+    bias: Any
+    keep: Any
+    out: Any
+    eps: Any
+    quantizer: Any
+    centered: Any
+    activation: Any
+    spread: Any  # columns of x for each column of the result: 2 under SwiGLU
+
+
+@triton.jit
+def rows_kernel(operands: Operands, grid: Grid, config: Config) -> None:
+    tile = locate(grid, config)
+    HELD: tl.constexpr = config.bands * config.chunks if config.held else 0
+    inputs: tl.tuple = ()
+    for piece in tl.static_range(HELD):
+        inputs += (_read(operands, tile, piece, config),)
+
+    moments = () if operands.weight is None else _moments(inputs, operands, tile, grid.width, config)
+    results: tl.tuple = ()
+    for piece in tl.static_range(HELD):
+        results += (_finish(inputs[piece], moments, operands, operands.keep, tile, piece, config),)
+
+    for band in (tl.static_range if config.held else range)(config.bands):
+        if operands.quantizer is not None:
+            scale = _scale(results, moments, operands, tile, band, config)
+        for piece in (tl.static_range if config.held else range)(band * config.chunks, (band + 1) * config.chunks):
+            z = _result(results, moments, operands, operands.keep, tile, piece, config).to(tl.float32)
+            if operands.quantizer is not None:
+                z = encode(operands.quantizer, z, scale, operands.out.pointer.dtype.element_ty)
+            store(operands.out, z, tile, piece, config)
+
+
+@triton.jit
+def _read(operands: Operands, tile: Tile, piece: int, config: Config) -> tl.tensor:
+    """A piece of x, plus the residual."""
+    x = load(operands.x, tile, piece, config, operands.spread)
+    if operands.residual is not None:
+        x = x.to(tl.float32) + load(operands.residual, tile, piece, config).to(tl.float32)
+    return x
+
+
+@triton.jit
+def _input(inputs: tl.tuple, operands: Operands, tile: Tile, piece: int, config: Config) -> tl.tensor:
+    return (inputs[piece] if config.held else _read(operands, tile, piece, config)).to(tl.float32)
+
+
+@triton.jit
+def _result(
+    results: tl.tuple, moments: tl.tuple, operands: Operands, keep: Strided, tile: Tile, piece: int, config: Config
+) -> tl.tensor:
+    if config.held:
+        return results[piece]
+    else:
+        return _finish(_input((), operands, tile, piece, config), moments, operands, keep, tile, piece, config)
+
+
+@triton.jit
+def _row_mean(terms: tl.tensor, width: tl.tensor) -> tl.tensor:
+    total = tl.sum(tl.sum(terms, 2, keep_dims=True), 1, keep_dims=True)
+    return tl.div_rn(total, tl.cast(width, tl.float32))
+
+
+@triton.jit
+def _moments(inputs: tl.tuple, operands: Operands, tile: Tile, width: tl.tensor, config: Config) -> tl.tuple:
+    """Each row's center, and the inverse of its deviation from that. This pass also writes x + residual.
+
+    The mean has a pass to itself, because mean(x²) − mean(x)² loses the variance's digits to a large mean.
+    """
+    center = tl.cast(0, tl.float32)
+    if operands.centered:
+        terms = zeros(tl.float32, config)
+        for piece in (tl.static_range if config.held else range)(config.bands * config.chunks):
+            terms += _input(inputs, operands, tile, piece, config)
+        center = _row_mean(terms, width)
+
+    squares = zeros(tl.float32, config)
+    for piece in (tl.static_range if config.held else range)(config.bands * config.chunks):
+        x = _input(inputs, operands, tile, piece, config)
+        if operands.sum is not None:
+            store(operands.sum, x, tile, piece, config)
+        if operands.centered:
+            x = tl.where(columns_of(tile, piece, config)[1], x - center, 0.0)
+        squares += x * x
+    return center, tl.rsqrt(_row_mean(squares, width) + operands.eps)
+
+
+@triton.jit
+def _finish(
+    x: tl.tensor, moments: tl.tuple, operands: Operands, keep: Strided, tile: Tile, piece: int, config: Config
+) -> tl.tensor:
+    """Normalize or activate a piece, and smooth it. With none of these to do, it keeps its dtype."""
+    columns, inside = columns_of(tile, piece, config)
+    if operands.weight is not None:
+        center, inverse_deviation = moments
+        x = (x.to(tl.float32) - center) * inverse_deviation * load(operands.weight, tile, piece, config).to(tl.float32)
+        if operands.bias is not None:
+            x += load(operands.bias, tile, piece, config).to(tl.float32)
+        if keep is not None:
+            store(keep, x, tile, piece, config)
+    if operands.activation is not None:  # it takes a matrix, as in a GEMM
+        x = operands.activation(x.to(tl.float32).reshape([config.rows * config.groups, x.shape[2]]))
+        x = x.reshape(inside.shape)
+    if operands.quantizer is not None:
+        if operands.quantizer.smoothed:
+            x = x.to(tl.float32) * smoothing(operands.quantizer, columns, tile.width)
+        if operands.quantizer.smoothed or operands.centered or operands.activation is not None:
+            x = tl.where(inside, x, 0.0)  # the padding is no longer zero, and must not reach a scale
+    return x
+
+
+@triton.jit
+def _larger_magnitudes(largest: tl.tensor, z: tl.tensor) -> tl.tensor:
+    """16-bit values are compared as they are. Widened now, they would be held wide, in twice the registers."""
+    bits: tl.constexpr = tl.int32 if z.dtype == tl.float32 else tl.int16
+    unsigned = magnitudes(z) if bits == tl.int32 else z.to(bits, bitcast=True) & 0x7FFF
+    return tl.maximum(largest.to(bits, bitcast=True), unsigned).to(z.dtype, bitcast=True)
+
+
+@triton.jit
+def _scale(
+    results: tl.tuple, moments: tl.tuple, operands: Operands, tile: Tile, band: int, config: Config
+) -> tl.tensor:
+    """The scales of a band's groups. Dynamic ones are also written."""
+    if operands.quantizer.static:
+        return static_scale(operands.quantizer)
+    else:
+        largest = zeros(results[0].dtype if config.held else tl.float32, config)
+        for piece in (tl.static_range if config.held else range)(band * config.chunks, (band + 1) * config.chunks):
+            largest = _larger_magnitudes(largest, _result(results, moments, operands, None, tile, piece, config))
+        scale = dynamic_scale(operands.quantizer, tl.max(magnitudes(largest.to(tl.float32)), 2, keep_dims=True))
+        groups, sizes = groups_of(tile, band, config)
+        store_scale(operands.quantizer, tile.batch, tile.rows, groups, scale, sizes > 0)
+        return scale
