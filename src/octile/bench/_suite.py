@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
-Contender = Callable[[], torch.Tensor]
+Contender = Callable[[], Any]  # returns a tensor, or whatever else its trial's `error` takes
 Unit = Literal["TFLOP/s", "GB/s"]
 
 
@@ -16,7 +16,7 @@ class Trial:
 
     ours: Contender
     peers: Mapping[str, Contender]
-    error: Callable[[torch.Tensor], float]  # how far a contender's result lies from the reference's
+    error: Callable[[Any], float]  # how far a contender's result lies from the reference's
 
 
 @dataclass(frozen=True)
