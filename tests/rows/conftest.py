@@ -1,0 +1,1 @@
+from support.kernel_fixtures import general_backend  # noqa: F401
