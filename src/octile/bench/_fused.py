@@ -10,6 +10,7 @@ from octile import Quant, Quantized, attention, gemm, quantize
 from octile.bench import _attention, _matmul
 from octile.bench._gemm import STANDARD_SHAPES
 from octile.bench._prefill import batches
+from octile.bench._rounding import error_beyond_rounding
 from octile.bench._suite import Case, Contender, Group, Suite, Trial
 
 _INT8 = _matmul.Recipe("int8", torch.int8, torch.int8)
@@ -48,17 +49,6 @@ def _static(inputs: _attention.Inputs) -> Quant:
     return Quant(torch.int8, scale=torch.full((), _STATIC_SCALE, device=inputs.q.device))
 
 
-def _error_beyond_rounding(result: _Result, rows: torch.Tensor, expected: torch.Tensor, quant: Quant) -> float:
-    """Return the largest relative error of the sampled rows, `[rows, N]`, less what rounding to int8 explains."""
-    if isinstance(result, torch.Tensor):
-        misses = result.reshape(-1, expected.shape[1])[rows] - expected
-    else:
-        ideal = quantize(expected, quant, backend="reference")  # a wrong scale must not widen its own allowance
-        steps = Quantized(torch.ones_like(ideal.data), ideal.scale, ideal.block).dequantize()
-        misses = ((result.dequantize().flatten(end_dim=-2)[rows] - expected).abs() - steps / 2).clamp(min=0)
-    return float((misses.norm(dim=-1) / expected.norm(dim=-1)).max())
-
-
 def _gemm_case(shape: _matmul.Shape, bias_and_gelu: bool = False) -> Case:
     def prepare(device: torch.device) -> Trial:
         inputs = _matmul.random_inputs(shape, _INT8, device)
@@ -68,7 +58,7 @@ def _gemm_case(shape: _matmul.Shape, bias_and_gelu: bool = False) -> Case:
 
         def error(result: _Result) -> float:
             rows, product = _matmul.sampled_product(inputs.a, inputs.b)
-            return _error_beyond_rounding(result, rows, product if bias is None else gelu(product + bias), _PER_TOKEN)
+            return error_beyond_rounding(result, rows, product if bias is None else gelu(product + bias), _PER_TOKEN)
 
         return Trial(functools.partial(produce, quant=_PER_TOKEN), _two_passes(produce, _PER_TOKEN), error)
 
@@ -84,7 +74,7 @@ def _attention_case(shape: _attention.Shape, quant_for: _QuantFor, peers: _Peers
         def error(result: _Result) -> float:
             spans, outputs = zip(*_attention.sampled_outputs(inputs), strict=True)
             rows = torch.cat([torch.arange(span.start, span.stop, device=device) for span in spans])
-            return _error_beyond_rounding(result, rows, torch.cat(outputs).flatten(1), quant)
+            return error_beyond_rounding(result, rows, torch.cat(outputs).flatten(1), quant)
 
         return Trial(functools.partial(produce, quant=quant), peers(produce, quant), error)
 
