@@ -11,7 +11,7 @@ from support.tolerance import assert_same_bits
 from octile.runtime.binary import Binary, Descriptor
 from octile.runtime.disk_cache import cached
 
-BINARY = Binary("entry", 128, 1024, True, "TQiC", (Descriptor((1, 64, 64), 3),), b"\n\x00code" * 100_000)
+BINARY = Binary("entry", 128, 1024, True, False, "TQiC", (Descriptor((1, 64, 64), 3),), b"\n\x00code" * 100_000)
 
 
 @pytest.fixture(autouse=True)

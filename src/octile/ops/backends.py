@@ -62,12 +62,14 @@ def choose_memory_bound(requested: str | None, device: torch.device, dtypes: Col
 
 
 def run_kernels(launches: list[Launch], device: torch.device, choice: Choice) -> None:
-    """Run an operation's launches, and show the last in `trace()`."""
+    """Run an operation's launches, and show its main kernel in `trace()`."""
     from octile.runtime.registry import run  # only now, because it needs Triton
 
     for launch in launches:
         run(launch, device)
-    record(launch.plan.name, choice.backend, launch.plan.config, choice.reason)
+    *_, main = (launch.plan for launch in launches if not launch.plan.helper)
+    notes = (launch.note for launch in launches if launch.note)
+    record(main.name, choice.backend, main.config, "; ".join((choice.reason, *notes)))
 
 
 @cache

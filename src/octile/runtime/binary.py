@@ -19,6 +19,7 @@ class Binary(NamedTuple):
     threads: int
     shared_bytes: int
     starts_early: bool
+    cooperative: bool
     formats: str  # a `struct` code for each run-time argument, T for a descriptor or C for counters
     descriptors: tuple[Descriptor, ...]
     code: bytes

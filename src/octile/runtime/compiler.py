@@ -53,8 +53,7 @@ class Source:
         self.options: dict[str, Any] = {"num_warps": plan.warps, "num_stages": plan.stages, "enable_fp_fusion": True}
         if plan.registers is not None:
             self.options["maxnreg"] = plan.registers
-        if plan.starts_early:
-            self.options["launch_pdl"] = True
+        self._launch = {"starts_early": plan.starts_early, "cooperative": plan.cooperative}
         self._constants: dict[tuple[int, ...], Any] = {}
         self._hints: dict[tuple[int, ...], Any] = {}
         self._formats = ""
@@ -84,7 +83,7 @@ class Source:
 
     def key(self) -> str:
         with _compiling:
-            parts = (triton.__version__, _package_digest(), self.ast.hash(), self.target, self.options)
+            parts = (triton.__version__, _package_digest(), self.ast.hash(), self.target, self.options, self._launch)
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def compile(self) -> Binary:
@@ -109,7 +108,7 @@ class Source:
             entry=metadata["name"],
             threads=metadata["num_warps"] * self.target.warp_size,
             shared_bytes=metadata["shared"],
-            starts_early=self.options.get("launch_pdl", False),
+            **self._launch,
             formats=self._formats,
             descriptors=tuple(Descriptor(tuple(each["block_size"]), each["swizzle"]) for each in descriptors),
             code=bytes(code),
@@ -136,8 +135,10 @@ def _prefetch_descriptors(ptx: str) -> str:
     """Fetch every TMA descriptor on entry, or each one's first copy waits for it. Gluon has no call for this."""
     names = re.findall(r"\.param \.align \d+ \.b8 (\w+)\[128\]", ptx)
     fetches = "".join(f"mov.b64 map, {name}; cvta.param.u64 map, map; prefetch.tensormap [map];\n" for name in names)
+    first_thread = ".reg .b32 thread; .reg .pred other; mov.u32 thread, %tid.x; setp.ne.u32 other, thread, 0;"
+    block = f"\n{{ .reg .b64 map; {first_thread}\n@other bra FETCHED;\n{fetches}FETCHED:\n}}" if names else ""
     body = ptx.index("{", ptx.index(".entry")) + 1
-    return f"{ptx[:body]}\n{{ .reg .b64 map;\n{fetches}}}{ptx[body:]}"
+    return ptx[:body] + block + ptx[body:]
 
 
 @cache

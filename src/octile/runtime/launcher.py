@@ -76,7 +76,10 @@ def _launch_config(binary: Binary) -> cu.CUlaunchConfig:
     early = cu.CUlaunchAttribute()
     early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     early.value.programmaticStreamSerializationAllowed = binary.starts_early
-    config.attrs, config.numAttrs = [early], 1
+    together = cu.CUlaunchAttribute()
+    together.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+    together.value.cooperative = binary.cooperative
+    config.attrs, config.numAttrs = [early, together], 2
     return config
 
 

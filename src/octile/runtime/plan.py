@@ -15,12 +15,15 @@ class Plan:
     stages: int = 1  # the depth of Triton's software pipeline
     registers: int | None = None  # the most for each thread at launch
     starts_early: bool = False  # the kernel itself waits for the one before it (programmatic dependent launch)
+    cooperative: bool = False  # all programs are resident at once, so they may wait for each other
+    helper: bool = False  # `trace()` names the operation's main kernel, not this one
 
 
 class Launch(NamedTuple):
     plan: Plan
     programs: int  # the grid has one axis, since the others stop at 65,535
     arguments: tuple[Any, ...]  # all but `config`
+    note: str = ""  # for `trace()` to add to its reason
 
 
 def short_name(dtype: torch.dtype) -> str:

@@ -63,9 +63,14 @@ def pinned(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def by_row(values: gl.tensor, x: gl.tensor) -> gl.tensor:
+    """One value for each row of x, as `[rows, 1]`. The layouts may differ in name, but no value may change thread."""
+    return gl.convert_layout(values, gl.SliceLayout(1, x.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
 def times_rows(x: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    """One factor for each row. The layouts may differ in name, but no value may change thread."""
-    return x * gl.convert_layout(factors, gl.SliceLayout(1, x.type.layout), assert_trivial=True)[:, None]
+    return x * by_row(factors, x)
 
 
 @gluon.jit

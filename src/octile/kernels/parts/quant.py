@@ -3,6 +3,7 @@
 Kernels differ only in how they gather a group's magnitude, so that step lies between these calls and not inside one.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +13,10 @@ import triton.language as tl
 from octile.operands.quantizing import Quantizing
 from octile.runtime.arguments import Const, Int64
 
-# The 16-bit types carry rows to a second pass. Their limits are powers of two, so a scale tells its magnitude exactly.
+# The wider types carry rows to a second pass. Limits that are powers of two let a scale tell its magnitude exactly.
 LARGEST_CODE = {
     torch.int8: 127.0,
+    torch.float32: math.inf,
     torch.int16: 2.0**14,
     torch.float16: 2.0**15,
     **{dtype: torch.finfo(dtype).max for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)},
@@ -37,17 +39,25 @@ class Quantizer(NamedTuple):
     smallest_scale: Any
 
 
+def quant_name(quant: Quantizing | None) -> str:
+    """For a kernel's name."""
+    if quant is None:
+        return ""
+    kind = "static" if quant.static else "row" if quant.group is None else f"group{quant.group}"
+    return f"quant_{kind}" + "_smooth" * (quant.smooth is not None) + "_truncate" * quant.truncate
+
+
 def quantizer_of(quant: Quantizing | None, codes: torch.dtype) -> Quantizer | None:
     if quant is None:
         return None
-    strides = (Const(0),) * 3 if quant.static else map(Int64, quant.scale.stride())
+    strides = (Const(0),) * 3 if quant.static else tuple(map(Int64, quant.scale.stride()))
     if quant.smooth is None:
         smooth: tuple[Any, ...] = Const(0), Const(0), Const(False)
     else:
         stride = quant.smooth.stride(0)
         smooth = quant.smooth, Const(1) if stride == 1 else Int64(stride), Const(True)
     limits = Const(LARGEST_CODE[codes]), Const(torch.finfo(quant.scale.dtype).tiny)
-    return Quantizer(quant.scale, *strides, *smooth, Const(quant.static), Const(quant.truncate), *limits)
+    return Quantizer._make((quant.scale, *strides, *smooth, Const(quant.static), Const(quant.truncate), *limits))
 
 
 @triton.jit

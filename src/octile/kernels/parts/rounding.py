@@ -20,6 +20,6 @@ def converted(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         x = _nearest_even(tl.where(x == x, x, 0.0))
         in_range = tl.minimum(tl.maximum(x, -(2.0**31)), 2.0**31 - 128).to(tl.int32)  # the last fp32 under 2³¹
         x = tl.where(x >= 2.0**31, 2**31 - 1, in_range)
-    if dtype == tl.int8:
+    if dtype == tl.int8 and x.dtype != tl.int8:
         x = tl.minimum(tl.maximum(x, -128), 127)
     return x.to(dtype)

@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from octile.kernels.hopper.attention.epilogue import finish
+from octile.kernels.hopper.attention.epilogue import Outputs, finish
 from octile.kernels.hopper.attention.shared import Channels, Config, last_block
 from octile.kernels.hopper.fragments import (
     ROWS,
@@ -25,8 +25,8 @@ from octile.kernels.hopper.fragments import (
 from octile.kernels.hopper.mailbox import read
 from octile.kernels.hopper.ring import acquire, contents, release
 from octile.kernels.hopper.turns import await_turn, pass_turn
-from octile.kernels.parts.attention.mask import end_key, first_key, hide_keys, needs_mask
-from octile.kernels.parts.attention.softmax import apply_terms, softmax_step
+from octile.kernels.parts.attention.mask import Window, end_key, first_key, hide_keys, needs_mask
+from octile.kernels.parts.attention.softmax import Scoring, apply_terms, softmax_step
 from octile.kernels.parts.attention.tiles import Tile
 
 
@@ -47,8 +47,15 @@ class _Queries(NamedTuple):
 
 
 @gluon.jit
-def consume(arguments: gl.tuple, GROUP: gl.constexpr, config: Config) -> None:
-    channels, outputs, staging, window, scoring = arguments
+def consume(
+    channels: Channels,
+    outputs: Outputs,
+    staging: gl.tuple,
+    window: Window,
+    scoring: Scoring,
+    GROUP: gl.constexpr,
+    config: Config,
+) -> None:
     acc, softmax = _zero_output(channels), _fresh_softmax(channels)
     if config.take_turns and config.groups - 1 == GROUP:
         pass_turn(GROUP, config.groups)
@@ -66,7 +73,7 @@ def consume(arguments: gl.tuple, GROUP: gl.constexpr, config: Config) -> None:
         steps += 1
         if tiles > 0:
             finished = Tile(*read(contents(channels.tiles, tiles - 1)))
-            finish(outputs, staging, finished, acc, previous.peak, previous.total, GROUP)
+            finish(outputs, staging, finished, acc, previous.peak, previous.total, GROUP, config)
             release(channels.tiles, tiles - 1)
 
         acc = _zero_output(channels)

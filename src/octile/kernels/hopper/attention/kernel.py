@@ -45,14 +45,14 @@ def attention_kernel(
     config: Config,
 ) -> None:
     channels = _make_channels(q, source, config)
-    shared = channels, outputs, allocate(outputs.out, config.groups), work.window, scoring
+    staging = allocate(outputs.out, config.groups)
     MAIN: gl.constexpr = config.registers
     HELPER: gl.constexpr = config.helper_registers
     if config.groups == 2:
         gl.warp_specialize(
             [
-                (consume, (shared, 0, config)),
-                (consume, (shared, 1, config)),
+                (consume, (channels, outputs, staging, work.window, scoring, 0, config)),
+                (consume, (channels, outputs, staging, work.window, scoring, 1, config)),
                 (load, (channels, source, config)),
                 (schedule, (channels, q, work, counter, config)),
             ],
@@ -62,9 +62,9 @@ def attention_kernel(
     else:
         gl.warp_specialize(
             [
-                (consume, (shared, 0, config)),
-                (consume, (shared, 1, config)),
-                (consume, (shared, 2, config)),
+                (consume, (channels, outputs, staging, work.window, scoring, 0, config)),
+                (consume, (channels, outputs, staging, work.window, scoring, 1, config)),
+                (consume, (channels, outputs, staging, work.window, scoring, 2, config)),
                 (load, (channels, source, config)),
                 (schedule, (channels, q, work, counter, config)),
             ],

@@ -14,6 +14,7 @@ from octile.kernels.hopper.registers import launch_registers
 from octile.kernels.parts.attention.problem import Problem, problem_of
 from octile.kernels.parts.attention.softmax import scoring_of
 from octile.kernels.parts.attention.tiles import work_of
+from octile.kernels.parts.quant import quantizer_of
 from octile.kernels.parts.strided import is_aligned, strided
 from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const, Counters
@@ -31,8 +32,8 @@ def objection(call: AttentionCall) -> str | None:
     for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v), ("out", call.out)):
         if tensor.shape[3] > max(_CHUNKS) or tensor.shape[3] % 8:
             return f"{name}'s head size is {tensor.shape[3]}, and it takes multiples of 8 up to {max(_CHUNKS)}"
-        if not is_aligned(tensor):
-            return f"TMA needs {name}'s last axis contiguous, and its address and other strides aligned to 16 bytes"
+        if not is_aligned(tensor) or tensor.shape[3] * tensor.itemsize % 16:
+            return f"TMA needs {name}'s last axis contiguous, and its size, address and strides in whole 16 bytes"
     return None
 
 
@@ -48,10 +49,11 @@ def _config(problem: Problem, short: bool) -> Config:
     return Config(
         block_m=ROWS.value * (3 if three else 2),
         block_n=128,
+        v_dim=problem.v_dim,
         groups=3 if three else 2,
         q_stages=2 if three else 1,
         k_stages=3 if small_head else 2,
-        v_stages=3 if small_head or problem.out_dtype.itemsize == 2 else 2,  # as many as shared memory holds
+        v_stages=3 if small_head or problem.out_dtype.itemsize <= 2 else 2,  # as many as shared memory holds
         q_in_registers=not three,
         take_turns=three,  # two fall into step by themselves
         registers=160 if three else 240,
@@ -79,7 +81,8 @@ def prepare(call: AttentionCall, gpu: Gpu) -> Launch:
     k, v = (call.k, call.v) if call.k.numel() else (call.q, call.q)
     q = clipped(call.q, ROWS.value, chunks)
     source = KeysAndValues(clipped(k, block_n, chunks), clipped(v, block_n, v_chunks), Const(load_dense))
-    outputs = Outputs(clipped(call.out, ROWS.value, v_chunks), strided(call.lse))
+    quantizer = quantizer_of(call.quant, call.out.dtype) or ()
+    outputs = Outputs(clipped(call.out, ROWS.value, v_chunks), quantizer, strided(call.lse))
     work = work_of(call, gpu, plan.config.block_m)
     return Launch(
         plan, min(gpu.processors, work.items), (q, source, outputs, work, scoring_of(call.scale), Counters(1))

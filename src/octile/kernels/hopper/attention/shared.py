@@ -11,6 +11,7 @@ from octile.kernels.parts.attention.tiles import Tile
 class Config(NamedTuple):
     block_m: int  # 64 rows for each consumer
     block_n: int
+    v_dim: int
     groups: int  # consumer warpgroups
     q_stages: int
     k_stages: int

@@ -51,14 +51,14 @@ def consume(
             sums = promoted_sum(channels.stages, count, operands, unit, GROUP, config)
         else:
             sums = chained_sum(channels.stages, count, operands, unit, GROUP, config)
-        finish(outputs, staging, sums, edges, unit, row, GROUP, config)
+        finish(outputs, staging, sums, edges, unit, GROUP % config.team, config)
     tma.store_wait(0)
 
 
 @gluon.jit
 def gemm_kernel(operands: Operands, outputs: Outputs, grid: Grid, config: Config) -> None:
     left = allocate_boxes(operands.left.descriptor, config.stages)
-    right = [allocate_boxes(piece.descriptor, config.stages) for piece in operands.right]
+    right: gl.tuple = [allocate_boxes(piece.descriptor, config.stages) for piece in operands.right]
     mailbox = make_mailbox(_UNIT_FIELDS + 1, _UNITS_IN_FLIGHT, config.team)
     channels = Channels(mailbox, make_ring((left,) + right, config.team))
     staging = [allocate_boxes(outputs.out.descriptor, config.staging) for _ in (0,) * (config.warps // 4)]

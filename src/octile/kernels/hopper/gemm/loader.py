@@ -15,7 +15,9 @@ from octile.kernels.parts.gemm.tiles import Grid, locate
 
 @gluon.jit
 def load(channels: Channels, operands: Operands, grid: Grid, config: Config) -> None:
-    BYTES: gl.constexpr = bytes_in((operands.left.descriptor,) + [piece.descriptor for piece in operands.right])
+    BYTES: gl.constexpr = bytes_in((operands.left.descriptor,)) + bytes_in(
+        [piece.descriptor for piece in operands.right]
+    )
     units, steps = 0, 0
     for index in range(gl.program_id(0), grid.units, gl.num_programs(0)):
         unit = locate(grid, index, config.block_m, config.block_n, config.swizzle)

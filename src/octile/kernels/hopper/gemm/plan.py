@@ -1,9 +1,13 @@
 """The choice of a tiling, and the arguments, for the Hopper GEMM kernel."""
 
 from functools import cache, lru_cache
+from typing import Any
+
+import torch
 
 from octile.kernels.hopper.gemm.epilogue import Outputs
 from octile.kernels.hopper.gemm.kernel import CONSUMER_REGISTERS, LOADER_REGISTERS, gemm_kernel
+from octile.kernels.hopper.gemm.quant import Meeting, Quantization
 from octile.kernels.hopper.gemm.shared import Config, Operands
 from octile.kernels.hopper.gemm.tiled import tiled
 from octile.kernels.hopper.gemm.tilings import (
@@ -16,15 +20,17 @@ from octile.kernels.hopper.gemm.tilings import (
     piece_widths,
 )
 from octile.kernels.hopper.registers import launch_registers
-from octile.kernels.parts.gemm.cost import Candidate, cheapest
+from octile.kernels.parts.gemm.cost import Candidate, Estimate, cheapest, second_pass_cycles
 from octile.kernels.parts.gemm.epilogue import terms_of
 from octile.kernels.parts.gemm.matrix import is_vectorized
-from octile.kernels.parts.gemm.problem import Oriented, Problem, Sizes, is_column_major, orient, problem_of
+from octile.kernels.parts.gemm.problem import WHOLE_ROW, Oriented, Problem, Sizes, is_column_major, orient, problem_of
 from octile.kernels.parts.gemm.scales import step_scales
 from octile.kernels.parts.gemm.split import split_of
 from octile.kernels.parts.gemm.tiles import Grid, grid_of
+from octile.kernels.parts.quant import quantizer_of
 from octile.kernels.parts.strided import is_aligned
 from octile.operands.gemm_call import Factor, GemmCall
+from octile.runtime.arguments import Counters
 from octile.runtime.gpu import Gpu
 from octile.runtime.plan import Launch, Plan
 
@@ -47,8 +53,27 @@ def objection(call: GemmCall, gpu: Gpu) -> str | None:
             return f"TMA needs one axis of {name} contiguous, and its address and other strides aligned to 16 bytes"
     if not is_vectorized(call.out) or (call.interleave and is_column_major(call.out)):
         return "TMA needs the output's rows, or its columns, to be whole aligned runs of 16 bytes"
-    options = _options(problem_of(call), _is_skinny(call), gpu)
+    options = _options(problem_of(call)._replace(group=None), _is_skinny(call), gpu)
     return options if isinstance(options, str) else None
+
+
+def why_not_fused(call: GemmCall, gpu: Gpu) -> str | None:
+    """Why a dynamic scale takes a second pass, if it does."""
+    problem, sizes, skinny = problem_of(call), Sizes(*call.sizes), _is_skinny(call)
+    if problem.group != WHOLE_ROW:
+        fits = not isinstance(_options(problem, skinny, gpu), str)
+        return None if fits else f"no tile holds whole groups of {problem.group}"
+    if (problem.split_k or 1) > 1 or (problem.config.swizzle or 1) > 1:
+        return "split_k or config.swizzle keeps a row's tiles from running at once"
+    if isinstance(_options(problem, skinny, gpu), str):
+        return "the operands are swapped, so a row runs down the tiles"
+    first_pass = problem._replace(group=problem.first_pass_group, out_dtype=torch.int16)
+    if isinstance(_options(first_pass, skinny, gpu), str):
+        return None
+    apart = choose(first_pass, sizes, skinny, gpu)[1].cycles + second_pass_cycles(problem, sizes, gpu)
+    if apart < choose(problem, sizes, skinny, gpu)[1].cycles:
+        return "at this shape that is faster than running all of a row's tiles at once"
+    return None
 
 
 def _is_skinny(call: GemmCall) -> bool:
@@ -69,7 +94,8 @@ def _options(problem: Problem, skinny: bool, gpu: Gpu) -> dict[Candidate, Config
             continue
         rate = _PEAK / problem.a_dtype.itemsize * efficiency(config)
         alternating = config.warps > 4 * config.team
-        options[Candidate((*_as_asked(tiling, swapped), config.block_k), config.warps, rate, alternating)] = config
+        tile = *_as_asked(tiling, swapped), config.block_k
+        options[Candidate(tile, config.warps, rate, alternating, rows_meet=problem.group == WHOLE_ROW)] = config
     return options or reason
 
 
@@ -88,26 +114,38 @@ def _plan(problem: Problem, candidate: Candidate, config: Config, skinny: bool, 
         "swapped": config.swapped and not skinny,
         "alternating": candidate.hides_epilogue,
         "splitk": split,
+        "fused": candidate.rows_meet,
     }
     name = problem.kernel_name("hopper", candidate.tile, choices)
     registers = launch_registers(config.warps // 4, CONSUMER_REGISTERS.value, LOADER_REGISTERS.value)
-    return Plan(name, gemm_kernel, config, warps=4, registers=registers, starts_early=True)
+    return Plan(
+        name,
+        gemm_kernel,
+        config,
+        warps=4,
+        registers=registers,
+        starts_early=not candidate.rows_meet,
+        cooperative=candidate.rows_meet,
+    )
 
 
 @lru_cache(maxsize=4096)
-def choose(problem: Problem, sizes: Sizes, skinny: bool, gpu: Gpu) -> tuple[Plan, int]:
+def choose(problem: Problem, sizes: Sizes, skinny: bool, gpu: Gpu) -> tuple[Plan, Estimate]:
     options = _options(problem, skinny, gpu)
-    assert not isinstance(options, str)
-    candidate, slices = cheapest(list(options), problem, sizes, gpu)
-    return _plan(problem, candidate, options[candidate], skinny, slices > 1), slices
+    if isinstance(options, str):  # a first pass asks more of the caller's config than `objection` did
+        raise ValueError(options)
+    best = cheapest(options, problem, sizes, gpu)
+    return _plan(problem, best.candidate, options[best.candidate], skinny, best.slicing.slices > 1), best
 
 
-def _slide_edges(grid: Grid, oriented: Oriented, config: Config) -> Grid:
+def _slide_edges(grid: Grid, call: GemmCall, oriented: Oriented, config: Config) -> Grid:
     """Move the last tiles back inside the matrix, because TMA fills a missing row more slowly than it loads a real one.
 
-    They then overlap their neighbours and write the same values twice, which is harmless unless c is the output.
+    They then overlap their neighbours, which is harmless where both write the same bits and neither reads them.
     """
-    if oriented.c is not None and oriented.c.data_ptr() == oriented.out.data_ptr():
+    in_place = call.c is not None and call.c.data_ptr() == call.out.data_ptr()
+    partly_sliced = grid.slices > 1 and grid.whole_tiles > 0
+    if in_place or partly_sliced or (call.quant is not None and call.quant.group is not None):
         return grid
 
     def last(factor: Factor, block: int, otherwise: int) -> int:
@@ -121,17 +159,30 @@ def _slide_edges(grid: Grid, oriented: Oriented, config: Config) -> Grid:
     )
 
 
+def _quantization(call: GemmCall, problem: Problem, grid: Grid, config: Config) -> Any:
+    if call.quant is None:
+        return ()
+    meeting: Any = ()
+    if problem.group == WHOLE_ROW:
+        maxima = call.out.new_empty(grid.units * config.block_m, dtype=torch.int32)
+        meeting = Meeting(maxima, Counters(grid.units // grid.n_tiles * config.team), grid.n_tiles)
+    _, m, n, _ = call.sizes
+    return Quantization(quantizer_of(call.quant, call.out.dtype), (m, n // problem.sums_per_result), meeting)
+
+
 def prepare(call: GemmCall, gpu: Gpu) -> Launch:
     problem = problem_of(call)
-    plan, slices = choose(problem, Sizes(*call.sizes), _is_skinny(call), gpu)
+    plan, estimate = choose(problem, Sizes(*call.sizes), _is_skinny(call), gpu)
     config = plan.config
     oriented = orient(call, config.swapped)
-    grid = grid_of(oriented.sizes, config[:3], slices)
-    grid = _slide_edges(grid, oriented, config)
+    grid = _slide_edges(grid_of(oriented.sizes, config[:3], estimate.slicing), call, oriented, config)
     left = tiled(oriented.left.data, config.block_m, config.block_k, call.interleave)
     right = tuple(tiled(oriented.right.data, width, config.block_k, call.interleave) for width in piece_widths(config))
-    out = tiled(oriented.out, *out_block(config), call.interleave)
-    split = split_of(grid, config.block_m * config.block_n, config.team, problem.sum_dtype, call.out.device)
+    outputs = Outputs(
+        tiled(call.out, *out_block(config), call.interleave),
+        terms_of(call, oriented),
+        _quantization(call, problem, grid, config),
+        split_of(grid, config.block_m * config.block_n, config.team, problem.sum_dtype, call.out.device),
+    )
     operands = Operands(left, right, step_scales(oriented.left, oriented.right))
-    outputs = Outputs(out, terms_of(call, oriented), split)
-    return Launch(plan, min(gpu.processors, grid.units), (operands, outputs, grid))
+    return Launch(plan, min(estimate.processors, grid.units), (operands, outputs, grid))

@@ -22,6 +22,7 @@ class Config(NamedTuple):
     staging: int  # strips that may be on their way out at once, for each consumer
     promoted: bool  # each step's sum leaves the tensor cores, and is added in fp32
     gated: bool
+    group_strips: int  # that share a dynamic scale, or 0
 
 
 class Operands(NamedTuple):

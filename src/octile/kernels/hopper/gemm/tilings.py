@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from octile.kernels.hopper.fragments import ROWS
 from octile.kernels.hopper.gemm.shared import Config
-from octile.kernels.parts.gemm.problem import Problem
+from octile.kernels.parts.gemm.problem import WHOLE_ROW, Problem
 from octile.runtime.gpu import Gpu
 
 _SWIZZLE_BYTES = 128  # the widest row of a box that TMA can swizzle
@@ -41,7 +41,7 @@ def block_k_of(problem: Problem, tiling: Tiling) -> int:
 
 
 def piece_widths(config: Config) -> list[int]:
-    """Blocks are powers of two, so 224 columns are pieces of 128, 64 and 32."""
+    """Blocks are powers of two, so 160 columns are pieces of 128 and 32."""
     whole, rest = divmod(config.block_n, config.piece_width)
     return [config.piece_width] * whole + [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
 
@@ -56,9 +56,27 @@ def efficiency(config: Config) -> float:
 
 
 def out_block(config: Config) -> tuple[int, int]:
-    """What one strip becomes."""
-    halved = 2 if config.gated else 1
-    return (ROWS.value // halved, config.strip_width) if config.swapped else (ROWS.value, config.strip_width // halved)
+    """What one strip becomes, the right way up."""
+    rows, columns = (config.strip_width, ROWS.value) if config.swapped else (ROWS.value, config.strip_width)
+    return rows, columns // 2 if config.gated else columns
+
+
+def _strip_width(problem: Problem, block_n: int, swapped: bool) -> int:
+    if problem.interleave:
+        return problem.interleave * problem.sums_per_result
+    widest = min(_STRIP_COLUMNS, _SWIZZLE_BYTES // problem.out_dtype.itemsize * problem.sums_per_result)
+    return math.gcd(widest, block_n, 0 if swapped else (problem.group or 0) * problem.sums_per_result)
+
+
+def _group_strips(problem: Problem, block_n: int, strip_width: int, swapped: bool) -> int | None:
+    """How many strips in a row share a dynamic scale; None if the tile cannot be cut that way."""
+    if problem.group is None:
+        return 0
+    sums = problem.group * problem.sums_per_result
+    if swapped:  # groups run down a strip, and the next strip down is another consumer's
+        return 1 if sums == ROWS.value else None
+    sums = sums or block_n
+    return sums // strip_width if sums % max(strip_width, 32) == 0 and block_n % sums == 0 else None
 
 
 def _piece_width(problem: Problem, block_n: int) -> int:
@@ -81,18 +99,17 @@ def configure(problem: Problem, tiling: Tiling, swapped: bool, gpu: Gpu) -> Conf
     block_k = asked.tile[2] if asked.tile else block_k_of(problem, tiling)
     warps = asked.warps or 8
     promoted, piece_width = is_promoted(problem), _piece_width(problem, block_n)
-    if problem.interleave:
-        strip_width = problem.interleave * (2 if problem.gated else 1)
-    else:
-        strip_width = min(_STRIP_COLUMNS, _SWIZZLE_BYTES // problem.out_dtype.itemsize * (1 + problem.gated))
-        strip_width = min(strip_width, block_n & -block_n)
+    strip_width = _strip_width(problem, block_n, swapped)
+    group_strips = _group_strips(problem, block_n, strip_width, swapped)
+    if group_strips is None:
+        return f"a {block_m}×{block_n} tile does not hold whole groups of {problem.group} results"
     config = Config(
         block_m,
         block_n,
         block_k,
         warps,
         stages=0,
-        swizzle=asked.swizzle or 16,
+        swizzle=1 if problem.group == WHOLE_ROW else asked.swizzle or 16,
         swapped=swapped,
         team=team,
         bands=block_m // team // ROWS.value,
@@ -101,6 +118,7 @@ def configure(problem: Problem, tiling: Tiling, swapped: bool, gpu: Gpu) -> Conf
         staging=2,
         promoted=promoted,
         gated=problem.gated,
+        group_strips=group_strips,
     )
 
     if warps not in (4, 8) or warps < 4 * team:

@@ -63,3 +63,13 @@ def owner_of(spans: Spans, count: tl.tensor, place: tl.tensor, BLOCK: tl.constex
         owner = tl.where(begins <= place, owner + half, owner)
         candidates -= half
     return owner
+
+
+@triton.jit
+def in_sequence(spans: Spans, count: tl.tensor, batch: tl.tensor, rows: tl.tensor, PACKED: tl.constexpr) -> tl.tensor:
+    """Which rows of a batch entry belong to one of the `count` sequences."""
+    inside = rows < 0
+    if count > 0:
+        start, length = span_of(spans, owner_of(spans, count, rows, None) if PACKED else batch, PACKED)
+        inside = (rows >= start) & (rows < start + length)
+    return inside

@@ -1,20 +1,22 @@
 """The cost model that chooses a tiling and a split of K. Times are in processor cycles, and need only rank them."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from octile.kernels.parts.gemm.problem import Problem, Sizes
-from octile.kernels.parts.gemm.tiles import grid_of
+from octile.kernels.parts.gemm.tiles import Slicing, count_blocks
 from octile.runtime.gpu import Gpu
 
 # Fitted to timings of every Hopper tiling on layers of a few hundred to a few thousand rows.
 _PORT = 79  # bytes that one processor can load each cycle
-_CROWDING = 1 / 320  # cycles that a processor loses for each byte of its share of the L2 traffic
+_CROWDING = 1 / 200  # cycles that a processor loses for each byte of its share of the L2 traffic
 _MEMORY = 18  # bytes each cycle: a processor's share of the memory's bandwidth
 _EPILOGUE = 1 / 50  # cycles for each element of a tile, and again for each feature
-_JOIN = 4900  # cycles to park a slice's sum and to find out who is last
-_PARKED = 1 / 10  # and for each element of each slice
-_SLICES = (1, 2, 3, 4, 6, 8, 12, 16)
+_MEETING = 4900  # cycles for programs to hand each other something through memory
+_PARKED = 1 / 8  # cycles for each element of each slice of a tile
+_WORTH_SLICING = 1.015  # a smaller gain is within the model's error, and would cost a compilation and memory
+_SLICES = (2, 3, 4, 6, 8, 12, 16)
 
 
 class Candidate(NamedTuple):
@@ -24,27 +26,68 @@ class Candidate(NamedTuple):
     warps: int
     rate: float  # multiply-adds that a processor does each cycle in the main loop
     hides_epilogue: bool = False  # under the next tile's main loop
+    rows_meet: bool = False  # all tiles of a row must run at once, to share its maximum
 
 
-def _cycles(candidate: Candidate, slices: int, problem: Problem, sizes: Sizes, gpu: Gpu) -> float:
+class Estimate(NamedTuple):
+    cycles: float
+    candidate: Candidate
+    slicing: Slicing
+    processors: int  # that take part
+
+
+def cheapest(candidates: Iterable[Candidate], problem: Problem, sizes: Sizes, gpu: Gpu) -> Estimate:
+    estimates = (
+        _estimate(candidate, slicing, problem, sizes, gpu)
+        for candidate in candidates
+        for slicing in _slicings(candidate, problem, sizes, gpu)
+    )
+    return min(estimates, key=lambda estimate: estimate.cycles)
+
+
+def second_pass_cycles(problem: Problem, sizes: Sizes, gpu: Gpu) -> float:
+    """To read 16-bit results back and write their codes."""
+    values = sizes.batch * sizes.m * sizes.n // problem.sums_per_result
+    return _MEETING + 3 * values / gpu.processors / _MEMORY
+
+
+def _slicings(candidate: Candidate, problem: Problem, sizes: Sizes, gpu: Gpu) -> Iterator[Slicing]:
+    """No slice is ever empty."""
+    m_tiles, n_tiles, steps = count_blocks(sizes, candidate.tile)
+    tiles = sizes.batch * m_tiles * n_tiles
+    if problem.split_k and min(problem.split_k, steps) > 1:
+        yield Slicing(0, min(problem.split_k, steps))
+        return
+    yield Slicing(tiles, 1)
+    if not problem.split_k and not candidate.rows_meet and tiles % gpu.processors:
+        yield from (Slicing(tiles - tiles % gpu.processors, slices) for slices in _SLICES if slices <= steps)
+
+
+def _estimate(candidate: Candidate, slicing: Slicing, problem: Problem, sizes: Sizes, gpu: Gpu) -> Estimate:
     block_m, block_n, block_k = candidate.tile
-    grid = grid_of(sizes, candidate.tile, slices)
-    waves = -(-grid.units // gpu.processors)  # a wave that is nearly empty takes as long as a full one
-    steps = -(-grid.steps // slices)
+    m_tiles, n_tiles, steps = count_blocks(sizes, candidate.tile)
+    tiles = sizes.batch * m_tiles * n_tiles
+    processors = gpu.processors // n_tiles * n_tiles if candidate.rows_meet else gpu.processors
+    if processors == 0:
+        return Estimate(math.inf, candidate, slicing, processors)
+
+    # A wave that is nearly empty takes as long as a full one.
+    whole_waves = -(-slicing.whole_tiles // processors)
+    sliced_waves = -(-(tiles - slicing.whole_tiles) * slicing.slices // processors)
     step_bytes = (block_m * problem.a_dtype.itemsize + block_n * problem.b_dtype.itemsize) * block_k
     step = max(block_m * block_n * block_k / candidate.rate, step_bytes / _PORT)
-    operand_bytes = sizes.batch * sizes.k * (sizes.m * problem.a_dtype.itemsize + sizes.n * problem.b_dtype.itemsize)
-    shorter, longer = sorted((waves * steps * step, operand_bytes / gpu.processors / _MEMORY))
-    main_loops = longer + shorter / 8  # arithmetic and memory never overlap perfectly
-    crowding = grid.units / gpu.processors * steps * step_bytes * _CROWDING
-    exposed = 1 if candidate.hides_epilogue else waves
-    epilogues = exposed * block_m * block_n * _EPILOGUE * (1 + len(problem.features))
-    joins = 0 if slices == 1 else waves * (_JOIN + slices * block_m * block_n * _PARKED)
-    return main_loops + crowding + epilogues + joins
+    arithmetic = (whole_waves * steps + sliced_waves * -(-steps // slicing.slices)) * step
 
+    a_bytes, b_bytes = sizes.m * sizes.k * problem.a_dtype.itemsize, sizes.n * sizes.k * problem.b_dtype.itemsize
+    if candidate.rows_meet and b_bytes > gpu.l2_bytes / 2:  # every wave spans all of b
+        b_bytes *= -(-m_tiles * n_tiles // processors)
+    memory = sizes.batch * (a_bytes + b_bytes) / gpu.processors / _MEMORY
+    main_loops = max(arithmetic, memory) + min(arithmetic, memory) / 8  # they never overlap perfectly
+    crowding = tiles * steps * step_bytes / gpu.processors * _CROWDING
 
-def cheapest(candidates: Sequence[Candidate], problem: Problem, sizes: Sizes, gpu: Gpu) -> tuple[Candidate, int]:
-    """The best candidate, and into how many slices to cut K. No slice is ever empty."""
-    wanted = (problem.split_k,) if problem.split_k else _SLICES
-    options = [(each, max(min(n, -(-sizes.k // each.tile[2])), 1)) for each in candidates for n in wanted]
-    return min(options, key=lambda option: _cycles(*option, problem, sizes, gpu))
+    epilogue = block_m * block_n * _EPILOGUE * (1 + len(problem.features)) + candidate.rows_meet * _MEETING / 2
+    showing = max(epilogue - steps * step, 0) / 2 if candidate.hides_epilogue else epilogue
+    epilogues = epilogue + (whole_waves + sliced_waves - 1) * showing
+    joins = sliced_waves * (_MEETING + slicing.slices * block_m * block_n * _PARKED)
+    doubt = 1 if slicing.slices == 1 else _WORTH_SLICING
+    return Estimate((main_loops + crowding + epilogues + joins) * doubt, candidate, slicing, processors)

@@ -5,9 +5,12 @@ from typing import NamedTuple
 
 import torch
 
+from octile.kernels.parts.quant import quant_name
 from octile.operands.gemm_call import Factor, GemmCall
 from octile.operands.gemm_config import GemmConfig
 from octile.runtime.plan import short_name
+
+WHOLE_ROW = 0
 
 
 class Sizes(NamedTuple):
@@ -29,6 +32,7 @@ class Problem(NamedTuple):
     interleave: int | None
     column_major: bool  # the output
     gated: bool
+    group: int | None  # output columns that share a dynamic scale: WHOLE_ROW, or None if there is no such scale
     features: tuple[str, ...]
     split_k: int | None
     config: GemmConfig
@@ -48,6 +52,15 @@ class Problem(NamedTuple):
     def exact_fp8(self) -> bool:
         """Tensor cores keep about 14 bits of an fp8 sum, so each step's sum must be moved to true fp32."""
         return self.a_dtype.itemsize == 1 and self.a_dtype.is_floating_point and not self.fast
+
+    @property
+    def sums_per_result(self) -> int:
+        return 2 if self.gated else 1
+
+    @property
+    def first_pass_group(self) -> int:
+        """A group that every back end can fuse, in either orientation."""
+        return max(64 // self.sums_per_result, self.interleave or 0)
 
     def kernel_name(self, backend: str, tile: tuple[int, int, int], choices: dict[str, bool]) -> str:
         operands = "x".join(dict.fromkeys(map(short_name, (self.a_dtype, self.b_dtype))))
@@ -69,6 +82,7 @@ def problem_of(call: GemmCall) -> Problem:
         "c": call.c is not None,
         "bias": call.bias is not None,
         call.activation.name if call.activation else "": call.activation is not None,
+        quant_name(call.quant): call.quant is not None,
     }
     return Problem(
         call.a.data.dtype,
@@ -80,6 +94,7 @@ def problem_of(call: GemmCall) -> Problem:
         call.interleave,
         column_major=call.interleave is None and is_column_major(call.out),
         gated="swiglu" in present,
+        group=None if call.quant is None or call.quant.static else call.quant.group or WHOLE_ROW,
         features=_words(present),
         split_k=call.split_k,
         config=call.config,
@@ -91,12 +106,11 @@ def is_column_major(matrices: torch.Tensor) -> bool:
 
 
 class Oriented(NamedTuple):
-    """A call as a kernel sees it. Swapped, the kernel computes the transpose, bᵀ·aᵀ, of the same memory."""
+    """A call as a kernel sees it. Swapped, the kernel computes the transpose, bᵀ·aᵀ."""
 
     left: Factor
     right: Factor
     c: torch.Tensor | None
-    out: torch.Tensor
     sizes: Sizes
     swapped: bool
 
@@ -104,6 +118,6 @@ class Oriented(NamedTuple):
 def orient(call: GemmCall, swap: bool) -> Oriented:
     batch, m, n, k = call.sizes
     if not swap:
-        return Oriented(call.a, call.b, call.c, call.out, Sizes(batch, m, n, k), swapped=False)
+        return Oriented(call.a, call.b, call.c, Sizes(batch, m, n, k), swapped=False)
     c = None if call.c is None else call.c.mT
-    return Oriented(call.b, call.a, c, call.out.mT, Sizes(batch, n, m, k), swapped=True)
+    return Oriented(call.b, call.a, c, Sizes(batch, n, m, k), swapped=True)

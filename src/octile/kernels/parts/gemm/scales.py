@@ -40,7 +40,8 @@ def scale_of(factor: Factor, along_k: bool) -> RowValues | tuple[()]:
     if not isinstance(factor.scale, torch.Tensor) or (factor.block_k is not None) != along_k:
         return NO_VALUES
     blocks = Const(factor.block_rows), Const(factor.block_k or 0)
-    return RowValues(factor.scale, *map(Int64, factor.scale.stride()), factor.data.shape[1] - 1, *blocks)
+    batch, row, k = map(Int64, factor.scale.stride())
+    return RowValues(factor.scale, batch, row, k, factor.data.shape[1] - 1, *blocks)
 
 
 def step_scales(left: Factor, right: Factor) -> StepScales:

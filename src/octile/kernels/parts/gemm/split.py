@@ -1,4 +1,7 @@
-"""Split-K with no waiting: each slice parks its sum, and the last to finish adds them all up, in a fixed order."""
+"""Split-K with no waiting: each slice parks its sum, and the last to finish adds them all up, in a fixed order.
+
+A place is the share of a sliced tile that one group of warps sums.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from octile.kernels.parts.gemm.tiles import Grid
+from octile.kernels.parts.gemm.tiles import Grid, Unit
 from octile.kernels.parts.strided import VECTOR_BYTES
 from octile.runtime.arguments import Aligned, Counters
 
@@ -14,42 +17,55 @@ from octile.runtime.arguments import Aligned, Counters
 class Split(NamedTuple):
     parked: Any  # [places, slices, a place's sums]
     finished: Any  # a counter for each place
+    whole_tiles: Any
     slices: Any
 
 
-def split_of(
-    grid: Grid, tile_size: int, places_per_tile: int, dtype: torch.dtype, device: torch.device
-) -> Split | None:
-    """A place is the share of a tile that one group of warps sums."""
+def split_of(grid: Grid, tile_size: int, team: int, dtype: torch.dtype, device: torch.device) -> Split | None:
+    """`team` is the number of places in a tile."""
     if grid.slices == 1:
         return None
-    parked = torch.empty(grid.units * tile_size, dtype=dtype, device=device)
-    return Split(Aligned(parked, VECTOR_BYTES), Counters(grid.units // grid.slices * places_per_tile), grid.slices)
+    units = grid.units - grid.whole_tiles
+    parked = Aligned(torch.empty(units * tile_size, dtype=dtype, device=device), VECTOR_BYTES)
+    return Split(parked, Counters(units // grid.slices * team), grid.whole_tiles, grid.slices)
 
 
 @triton.jit
-def park(
-    split: Split, place: tl.tensor, part: tl.tensor, sums: tl.tuple, offsets: tl.tuple, SIZE: tl.constexpr
-) -> tl.tensor:
-    """Store one slice's sums at `offsets`, which run from 0 to SIZE. Returns whether it was the last to finish."""
-    base = split.parked + (place * split.slices + part).to(tl.int64) * SIZE
-    for i in tl.static_range(len(sums)):
-        tl.store(base + offsets[i], sums[i], cache_modifier=".cg")
+def join_slices(
+    split: Split, unit: Unit, sums: tl.tuple, offsets: tl.tuple, MEMBER: tl.constexpr, TEAM: tl.constexpr
+) -> tl.tuple:
+    """Whether this unit is the one to finish its tile and, if so, the sums over all of K.
+
+    `offsets` gives each of the sums its own number, from 0 up.
+    """
+    SIZE: tl.constexpr = len(sums) * sums[0].numel
+    last = unit.tile < split.whole_tiles
+    if not last:
+        place = (unit.tile - split.whole_tiles) * TEAM + MEMBER
+        parked = split.parked + (place * split.slices).to(tl.int64) * SIZE
+        for i in tl.static_range(len(sums)):
+            tl.store(parked + unit.slice.to(tl.int64) * SIZE + offsets[i], sums[i], cache_modifier=".cg")
+        last = count_in(split.finished + place) == split.slices - 1
+        if last:
+            tl.store(split.finished + place, 0)
+            sums = _add_up(parked, split.slices, offsets, SIZE)
+    return last, sums
+
+
+@triton.jit
+def count_in(counter: tl.tensor) -> tl.tensor:
+    """Publish what these warps have stored, and return how many came before them."""
     tl.debug_barrier()  # one thread counts for all, and its release covers the stores that the barrier puts before it
-    last = tl.atomic_add(split.finished + place, 1, sem="acq_rel") == split.slices - 1
-    if last:
-        tl.store(split.finished + place, 0)
-    return last
+    return tl.atomic_add(counter, 1, sem="acq_rel")
 
 
 @triton.jit
-def add_up(split: Split, place: tl.tensor, offsets: tl.tuple, SIZE: tl.constexpr) -> tl.tuple:
-    base = split.parked + (place * split.slices).to(tl.int64) * SIZE
-    totals = [tl.load(base + each, cache_modifier=".cg") for each in offsets]
-    for _ in range(1, split.slices):
-        base += SIZE
+def _add_up(parked: tl.tensor, slices: tl.tensor, offsets: tl.tuple, SIZE: tl.constexpr) -> tl.tuple:
+    totals = [tl.load(parked + each, cache_modifier=".cg") for each in offsets]
+    for _ in range(1, slices):
+        parked += SIZE
         added: tl.tuple = ()
         for i in tl.static_range(len(offsets)):
-            added += (totals[i] + tl.load(base + offsets[i], cache_modifier=".cg"),)
+            added += (totals[i] + tl.load(parked + offsets[i], cache_modifier=".cg"),)
         totals = added
     return totals

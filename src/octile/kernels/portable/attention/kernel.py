@@ -8,7 +8,9 @@ import triton.language as tl
 from octile.kernels.parts.attention.mask import Window, end_key, first_key, hide_keys, needs_mask
 from octile.kernels.parts.attention.softmax import Scoring, apply_terms, log_sum_exp, normalizer, softmax_step
 from octile.kernels.parts.attention.tiles import Tile, Work, locate
+from octile.kernels.parts.quant import Quantizer
 from octile.kernels.parts.strided import Strided, block_pointers, row_pointers
+from octile.kernels.portable.attention.output import store_head
 
 
 class Config(NamedTuple):
@@ -38,7 +40,15 @@ def _mask(scores: tl.tensor, window: Window, tile: Tile, key: tl.tensor) -> tl.t
 
 @triton.jit
 def attention_kernel(
-    q: Strided, k: Strided, v: Strided, out: Strided, lse: Strided, work: Work, scoring: Scoring, config: Config
+    q: Strided,
+    k: Strided,
+    v: Strided,
+    out: Strided,
+    quantizer: Quantizer,
+    lse: Strided,
+    work: Work,
+    scoring: Scoring,
+    config: Config,
 ) -> None:
     BLOCK_M: tl.constexpr = config.block_m
     BLOCK_N: tl.constexpr = config.block_n
@@ -63,7 +73,15 @@ def attention_kernel(
         values = _load(v_block + offset * v.row, present, config.v_dim)
         acc = tl.dot(weights.to(values.dtype), values, acc * shrink[:, None], input_precision="ieee")
 
-    results = block_pointers(out, tile.batch, tile.head, tile.q_start + rows, v_dims)
-    tl.store(results, acc * normalizer(total)[:, None], in_rows[:, None] & (v_dims < config.v_dim)[None, :])
+    store_head(
+        out,
+        quantizer,
+        acc * normalizer(total)[:, None],
+        tile.batch,
+        tile.head,
+        tile.q_start + rows,
+        in_rows,
+        config.v_dim,
+    )
     if lse is not None:
         tl.store(row_pointers(lse, tile.batch, tile.head, tile.q_start + rows), log_sum_exp(peak, total), in_rows)

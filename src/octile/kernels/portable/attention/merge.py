@@ -8,7 +8,9 @@ import triton
 import triton.language as tl
 
 from octile.kernels.parts.attention.softmax import finite_peak, normalizer
+from octile.kernels.parts.quant import Quantizer, quant_name, quantizer_of
 from octile.kernels.parts.strided import VECTOR_BYTES, Strided, block_pointers, is_aligned, row_pointers, strided
+from octile.kernels.portable.attention.output import store_head
 from octile.operands.calls import MergeCall
 from octile.runtime.arguments import Aligned
 from octile.runtime.plan import Launch, Plan, short_name
@@ -24,7 +26,15 @@ class Config(NamedTuple):
 
 @triton.jit
 def merge_kernel(
-    outs: tl.tuple, lses: tl.tuple, out: Strided, lse: Strided, heads: int, length: int, dim: int, config: Config
+    outs: tl.tuple,
+    lses: tl.tuple,
+    out: Strided,
+    quantizer: Quantizer,
+    lse: Strided,
+    heads: int,
+    length: int,
+    dim: int,
+    config: Config,
 ) -> None:
     blocks = tl.cdiv(length, config.rows)
     head, block = tl.program_id(0) % heads, tl.program_id(0) // heads
@@ -42,21 +52,20 @@ def merge_kernel(
         total += tl.exp(logits[part] - peak)
     tl.store(row_pointers(lse, batch, head, rows), peak + tl.log(total), in_rows)
 
-    for first in range(0, dim, config.columns):
-        columns = first + tl.arange(0, config.columns)
-        inside = in_rows[:, None] & (columns < dim)[None, :]
-        acc = tl.zeros([config.rows, config.columns], tl.float32)
-        for part in tl.static_range(len(outs)):
-            used = inside & (logits[part] != -float("inf"))[:, None]  # an empty part may hold anything
-            values = tl.load(block_pointers(outs[part], batch, head, rows, columns), used, 0.0)
-            acc += tl.exp(logits[part] - peak)[:, None] * values.to(tl.float32)
-        tl.store(block_pointers(out, batch, head, rows, columns), acc * normalizer(total)[:, None], inside)
+    columns = tl.arange(0, config.columns)
+    acc = tl.zeros([config.rows, config.columns], tl.float32)
+    for part in tl.static_range(len(outs)):
+        used = in_rows & (logits[part] != -float("inf"))  # an empty part may hold anything
+        values = tl.load(block_pointers(outs[part], batch, head, rows, columns), used[:, None] & (columns < dim), 0.0)
+        acc += tl.exp(logits[part] - peak)[:, None] * values.to(tl.float32)
+    store_head(out, quantizer, acc * normalizer(total)[:, None], batch, head, rows, in_rows, dim)
 
 
 @cache
-def _choose(dtype: torch.dtype, parts: int, columns: int) -> Plan:
-    config = Config(_BLOCK_ELEMENTS // columns, columns)
-    return Plan(f"merge_{short_name(dtype)}_{parts}parts_{config.rows}x{columns}", merge_kernel, config, warps=4)
+def _choose(dtype: torch.dtype, parts: int, columns: int, quant: str) -> Plan:
+    config = Config(max(_BLOCK_ELEMENTS // columns, 1), columns)
+    name = f"merge_{short_name(dtype)}_{parts}parts_{config.rows}x{columns}_{quant}".rstrip("_")
+    return Plan(name, merge_kernel, config, warps=4)
 
 
 def prepare(call: MergeCall) -> list[Launch]:
@@ -70,10 +79,11 @@ def prepare(call: MergeCall) -> list[Launch]:
 
 def _prepare_round(call: MergeCall) -> Launch:
     batches, heads, length, dim = call.out.shape
-    plan = _choose(call.outs[-1].dtype, len(call.outs), min(max(triton.next_power_of_2(dim), 32), 128))
+    plan = _choose(call.outs[-1].dtype, len(call.outs), max(triton.next_power_of_2(dim), 32), quant_name(call.quant))
     vector = VECTOR_BYTES // 2
     aligned = dim % vector == 0 and all(map(is_aligned, (*call.outs, call.out)))
     parts = tuple(strided(part, aligned) for part in call.outs), tuple(map(strided, call.lses))
     sizes = heads, length, Aligned(dim, vector) if aligned else dim
     programs = batches * heads * triton.cdiv(length, plan.config.rows)
-    return Launch(plan, programs, (*parts, strided(call.out, aligned), strided(call.lse), *sizes))
+    results = strided(call.out, aligned), quantizer_of(call.quant, call.out.dtype), strided(call.lse)
+    return Launch(plan, programs, (*parts, *results, *sizes))

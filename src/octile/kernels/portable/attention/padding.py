@@ -1,4 +1,4 @@
-"""Gives the rows that belong to no sequence an output of 0 and an LSE of −inf, and touches no others."""
+"""Gives the rows that belong to no sequence the results of a row of zeros and an LSE of −inf, and touches no others."""
 
 from functools import cache
 from typing import NamedTuple
@@ -6,7 +6,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from octile.kernels.parts.attention.sequences import Spans, owner_of, span_of, spans_of
+from octile.kernels.parts.attention.sequences import Spans, in_sequence, spans_of
+from octile.kernels.parts.quant import Quantizer, quantizer_of, store_scale
 from octile.kernels.parts.strided import Strided, row_pointers, strided
 from octile.operands.calls import AttentionCall
 from octile.runtime.plan import Launch, Plan
@@ -20,33 +21,43 @@ class Config(NamedTuple):
 
 @triton.jit
 def padding_kernel(
-    out: Strided, lse: Strided, spans: Spans, sequences: int, heads: int, dim: int, config: Config
+    out: Strided,
+    quantizer: Quantizer,
+    lse: Strided,
+    spans: Spans,
+    sequences: int,
+    heads: int,
+    dim: int,
+    groups: int,
+    config: Config,
 ) -> None:
     blocks = tl.cdiv(spans.rows, config.rows)
     batch, rows = tl.program_id(0) // blocks, tl.program_id(0) % blocks * config.rows + tl.arange(0, config.rows)
-    padding = rows < spans.rows
-    if sequences > 0:
-        sequence = owner_of(spans, sequences, rows, None) if config.packed else batch
-        start, length = span_of(spans, sequence, config.packed)
-        padding &= (rows < start) | (rows >= start + length)
+    padding = (rows < spans.rows) & ~in_sequence(spans, sequences, batch, rows, config.packed)
     if tl.max(padding.to(tl.int32)) > 0:
         for head in range(heads):
             for first in range(0, dim, config.columns):
                 columns = first + tl.arange(0, config.columns)[None, :]
                 pointers = row_pointers(out, batch, head, rows)[:, None] + columns
-                tl.store(pointers, 0.0, padding[:, None] & (columns < dim))
+                tl.store(pointers, tl.zeros(pointers.shape, tl.float32), padding[:, None] & (columns < dim))
             if lse is not None:
                 tl.store(row_pointers(lse, batch, head, rows), -float("inf"), padding)
+        if quantizer is not None:
+            for group in range(groups):
+                store_scale(quantizer, batch, rows, group, quantizer.smallest_scale, padding)
 
 
 @cache
 def _choose(packed: bool) -> Plan:
-    return Plan("attention_padding", padding_kernel, Config(packed), warps=4)
+    return Plan("attention_padding", padding_kernel, Config(packed), warps=4, helper=True)
 
 
 def prepare(call: AttentionCall) -> Launch:
     """`call.out` is one that we made, so its last axis is contiguous."""
     plan = _choose(call.packed)
     batches, heads, rows, dim = call.out.shape
-    arguments = strided(call.out), strided(call.lse), spans_of(call.q_seqs, call.q), call.sequences, heads, dim
+    quant = None if call.quant is None or call.quant.static else call.quant._replace(smooth=None)
+    results = strided(call.out), quantizer_of(quant, call.out.dtype), strided(call.lse)
+    groups = quant.scale.shape[2] if quant else 0
+    arguments = *results, spans_of(call.q_seqs, call.q), call.sequences, heads, dim, groups
     return Launch(plan, batches * triton.cdiv(rows, plan.config.rows), arguments)

@@ -8,6 +8,7 @@ import triton
 from octile.kernels.parts.attention.problem import Problem, problem_of
 from octile.kernels.parts.attention.softmax import scoring_of
 from octile.kernels.parts.attention.tiles import work_of
+from octile.kernels.parts.quant import quantizer_of
 from octile.kernels.parts.strided import is_aligned, strided
 from octile.kernels.portable.attention.kernel import Config, attention_kernel
 from octile.operands.calls import AttentionCall
@@ -47,5 +48,11 @@ def prepare(call: AttentionCall, gpu: Gpu) -> Launch:
     work = work_of(call, gpu, plan.config.block_m)
     tensors = call.q, call.k, call.v, call.out
     aligned = all(map(is_aligned, tensors))
-    arguments = *(strided(tensor, aligned) for tensor in tensors), strided(call.lse), work, scoring_of(call.scale)
+    arguments = (
+        *(strided(tensor, aligned) for tensor in tensors),
+        quantizer_of(call.quant, call.out.dtype),
+        strided(call.lse),
+        work,
+        scoring_of(call.scale),
+    )
     return Launch(plan, work.items, arguments)

@@ -10,10 +10,11 @@ import triton.language as tl
 from octile.kernels.parts.gemm.cost import Candidate, cheapest
 from octile.kernels.parts.gemm.epilogue import terms_of
 from octile.kernels.parts.gemm.matrix import matrix
-from octile.kernels.parts.gemm.problem import Problem, Sizes, orient, problem_of
+from octile.kernels.parts.gemm.problem import WHOLE_ROW, Problem, Sizes, orient, problem_of
 from octile.kernels.parts.gemm.scales import step_scales
 from octile.kernels.parts.gemm.split import split_of
-from octile.kernels.parts.gemm.tiles import grid_of
+from octile.kernels.parts.gemm.tiles import Slicing, grid_of
+from octile.kernels.parts.quant import quantizer_of
 from octile.kernels.portable.gemm import products
 from octile.kernels.portable.gemm.kernel import Config, gemm_kernel
 from octile.operands.gemm_call import GemmCall
@@ -50,7 +51,10 @@ def _candidates(problem: Problem) -> list[Candidate]:
     else:
         rates, block_k = _SLOW_TILES, 16
     block_k = math.gcd(block_k, problem.scale_period or 0)
-    tiles = {tuple(asked.tile): 1} if asked.tile else {(m, n, block_k): rate for (m, n), rate in rates.items()}
+    least_n = (problem.group or 0) * problem.sums_per_result  # a tile holds whole groups
+    tiles = {(m, max(n, least_n), block_k): rate for (m, n), rate in rates.items() if m * least_n <= 128 * 128}
+    if asked.tile:
+        tiles = {(asked.tile[0], asked.tile[1], asked.tile[2]): 1}
     return [
         Candidate((m, n, k), asked.warps or (8 if m * n >= 128 * 128 else 4), rate * 2 / problem.a_dtype.itemsize)
         for (m, n, k), rate in tiles.items()
@@ -77,6 +81,8 @@ def _flaw(problem: Problem, candidate: Candidate, gpu: Gpu) -> str | None:
         return f"config.tile's K is {block_k}, and must divide the scales' blocks of {problem.scale_period}"
     if problem.config.unit == "simt" and block_k > _MOST_UNROLLED:
         return f'config.tile\'s K is {block_k}, and unit="simt" takes at most {_MOST_UNROLLED}'
+    if problem.group and block_n % (problem.group * problem.sums_per_result):
+        return f"config.tile's N is {block_n}, and must hold whole groups of {problem.group} results"
     if needed > gpu.shared_bytes:
         return f"{stages} stages of tile {candidate.tile} need {needed} bytes of shared memory, over {gpu.shared_bytes}"
     return None
@@ -89,8 +95,16 @@ def _usable(problem: Problem, gpu: Gpu) -> list[Candidate]:
 
 def objection(call: GemmCall, gpu: Gpu) -> str | None:
     """Why this kernel cannot take a call, if it cannot. Only a config can be the cause."""
-    problem = problem_of(call)
+    problem = problem_of(call)._replace(group=None)
     return None if _usable(problem, gpu) else _flaw(problem, _candidates(problem)[-1], gpu)
+
+
+def why_not_fused(call: GemmCall, gpu: Gpu) -> str | None:
+    """Why a dynamic scale takes a second pass, if it does."""
+    problem = problem_of(call)
+    if problem.group == WHOLE_ROW:
+        return "a row may span several programs, and these cannot wait for each other"
+    return None if _usable(problem, gpu) else f"no tile holds whole groups of {problem.group}"
 
 
 @cache
@@ -105,6 +119,7 @@ def _plan(problem: Problem, candidate: Candidate, split: bool, gpu: Gpu) -> Plan
         stages,
         swizzle=problem.config.swizzle or 8,
         swapped=swapped,
+        group=problem.group or 0,
         product=_product(problem, gpu),
         product_dtype={torch.int8: tl.int32, torch.float64: tl.float64}.get(problem.a_dtype, tl.float32),
     )
@@ -113,18 +128,24 @@ def _plan(problem: Problem, candidate: Candidate, split: bool, gpu: Gpu) -> Plan
 
 
 @lru_cache(maxsize=4096)
-def choose(problem: Problem, sizes: Sizes, gpu: Gpu) -> tuple[Plan, int]:
-    candidate, slices = cheapest(_usable(problem, gpu), problem, sizes, gpu)
-    return _plan(problem, candidate, slices > 1, gpu), slices
+def choose(problem: Problem, sizes: Sizes, gpu: Gpu) -> tuple[Plan, Slicing]:
+    if not (usable := _usable(problem, gpu)):  # a first pass asks more of the caller's config than `objection` did
+        raise ValueError(_flaw(problem, _candidates(problem)[-1], gpu))
+    best = cheapest(usable, problem, sizes, gpu)
+    return _plan(problem, best.candidate, best.slicing.slices > 1, gpu), best.slicing
 
 
 def prepare(call: GemmCall, gpu: Gpu) -> Launch:
     problem = problem_of(call)
-    plan, slices = choose(problem, Sizes(*call.sizes), gpu)
+    plan, slicing = choose(problem, Sizes(*call.sizes), gpu)
     config = plan.config
     oriented = orient(call, config.swapped)
-    grid = grid_of(oriented.sizes, config[:3], slices)
-    matrices = (matrix(tensor, call.interleave) for tensor in (oriented.left.data, oriented.right.data, oriented.out))
+    grid = grid_of(oriented.sizes, config[:3], slicing)
+    matrices = (matrix(tensor, call.interleave) for tensor in (oriented.left.data, oriented.right.data, call.out))
+    epilogue = (
+        quantizer_of(call.quant, call.out.dtype),
+        step_scales(oriented.left, oriented.right),
+        terms_of(call, oriented),
+    )
     split = split_of(grid, config.block_m * config.block_n, 1, problem.sum_dtype, call.out.device)
-    arguments = *matrices, step_scales(oriented.left, oriented.right), terms_of(call, oriented), split, grid
-    return Launch(plan, grid.units, arguments)
+    return Launch(plan, grid.units, (*matrices, *epilogue, split, grid))
