@@ -116,10 +116,10 @@ def _strided(tensor: torch.Tensor | None, vector: int) -> Strided | None:
 
 def _operands(call: RowsCall, vector: int) -> Operands:
     weight, bias, eps, centered = call.norm or (None, None, None, False)
-    tensors = (_strided(each, vector) for each in (call.residual, call.sum, weight, bias, call.keep, call.out))
+    x = _strided(call.x, vector * _spread(call))
+    others = (_strided(each, vector) for each in (call.residual, call.sum, weight, bias, call.keep, call.out))
     quantizer = quantizer_of(call.quant, call.out.dtype)
     if quantizer is not None and quantizer.smoothed.value and _holds_vectors(quantizer.smooth, vector):
         quantizer = quantizer._replace(smooth=_aligned(quantizer.smooth, vector))
     activation = call.activation and Const(call.activation.kernel or activations.BY_NAME[call.activation.name])
-    x = _strided(call.x, vector * _spread(call))
-    return Operands(x, *tensors, eps, quantizer, Const(centered), activation, Const(_spread(call)))
+    return Operands._make((x, *others, eps, quantizer, Const(centered), activation, Const(_spread(call))))

@@ -63,8 +63,10 @@ def columns_of(tile: Tile, piece: int, config: Config, spread: tl.constexpr = 1)
 
     Both have the whole piece's shape. So has whatever is loaded with them, which spares Triton a change of layout.
     """
-    groups, sizes = groups_of(tile, piece // config.chunks, config)
-    within = piece % config.chunks * config.columns * spread + tl.arange(0, config.columns * spread)[None, None, :]
+    band = piece // config.chunks
+    chunk = piece - band * config.chunks  # the interpreter has no `int % constexpr`
+    groups, sizes = groups_of(tile, band, config)
+    within = chunk * config.columns * spread + tl.arange(0, config.columns * spread)[None, None, :]
     return tl.broadcast(groups * tile.group * spread + within, within < sizes * spread)
 
 
