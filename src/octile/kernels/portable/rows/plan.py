@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from octile.kernels.parts import activations
-from octile.kernels.parts.quant import quantizer_of
+from octile.kernels.parts.quant import quant_name, quantizer_of
 from octile.kernels.parts.strided import VECTOR_BYTES, Strided
 from octile.kernels.portable.rows.kernel import Operands, rows_kernel
 from octile.kernels.portable.rows.tiles import Config, Grid
@@ -53,15 +53,11 @@ def _held_itemsize(call: RowsCall, vector: int) -> int:
 
 
 def _features(call: RowsCall) -> tuple[str, ...]:
-    quant = call.quant
-    flags = {"residual": call.residual is not None, "keep": call.keep is not None}
+    steps = {"residual": call.residual is not None, "keep": call.keep is not None}
     if call.activation is not None:
-        flags[call.activation.name] = True
-    if quant is not None:
-        scaling = "static" if quant.static else f"group{quant.group}" if quant.group else "row"
-        flags |= {"smooth": quant.smooth is not None, short_name(call.out.dtype): True, scaling: True}
-        flags["truncate"] = quant.truncate
-    return call.operation, "portable", short_name(call.x.dtype), *(name for name, on in flags.items() if on)
+        steps[call.activation.name] = True
+    quant = () if call.quant is None else (quant_name(call.quant), short_name(call.out.dtype))
+    return call.operation, "portable", short_name(call.x.dtype), *(name for name, on in steps.items() if on), *quant
 
 
 @lru_cache(maxsize=4096)
