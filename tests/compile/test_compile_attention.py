@@ -63,6 +63,7 @@ def test_merge(gpu):
         (torch.bfloat16, 64, "causal", {"length": SHORT}),
         (torch.float16, 64, "everything", {}),
         (torch.float16, 32, "plain", {}),
+        (torch.bfloat16, 128, "causal", {"quant": octile.Quant(torch.int8, group=128)}),
     ],
     ids=str,
 )

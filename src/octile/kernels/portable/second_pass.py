@@ -39,6 +39,7 @@ class Config(NamedTuple):
     block: int  # of columns that share a first-pass scale; 0 if the first pass wrote fp32
     run: int  # a power of two: so many columns surely lie in one block
     largest_code: float  # of the first pass
+    padded: bool  # it left some rows out
 
 
 class Written(NamedTuple):
@@ -70,7 +71,7 @@ def second_pass_kernel(
     part, batch = program % spans, program // spans // row_blocks
     rows = program // spans % row_blocks * config.rows + tl.arange(0, config.rows)[:, None]
     in_rows = rows < out.rows
-    if len(written) > 0:
+    if config.padded:
         in_rows &= in_sequence(written.spans, written.sequences, batch, rows, written.packed)
     begin = tl.multiple_of(part * span, config.columns) if config.block else part * span
     end = tl.minimum(begin + span, out.columns)
@@ -105,8 +106,8 @@ def second_pass_kernel(
 
 
 @cache
-def _choose(columns: int, block: int, carrier: torch.dtype) -> Plan:
-    config = Config(_BLOCK_ELEMENTS // columns, columns, block, math.gcd(block, columns), LARGEST_CODE[carrier])
+def _choose(columns: int, block: int, carrier: torch.dtype, padded: bool) -> Plan:
+    config = Config(_BLOCK_ELEMENTS // columns, columns, block, math.gcd(block, columns), LARGEST_CODE[carrier], padded)
     return Plan("second_pass", second_pass_kernel, config, warps=4, helper=True)
 
 
@@ -135,13 +136,13 @@ def two_passes(
         carrier, scales, block, span = torch.float32, None, 0, min(quant.group, width)
         first = Quantizing(codes.new_ones((), dtype=carrier), True, quant.smooth, None, truncate=False)
     source = codes.new_empty(codes.shape, dtype=carrier)
-    plan = _choose(next((size for size in (2048, 512) if min(span, width) >= size), 64), block, carrier)
+    plan = _choose(next((size for size in (2048, 512) if min(span, width) >= size), 64), block, carrier, written is not None)
     arguments = (
         matrix(source, interleave),
         scales,
         matrix(codes, interleave),
         quantizer_of(quant._replace(smooth=None), codes.dtype),
-        Written(*written[:2], Const(written[2])) if written else (),
+        Written(*written[:2], Const(written[2])) if written else None,
         span,
     )
     programs = batch * triton.cdiv(rows, plan.config.rows) * triton.cdiv(width, span)

@@ -11,7 +11,6 @@ from octile.kernels.parts.strided import VECTOR_BYTES, Strided
 from octile.kernels.portable.rows.kernel import Operands, rows_kernel
 from octile.kernels.portable.rows.tiles import Config, Grid
 from octile.kernels.portable.rows.tiling import Shape, choose_tiles
-from octile.operands.quantizing import Quantizing
 from octile.operands.rows_call import RowsCall
 from octile.operands.scale_grid import count_blocks
 from octile.runtime.arguments import Aligned, Const, Int64
@@ -19,11 +18,6 @@ from octile.runtime.gpu import Gpu
 from octile.runtime.plan import Launch, Plan, short_name
 
 _STATIC_GROUP = 128  # under a static scale nothing ties a row together, so it is dealt out in runs of this many
-
-
-def prepare_quantize(x: torch.Tensor, codes: torch.Tensor, quantizing: Quantizing, gpu: Gpu) -> Launch:
-    """Quantize `[batch, rows, width]` into `codes`, for a kernel that leaves that to a second pass. Any strides."""
-    return prepare(RowsCall(x, codes, quantizing), gpu)
 
 
 def prepare(call: RowsCall, gpu: Gpu) -> Launch:

@@ -1,0 +1,95 @@
+"""GEMM's kernels compile for each GPU, with the instructions that they promise."""
+
+import random
+
+import pytest
+import torch
+from offline import SM_80, SM_90, assert_fast_loops, compile_call, count, each_gpu, instructions, launches_of
+
+import octile
+from octile import GemmConfig, Quant, Quantized
+
+BF16, INT8, E4M3 = torch.bfloat16, torch.int8, torch.float8_e4m3fn
+
+
+def operand(rows, k, dtype, block):
+    data = torch.empty(rows, k, dtype=dtype)
+    if dtype.itemsize > 1:
+        return data
+    return Quantized(data, torch.ones(-(-rows // block[0]), k // block[1]) if block else torch.ones(rows, 1), block)
+
+
+def gemm(backend, dtype, weights=None, sizes=(4096, 4096, 4096), blocks=(None, None), **options):
+    m, n, k = sizes
+    a, b = operand(m, k, dtype, blocks[0]), operand(n, k, weights or dtype, blocks[1]).T
+    return lambda: octile.gemm(a, b, backend=backend, **options)
+
+
+PORTABLE = {
+    "bf16 swiglu split": {"dtype": BF16, "activation": "swiglu", "split_k": 3, "bias": torch.ones(4096)},
+    "fp32": {"dtype": torch.float32, "c": torch.empty(4096, 4096), "beta": 0.5},
+    "fp64": {"dtype": torch.float64, "alpha": 0.1},
+    "int8 groups in and out": {"dtype": INT8, "blocks": [(1, 64)] * 2, "quant": Quant(INT8, group=64)},
+    "int8 weights, two passes": {"dtype": torch.float16, "weights": INT8, "quant": Quant(INT8)},
+}
+HOPPER = {
+    "bf16": {"dtype": BF16},
+    "bf16 alternating": {"dtype": BF16, "sizes": (8192, 3072, 768)},
+    "bf16 split": {"dtype": BF16, "split_k": 2},
+    "int8": {"dtype": INT8},
+    "int8 groups": {"dtype": INT8, "blocks": [(1, 64)] * 2},
+    "int8 fused rows": {"dtype": INT8, "sizes": (8192, 3072, 768), "activation": "gelu", "quant": Quant(INT8)},
+    "fp8 exact": {"dtype": E4M3},
+    "fp8 fast": {"dtype": E4M3, "precision": "fast", "quant": Quant(E4M3, group=128)},
+    "fp8 blocks": {"dtype": E4M3, "blocks": [(1, 128), (128, 128)]},
+    "int8 weights": {"dtype": BF16, "weights": INT8},
+    "skinny": {"dtype": E4M3, "sizes": (16, 14336, 4096), "activation": "swiglu"},
+}
+
+
+@each_gpu
+@pytest.mark.parametrize("name", PORTABLE)
+def test_portable(gpu, name):
+    assert compile_call(gemm("portable", **PORTABLE[name]), gpu)[0].entry == "gemm_kernel"
+
+
+@pytest.mark.parametrize("name", HOPPER)
+def test_hopper_main_loop(name):
+    (binary,) = compile_call(gemm("hopper", **HOPPER[name]), SM_90)
+    assert len(assert_fast_loops(binary)) == 2  # one for each consumer
+
+
+@pytest.mark.parametrize("gpu", [SM_80, SM_90], ids=lambda gpu: gpu.label)
+@pytest.mark.parametrize(("dtype", "instruction"), [(INT8, r"IDP\.4A"), (torch.float16, "FFMA")], ids=str)
+def test_simt_uses_no_tensor_cores(gpu, dtype, instruction):
+    (binary,) = compile_call(gemm(None, dtype, config=GemmConfig(unit="simt")), gpu)
+    code = instructions(binary).values()
+    assert count(code, instruction) >= 64
+    assert count(code, "MMA") == 0
+
+
+def test_e4m3_is_refused_by_name_before_sm_89():
+    with pytest.raises((TypeError, ValueError), match=r"e4m3.*sm_89"):
+        launches_of(gemm(None, E4M3), SM_80)
+
+
+def test_a_gpu_before_sm_80_gets_the_reference():
+    with octile.trace() as calls:
+        assert launches_of(gemm(None, BF16, sizes=(8, 8, 8)), SM_80._replace(arch=75)) == []
+    assert calls[0].backend == "reference"
+    assert "sm_75" in calls[0].reason
+
+
+def test_tiles_that_wait_for_each_other_always_share_a_wave():
+    draw = random.Random(0)
+    fused = 0
+    for _ in range(60):
+        sizes = draw.randint(65, 9000), 16 * draw.randint(1, 2500), 128
+        launch = launches_of(gemm("hopper", INT8, sizes=sizes, quant=Quant(INT8)), SM_90)[0]
+        if "fused" in launch.plan.name:
+            fused += 1
+            grid = launch.arguments[-1]
+            assert launch.plan.cooperative
+            assert launch.programs <= SM_90.processors
+            assert (launch.programs % grid.n_tiles, grid.slices, launch.plan.config.swizzle) == (0, 1, 1)
+    assert fused > 0
