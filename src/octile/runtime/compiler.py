@@ -1,7 +1,6 @@
 """From a plan and the kinds of its arguments to a binary, for any GPU and without one."""
 
 import hashlib
-import re
 import threading
 from functools import cache
 from pathlib import Path
@@ -99,10 +98,8 @@ class Source:
             backend.load_dialects(context)
             helpers = backend.get_codegen_implementation(options)
             code = self.ast.make_ir(self.target, options, helpers, backend.get_module_map(), context)
-            for name, lower in stages.items():
+            for lower in stages.values():
                 code = lower(code, metadata)
-                if name == "ptx":
-                    code = _prefetch_descriptors(code)
         descriptors = metadata.get("tensordesc_meta") or ()
         return Binary(
             entry=metadata["name"],
@@ -129,16 +126,6 @@ def _keeps_constants(kind: tuple[Any, ...]) -> bool:
     if len(nested) == len(kind) - 1 or not any(map(_holds_const, nested)):
         return True
     return kind[-1] is None or isinstance(kind[-1], Const)
-
-
-def _prefetch_descriptors(ptx: str) -> str:
-    """Fetch every TMA descriptor on entry, or each one's first copy waits for it. Gluon has no call for this."""
-    names = re.findall(r"\.param \.align \d+ \.b8 (\w+)\[128\]", ptx)
-    fetches = "".join(f"mov.b64 map, {name}; cvta.param.u64 map, map; prefetch.tensormap [map];\n" for name in names)
-    first_thread = ".reg .b32 thread; .reg .pred other; mov.u32 thread, %tid.x; setp.ne.u32 other, thread, 0;"
-    block = f"\n{{ .reg .b64 map; {first_thread}\n@other bra FETCHED;\n{fetches}FETCHED:\n}}" if names else ""
-    body = ptx.index("{", ptx.index(".entry")) + 1
-    return ptx[:body] + block + ptx[body:]
 
 
 @cache

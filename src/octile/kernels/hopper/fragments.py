@@ -1,7 +1,10 @@
 """How a warpgroup holds a wgmma's result: each row lies in four neighbouring threads, two columns at a time."""
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+
+from octile.kernels.parts.quant import magnitudes
 
 ROWS = gl.constexpr(64)  # the height of a wgmma
 
@@ -71,6 +74,20 @@ def by_row(values: gl.tensor, x: gl.tensor) -> gl.tensor:
 @gluon.jit
 def times_rows(x: gl.tensor, factors: gl.tensor) -> gl.tensor:
     return x * by_row(factors, x)
+
+
+@gluon.jit
+def _larger(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@gluon.jit
+def row_magnitudes(blocks: gl.tuple) -> gl.tensor:
+    """The largest of `magnitudes` in each row of equal blocks. In floats it is one instruction a value, not two."""
+    largest = gl.abs(blocks[0])
+    for i in gl.static_range(1, len(blocks)):
+        largest = _larger(largest, gl.abs(blocks[i]))
+    return magnitudes(gl.reduce(largest, 1, _larger))
 
 
 @gluon.jit

@@ -78,7 +78,11 @@ def magnitudes(z: tl.tensor) -> tl.tensor:
 @triton.jit
 def dynamic_scale(quantizer: Quantizer, magnitude: tl.tensor) -> tl.tensor:
     """The scale for a group's largest of `magnitudes`, as fp32 but rounded to the dtype in which it is stored."""
-    scale = tl.div_rn(magnitude.to(tl.float32, bitcast=True), tl.cast(quantizer.largest_code, tl.float32))
+    largest = magnitude.to(tl.float32, bitcast=True)
+    # One Newton step makes this the correctly rounded quotient, without the long code of a division.
+    INVERSE: tl.constexpr = 1 / quantizer.largest_code
+    scale = largest * INVERSE
+    scale = tl.fma(tl.fma(scale, -quantizer.largest_code, largest), INVERSE, scale)
     smallest = tl.cast(quantizer.smallest_scale, tl.float32)
     return tl.where(scale < smallest, smallest, scale).to(quantizer.scale.dtype.element_ty).to(tl.float32)
 
@@ -97,17 +101,32 @@ def store_scale(
 
 
 @triton.jit
-def encode(quantizer: Quantizer, z: tl.tensor, scale: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """The codes of z / scale. `scale` broadcasts to z, and should be as small as it can: it is inverted."""
+def encode(
+    quantizer: Quantizer, z: tl.tensor, scale: tl.tensor, dtype: tl.constexpr, PTX: tl.constexpr = False
+) -> tl.tensor:
+    """The codes of z / scale. `scale` broadcasts to z, and should be as small as it can: it is inverted.
+
+    With PTX, NVIDIA's conversions do the rounding and the saturating, for a fraction of an instruction each.
+    """
     LIMIT: tl.constexpr = quantizer.largest_code
     # A product with the inverse can fall just short of a whole number, which matters only when truncating.
-    x = tl.div_rn(z, scale) if quantizer.truncate else z * tl.div_rn(tl.cast(1, tl.float32), scale)
-    if quantizer.static or quantizer.scale.dtype.element_ty != tl.float32:  # otherwise nothing can pass the limit
-        if dtype.is_int():
-            x = tl.minimum(tl.maximum(tl.where(x == x, x, 0.0), -LIMIT - 1), LIMIT)
-        else:
-            x = tl.clamp(x, -LIMIT, LIMIT, tl.PropagateNan.ALL)
-    if dtype.is_int():
-        return (x.to(tl.int32) if quantizer.truncate else (x + _ROUNDER).to(tl.int32, bitcast=True)).to(dtype)
+    x = tl.div_rn(z, scale) if quantizer.truncate else z * (1.0 / scale)
+    if PTX and dtype == tl.int8:
+        return tl.inline_asm_elementwise(_to_int8(quantizer.truncate), "=h,r,r", [x], tl.int8, True, 2)
     else:
+        if not (PTX and dtype.is_fp8()) and (quantizer.static or quantizer.scale.dtype.element_ty != tl.float32):
+            if dtype.is_int():  # under a dynamic fp32 scale nothing can pass the limit
+                x = tl.minimum(tl.maximum(tl.where(x == x, x, 0.0), -LIMIT - 1), LIMIT)
+            else:
+                x = tl.clamp(x, -LIMIT, LIMIT, tl.PropagateNan.ALL)
+        if dtype.is_int():
+            x = x.to(tl.int32) if quantizer.truncate else (x + _ROUNDER).to(tl.int32, bitcast=True)
         return x.to(dtype)
+
+
+@triton.constexpr_function
+def _to_int8(truncate: bool) -> str:
+    """Two values, as a wgmma leaves them side by side. ptxas makes one instruction of all this."""
+    convert = f"cvt.{'rzi' if truncate else 'rni'}.s32.f32"
+    pack = "cvt.pack.sat.s8.s32.b32 a, b, a, 0; cvt.u16.s32 $0, a;"
+    return f"{{ .reg .s32 a, b; {convert} a, $1; {convert} b, $2; {pack} }}"

@@ -100,7 +100,9 @@ def second_pass_kernel(
         if config.block:
             starts = first + config.run * tl.arange(0, config.columns // config.run)[None, :]
             factors = _block_scales(row_scales, starts // config.block, in_rows & (starts < end))
-            z = (z.reshape([config.rows, config.columns // config.run, config.run]) * factors[:, :, None]).reshape(z.shape)
+            z = (z.reshape([config.rows, config.columns // config.run, config.run]) * factors[:, :, None]).reshape(
+                z.shape
+            )
         pointers, _ = elements(out, batch, rows, first + block)
         tl.store(pointers, encode(quantizer, z, scale, out.pointer.dtype.element_ty), inside)
 
@@ -136,7 +138,9 @@ def two_passes(
         carrier, scales, block, span = torch.float32, None, 0, min(quant.group, width)
         first = Quantizing(codes.new_ones((), dtype=carrier), True, quant.smooth, None, truncate=False)
     source = codes.new_empty(codes.shape, dtype=carrier)
-    plan = _choose(next((size for size in (2048, 512) if min(span, width) >= size), 64), block, carrier, written is not None)
+    plan = _choose(
+        next((size for size in (2048, 512) if min(span, width) >= size), 64), block, carrier, written is not None
+    )
     arguments = (
         matrix(source, interleave),
         scales,

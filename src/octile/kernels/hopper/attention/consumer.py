@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma, warpgroup_mma_wait
 
-from octile.kernels.hopper.attention.epilogue import Outputs, finish
+from octile.kernels.hopper.attention.epilogue import Outputs, finish, load_given
 from octile.kernels.hopper.attention.shared import Channels, Config, last_block
 from octile.kernels.hopper.fragments import (
     ROWS,
@@ -67,13 +67,14 @@ def consume(
         queries = _Queries(q, tile.row + GROUP * ROWS + tile.shift, tile.key_end, window, scoring)
         last = last_block(tile, config.block_n)
 
+        given = load_given(outputs)
         previous, fresh = softmax, _fresh_softmax(channels)
         softmax = _Softmax(previous.weights, fresh.peak, fresh.total)
         acc, softmax, _ = _step(channels, steps, acc, softmax, queries, last, GROUP, config)
         steps += 1
         if tiles > 0:
             finished = Tile(*read(contents(channels.tiles, tiles - 1)))
-            finish(outputs, staging, finished, acc, previous.peak, previous.total, GROUP, config)
+            finish(outputs, staging, finished, acc, previous.peak, previous.total, given, GROUP, config)
             release(channels.tiles, tiles - 1)
 
         acc = _zero_output(channels)

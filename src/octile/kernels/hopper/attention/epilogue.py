@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from octile.kernels.hopper.attention.shared import Config
 from octile.kernels.hopper.clipped import moved, place_of, store_from
-from octile.kernels.hopper.fragments import ROWS, by_row, column_numbers, times_rows
+from octile.kernels.hopper.fragments import ROWS, by_row, column_numbers, row_magnitudes, times_rows
 from octile.kernels.hopper.renames import barrier
 from octile.kernels.parts.attention.softmax import log_sum_exp, normalizer
 from octile.kernels.parts.attention.tiles import Tile
@@ -38,6 +38,7 @@ def finish(
     acc: gl.tuple,
     peak: gl.tensor,
     shares: gl.tensor,
+    given: gl.tensor,
     GROUP: gl.constexpr,
     config: Config,
 ) -> None:
@@ -46,9 +47,10 @@ def finish(
     total = gl.convert_layout(gl.sum(shares, 1), peak.type.layout, assert_trivial=True)
     rows = row + gl.arange(0, ROWS, peak.type.layout)
     in_rows = (rows >= 0) & (rows < tile.row_end)
-    results = [times_rows(chunk, normalizer(total)) for chunk in acc]
-    if len(outputs.quantizer) > 0:
-        results = _quantized(outputs.quantizer, results, tile, rows, in_rows, staging[0].dtype, config)
+    if len(outputs.quantizer) == 0:
+        results = [times_rows(chunk, normalizer(total)) for chunk in acc]
+    else:
+        results, scale = _quantized(outputs.quantizer, acc, total, given, tile.head, staging[0].dtype, config)
 
     buffers = [chunk.index(GROUP) for chunk in staging]
     tma.store_wait(0)
@@ -57,33 +59,43 @@ def finish(
         buffers[i].store(results[i].to(buffers[i].dtype))
     place = place_of(outputs.out, tile.batch, tile.head, tile.q_start, tile.row_end)
     store_from(buffers, outputs.out, moved(place, row))
+    # Plain stores come last, because the fence before a TMA store waits for them.
+    if len(outputs.quantizer) > 0 and not outputs.quantizer.static:
+        store_scale(outputs.quantizer, tile.batch, tile.q_start + rows, tile.head, scale, in_rows)
     if outputs.lse is not None:
         pointers = row_pointers(outputs.lse, tile.batch, tile.head, tile.q_start + rows)
         gl.store(pointers, log_sum_exp(peak, total), in_rows)
 
 
 @gluon.jit
+def load_given(outputs: Outputs) -> gl.tensor:
+    """A static scale, for `finish` to find ready."""
+    if len(outputs.quantizer) > 0 and outputs.quantizer.static:
+        return static_scale(outputs.quantizer)
+    else:
+        return 1.0
+
+
+@gluon.jit
 def _quantized(
     quantizer: Quantizer,
-    results: gl.tuple,
-    tile: Tile,
-    rows: gl.tensor,
-    in_rows: gl.tensor,
+    acc: gl.tuple,
+    total: gl.tensor,
+    given: gl.tensor,
+    head: gl.tensor,
     dtype: gl.constexpr,
     config: Config,
 ) -> gl.tuple:
-    """The codes of a head's chunks. A dynamic scale is the head's own."""
+    """The codes of a head's chunks, and their scale. Dividing by `total` is left to the scale, and so costs nothing."""
     z: gl.tuple = ()
-    first, end = tile.head * config.v_dim, (tile.head + 1) * config.v_dim
-    for i in gl.static_range(len(results)):
-        z += (results[i] * smoothing(quantizer, first + column_numbers(results[i]), end),)
-        first += results[i].shape[1]
-    if quantizer.static:
-        return [encode(quantizer, chunk, static_scale(quantizer), dtype) for chunk in z]
-    else:
-        largest = gl.zeros_like(rows)
+    first, end = head * config.v_dim, (head + 1) * config.v_dim
+    for i in gl.static_range(len(acc)):
+        z += (acc[i] * smoothing(quantizer, first + column_numbers(acc[i]), end),)
+        first += acc[i].shape[1]
+    scale, total = given, gl.where(total == 0, 1.0, total)
+    if not quantizer.static:
+        largest = gl.zeros_like(total).to(gl.int32)
         for i in gl.static_range(len(z)):
-            largest = gl.maximum(largest, gl.convert_layout(gl.max(magnitudes(z[i]), 1), rows.type.layout))
-        scale = dynamic_scale(quantizer, largest)
-        store_scale(quantizer, tile.batch, tile.q_start + rows, tile.head, scale, in_rows)
-        return [encode(quantizer, chunk, by_row(scale, chunk), dtype) for chunk in z]
+            largest = gl.maximum(largest, gl.convert_layout(row_magnitudes((z[i],)), total.type.layout))
+        scale = dynamic_scale(quantizer, magnitudes(largest.to(gl.float32, bitcast=True) * normalizer(total)))
+    return [encode(quantizer, chunk, by_row(scale * total, chunk), dtype, True) for chunk in z], scale

@@ -1,4 +1,8 @@
-"""What a consumer does with its sums: strip by strip, through the shared epilogue and out by TMA."""
+"""What a consumer does with its sums: strip by strip, through the shared epilogue and out by TMA.
+
+Code that runs once a tile and does not fit the instruction cache is several times slower than its length suggests. So
+a heavy epilogue is a real loop. Registers cannot be indexed, so each round takes the first strips and the rest move up.
+"""
 
 from typing import Any, NamedTuple
 
@@ -8,13 +12,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from octile.kernels.hopper import fragments
 from octile.kernels.hopper.fragments import ROWS, column_numbers, row_numbers
-from octile.kernels.hopper.gemm.quant import Strip, leave_meeting, quantize_strips
-from octile.kernels.hopper.gemm.shared import Config
+from octile.kernels.hopper.gemm.quant import group_scale, largest_in, leave, meet
+from octile.kernels.hopper.gemm.shared import Config, Corner
 from octile.kernels.hopper.gemm.tiled import Tiled, store_block
 from octile.kernels.hopper.renames import barrier
 from octile.kernels.parts.gemm.epilogue import Terms, activate, edge_values, linear_terms
 from octile.kernels.parts.gemm.split import join_slices
 from octile.kernels.parts.gemm.tiles import Unit
+from octile.kernels.parts.quant import dynamic_scale, encode, smoothing
 from octile.kernels.parts.rounding import converted
 
 
@@ -26,17 +31,19 @@ class Outputs(NamedTuple):
 
 
 @gluon.jit
-def load_edges(terms: Terms, unit: Unit, row: gl.tensor, config: Config) -> gl.tuple:
-    """The scales and biases of each band and each strip, asked for before the main loop so that no latency shows."""
-    rows = row + row_numbers(fragments.zero_result(config.strip_width))
-    columns = unit.column + fragments.column_each(config.strip_width)
-    of_bands: gl.tuple = ()
-    for band in gl.static_range(config.bands):
-        of_bands += (edge_values(terms.rows, unit.batch, rows + band * ROWS),)
-    of_strips: gl.tuple = ()
+def load_edges(terms: Terms, share: Corner, config: Config) -> gl.tuple:
+    """Each strip's scales and biases, by row and by column. Asked for before the main loop, they show no latency."""
+    rows = share.top + row_numbers(fragments.zero_result(config.strip_width))
+    columns = share.left + fragments.column_each(config.strip_width)
+    of_columns: gl.tuple = ()
     for strip in gl.static_range(config.block_n // config.strip_width):
-        of_strips += (edge_values(terms.columns, unit.batch, columns + strip * config.strip_width),)
-    return of_bands, of_strips
+        of_columns += (edge_values(terms.columns, share.batch, columns + strip * config.strip_width),)
+    edges: gl.tuple = ()
+    for band in gl.static_range(config.bands):
+        of_rows = edge_values(terms.rows, share.batch, rows + band * ROWS)
+        for strip in gl.static_range(len(of_columns)):
+            edges += ((of_rows, of_columns[strip]),)
+    return edges
 
 
 @gluon.jit
@@ -46,9 +53,11 @@ def finish(
     sums: gl.tuple,
     edges: gl.tuple,
     unit: Unit,
+    share: Corner,
     MEMBER: gl.constexpr,
     config: Config,
 ) -> None:
+    """`share` is where this consumer's part of the tile begins, and MEMBER its number in the team."""
     strips: gl.tuple = ()
     for i in gl.static_range(len(sums)):
         strips += fragments.strips_of(sums[i], config.strip_width)
@@ -56,17 +65,121 @@ def finish(
     if outputs.split is not None:
         complete, strips = join_slices(outputs.split, unit, strips, _parking_offsets(strips), MEMBER, config.team)
     if complete:
-        if len(outputs.quant) == 0:
-            for i in gl.static_range(len(strips)):
-                _store(outputs.out, staging, _result(outputs.terms, strips, edges, unit, i, MEMBER, config), i, config)
-        else:  # a scale may need any of the results, so all come before the first store
-            results: gl.tuple = ()
-            for i in gl.static_range(len(strips)):
-                results += (_result(outputs.terms, strips, edges, unit, i, MEMBER, config),)
-            codes = quantize_strips(outputs.quant, results, unit, staging.dtype, MEMBER, config)
-            for i in gl.static_range(len(strips)):
-                _store(outputs.out, staging, codes[i], i, config)
-            leave_meeting(outputs.quant, unit, MEMBER, config)
+        tma.store_wait(0)
+        if len(outputs.quant) > 0 and len(outputs.quant.meeting) > 0:
+            _write_whole_rows(outputs, staging, strips, edges, share, unit.tile * config.team + MEMBER, config)
+        else:
+            _write(outputs, staging, strips, edges, share, config)
+
+
+@gluon.jit
+def _write(
+    outputs: Outputs, staging: gl.tensor, strips: gl.tuple, edges: gl.tuple, share: Corner, config: Config
+) -> None:
+    ROUND: gl.constexpr = config.round_strips
+    for first in range(0, len(strips), ROUND):
+        for group in gl.static_range(0, ROUND, config.group_strips):
+            results = _results(
+                outputs, strips[group:], edges[group:], share, first + group, config.group_strips, config
+            )
+            if len(outputs.quant) > 0:
+                scale = group_scale(outputs.quant, results, _out_corner(share, first + group, config))
+                results = [encode(outputs.quant.quantizer, z, scale, staging.dtype, True) for z in results]
+            for i in gl.static_range(len(results)):
+                _store(outputs.out, staging, results[i], share, first + group + i, config)
+        strips, edges = _moved_up(strips, ROUND), _moved_up(edges, ROUND)
+
+
+@gluon.jit
+def _write_whole_rows(
+    outputs: Outputs,
+    staging: gl.tensor,
+    strips: gl.tuple,
+    edges: gl.tuple,
+    share: Corner,
+    member: gl.tensor,
+    config: Config,
+) -> None:
+    """The results wait in registers for the rows' scales. All strips lie in one band."""
+    ROUND: gl.constexpr = config.round_strips
+    largest = gl.zeros([ROWS], gl.int32, gl.SliceLayout(1, strips[0].type.layout))
+    if len(strips) == ROUND:
+        results = _results(outputs, strips, edges, share, 0, ROUND, config)
+        largest = largest_in(outputs.quant, results, _out_corner(share, 0, config))
+    else:
+        results = [strip.to(gl.float32) for strip in strips]
+        for first in range(0, len(strips), ROUND):
+            done = _results(outputs, results, edges, share, first, ROUND, config)
+            largest = gl.maximum(largest, largest_in(outputs.quant, done, _out_corner(share, first, config)))
+            results, edges = results[ROUND:] + done, _moved_up(edges, ROUND)
+
+    scale = dynamic_scale(outputs.quant.quantizer, meet(outputs.quant.meeting, largest, member, config))
+    for i in gl.static_range(len(results)):
+        codes = encode(outputs.quant.quantizer, results[i], scale[:, None], staging.dtype, True)
+        _store(outputs.out, staging, codes, share, i, config)
+    leave(outputs.quant, scale, share, member, config)
+
+
+@gluon.jit
+def _moved_up(items: gl.tuple, COUNT: gl.constexpr) -> gl.tuple:
+    """The last ones stay where they are too, which costs nothing."""
+    return items[COUNT:] + items[len(items) - COUNT :]
+
+
+@gluon.jit
+def _corner(share: Corner, strip: gl.tensor, config: Config) -> Corner:
+    ACROSS: gl.constexpr = config.block_n // config.strip_width
+    return Corner(share.batch, share.top + strip // ACROSS * ROWS, share.left + strip % ACROSS * config.strip_width)
+
+
+@gluon.jit
+def _out_corner(share: Corner, strip: gl.tensor, config: Config) -> Corner:
+    batch, top, left = _corner(share, strip, config)
+    if config.swapped:
+        top, left = left, top
+    return Corner(batch, top, left // 2 if config.gated else left)
+
+
+@gluon.jit
+def _results(
+    outputs: Outputs,
+    strips: gl.tuple,
+    edges: gl.tuple,
+    share: Corner,
+    first: gl.tensor,
+    COUNT: gl.constexpr,
+    config: Config,
+) -> gl.tuple:
+    """The first COUNT strips, whose numbers run from `first`: activated, smoothed and the right way up."""
+    results: gl.tuple = ()
+    for i in gl.static_range(COUNT):
+        batch, top, left = _corner(share, first + i, config)
+        rows, columns = top + row_numbers(strips[i]), left + column_numbers(strips[i])
+        of_columns = [fragments.spread(values, strips[i]) for values in edges[i][1]]
+        x = linear_terms(strips[i], outputs.terms, edges[i][0], of_columns, batch, rows, columns)
+        if config.swapped:
+            x = x.permute(1, 0)
+            if config.gated:  # a gate and its partner lie in different threads
+                x = gl.convert_layout(x, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
+        x = activate(x, outputs.terms)
+        if len(outputs.quant) > 0:
+            out_columns = _out_corner(share, first + i, config).left + column_numbers(x)
+            x *= smoothing(outputs.quant.quantizer, out_columns, outputs.quant.size[1])
+        results += (x,)
+    return results
+
+
+@gluon.jit
+def _store(out: Tiled, staging: gl.tensor, x: gl.tensor, share: Corner, strip: gl.tensor, config: Config) -> None:
+    x = converted(x, staging.dtype)
+    buffer = staging.index(strip % config.staging)
+    tma.store_wait(config.staging - 1)
+    barrier()  # only the thread that started those stores has waited for them
+    buffer.store(x.permute(1, 0) if out.column_major else x)
+    fence_async_shared()
+    barrier()
+    batch, top, left = _out_corner(share, strip, config)
+    store_block(out, batch, top, left, buffer)
 
 
 @gluon.jit
@@ -78,43 +191,3 @@ def _parking_offsets(strips: gl.tuple) -> gl.tuple:
     for i in gl.static_range(len(strips)):
         offsets += (within + i * within.numel,)
     return offsets
-
-
-@gluon.jit
-def _result(
-    terms: Terms,
-    strips: gl.tuple,
-    edges: gl.tuple,
-    unit: Unit,
-    INDEX: gl.constexpr,
-    MEMBER: gl.constexpr,
-    config: Config,
-) -> gl.tuple:
-    """The fields of a Strip."""
-    of_bands, of_strips = edges
-    BAND: gl.constexpr = INDEX // len(of_strips)
-    STRIP: gl.constexpr = INDEX % len(of_strips)
-    sums = strips[INDEX]
-    top, left = unit.row + (MEMBER * config.bands + BAND) * ROWS, unit.column + STRIP * config.strip_width
-    of_columns = [fragments.spread(values, sums) for values in of_strips[STRIP]]
-    rows, columns = top + row_numbers(sums), left + column_numbers(sums)
-    x = linear_terms(sums, terms, of_bands[BAND], of_columns, unit.batch, rows, columns)
-    if config.swapped:
-        x, top, left = x.permute(1, 0), left, top
-        if config.gated:  # a gate and its partner lie in different threads
-            x = gl.convert_layout(x, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
-    return activate(x, terms), unit.batch, top, left // 2 if config.gated else left
-
-
-@gluon.jit
-def _store(out: Tiled, staging: gl.tensor, fields: gl.tuple, INDEX: gl.constexpr, config: Config) -> None:
-    strip = Strip(*fields)
-    x = converted(strip.content, staging.dtype)
-    buffer = staging.index(INDEX % config.staging)
-    if INDEX == 0 or config.staging <= INDEX:
-        tma.store_wait(0 if INDEX == 0 else config.staging - 1)
-        barrier()  # only the thread that started those stores has waited for them
-    buffer.store(x.permute(1, 0) if out.column_major else x)
-    fence_async_shared()
-    barrier()
-    store_block(out, strip.batch, strip.top, strip.left, buffer)

@@ -13,7 +13,7 @@ from octile.kernels.hopper.fragments import ROWS
 from octile.kernels.hopper.gemm.epilogue import Outputs, finish, load_edges
 from octile.kernels.hopper.gemm.loader import load
 from octile.kernels.hopper.gemm.main_loop import chained_sum, promoted_sum
-from octile.kernels.hopper.gemm.shared import Channels, Config, Operands
+from octile.kernels.hopper.gemm.shared import Channels, Config, Corner, Operands
 from octile.kernels.hopper.mailbox import make_mailbox, read
 from octile.kernels.hopper.ring import acquire, make_ring, release
 from octile.kernels.hopper.turns import await_turn, pass_turn
@@ -43,15 +43,15 @@ def consume(
         letter = read(acquire(channels.units, index))
         release(channels.units, index)
         unit, count = Unit(*letter[:_UNIT_FIELDS]), letter[_UNIT_FIELDS]
-        row = unit.row + GROUP % config.team * config.bands * ROWS
-        edges = load_edges(outputs.terms, unit, row, config)
+        share = Corner(unit.batch, unit.row + GROUP % config.team * config.bands * ROWS, unit.column)
+        edges = load_edges(outputs.terms, share, config)
         if TEAMS == 2:
             await_turn(GROUP)
         if config.promoted:
             sums = promoted_sum(channels.stages, count, operands, unit, GROUP, config)
         else:
             sums = chained_sum(channels.stages, count, operands, unit, GROUP, config)
-        finish(outputs, staging, sums, edges, unit, GROUP % config.team, config)
+        finish(outputs, staging, sums, edges, unit, share, GROUP % config.team, config)
     tma.store_wait(0)
 
 

@@ -66,7 +66,7 @@ def why_not_fused(call: GemmCall, gpu: Gpu) -> str | None:
     if (problem.split_k or 1) > 1 or (problem.config.swizzle or 1) > 1:
         return "split_k or config.swizzle keeps a row's tiles from running at once"
     if isinstance(_options(problem, skinny, gpu), str):
-        return "the operands are swapped, so a row runs down the tiles"
+        return "swapped operands, or the config, leave no tile that can wait for its rows' scales"
     first_pass = problem._replace(group=problem.first_pass_group, out_dtype=torch.int16)
     if isinstance(_options(first_pass, skinny, gpu), str):
         return None

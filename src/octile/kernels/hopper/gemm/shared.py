@@ -22,7 +22,16 @@ class Config(NamedTuple):
     staging: int  # strips that may be on their way out at once, for each consumer
     promoted: bool  # each step's sum leaves the tensor cores, and is added in fp32
     gated: bool
-    group_strips: int  # that share a dynamic scale, or 0
+    group_strips: int  # that share a dynamic scale, or else 1
+    round_strips: int  # that one round of the epilogue's loop takes
+
+
+class Corner(NamedTuple):
+    """Where a block of a matrix begins."""
+
+    batch: Any
+    top: Any
+    left: Any
 
 
 class Operands(NamedTuple):

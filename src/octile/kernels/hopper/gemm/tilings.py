@@ -11,7 +11,7 @@ from octile.runtime.gpu import Gpu
 _SWIZZLE_BYTES = 128  # the widest row of a box that TMA can swizzle
 _STRIP_COLUMNS = 64
 _BARRIER_BYTES = 2048  # kept for barriers, the mailbox and Triton's scratch
-_MOST_STAGES = 10
+_MOST_STAGES = 8
 _SUM_REGISTERS = 192
 
 
@@ -71,12 +71,19 @@ def _strip_width(problem: Problem, block_n: int, swapped: bool) -> int:
 def _group_strips(problem: Problem, block_n: int, strip_width: int, swapped: bool) -> int | None:
     """How many strips in a row share a dynamic scale; None if the tile cannot be cut that way."""
     if problem.group is None:
-        return 0
+        return 1
     sums = problem.group * problem.sums_per_result
     if swapped:  # groups run down a strip, and the next strip down is another consumer's
         return 1 if sums == ROWS.value else None
     sums = sums or block_n
     return sums // strip_width if sums % max(strip_width, 32) == 0 and block_n % sums == 0 else None
+
+
+def _round_strips(problem: Problem, strips: int, group_strips: int) -> int:
+    """A light epilogue is unrolled whole, since moving the strips up would cost as much as it does."""
+    if problem.group == WHOLE_ROW:  # its results take their sums' place, which SwiGLU's are too narrow to do
+        return 1 if problem.costly_activation and not problem.gated else strips
+    return group_strips if problem.costly_activation or problem.group else strips
 
 
 def _piece_width(problem: Problem, block_n: int) -> int:
@@ -103,6 +110,9 @@ def configure(problem: Problem, tiling: Tiling, swapped: bool, gpu: Gpu) -> Conf
     group_strips = _group_strips(problem, block_n, strip_width, swapped)
     if group_strips is None:
         return f"a {block_m}×{block_n} tile does not hold whole groups of {problem.group} results"
+    bands = block_m // team // ROWS.value
+    if problem.group == WHOLE_ROW and bands > 1:
+        return "whole rows wait in registers for their scales, which leaves room for one band"
     config = Config(
         block_m,
         block_n,
@@ -112,13 +122,14 @@ def configure(problem: Problem, tiling: Tiling, swapped: bool, gpu: Gpu) -> Conf
         swizzle=1 if problem.group == WHOLE_ROW else asked.swizzle or 16,
         swapped=swapped,
         team=team,
-        bands=block_m // team // ROWS.value,
+        bands=bands,
         piece_width=piece_width,
         strip_width=strip_width,
         staging=2,
         promoted=promoted,
         gated=problem.gated,
         group_strips=group_strips,
+        round_strips=_round_strips(problem, bands * block_n // strip_width, group_strips),
     )
 
     if warps not in (4, 8) or warps < 4 * team:

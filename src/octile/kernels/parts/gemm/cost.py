@@ -14,7 +14,7 @@ _CROWDING = 1 / 200  # cycles that a processor loses for each byte of its share 
 _MEMORY = 18  # bytes each cycle: a processor's share of the memory's bandwidth
 _EPILOGUE = 1 / 50  # cycles for each element of a tile, and again for each feature
 _MEETING = 4900  # cycles for programs to hand each other something through memory
-_PARKED = 1 / 8  # cycles for each element of each slice of a tile
+_PARKED = 1 / 5  # cycles for each element of each slice of a tile
 _WORTH_SLICING = 1.015  # a smaller gain is within the model's error, and would cost a compilation and memory
 _SLICES = (2, 3, 4, 6, 8, 12, 16)
 

@@ -32,6 +32,7 @@ class Problem(NamedTuple):
     interleave: int | None
     column_major: bool  # the output
     gated: bool
+    costly_activation: bool
     group: int | None  # output columns that share a dynamic scale: WHOLE_ROW, or None if there is no such scale
     features: tuple[str, ...]
     split_k: int | None
@@ -94,6 +95,7 @@ def problem_of(call: GemmCall) -> Problem:
         call.interleave,
         column_major=call.interleave is None and is_column_major(call.out),
         gated="swiglu" in present,
+        costly_activation=call.activation is not None and call.activation.name != "relu",
         group=None if call.quant is None or call.quant.static else call.quant.group or WHOLE_ROW,
         features=_words(present),
         split_k=call.split_k,
