@@ -16,7 +16,6 @@ from octile.runtime.scratch import counters
 
 _DESCRIPTOR_BYTES = 128
 _SCRATCH_POINTERS = 2  # Triton appends these to every kernel; ours use neither
-_L2_FETCH = cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
 _ELEMENT_BY_SIZE = {
     1: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
@@ -96,7 +95,7 @@ def _encode(array: TensorMap, descriptor: Descriptor) -> bytes:
         [cu.cuuint32_t(1)] * len(array.shape),
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         cu.CUtensorMapSwizzle(descriptor.swizzle),
-        _L2_FETCH,
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     return ctypes.string_at(checked(encoded).getPtr(), _DESCRIPTOR_BYTES)

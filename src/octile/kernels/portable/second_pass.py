@@ -1,7 +1,7 @@
 """The second of two passes, for scales that span more columns than a producer's programs hold.
 
 For whole rows, the first pass ends in the usual epilogue, but with 16-bit codes and a scale for each block of columns.
-Those scales tell the row's maximum, so this kernel only streams. For groups of odd sizes the first pass writes fp32.
+Those scales tell the row's maximum, so the second only streams. For groups of odd sizes the first pass writes fp32.
 """
 
 import math
@@ -25,11 +25,12 @@ from octile.kernels.parts.quant import (
 )
 from octile.operands.quantizing import Quantizing
 from octile.runtime.arguments import Const
+from octile.runtime.gpu import Gpu
 from octile.runtime.plan import Launch, Plan
 
 _BLOCK_ELEMENTS = 4096
-_SPAN = 8192  # the most columns of a whole row that one program takes
-_SCALES_AT_ONCE = tl.constexpr(64)
+_WIDEST = 8192  # columns that a program takes at a time
+_SCALES_AT_ONCE = tl.constexpr(128)
 _ZERO_BLOCK = tl.constexpr(torch.finfo(torch.float32).tiny)  # the scale that an all-zero block has
 
 
@@ -40,6 +41,7 @@ class Config(NamedTuple):
     run: int  # a power of two: so many columns surely lie in one block
     largest_code: float  # of the first pass
     padded: bool  # it left some rows out
+    starts_early: bool
 
 
 class Written(NamedTuple):
@@ -57,60 +59,72 @@ def _block_scales(scales: tl.tensor, blocks: tl.tensor, mask: tl.tensor) -> tl.t
 
 
 @triton.jit
-def second_pass_kernel(
-    source: Matrix,
-    scales: tl.tensor,
-    out: Matrix,
-    quantizer: Quantizer,
-    written: Written,
-    span: int,
-    config: Config,
-) -> None:
+def _locate(out: Matrix, written: Written, span: tl.tensor, config: Config) -> tl.tuple:
+    """This program's batch entry, its rows, which of them to write, and the number of its span of columns."""
     spans, row_blocks = tl.cdiv(out.columns, span), tl.cdiv(out.rows, config.rows)
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # what the first pass wrote last is still in L2
-    part, batch = program % spans, program // spans // row_blocks
+    batch = program // spans // row_blocks
     rows = program // spans % row_blocks * config.rows + tl.arange(0, config.rows)[:, None]
     in_rows = rows < out.rows
+    if config.starts_early:
+        tl.extra.cuda.gdc_wait()
     if config.padded:
         in_rows &= in_sequence(written.spans, written.sequences, batch, rows, written.packed)
-    begin = tl.multiple_of(part * span, config.columns) if config.block else part * span
-    end = tl.minimum(begin + span, out.columns)
-    block = tl.arange(0, config.columns)[None, :]
+    return batch, rows, in_rows, program % spans
 
-    largest = tl.zeros([config.rows, 1], tl.int32)
-    if config.block:
-        blocks = tl.cdiv(out.columns, config.block)
-        row_scales = scales + (batch.to(tl.int64) * out.rows + rows) * blocks
-        for first in range(0, blocks, _SCALES_AT_ONCE):
-            numbers = first + tl.arange(0, _SCALES_AT_ONCE)[None, :]
-            maxima = _block_scales(row_scales, numbers, in_rows & (numbers < blocks)) * config.largest_code
-            largest = tl.maximum(largest, tl.max(magnitudes(maxima), 1, keep_dims=True))
-    else:
-        for first in range(begin, end, config.columns):
-            pointers, _ = elements(source, batch, rows, first + block)
-            z = tl.load(pointers, in_rows & (first + block < end), 0.0)
-            largest = tl.maximum(largest, tl.max(magnitudes(z), 1, keep_dims=True))
-    scale = dynamic_scale(quantizer, largest)
-    store_scale(quantizer, batch, rows, 0 if config.block else part, scale, in_rows)
 
-    for first in range(begin, end, config.columns):
-        pointers, inside = elements(source, batch, rows, first + block)
-        inside &= in_rows if config.block else in_rows & (first + block < end)
-        z = tl.load(pointers, inside, 0.0).to(tl.float32)
-        if config.block:
-            starts = first + config.run * tl.arange(0, config.columns // config.run)[None, :]
-            factors = _block_scales(row_scales, starts // config.block, in_rows & (starts < end))
-            z = (z.reshape([config.rows, config.columns // config.run, config.run]) * factors[:, :, None]).reshape(
-                z.shape
-            )
-        pointers, _ = elements(out, batch, rows, first + block)
-        tl.store(pointers, encode(quantizer, z, scale, out.pointer.dtype.element_ty), inside)
+@triton.jit
+def rescale_rows_kernel(
+    source: Matrix, scales: tl.tensor, out: Matrix, quantizer: Quantizer, written: Written, config: Config
+) -> None:
+    batch, rows, in_rows, part = _locate(out, written, config.columns, config)
+    columns = part * config.columns + tl.arange(0, config.columns)[None, :]
+    pointers, inside = elements(source, batch, rows, columns)
+    codes = tl.load(pointers, inside & in_rows, 0)
+
+    blocks = tl.cdiv(out.columns, config.block)
+    row_scales = scales + (batch.to(tl.int64) * out.rows + rows) * blocks
+    starts = part * config.columns + config.run * tl.arange(0, config.columns // config.run)[None, :]
+    factors = _block_scales(row_scales, starts // config.block, in_rows & (starts < out.columns))
+    largest = tl.zeros([config.rows, _SCALES_AT_ONCE], tl.int32)
+    for first in range(0, blocks, _SCALES_AT_ONCE):
+        numbers = first + tl.arange(0, _SCALES_AT_ONCE)[None, :]
+        maxima = _block_scales(row_scales, numbers, in_rows & (numbers < blocks)) * config.largest_code
+        largest = tl.maximum(largest, magnitudes(maxima))
+    scale = dynamic_scale(quantizer, tl.max(largest, 1, keep_dims=True))
+    store_scale(quantizer, batch, rows, 0, scale, in_rows)
+
+    z = codes.to(tl.float32).reshape([config.rows, config.columns // config.run, config.run]) * factors[:, :, None]
+    pointers, _ = elements(out, batch, rows, columns)
+    tl.store(pointers, encode(quantizer, z.reshape(codes.shape), scale, out.pointer.dtype.element_ty), inside & in_rows)
+
+
+@triton.jit
+def quantize_groups_kernel(
+    source: Matrix, group: int, out: Matrix, quantizer: Quantizer, written: Written, config: Config
+) -> None:
+    batch, rows, in_rows, part = _locate(out, written, group, config)
+    end, block = tl.minimum((part + 1) * group, out.columns), tl.arange(0, config.columns)[None, :]
+    largest = tl.zeros([config.rows, config.columns], tl.int32)
+    for first in range(part * group, end, config.columns):
+        pointers, _ = elements(source, batch, rows, first + block)
+        largest = tl.maximum(largest, magnitudes(tl.load(pointers, in_rows & (first + block < end), 0.0)))
+    scale = dynamic_scale(quantizer, tl.max(largest, 1, keep_dims=True))
+    store_scale(quantizer, batch, rows, part, scale, in_rows)
+
+    for first in range(part * group, end, config.columns):
+        inside = in_rows & (first + block < end)
+        z = tl.load(elements(source, batch, rows, first + block)[0], inside, 0.0)
+        codes = encode(quantizer, z, scale, out.pointer.dtype.element_ty)
+        tl.store(elements(out, batch, rows, first + block)[0], codes, inside)
 
 
 @cache
-def _choose(columns: int, block: int, carrier: torch.dtype, padded: bool) -> Plan:
-    config = Config(_BLOCK_ELEMENTS // columns, columns, block, math.gcd(block, columns), LARGEST_CODE[carrier], padded)
-    return Plan("second_pass", second_pass_kernel, config, warps=4, helper=True)
+def _choose(columns: int, block: int, carrier: torch.dtype, padded: bool, gpu: Gpu) -> Plan:
+    rows, early = max(_BLOCK_ELEMENTS // columns, 1), gpu.arch == 90
+    config = Config(rows, columns, block, math.gcd(block, columns), LARGEST_CODE[carrier], padded, early)
+    kernel = rescale_rows_kernel if block else quantize_groups_kernel
+    return Plan("second_pass", kernel, config, warps=rows * columns // 1024, starts_early=early, helper=True)
 
 
 class TwoPasses(NamedTuple):
@@ -124,6 +138,7 @@ def two_passes(
     quant: Quantizing,
     block: int,
     why: str,
+    gpu: Gpu,
     interleave: int | None = None,
     written: tuple[Spans, int, bool] | None = None,
 ) -> TwoPasses:
@@ -133,21 +148,21 @@ def two_passes(
     if quant.group is None:
         carrier = torch.float16 if codes.is_floating_point() else torch.int16
         scales = codes.new_empty(batch, rows, triton.cdiv(width, block), dtype=torch.float32)
-        first, span = Quantizing(scales, False, quant.smooth, block, truncate=False), _SPAN
+        first = Quantizing(scales, False, quant.smooth, block, truncate=False)
+        span = columns = min(max(triton.next_power_of_2(width), 512), _WIDEST)
     else:
-        carrier, scales, block, span = torch.float32, None, 0, min(quant.group, width)
+        carrier, block = torch.float32, 0
         first = Quantizing(codes.new_ones((), dtype=carrier), True, quant.smooth, None, truncate=False)
+        span = min(quant.group, width)
+        columns = 64 if span < 512 else 512
     source = codes.new_empty(codes.shape, dtype=carrier)
-    plan = _choose(
-        next((size for size in (2048, 512) if min(span, width) >= size), 64), block, carrier, written is not None
-    )
+    plan = _choose(columns, block, carrier, written is not None, gpu)
     arguments = (
         matrix(source, interleave),
-        scales,
+        first.scale if block else span,
         matrix(codes, interleave),
         quantizer_of(quant._replace(smooth=None), codes.dtype),
         Written(*written[:2], Const(written[2])) if written else None,
-        span,
     )
     programs = batch * triton.cdiv(rows, plan.config.rows) * triton.cdiv(width, span)
     return TwoPasses(source, first, Launch(plan, programs, arguments, note=f"two passes: {why}"))

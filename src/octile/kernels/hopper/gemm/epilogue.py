@@ -1,7 +1,7 @@
 """What a consumer does with its sums: strip by strip, through the shared epilogue and out by TMA.
 
 Code that runs once a tile and does not fit the instruction cache is several times slower than its length suggests. So
-a heavy epilogue is a real loop. Registers cannot be indexed, so each round takes the first strips and the rest move up.
+a heavy epilogue is a real loop. Registers cannot be indexed, so each round branches to fetch its strips.
 """
 
 from typing import Any, NamedTuple
@@ -77,17 +77,16 @@ def _write(
     outputs: Outputs, staging: gl.tensor, strips: gl.tuple, edges: gl.tuple, share: Corner, config: Config
 ) -> None:
     ROUND: gl.constexpr = config.round_strips
+    SPAN: gl.constexpr = config.group_strips
     for first in range(0, len(strips), ROUND):
-        for group in gl.static_range(0, ROUND, config.group_strips):
-            results = _results(
-                outputs, strips[group:], edges[group:], share, first + group, config.group_strips, config
-            )
+        sums, of_sums = _round_from(strips, edges, first, ROUND)
+        for group in gl.static_range(0, ROUND, SPAN):
+            results = _results(outputs, sums[group:], of_sums[group:], share, first + group, SPAN, config)
             if len(outputs.quant) > 0:
                 scale = group_scale(outputs.quant, results, _out_corner(share, first + group, config))
                 results = [encode(outputs.quant.quantizer, z, scale, staging.dtype, True) for z in results]
-            for i in gl.static_range(len(results)):
+            for i in gl.static_range(SPAN):
                 _store(outputs.out, staging, results[i], share, first + group + i, config)
-        strips, edges = _moved_up(strips, ROUND), _moved_up(edges, ROUND)
 
 
 @gluon.jit
@@ -102,16 +101,17 @@ def _write_whole_rows(
 ) -> None:
     """The results wait in registers for the rows' scales. All strips lie in one band."""
     ROUND: gl.constexpr = config.round_strips
-    largest = gl.zeros([ROWS], gl.int32, gl.SliceLayout(1, strips[0].type.layout))
     if len(strips) == ROUND:
         results = _results(outputs, strips, edges, share, 0, ROUND, config)
         largest = largest_in(outputs.quant, results, _out_corner(share, 0, config))
     else:
-        results = [strip.to(gl.float32) for strip in strips]
+        largest = gl.zeros([ROWS], gl.int32, gl.SliceLayout(1, strips[0].type.layout))
         for first in range(0, len(strips), ROUND):
-            done = _results(outputs, results, edges, share, first, ROUND, config)
+            sums, of_sums = _round_from(strips, edges, first, ROUND)
+            done = _results(outputs, sums, of_sums, share, first, ROUND, config)
             largest = gl.maximum(largest, largest_in(outputs.quant, done, _out_corner(share, first, config)))
-            results, edges = results[ROUND:] + done, _moved_up(edges, ROUND)
+            strips = _with_round(strips, first, done)
+        results = [strip.to(gl.float32, bitcast=True) for strip in strips]
 
     scale = dynamic_scale(outputs.quant.quantizer, meet(outputs.quant.meeting, largest, member, config))
     for i in gl.static_range(len(results)):
@@ -121,9 +121,30 @@ def _write_whole_rows(
 
 
 @gluon.jit
-def _moved_up(items: gl.tuple, COUNT: gl.constexpr) -> gl.tuple:
-    """The last ones stay where they are too, which costs nothing."""
-    return items[COUNT:] + items[len(items) - COUNT :]
+def _round_from(strips: gl.tuple, edges: gl.tuple, first: gl.tensor, ROUND: gl.constexpr) -> gl.tuple:
+    """ROUND strips from number `first`, and their edges. Pinning keeps each branch from becoming a select per value."""
+    if len(strips) == ROUND:
+        return strips, edges
+    else:
+        if first == 0:
+            sums, of_sums = [fragments.pinned(strip.to(gl.float32)) for strip in strips[:ROUND]], edges[:ROUND]
+        elif len(strips) == 2 * ROUND:
+            sums, of_sums = [fragments.pinned(strip.to(gl.float32)) for strip in strips[ROUND:]], edges[ROUND:]
+        else:
+            sums, of_sums = _round_from(strips[ROUND:], edges[ROUND:], first - ROUND, ROUND)
+        return sums, of_sums
+
+
+@gluon.jit
+def _with_round(strips: gl.tuple, first: gl.tensor, results: gl.tuple) -> gl.tuple:
+    """Put a round's results in the registers that its sums came from."""
+    kept: gl.tuple = ()
+    for start in gl.static_range(0, len(strips), len(results)):
+        these = strips[start : start + len(results)]
+        if first == start:
+            these = [fragments.pinned(z).to(strips[0].dtype, bitcast=True) for z in results]
+        kept += these
+    return kept
 
 
 @gluon.jit

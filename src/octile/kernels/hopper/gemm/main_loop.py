@@ -28,9 +28,10 @@ def chained_sum(
 ) -> gl.tuple:
     """The sums stay in the tensor cores, and each step is issued before the previous one has finished."""
     sums = _issue_step(acquire(ring, count), operands, _zero_fragments(operands, config), GROUP, config, False)
+    WGMMAS: gl.constexpr = len(sums) * operands.left.descriptor.block_shape[0]  # in a step
     for _ in range(unit.step + 1, unit.step_end):
         sums = _issue_step(acquire(ring, count + 1), operands, sums, GROUP, config, True)
-        warpgroup_mma_wait(len(sums) * operands.left.descriptor.block_shape[0], (sums[0],))
+        warpgroup_mma_wait(WGMMAS, (sums[0],))
         release(ring, count)
         count += 1
     _hand_over(GROUP, config)

@@ -67,12 +67,14 @@ def why_not_fused(call: GemmCall, gpu: Gpu) -> str | None:
         return "split_k or config.swizzle keeps a row's tiles from running at once"
     if isinstance(_options(problem, skinny, gpu), str):
         return "swapped operands, or the config, leave no tile that can wait for its rows' scales"
+    fused = choose(problem, sizes, skinny, gpu)[1]
+    if fused.processors == 0:
+        return "a row has more tiles than the GPU has processors"
     first_pass = problem._replace(group=problem.first_pass_group, out_dtype=torch.int16)
-    if isinstance(_options(first_pass, skinny, gpu), str):
-        return None
-    apart = choose(first_pass, sizes, skinny, gpu)[1].cycles + second_pass_cycles(problem, sizes, gpu)
-    if apart < choose(problem, sizes, skinny, gpu)[1].cycles:
-        return "at this shape that is faster than running all of a row's tiles at once"
+    if not isinstance(_options(first_pass, skinny, gpu), str):
+        apart = choose(first_pass, sizes, skinny, gpu)[1].cycles + second_pass_cycles(problem, sizes, gpu)
+        if apart < fused.cycles:
+            return "at this shape that is faster than running all of a row's tiles at once"
     return None
 
 

@@ -13,6 +13,7 @@ _STRIP_COLUMNS = 64
 _BARRIER_BYTES = 2048  # kept for barriers, the mailbox and Triton's scratch
 _MOST_STAGES = 8
 _SUM_REGISTERS = 192
+_ROOMY_REGISTERS = 128
 
 
 class Tiling(NamedTuple):
@@ -30,11 +31,11 @@ TILINGS = (*(Tiling(m, n, team=1) for m, n in _ALONE), *(Tiling(m, n, team=2) fo
 SKINNY_TILINGS = tuple(Tiling(64 * team, tokens, team) for tokens in (16, 32, 64) for team in (2, 1))
 
 
-def is_promoted(problem: Problem) -> bool:
+def _is_promoted(problem: Problem) -> bool:
     return problem.exact_fp8 or problem.weight_only or problem.scale_period is not None
 
 
-def block_k_of(problem: Problem, tiling: Tiling) -> int:
+def _block_k(problem: Problem, tiling: Tiling) -> int:
     streams_weights = problem.weight_only and tiling.block_n <= 64
     dtype = problem.b_dtype if streams_weights else problem.a_dtype
     return math.gcd(_SWIZZLE_BYTES // dtype.itemsize, problem.scale_period or 0)
@@ -80,14 +81,16 @@ def _group_strips(problem: Problem, block_n: int, strip_width: int, swapped: boo
 
 
 def _round_strips(problem: Problem, strips: int, group_strips: int) -> int:
-    """A light epilogue is unrolled whole, since moving the strips up would cost as much as it does."""
+    """A light epilogue is unrolled whole."""
+    if not problem.costly_activation:
+        return strips
     if problem.group == WHOLE_ROW:  # its results take their sums' place, which SwiGLU's are too narrow to do
-        return 1 if problem.costly_activation and not problem.gated else strips
-    return group_strips if problem.costly_activation or problem.group else strips
+        return strips if problem.gated else 1
+    return group_strips
 
 
 def _piece_width(problem: Problem, block_n: int) -> int:
-    if is_promoted(problem):
+    if _is_promoted(problem):
         return min(block_n & -block_n, 128)  # all equal, so that they share their rows' scales
     widest = 256 if problem.a_dtype.is_floating_point else 128  # Triton 3.6 aborts on a 256-wide int8 wgmma
     return min(1 << block_n.bit_length() - 1, widest)
@@ -99,54 +102,59 @@ def _registers(problem: Problem, config: Config) -> int:
     return config.bands * config.block_n // 2 + config.piece_width * (2 * config.promoted + scale_per_column) // 4
 
 
+def _fitting_stages(problem: Problem, config: Config, gpu: Gpu) -> int:
+    left, right = (problem.b_dtype, problem.a_dtype) if config.swapped else (problem.a_dtype, problem.b_dtype)
+    stage = (config.block_m * left.itemsize + config.block_n * right.itemsize) * config.block_k
+    staging = config.staging * math.prod(out_block(config)) * problem.out_dtype.itemsize
+    gate_exchange = ROWS.value * config.strip_width * 4 if config.swapped and config.gated else 0
+    free = gpu.shared_bytes - _BARRIER_BYTES - config.warps // 4 * (staging + gate_exchange)
+    return min(free // stage, _MOST_STAGES)
+
+
+def _flaw(problem: Problem, config: Config, gpu: Gpu) -> str | None:
+    asked, tile = problem.config, f"a {config.block_m}×{config.block_n} tile"
+    width, fitting = problem.interleave, _fitting_stages(problem, config, gpu)
+    # Left to choose, we keep registers free for a costly activation, which would otherwise spill.
+    cramped = problem.costly_activation and not asked.tile and config.bands * config.block_n // 2 > _ROOMY_REGISTERS
+    if config.warps not in (4, 8) or config.warps < 4 * config.team:
+        return f"config.warps is {config.warps}, and {tile} takes {'8' if config.team == 2 else '4 or 8'}"
+    if asked.tile and asked.tile[2] != config.block_k:
+        return f"config.tile's K is {asked.tile[2]}, and these operands take {config.block_k}"
+    if width and (config.block_k % width or min(piece_widths(config)) % config.strip_width):
+        return f"{tile} does not hold whole groups of {width} interleaved columns"
+    if _registers(problem, config) > _SUM_REGISTERS or cramped:
+        return f"the sums of {tile} do not fit in the registers of {4 * config.team} warps"
+    if problem.group == WHOLE_ROW and config.bands > 1:
+        return "whole rows wait in registers for their scales, which leaves room for one band"
+    if not 2 <= (asked.stages or fitting) <= fitting:
+        return f"config.stages is {asked.stages}, and shared memory holds 2 to {fitting} of {tile}"
+    return None
+
+
 def configure(problem: Problem, tiling: Tiling, swapped: bool, gpu: Gpu) -> Config | str:
     """Fill in a tiling, honouring the caller's config; or say why that cannot be done."""
     asked = problem.config
     block_m, block_n, team = tiling
-    block_k = asked.tile[2] if asked.tile else block_k_of(problem, tiling)
-    warps = asked.warps or 8
-    promoted, piece_width = is_promoted(problem), _piece_width(problem, block_n)
-    strip_width = _strip_width(problem, block_n, swapped)
+    bands, strip_width = block_m // team // ROWS.value, _strip_width(problem, block_n, swapped)
     group_strips = _group_strips(problem, block_n, strip_width, swapped)
     if group_strips is None:
         return f"a {block_m}×{block_n} tile does not hold whole groups of {problem.group} results"
-    bands = block_m // team // ROWS.value
-    if problem.group == WHOLE_ROW and bands > 1:
-        return "whole rows wait in registers for their scales, which leaves room for one band"
     config = Config(
         block_m,
         block_n,
-        block_k,
-        warps,
+        _block_k(problem, tiling),
+        warps=asked.warps or 8,
         stages=0,
         swizzle=1 if problem.group == WHOLE_ROW else asked.swizzle or 16,
         swapped=swapped,
         team=team,
         bands=bands,
-        piece_width=piece_width,
+        piece_width=_piece_width(problem, block_n),
         strip_width=strip_width,
         staging=2,
-        promoted=promoted,
+        promoted=_is_promoted(problem),
         gated=problem.gated,
         group_strips=group_strips,
         round_strips=_round_strips(problem, bands * block_n // strip_width, group_strips),
     )
-
-    if warps not in (4, 8) or warps < 4 * team:
-        return f"config.warps is {warps}, and this tile takes {'8' if team == 2 else '4 or 8'}"
-    if block_k != block_k_of(problem, tiling):
-        return f"config.tile's K is {block_k}, and these operands take {block_k_of(problem, tiling)}"
-    if problem.interleave and (block_k % problem.interleave or min(piece_widths(config)) % strip_width):
-        return f"a {block_m}×{block_n}×{block_k} tile does not hold whole groups of {problem.interleave} columns"
-    if _registers(problem, config) > _SUM_REGISTERS:
-        return f"the sums of a {block_m}×{block_n} tile do not fit in the registers of {4 * team} warps"
-
-    left, right = (problem.b_dtype, problem.a_dtype) if swapped else (problem.a_dtype, problem.b_dtype)
-    stage_bytes = (block_m * left.itemsize + block_n * right.itemsize) * block_k
-    staging_bytes = warps // 4 * config.staging * math.prod(out_block(config)) * problem.out_dtype.itemsize
-    exchange_bytes = ROWS.value * strip_width * 4 * warps // 4 if swapped and problem.gated else 0
-    fitting = (gpu.shared_bytes - _BARRIER_BYTES - staging_bytes - exchange_bytes) // stage_bytes
-    stages = asked.stages or min(fitting, _MOST_STAGES)
-    if not 2 <= stages <= min(fitting, _MOST_STAGES):
-        return f"config.stages is {stages}, and shared memory holds 2 to {min(fitting, _MOST_STAGES)} of this tile"
-    return config._replace(stages=stages)
+    return _flaw(problem, config, gpu) or config._replace(stages=asked.stages or _fitting_stages(problem, config, gpu))

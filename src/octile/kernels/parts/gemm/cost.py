@@ -13,6 +13,7 @@ _PORT = 79  # bytes that one processor can load each cycle
 _CROWDING = 1 / 200  # cycles that a processor loses for each byte of its share of the L2 traffic
 _MEMORY = 18  # bytes each cycle: a processor's share of the memory's bandwidth
 _EPILOGUE = 1 / 50  # cycles for each element of a tile, and again for each feature
+_ACTIVATION = 1 / 3  # more for each element, if the activation is costly and one group of warps does it all
 _MEETING = 4900  # cycles for programs to hand each other something through memory
 _PARKED = 1 / 5  # cycles for each element of each slice of a tile
 _WORTH_SLICING = 1.015  # a smaller gain is within the model's error, and would cost a compilation and memory
@@ -86,6 +87,7 @@ def _estimate(candidate: Candidate, slicing: Slicing, problem: Problem, sizes: S
     crowding = tiles * steps * step_bytes / gpu.processors * _CROWDING
 
     epilogue = block_m * block_n * _EPILOGUE * (1 + len(problem.features)) + candidate.rows_meet * _MEETING / 2
+    epilogue += problem.costly_activation * block_m * block_n * _ACTIVATION * (1 if candidate.hides_epilogue else 0.5)
     showing = max(epilogue - steps * step, 0) / 2 if candidate.hides_epilogue else epilogue
     epilogues = epilogue + (whole_waves + sliced_waves - 1) * showing
     joins = sliced_waves * (_MEETING + slicing.slices * block_m * block_n * _PARKED)

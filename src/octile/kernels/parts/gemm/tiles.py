@@ -61,8 +61,12 @@ def locate(grid: Grid, unit: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.const
         each, longer = grid.steps // grid.slices, grid.steps % grid.slices  # the first slices take one step more
         step = part * each + tl.minimum(part, longer)
         step_end = step + each + (part < longer).to(tl.int32)
-    batch, index = tile // (grid.m_tiles * grid.n_tiles), tile % (grid.m_tiles * grid.n_tiles)
-    top = index // grid.n_tiles // BAND * BAND
+    # Nothing moves until the first unit is located, and it seldom needs these divisions.
+    batch, index, top = 0 * tile, tile, 0 * tile
+    if index >= grid.m_tiles * grid.n_tiles:
+        batch, index = tile // (grid.m_tiles * grid.n_tiles), tile % (grid.m_tiles * grid.n_tiles)
+    if index // BAND >= grid.n_tiles:
+        top = index // BAND // grid.n_tiles * BAND
     height = tl.minimum(grid.m_tiles - top, BAND)
     index -= top * grid.n_tiles
     row = tl.minimum((top + index % height) * BLOCK_M, grid.last_row)
