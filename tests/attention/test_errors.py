@@ -122,6 +122,19 @@ def test_merge_mistake(mistake):
     assert_refused(octile.merge_attention, good | changes(), *mentions)
 
 
+def test_out_dtype_is_named_beside_lse_out():
+    changes = {"out_dtype": torch.int8, "lse_out": randn(1, 2, 5).float()}
+    assert_attention_refused(batched_qkv(5, 7, batch=1, heads=2), changes, ["out_dtype", "int8"])
+
+
+@pytest.mark.parametrize("named", [None, "reference"])
+def test_too_many_tiles(named):
+    """Each sequence may begin a tile in each head, however few tokens there are."""
+    qkv = [randn(1, 2**15, 1)] * 3
+    options = {"q_seqs": sequences([0] * 2**15 + [1]), "backend": named}
+    assert_attention_refused(qkv, {}, ["q", "tiles", str(2**30)], **options)
+
+
 def test_v_too_wide():
     assert_attention_refused(batched_qkv(5, 7, v_dim=257), {}, ["v", "257", "256"])
 

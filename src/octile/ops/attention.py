@@ -5,7 +5,7 @@ from typing import Any, Literal, overload
 
 import torch
 
-from octile.operands.checks import check_choice, check_type
+from octile.operands.checks import FLOATS, check_choice, check_dtype, check_type
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
 from octile.operands.sequences import Sequences
@@ -102,6 +102,8 @@ def attention(  # type: ignore[misc]
         out = new_result(values, out_scale, quant_args, q, k, v)
     else:
         if out is None:
+            if out_dtype is not None:
+                check_dtype("out_dtype", out_dtype, FLOATS)
             zeros = q.new_zeros(output_shape(q, v, layout, quant_args), dtype=out_dtype or quant_args.dtype)
             zero_scale = quant_args.new_scale(q, zeros.shape).fill_(torch.finfo(quant_args.scale_dtype).tiny)
             out = new_result(zeros, zero_scale, quant_args, q, k, v)

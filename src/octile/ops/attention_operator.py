@@ -20,6 +20,7 @@ from octile.runtime.plan import short_name
 from octile.runtime.trace import record
 
 _MAX_TILES = 2**30  # kernels number them in int32
+_LEAST_TILE_ROWS = 32
 _FP32_MAX = torch.finfo(torch.float32).max
 
 
@@ -89,6 +90,17 @@ def _check_sizes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
             raise ValueError(f"{name} has {tensor.shape[2]} tokens, but may have at most {MAX_ROWS}")
 
 
+def _check_tile_count(call: AttentionCall) -> None:
+    """For run time only: on symbolic sizes, it would put a guard on their product into every compiled graph."""
+    batches, heads, rows, _ = call.q.shape
+    tiles = heads * (batches * -(-rows // _LEAST_TILE_ROWS) + call.sequences)
+    if tiles >= _MAX_TILES:
+        raise ValueError(
+            f"q has {heads} heads and {batches * rows} tokens in {call.sequences} sequences, which may take "
+            f"{tiles} tiles, but must take fewer than {_MAX_TILES}; split the call"
+        )
+
+
 def _checked_call(
     args: _Arguments, out: torch.Tensor, out_scale: torch.Tensor | None, lse: torch.Tensor | None
 ) -> AttentionCall:
@@ -123,9 +135,6 @@ def _checked_call(
 def _objection(call: AttentionCall, backend: str) -> str | None:
     if torch.float64 in (call.q.dtype, call.out.dtype):
         return "only the reference takes fp64"
-    batches, heads, rows, _ = call.q.shape
-    if heads * (batches * -(-rows // 32) + call.sequences) >= _MAX_TILES:
-        raise ValueError(f"q has shape {list(call.q.shape)}, which is more than {_MAX_TILES} tiles; split the call")
     if backend == "hopper":
         from octile.kernels.hopper.attention.plan import objection
 
@@ -134,6 +143,7 @@ def _objection(call: AttentionCall, backend: str) -> str | None:
 
 
 def _run(args: _Arguments, call: AttentionCall, fill_padding: bool) -> None:
+    _check_tile_count(call)
     args.quant.check_format(call.q.device, args.backend)
     if checks.checks_values(call.q.device):
         check_sequence_values("q_seqs", call.q_seqs, call.sequences, call.q.shape[2], call.packed)
