@@ -108,6 +108,21 @@ def test_out_overlaps_an_input(name, shift):
     assert_refused(octile.gemm, arguments, "out", name)
 
 
+def test_swizzle_beyond_int32():
+    assert_refused(GemmConfig, {"swizzle": 2**31}, "swizzle", str(2**30))
+
+
+@pytest.mark.parametrize("view", [False, True], ids=["itself", "a view"])
+def test_out_is_a_leaf_that_requires_grad(view):
+    leaf = torch.zeros(5, 6, dtype=torch.half, requires_grad=True)
+    arguments = both(torch.half) | {"out": leaf[:] if view else leaf, "backend": "reference"}
+    assert_refused(octile.gemm, arguments, "out", "no_grad")
+    assert (leaf == 0).all()
+    with torch.no_grad():
+        octile.gemm(**arguments)
+    assert (leaf == 64).all()
+
+
 def test_out_is_c_transposed():
     c = ones(8, 8)
     assert_refused(octile.gemm, {"a": ones(8, 8), "b": ones(8, 8), "c": c, "out": c.T}, "out", "c")

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from octile.operands.checks import check_choice, check_positive, checked_extents
 
+_MOST_SWIZZLE = 2**30  # kernels count tiles in int32
+
 
 @dataclass(frozen=True)
 class GemmConfig:
@@ -32,4 +34,6 @@ class GemmConfig:
         for name, count in (("warps", self.warps), ("stages", self.stages), ("swizzle", self.swizzle)):
             if count is not None:
                 check_positive(name, count)
+        if self.swizzle is not None and self.swizzle > _MOST_SWIZZLE:
+            raise ValueError(f"swizzle is {self.swizzle}, but may be at most {_MOST_SWIZZLE}")
         check_choice("unit", self.unit, ("tensor", "simt", None))

@@ -1,4 +1,4 @@
-"""Refusing outputs that share memory with themselves or with an input, where a kernel would race."""
+"""Refusing outputs that may not be written: above all, those that share memory where a kernel would race."""
 
 import math
 from collections.abc import Mapping
@@ -9,6 +9,8 @@ import torch
 def check_writable(name: str, output: torch.Tensor, inputs: Mapping[str, torch.Tensor | None]) -> None:
     if output.numel() == 0:
         return
+    if output.requires_grad and torch.is_grad_enabled() and _is_leaf_or_its_view(output):
+        raise ValueError(f"{name} is a leaf that requires grad, or a view of one; write it under torch.no_grad()")
     if _overlaps_itself(output):
         raise ValueError(
             f"{name} overlaps itself (shape {list(output.shape)}, strides {list(output.stride())}); "
@@ -25,6 +27,10 @@ def same_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
         return False
     axes = zip(*(reversed(values) for values in (a.shape, b.shape, a.stride(), b.stride())), strict=False)
     return all(a_size == b_size and (a_size == 1 or a_step == b_step) for a_size, b_size, a_step, b_step in axes)
+
+
+def _is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
+    return tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)
 
 
 def _axes(tensor: torch.Tensor) -> list[tuple[int, int]]:
