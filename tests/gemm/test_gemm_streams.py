@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.gemm import assert_gemm
 from support.gemm_recipes import FIXED_FP16, RAGGED, RECIPES
-from support.streams import capture, stall_current_stream
+from support.streams import capture, repeat_side_by_side, stall_current_stream
 
 import octile
 
@@ -38,16 +38,6 @@ def self_checking_call(backend, sizes):
         result.fill_(torch.nan)
 
     return call, mismatches
-
-
-def repeat_side_by_side(functions, times):
-    torch.cuda.synchronize()
-    for function in functions:
-        with torch.cuda.stream(torch.cuda.Stream()):
-            stall_current_stream()  # so that every queue is full when it starts
-            for _ in range(times):
-                function()
-    torch.cuda.synchronize()
 
 
 def test_two_streams_at_once(gpu_backend):

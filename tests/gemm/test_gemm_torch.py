@@ -4,11 +4,10 @@ import pytest
 import torch
 from support.gemm import run_guarded
 from support.gemm_recipes import FIXED_FP16, RAGGED, RECIPES
+from support.operators import assert_operator_passes_opcheck
 from support.tolerance import assert_same_bits
 from support.tracing import assert_same_as_eager, compiled, describe
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 import octile
 
@@ -19,27 +18,12 @@ def _forget_compiled_functions():
     torch.compiler.reset()
 
 
-class OperatorSpy(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator.namespace == "octile":
-            self.calls.append((operator, args, kwargs))
-        return operator(*args, **kwargs or {})
-
-
 @pytest.mark.parametrize("into", [False, True], ids=["functional", "out"])
 @pytest.mark.parametrize("name", ["fp16 device scalars", "int8 groups", "interleaved to int8"])
 def test_opcheck(name, into):
     keywords = RECIPES[name].keywords(5, 32, 96) | {"backend": "reference"}
     out = torch.zeros_like(octile.gemm(**keywords)) if into else None
-    with OperatorSpy() as spy:
-        octile.gemm(**keywords, out=out)
-    ((operator, args, kwargs),) = spy.calls
-    args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))  # opcheck would compare the poison too
-    assert set(torch.library.opcheck(operator, args, kwargs).values()) == {"SUCCESS"}
+    assert_operator_passes_opcheck(lambda: octile.gemm(**keywords, out=out))
 
 
 def faked(mode, value):
