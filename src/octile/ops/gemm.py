@@ -41,7 +41,7 @@ def gemm(  # type: ignore[misc]
     config: GemmConfig | None = None,
     backend: str | None = None,
 ) -> torch.Tensor | Quantized:
-    """activation(alpha · a @ b + beta · c + bias), in one kernel.
+    """activation(alpha · a @ b + beta · c + bias), with the epilogue fused into the product's kernel.
 
     Args:
         a: `[..., M, K]`, with any strides: a float, int8 or fp8 tensor, or a `Quantized`.
