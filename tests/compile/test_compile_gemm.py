@@ -93,3 +93,11 @@ def test_tiles_that_wait_for_each_other_always_share_a_wave():
             assert launch.programs <= SM_90.processors
             assert (launch.programs % grid.n_tiles, grid.slices, launch.plan.config.swizzle) == (0, 1, 1)
     assert fused > 0
+
+
+@pytest.mark.parametrize(("group", "scales"), [(None, 1), (30, 4)])
+def test_first_pass_to_a_column_major_out_has_strides_that_tma_takes(group, scales):
+    out = Quantized(torch.empty(101, 128, dtype=INT8).T, torch.empty(128, scales), group and (1, group))
+    call = gemm("hopper", BF16, sizes=(128, 101, 64), quant=Quant(INT8, group=group), out=out)
+    first, _ = launches_of(call, SM_90)
+    assert all(stride % 16 == 0 for stride in first.arguments[1].out.descriptor.strides)

@@ -14,6 +14,7 @@ import triton.language as tl
 
 from octile.kernels.parts.attention.sequences import Spans, in_sequence
 from octile.kernels.parts.gemm.matrix import Matrix, elements, matrix
+from octile.kernels.parts.gemm.problem import is_column_major
 from octile.kernels.parts.quant import (
     LARGEST_CODE,
     Quantizer,
@@ -155,7 +156,11 @@ def two_passes(
         first = Quantizing(codes.new_ones((), dtype=carrier), True, quant.smooth, None, truncate=False)
         span = min(quant.group, width)
         columns = 64 if span < 512 else 512
-    source = codes.new_empty(codes.shape, dtype=carrier)
+    # The producer was judged able to write `codes`, so the carrier lies the same way round.
+    by_columns = not interleave and is_column_major(codes)
+    source = (
+        codes.new_empty(codes.mT.shape, dtype=carrier).mT if by_columns else codes.new_empty(codes.shape, dtype=carrier)
+    )
     plan = _choose(columns, block, carrier, written is not None, gpu)
     arguments = (
         matrix(source, interleave),

@@ -12,14 +12,14 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from octile.kernels.hopper import fragments
 from octile.kernels.hopper.fragments import ROWS, column_numbers, row_numbers
-from octile.kernels.hopper.gemm.quant import group_scale, largest_in, leave, meet
+from octile.kernels.hopper.gemm.quant import group_scale, largest_in, row_scale
 from octile.kernels.hopper.gemm.shared import Config, Corner
 from octile.kernels.hopper.gemm.tiled import Tiled, store_block
 from octile.kernels.hopper.renames import barrier
 from octile.kernels.parts.gemm.epilogue import Terms, activate, edge_values, linear_terms
 from octile.kernels.parts.gemm.split import join_slices
 from octile.kernels.parts.gemm.tiles import Unit
-from octile.kernels.parts.quant import dynamic_scale, encode, smoothing
+from octile.kernels.parts.quant import encode, smoothing
 from octile.kernels.parts.rounding import converted
 
 
@@ -113,11 +113,10 @@ def _write_whole_rows(
             strips = _with_round(strips, first, done)
         results = [strip.to(gl.float32, bitcast=True) for strip in strips]
 
-    scale = dynamic_scale(outputs.quant.quantizer, meet(outputs.quant.meeting, largest, member, config))
+    scale = row_scale(outputs.quant, largest, share, member, config)
     for i in gl.static_range(len(results)):
-        codes = encode(outputs.quant.quantizer, results[i], scale[:, None], staging.dtype, True)
+        codes = encode(outputs.quant.quantizer, results[i], scale, staging.dtype, True)
         _store(outputs.out, staging, codes, share, i, config)
-    leave(outputs.quant, scale, share, member, config)
 
 
 @gluon.jit

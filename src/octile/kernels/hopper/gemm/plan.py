@@ -30,7 +30,6 @@ from octile.kernels.parts.gemm.tiles import Grid, grid_of
 from octile.kernels.parts.quant import quantizer_of
 from octile.kernels.parts.strided import is_aligned
 from octile.operands.gemm_call import Factor, GemmCall
-from octile.runtime.arguments import Counters
 from octile.runtime.gpu import Gpu
 from octile.runtime.plan import Launch, Plan
 
@@ -135,7 +134,7 @@ def _plan(problem: Problem, candidate: Candidate, config: Config, skinny: bool, 
 def choose(problem: Problem, sizes: Sizes, skinny: bool, gpu: Gpu) -> tuple[Plan, Estimate]:
     options = _options(problem, skinny, gpu)
     if isinstance(options, str):  # a first pass asks more of the caller's config than `objection` did
-        raise ValueError(options)
+        raise ValueError(f"this quant takes two passes, and the first cannot run: {options}")
     best = cheapest(options, problem, sizes, gpu)
     return _plan(problem, best.candidate, options[best.candidate], skinny, best.slicing.slices > 1), best
 
@@ -166,8 +165,7 @@ def _quantization(call: GemmCall, problem: Problem, grid: Grid, config: Config) 
         return ()
     meeting: Any = ()
     if problem.group == WHOLE_ROW:
-        maxima = call.out.new_empty(grid.units * config.block_m, dtype=torch.int32)
-        meeting = Meeting(maxima, Counters(grid.units // grid.n_tiles * config.team), grid.n_tiles)
+        meeting = Meeting(call.out.new_zeros(grid.units * config.block_m, dtype=torch.int32), grid.n_tiles)
     _, m, n, _ = call.sizes
     return Quantization(quantizer_of(call.quant, call.out.dtype), (m, n // problem.sums_per_result), meeting)
 

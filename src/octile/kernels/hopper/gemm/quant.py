@@ -2,6 +2,7 @@
 
 A group's maximum is in the consumer's own registers. A whole row's is spread over a row of tiles, whose programs meet
 to share it: each posts its maxima, waits for the others and reads them all, while the results stay in registers.
+A posted value is its own flag, so a meeting takes no fence and no atomic: one store, and loads until all have landed.
 
 The wait cannot deadlock. The launch is cooperative, so all programs are resident; and the grid is a multiple of the
 tiles in a row, so those tiles fall to different programs in the same wave, which waits only for earlier waves.
@@ -14,17 +15,16 @@ from triton.experimental.gluon import language as gl
 
 from octile.kernels.hopper.fragments import ROWS, column_numbers, row_magnitudes, row_numbers, zero_result
 from octile.kernels.hopper.gemm.shared import Config, Corner
-from octile.kernels.parts.gemm.split import count_in
 from octile.kernels.parts.quant import dynamic_scale, static_scale, store_scale
 
 _PEERS_AT_ONCE = gl.constexpr(16)
+_POSTED = gl.constexpr(-(2**31))  # the sign bit, which a magnitude never has
 
 
 class Meeting(NamedTuple):
     """A place is the rows that one consumer holds. Its peers hold the same rows of the other tiles in that row."""
 
-    maxima: Any  # [places, peers, ROWS]
-    counters: Any  # for each place: the peers that have arrived, plus those that have left
+    posts: Any  # [places, peers, ROWS], zeroed before the launch
     peers: Any
 
 
@@ -66,34 +66,21 @@ def group_scale(quant: Quantization, z: gl.tuple, corner: Corner) -> gl.tensor:
 
 
 @gluon.jit
-def _seat(meeting: Meeting, member: gl.tensor, config: Config) -> gl.tuple:
-    """A consumer's place, and its number among its peers. `member` counts the consumers of all tiles in order."""
-    tile = member // config.team
-    return tile // meeting.peers * config.team + member % config.team, tile % meeting.peers
-
-
-@gluon.jit
-def meet(meeting: Meeting, ours: gl.tensor, member: gl.tensor, config: Config) -> gl.tensor:
-    """From the rows' maxima over this tile to those over all columns."""
-    place, peer = _seat(meeting, member, config)
-    maxima = meeting.maxima + (place * meeting.peers).to(gl.int64) * ROWS
-    gl.store(maxima + peer * ROWS + gl.arange(0, ROWS, ours.type.layout), ours, cache_modifier=".cg")
-    arrived = count_in(meeting.counters + place) + 1
-    while arrived < meeting.peers:
-        arrived = gl.atomic_add(meeting.counters + place, 0, sem="acquire")
+def row_scale(quant: Quantization, largest: gl.tensor, share: Corner, member: gl.tensor, config: Config) -> gl.tensor:
+    """The `[rows, 1]` scales, from the maxima over this tile. `member` counts all tiles' consumers in order."""
+    tile, peers = member // config.team, quant.meeting.peers
+    place, peer = tile // peers * config.team + member % config.team, tile % peers
+    board = quant.meeting.posts + (place * peers).to(gl.int64) * ROWS
+    gl.store(board + peer * ROWS + gl.arange(0, ROWS, largest.type.layout), largest | _POSTED, cache_modifier=".cg")
 
     block = zero_result(_PEERS_AT_ONCE)
-    for first in range(0, meeting.peers, _PEERS_AT_ONCE):
-        posts = maxima + gl.minimum(first + column_numbers(block), meeting.peers - 1) * ROWS + row_numbers(block)
-        theirs = gl.max(gl.load(posts, cache_modifier=".cg"), 1)
-        ours = gl.maximum(ours, gl.convert_layout(theirs, ours.type.layout))
-    return ours
+    for first in range(0, peers, _PEERS_AT_ONCE):
+        posts = board + gl.minimum(first + column_numbers(block), peers - 1) * ROWS + row_numbers(block)
+        theirs = gl.load(posts, volatile=True)
+        while gl.max(gl.max(theirs, 1), 0) >= 0:
+            theirs = gl.load(posts, volatile=True)
+        largest = gl.maximum(largest, gl.convert_layout(gl.max(theirs ^ _POSTED, 1), largest.type.layout))
 
-
-@gluon.jit
-def leave(quant: Quantization, scale: gl.tensor, share: Corner, member: gl.tensor, config: Config) -> None:
-    """The first peer stores the scales. Nobody waits any longer once all have left, so the last resets the counter."""
-    place, peer = _seat(quant.meeting, member, config)
+    scale = dynamic_scale(quant.quantizer, largest)
     _store_scales(quant, scale, share, 0, peer == 0)
-    if gl.atomic_add(quant.meeting.counters + place, 1, sem="relaxed") == 2 * quant.meeting.peers - 1:
-        gl.store(quant.meeting.counters + place, 0)
+    return scale[:, None]

@@ -14,6 +14,7 @@ _CROWDING = 1 / 200  # cycles that a processor loses for each byte of its share 
 _MEMORY = 18  # bytes each cycle: a processor's share of the memory's bandwidth
 _EPILOGUE = 1 / 50  # cycles for each element of a tile, and again for each feature
 _ACTIVATION = 1 / 3  # more for each element, if the activation is costly and one group of warps does it all
+_ENCODING = 1 / 5  # and likewise, to find whole rows' maxima and encode them afterwards
 _MEETING = 4900  # cycles for programs to hand each other something through memory
 _PARKED = 1 / 5  # cycles for each element of each slice of a tile
 _WORTH_SLICING = 1.015  # a smaller gain is within the model's error, and would cost a compilation and memory
@@ -64,6 +65,15 @@ def _slicings(candidate: Candidate, problem: Problem, sizes: Sizes, gpu: Gpu) ->
         yield from (Slicing(tiles - tiles % gpu.processors, slices) for slices in _SLICES if slices <= steps)
 
 
+def _epilogue(candidate: Candidate, problem: Problem) -> float:
+    elements = candidate.tile[0] * candidate.tile[1]
+    activation = problem.costly_activation * elements * _ACTIVATION
+    waiting = candidate.rows_meet * (elements * _ENCODING + _MEETING / 2)
+    if not candidate.hides_epilogue:  # two groups of warps share the work, and one's wait is the other's turn
+        activation, waiting = activation / 2, waiting / 4
+    return elements * _EPILOGUE * (1 + len(problem.features)) + activation + waiting
+
+
 def _estimate(candidate: Candidate, slicing: Slicing, problem: Problem, sizes: Sizes, gpu: Gpu) -> Estimate:
     block_m, block_n, block_k = candidate.tile
     m_tiles, n_tiles, steps = count_blocks(sizes, candidate.tile)
@@ -86,8 +96,7 @@ def _estimate(candidate: Candidate, slicing: Slicing, problem: Problem, sizes: S
     main_loops = max(arithmetic, memory) + min(arithmetic, memory) / 8  # they never overlap perfectly
     crowding = tiles * steps * step_bytes / gpu.processors * _CROWDING
 
-    epilogue = block_m * block_n * _EPILOGUE * (1 + len(problem.features)) + candidate.rows_meet * _MEETING / 2
-    epilogue += problem.costly_activation * block_m * block_n * _ACTIVATION * (1 if candidate.hides_epilogue else 0.5)
+    epilogue = _epilogue(candidate, problem)
     showing = max(epilogue - steps * step, 0) / 2 if candidate.hides_epilogue else epilogue
     epilogues = epilogue + (whole_waves + sliced_waves - 1) * showing
     joins = sliced_waves * (_MEETING + slicing.slices * block_m * block_n * _PARKED)

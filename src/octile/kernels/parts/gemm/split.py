@@ -45,18 +45,12 @@ def join_slices(
         parked = split.parked + (place * split.slices).to(tl.int64) * SIZE
         for i in tl.static_range(len(sums)):
             tl.store(parked + unit.slice.to(tl.int64) * SIZE + offsets[i], sums[i], cache_modifier=".cg")
-        last = count_in(split.finished + place) == split.slices - 1
+        tl.debug_barrier()  # one thread counts for all, and its release covers the stores before this barrier
+        last = tl.atomic_add(split.finished + place, 1, sem="acq_rel") == split.slices - 1
         if last:
             tl.store(split.finished + place, 0)
             sums = _add_up(parked, split.slices, offsets, SIZE)
     return last, sums
-
-
-@triton.jit
-def count_in(counter: tl.tensor) -> tl.tensor:
-    """Publish what these warps have stored, and return how many came before them."""
-    tl.debug_barrier()  # one thread counts for all, and its release covers the stores that the barrier puts before it
-    return tl.atomic_add(counter, 1, sem="acq_rel")
 
 
 @triton.jit

@@ -130,7 +130,8 @@ def _plan(problem: Problem, candidate: Candidate, split: bool, gpu: Gpu) -> Plan
 @lru_cache(maxsize=4096)
 def choose(problem: Problem, sizes: Sizes, gpu: Gpu) -> tuple[Plan, Slicing]:
     if not (usable := _usable(problem, gpu)):  # a first pass asks more of the caller's config than `objection` did
-        raise ValueError(_flaw(problem, _candidates(problem)[-1], gpu))
+        flaw = _flaw(problem, _candidates(problem)[-1], gpu)
+        raise ValueError(f"this quant takes two passes, and the first cannot run: {flaw}")
     best = cheapest(usable, problem, sizes, gpu)
     return _plan(problem, best.candidate, best.slicing.slices > 1, gpu), best.slicing
 
