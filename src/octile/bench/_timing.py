@@ -38,14 +38,20 @@ def _capture(rotation: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, int]:
     """Return a graph that runs for about one burst, and the number of calls in it."""
     for call in rotation:
         call()  # compiling and planning cannot happen under capture
-    wanted = min(_MOST_CALLS, max(2, _BURST_MILLISECONDS / _milliseconds(rotation[0])))
+    # An eager call's time is mostly the host's. A burst sized by it would be too short to bury a replay's own latency.
+    per_call = _milliseconds(_graph_of(rotation).replay) / len(rotation)
+    wanted = min(_MOST_CALLS, max(2, _BURST_MILLISECONDS / per_call))
     calls = list(rotation) * math.ceil(wanted / len(rotation))
+    return _graph_of(calls), len(calls)
+
+
+def _graph_of(calls: Sequence[Call]) -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for call in calls:
             call()
     graph.replay()  # the first replay also uploads the graph
-    return graph, len(calls)
+    return graph
 
 
 def _milliseconds(call: Call) -> float:

@@ -1,8 +1,4 @@
-"""What a consumer does with its sums: strip by strip, through the shared epilogue and out by TMA.
-
-Code that runs once a tile and does not fit the instruction cache is several times slower than its length suggests. So
-a heavy epilogue is a real loop. Registers cannot be indexed, so each round branches to fetch its strips.
-"""
+"""What a consumer does with its sums: strip by strip, through the shared epilogue and out by TMA."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from octile.kernels.hopper import fragments
 from octile.kernels.hopper.fragments import ROWS, column_numbers, row_numbers
-from octile.kernels.hopper.gemm.quant import group_scale, largest_in, row_scale
+from octile.kernels.hopper.gemm.quant import scale_for
 from octile.kernels.hopper.gemm.shared import Config, Corner
 from octile.kernels.hopper.gemm.tiled import Tiled, store_block
 from octile.kernels.hopper.renames import barrier
@@ -66,31 +62,11 @@ def finish(
         complete, strips = join_slices(outputs.split, unit, strips, _parking_offsets(strips), MEMBER, config.team)
     if complete:
         tma.store_wait(0)
-        if len(outputs.quant) > 0 and len(outputs.quant.meeting) > 0:
-            _write_whole_rows(outputs, staging, strips, edges, share, unit.tile * config.team + MEMBER, config)
-        else:
-            _write(outputs, staging, strips, edges, share, config)
+        _write(outputs, staging, strips, edges, share, unit.tile * config.team + MEMBER, config)
 
 
 @gluon.jit
 def _write(
-    outputs: Outputs, staging: gl.tensor, strips: gl.tuple, edges: gl.tuple, share: Corner, config: Config
-) -> None:
-    ROUND: gl.constexpr = config.round_strips
-    SPAN: gl.constexpr = config.group_strips
-    for first in range(0, len(strips), ROUND):
-        sums, of_sums = _round_from(strips, edges, first, ROUND)
-        for group in gl.static_range(0, ROUND, SPAN):
-            results = _results(outputs, sums[group:], of_sums[group:], share, first + group, SPAN, config)
-            if len(outputs.quant) > 0:
-                scale = group_scale(outputs.quant, results, _out_corner(share, first + group, config))
-                results = [encode(outputs.quant.quantizer, z, scale, staging.dtype, True) for z in results]
-            for i in gl.static_range(SPAN):
-                _store(outputs.out, staging, results[i], share, first + group + i, config)
-
-
-@gluon.jit
-def _write_whole_rows(
     outputs: Outputs,
     staging: gl.tensor,
     strips: gl.tuple,
@@ -99,51 +75,16 @@ def _write_whole_rows(
     member: gl.tensor,
     config: Config,
 ) -> None:
-    """The results wait in registers for the rows' scales. All strips lie in one band."""
-    ROUND: gl.constexpr = config.round_strips
-    if len(strips) == ROUND:
-        results = _results(outputs, strips, edges, share, 0, ROUND, config)
-        largest = largest_in(outputs.quant, results, _out_corner(share, 0, config))
-    else:
-        largest = gl.zeros([ROWS], gl.int32, gl.SliceLayout(1, strips[0].type.layout))
-        for first in range(0, len(strips), ROUND):
-            sums, of_sums = _round_from(strips, edges, first, ROUND)
-            done = _results(outputs, sums, of_sums, share, first, ROUND, config)
-            largest = gl.maximum(largest, largest_in(outputs.quant, done, _out_corner(share, first, config)))
-            strips = _with_round(strips, first, done)
-        results = [strip.to(gl.float32, bitcast=True) for strip in strips]
-
-    scale = row_scale(outputs.quant, largest, share, member, config)
-    for i in gl.static_range(len(results)):
-        codes = encode(outputs.quant.quantizer, results[i], scale, staging.dtype, True)
-        _store(outputs.out, staging, codes, share, i, config)
-
-
-@gluon.jit
-def _round_from(strips: gl.tuple, edges: gl.tuple, first: gl.tensor, ROUND: gl.constexpr) -> gl.tuple:
-    """ROUND strips from number `first`, and their edges. Pinning keeps each branch from becoming a select per value."""
-    if len(strips) == ROUND:
-        return strips, edges
-    else:
-        if first == 0:
-            sums, of_sums = [fragments.pinned(strip.to(gl.float32)) for strip in strips[:ROUND]], edges[:ROUND]
-        elif len(strips) == 2 * ROUND:
-            sums, of_sums = [fragments.pinned(strip.to(gl.float32)) for strip in strips[ROUND:]], edges[ROUND:]
-        else:
-            sums, of_sums = _round_from(strips[ROUND:], edges[ROUND:], first - ROUND, ROUND)
-        return sums, of_sums
-
-
-@gluon.jit
-def _with_round(strips: gl.tuple, first: gl.tensor, results: gl.tuple) -> gl.tuple:
-    """Put a round's results in the registers that its sums came from."""
-    kept: gl.tuple = ()
-    for start in gl.static_range(0, len(strips), len(results)):
-        these = strips[start : start + len(results)]
-        if first == start:
-            these = [fragments.pinned(z).to(strips[0].dtype, bitcast=True) for z in results]
-        kept += these
-    return kept
+    """Strips that share a dynamic scale go through together, and others one at a time."""
+    for first in gl.static_range(0, len(strips), config.group_strips):
+        results: gl.tuple = ()
+        for i in gl.static_range(first, first + config.group_strips):
+            results += (_result(outputs, strips[i], edges[i], share, i, config),)
+        if len(outputs.quant) > 0:
+            scale = scale_for(outputs.quant, results, _out_corner(share, first, config), member, config)
+            results = [encode(outputs.quant.quantizer, z, scale, staging.dtype, True) for z in results]
+        for i in gl.static_range(len(results)):
+            _store(outputs.out, staging, results[i], share, first + i, config)
 
 
 @gluon.jit
@@ -161,32 +102,23 @@ def _out_corner(share: Corner, strip: gl.tensor, config: Config) -> Corner:
 
 
 @gluon.jit
-def _results(
-    outputs: Outputs,
-    strips: gl.tuple,
-    edges: gl.tuple,
-    share: Corner,
-    first: gl.tensor,
-    COUNT: gl.constexpr,
-    config: Config,
-) -> gl.tuple:
-    """The first COUNT strips, whose numbers run from `first`: activated, smoothed and the right way up."""
-    results: gl.tuple = ()
-    for i in gl.static_range(COUNT):
-        batch, top, left = _corner(share, first + i, config)
-        rows, columns = top + row_numbers(strips[i]), left + column_numbers(strips[i])
-        of_columns = [fragments.spread(values, strips[i]) for values in edges[i][1]]
-        x = linear_terms(strips[i], outputs.terms, edges[i][0], of_columns, batch, rows, columns)
-        if config.swapped:
-            x = x.permute(1, 0)
-            if config.gated:  # a gate and its partner lie in different threads
-                x = gl.convert_layout(x, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
-        x = activate(x, outputs.terms)
-        if len(outputs.quant) > 0:
-            out_columns = _out_corner(share, first + i, config).left + column_numbers(x)
-            x *= smoothing(outputs.quant.quantizer, out_columns, outputs.quant.size[1])
-        results += (x,)
-    return results
+def _result(
+    outputs: Outputs, sums: gl.tensor, edges: gl.tuple, share: Corner, strip: gl.tensor, config: Config
+) -> gl.tensor:
+    """A strip activated, smoothed and the right way up."""
+    batch, top, left = _corner(share, strip, config)
+    of_columns = [fragments.spread(values, sums) for values in edges[1]]
+    rows, columns = top + row_numbers(sums), left + column_numbers(sums)
+    x = linear_terms(sums, outputs.terms, edges[0], of_columns, batch, rows, columns)
+    if config.swapped:
+        x = x.permute(1, 0)
+        if config.gated:  # a gate and its partner lie in different threads
+            x = gl.convert_layout(x, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
+    x = activate(x, outputs.terms)
+    if len(outputs.quant) > 0:
+        columns = _out_corner(share, strip, config).left + column_numbers(x)
+        x *= smoothing(outputs.quant.quantizer, columns, outputs.quant.size[1])
+    return x
 
 
 @gluon.jit

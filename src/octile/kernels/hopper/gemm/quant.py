@@ -35,7 +35,7 @@ class Quantization(NamedTuple):
 
 
 @gluon.jit
-def largest_in(quant: Quantization, z: gl.tuple, corner: Corner) -> gl.tensor:
+def _largest_in(quant: Quantization, z: gl.tuple, corner: Corner) -> gl.tensor:
     """Each row's largest magnitude in strips that lie side by side from `corner`."""
     WIDTH: gl.constexpr = z[0].shape[1]
     if corner.left + len(z) * WIDTH <= quant.size[1]:
@@ -49,38 +49,38 @@ def largest_in(quant: Quantization, z: gl.tuple, corner: Corner) -> gl.tensor:
 
 
 @gluon.jit
-def _store_scales(quant: Quantization, scale: gl.tensor, corner: Corner, group: gl.tensor, wanted: gl.tensor) -> None:
-    rows = corner.top + gl.arange(0, scale.shape[0], scale.type.layout)
-    store_scale(quant.quantizer, corner.batch, rows, group, scale, (rows < quant.size[0]) & wanted)
-
-
-@gluon.jit
-def group_scale(quant: Quantization, z: gl.tuple, corner: Corner) -> gl.tensor:
-    """The static scale; or else the `[rows, 1]` dynamic ones of the group that these strips make, stored too."""
-    if quant.quantizer.static:
-        return static_scale(quant.quantizer)
-    else:
-        scale = dynamic_scale(quant.quantizer, largest_in(quant, z, corner))
-        _store_scales(quant, scale, corner, corner.left // (len(z) * z[0].shape[1]), corner.left < quant.size[1])
-        return scale[:, None]
-
-
-@gluon.jit
-def row_scale(quant: Quantization, largest: gl.tensor, share: Corner, member: gl.tensor, config: Config) -> gl.tensor:
-    """The `[rows, 1]` scales, from the maxima over this tile. `member` counts all tiles' consumers in order."""
-    tile, peers = member // config.team, quant.meeting.peers
-    place, peer = tile // peers * config.team + member % config.team, tile % peers
-    board = quant.meeting.posts + (place * peers).to(gl.int64) * ROWS
+def _meet(meeting: Meeting, largest: gl.tensor, member: gl.tensor, config: Config) -> gl.tensor:
+    """From the rows' maxima over this tile to those over all columns."""
+    tile = member // config.team
+    place, peer = tile // meeting.peers * config.team + member % config.team, tile % meeting.peers
+    board = meeting.posts + (place * meeting.peers).to(gl.int64) * ROWS
     gl.store(board + peer * ROWS + gl.arange(0, ROWS, largest.type.layout), largest | _POSTED, cache_modifier=".cg")
 
     block = zero_result(_PEERS_AT_ONCE)
-    for first in range(0, peers, _PEERS_AT_ONCE):
-        posts = board + gl.minimum(first + column_numbers(block), peers - 1) * ROWS + row_numbers(block)
+    for first in range(0, meeting.peers, _PEERS_AT_ONCE):
+        posts = board + gl.minimum(first + column_numbers(block), meeting.peers - 1) * ROWS + row_numbers(block)
         theirs = gl.load(posts, volatile=True)
         while gl.max(gl.max(theirs, 1), 0) >= 0:
             theirs = gl.load(posts, volatile=True)
         largest = gl.maximum(largest, gl.convert_layout(gl.max(theirs ^ _POSTED, 1), largest.type.layout))
+    return largest
 
-    scale = dynamic_scale(quant.quantizer, largest)
-    _store_scales(quant, scale, share, 0, peer == 0)
-    return scale[:, None]
+
+@gluon.jit
+def scale_for(quant: Quantization, z: gl.tuple, corner: Corner, member: gl.tensor, config: Config) -> gl.tensor:
+    """The static scale; or else the `[rows, 1]` dynamic ones of these strips, which it also stores.
+
+    `member` counts the consumers of all tiles in order.
+    """
+    if quant.quantizer.static:
+        return static_scale(quant.quantizer)
+    else:
+        largest = _largest_in(quant, z, corner)
+        if len(quant.meeting) > 0:
+            largest, group, ours = _meet(quant.meeting, largest, member, config), 0, corner.left == 0
+        else:
+            group, ours = corner.left // (len(z) * z[0].shape[1]), corner.left < quant.size[1]
+        scale = dynamic_scale(quant.quantizer, largest)
+        rows = corner.top + gl.arange(0, scale.shape[0], scale.type.layout)
+        store_scale(quant.quantizer, corner.batch, rows, group, scale, (rows < quant.size[0]) & ours)
+        return scale[:, None]

@@ -23,7 +23,6 @@ class Config(NamedTuple):
     promoted: bool  # each step's sum leaves the tensor cores, and is added in fp32
     gated: bool
     group_strips: int  # that share a dynamic scale, or else 1
-    round_strips: int  # that one round of the epilogue's loop takes
 
 
 class Corner(NamedTuple):

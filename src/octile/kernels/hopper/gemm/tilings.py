@@ -80,15 +80,6 @@ def _group_strips(problem: Problem, block_n: int, strip_width: int, swapped: boo
     return sums // strip_width if sums % max(strip_width, 32) == 0 and block_n % sums == 0 else None
 
 
-def _round_strips(problem: Problem, strips: int, group_strips: int) -> int:
-    """A light epilogue is unrolled whole."""
-    if not problem.costly_activation:
-        return strips
-    if problem.group == WHOLE_ROW:  # its results take their sums' place, which SwiGLU's are too narrow to do
-        return strips if problem.gated else 1
-    return group_strips
-
-
 def _piece_width(problem: Problem, block_n: int) -> int:
     if _is_promoted(problem):
         return min(block_n & -block_n, 128)  # all equal, so that they share their rows' scales
@@ -155,6 +146,5 @@ def configure(problem: Problem, tiling: Tiling, swapped: bool, gpu: Gpu) -> Conf
         promoted=_is_promoted(problem),
         gated=problem.gated,
         group_strips=group_strips,
-        round_strips=_round_strips(problem, bands * block_n // strip_width, group_strips),
     )
     return _flaw(problem, config, gpu) or config._replace(stages=asked.stages or _fitting_stages(problem, config, gpu))

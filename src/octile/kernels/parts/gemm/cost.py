@@ -70,7 +70,7 @@ def _epilogue(candidate: Candidate, problem: Problem) -> float:
     activation = problem.costly_activation * elements * _ACTIVATION
     waiting = candidate.rows_meet * (elements * _ENCODING + _MEETING / 2)
     if not candidate.hides_epilogue:  # two groups of warps share the work, and one's wait is the other's turn
-        activation, waiting = activation / 2, waiting / 4
+        activation, waiting = activation * 2 / 3, waiting / 4
     return elements * _EPILOGUE * (1 + len(problem.features)) + activation + waiting
 
 
