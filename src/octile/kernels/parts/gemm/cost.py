@@ -14,7 +14,7 @@ _CROWDING = 1 / 200  # cycles that a processor loses for each byte of its share 
 _MEMORY = 18  # bytes each cycle: a processor's share of the memory's bandwidth
 _EPILOGUE = 1 / 50  # cycles for each element of a tile, and again for each feature
 _ACTIVATION = 1 / 3  # more for each element, if the activation is costly and one group of warps does it all
-_ENCODING = 1 / 5  # and likewise, to find whole rows' maxima and encode them afterwards
+_ENCODING = 1 / 5  # and likewise, to find maxima and encode against them
 _MEETING = 4900  # cycles for programs to hand each other something through memory
 _PARKED = 1 / 5  # cycles for each element of each slice of a tile
 _WORTH_SLICING = 1.015  # a smaller gain is within the model's error, and would cost a compilation and memory
@@ -68,10 +68,10 @@ def _slicings(candidate: Candidate, problem: Problem, sizes: Sizes, gpu: Gpu) ->
 def _epilogue(candidate: Candidate, problem: Problem) -> float:
     elements = candidate.tile[0] * candidate.tile[1]
     activation = problem.costly_activation * elements * _ACTIVATION
-    waiting = candidate.rows_meet * (elements * _ENCODING + _MEETING / 2)
+    quantizing = (problem.group is not None) * elements * _ENCODING + candidate.rows_meet * _MEETING / 2
     if not candidate.hides_epilogue:  # two groups of warps share the work, and one's wait is the other's turn
-        activation, waiting = activation * 2 / 3, waiting / 4
-    return elements * _EPILOGUE * (1 + len(problem.features)) + activation + waiting
+        activation, quantizing = activation * 2 / 3, quantizing / 4
+    return elements * _EPILOGUE * (1 + len(problem.features)) + activation + quantizing
 
 
 def _estimate(candidate: Candidate, slicing: Slicing, problem: Problem, sizes: Sizes, gpu: Gpu) -> Estimate:
