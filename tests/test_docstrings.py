@@ -22,7 +22,9 @@ def test_public_docstring_has_an_example_that_runs(name):
     assert runner.failures == 0
 
 
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in ("api", "gemm", "quantization", "rows"))])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("api", "gemm", "quantization", "rows"))]
+)
 def test_manual_page_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert blocks
