@@ -65,7 +65,7 @@ def test_simt_uses_no_tensor_cores(gpu, dtype, instruction):
     (binary,) = compile_call(gemm(None, dtype, config=GemmConfig(unit="simt")), gpu)
     code = instructions(binary).values()
     assert count(code, instruction) >= 64
-    assert count(code, "MMA") == 0
+    assert count(code, r"\b[DHIQ]G?MMA") == 0  # not HFMA2.MMA, which only loads a constant
 
 
 def test_e4m3_is_refused_by_name_before_sm_89():

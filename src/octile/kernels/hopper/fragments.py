@@ -4,9 +4,11 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from octile.kernels.hopper.renames import RELEASE
 from octile.kernels.parts.quant import magnitudes
 
 ROWS = gl.constexpr(64)  # the height of a wgmma
+_PAIR_BY_HAND = gl.constexpr(RELEASE >= (3, 7))
 
 
 @gluon.constexpr_function
@@ -88,6 +90,27 @@ def row_magnitudes(blocks: gl.tuple) -> gl.tensor:
     for i in gl.static_range(1, len(blocks)):
         largest = _larger(largest, gl.abs(blocks[i]))
     return magnitudes(gl.reduce(largest, 1, _larger))
+
+
+@gluon.jit
+def for_carrying(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Round fp32 to 16 bits, in the form in which to carry it round a loop.
+
+    Newer Tritons carry such values one to a register and pair them again each time, which spills. So we pair them.
+    """
+    if _PAIR_BY_HAND:
+        low, high = x.reshape([x.shape[0], x.shape[1] // 2, 2]).split()
+        PAIR: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, $2;" if dtype.is_bf16() else "cvt.rn.f16x2.f32 $0, $1, $2;"
+        return gl.inline_asm_elementwise(PAIR, "=r,r,r", [high, low], gl.uint32, True, 1)
+    else:
+        return x.to(dtype)
+
+
+@gluon.jit
+def from_carrying(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    if _PAIR_BY_HAND:
+        x = gl.join(x, x >> 16).reshape([x.shape[0], 2 * x.shape[1]]).to(gl.uint16).to(dtype, bitcast=True)
+    return x
 
 
 @gluon.jit

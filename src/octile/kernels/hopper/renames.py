@@ -4,8 +4,8 @@ import triton
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-_RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
+RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
 
-barrier = gl.barrier if _RELEASE >= (3, 7) else gl.thread_barrier
-tma_load = tma.async_load if _RELEASE >= (3, 8) else tma.async_copy_global_to_shared
-tma_store = tma.async_store if _RELEASE >= (3, 8) else tma.async_copy_shared_to_global
+barrier = gl.barrier if RELEASE >= (3, 7) else gl.thread_barrier
+tma_load = tma.async_load if RELEASE >= (3, 8) else tma.async_copy_global_to_shared
+tma_store = tma.async_store if RELEASE >= (3, 8) else tma.async_copy_shared_to_global

@@ -14,6 +14,8 @@ from octile.kernels.hopper.attention.epilogue import Outputs, finish, load_given
 from octile.kernels.hopper.attention.shared import Channels, Config, last_block
 from octile.kernels.hopper.fragments import (
     ROWS,
+    for_carrying,
+    from_carrying,
     operand_layout,
     pinned,
     row_numbers,
@@ -117,7 +119,7 @@ def _step(
 
     acc = [warpgroup_mma_wait(0, (chunk,)) for chunk in acc]
     release(channels.v, count)
-    return acc, _Softmax(weights.to(softmax.weights.dtype), peak, total), shrink
+    return acc, _Softmax(for_carrying(weights, channels.v.buffers[0].dtype), peak, total), shrink
 
 
 @gluon.jit
@@ -132,7 +134,7 @@ def _issue_scores(q: gl.tuple, k: gl.tuple) -> gl.tensor:
 def _issue_output(weights: gl.tensor, v: gl.tuple, acc: gl.tuple) -> gl.tuple:
     issued: gl.tuple = ()
     for i in gl.static_range(len(v)):
-        p = gl.convert_layout(weights, operand_layout(v[i].shape[1]), assert_trivial=True)
+        p = gl.convert_layout(from_carrying(weights, v[i].dtype), operand_layout(v[i].shape[1]), assert_trivial=True)
         issued += (warpgroup_mma(p, v[i], acc[i], is_async=True),)
     return issued
 
@@ -179,4 +181,4 @@ def _fresh_softmax(channels: Channels) -> _Softmax:
     v = channels.v.buffers[0]
     zeros = zero_result(v.shape[1])
     peak = gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, zeros.type.layout))
-    return _Softmax(zeros.to(v.dtype), peak, gl.zeros_like(thread_sums(zeros)))
+    return _Softmax(for_carrying(zeros, v.dtype), peak, gl.zeros_like(thread_sums(zeros)))
