@@ -8,7 +8,7 @@ from octile.kernels.hopper.renames import RELEASE
 from octile.kernels.parts.quant import magnitudes
 
 ROWS = gl.constexpr(64)  # the height of a wgmma
-_PAIR_BY_HAND = gl.constexpr(RELEASE >= (3, 7))
+_PAIR_BY_HAND = gl.constexpr((3, 7) <= RELEASE < (3, 9))
 
 
 @gluon.constexpr_function
@@ -96,7 +96,7 @@ def row_magnitudes(blocks: gl.tuple) -> gl.tensor:
 def for_carrying(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """Round fp32 to 16 bits, in the form in which to carry it round a loop.
 
-    Newer Tritons carry such values one to a register and pair them again each time, which spills. So we pair them.
+    Triton 3.8 carries such values one to a register and pairs them again each time, which spills. So we pair them.
     """
     if _PAIR_BY_HAND:
         low, high = x.reshape([x.shape[0], x.shape[1] // 2, 2]).split()

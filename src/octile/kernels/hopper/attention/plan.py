@@ -11,6 +11,7 @@ from octile.kernels.hopper.attention.shared import Config
 from octile.kernels.hopper.clipped import clipped
 from octile.kernels.hopper.fragments import ROWS
 from octile.kernels.hopper.registers import launch_registers
+from octile.kernels.hopper.renames import RELEASE
 from octile.kernels.parts.attention.problem import Problem, problem_of
 from octile.kernels.parts.attention.softmax import scoring_of
 from octile.kernels.parts.attention.tiles import work_of
@@ -45,7 +46,7 @@ def _chunks(dim: int) -> tuple[int, ...]:
 def _config(problem: Problem, short: bool) -> Config:
     small_head = max(problem.dim, problem.v_dim) <= 64
     # With small heads the exponentials take as long as the products, and a third warpgroup keeps both units busy.
-    three = small_head and not short
+    three = small_head and not short and RELEASE < (3, 9)  # from 3.9 on, the loop spills with a third of the registers
     return Config(
         block_m=ROWS.value * (3 if three else 2),
         block_n=128,
