@@ -1,14 +1,43 @@
 """Checked calls, in the one axis order that every back end reads."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
 from octile.operands.quantizing import Quantizing
 from octile.operands.sequences import Sequences
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 MAX_ROWS = 2**29  # a position plus a window must fit in int32
+
+
+class Hook(NamedTuple):
+    kernel: Any  # a `@triton.jit` function
+    twin: Callable[..., torch.Tensor] | None  # the same in PyTorch, which only the reference needs
+
+
+class Hooks(NamedTuple):
+    """A checked `Variant`."""
+
+    query: Hook | None = None
+    score: Hook | None = None
+    mask: Hook | None = None
+    tensors: tuple[torch.Tensor | int, ...] = ()  # tensors are contiguous
+
+
+class Dropping(NamedTuple):
+    """A checked `Dropout`. The seed and the offset are int64 values, or one-element integer tensors."""
+
+    p: float
+    seed: int | torch.Tensor
+    offset: int | torch.Tensor
+    record: torch.Tensor | None  # uint8, indexed like a bias
+
+    @property
+    def threshold(self) -> int:
+        """The largest random byte that keeps its score."""
+        return int(255 * (1 - self.p))
 
 
 class AttentionCall(NamedTuple):
@@ -28,6 +57,19 @@ class AttentionCall(NamedTuple):
     right: int | None
     bottom_right: bool
     quant: Quantizing | None = None  # a row is one token's heads × dim values, and `out` holds the codes
+    softcap: float | None = None  # positive
+    # [batch, heads, rows, columns], broadcast by strides of 0. A column is a row of k or, if packed, a sequence's key.
+    bias: torch.Tensor | None = None
+    alibi: torch.Tensor | None = None  # [sequences, heads]
+    sinks: torch.Tensor | None = None  # [heads]
+    hooks: Hooks = Hooks()
+    dropout: Dropping | None = None
+    skip_short: int = 0
+
+    @property
+    def has_padding(self) -> bool:
+        """Whether some rows of q may belong to no sequence."""
+        return self.q_seqs.starts is not None or self.q_seqs.lengths is not None or self.skip_short > 0
 
 
 class MergeCall(NamedTuple):
@@ -38,3 +80,4 @@ class MergeCall(NamedTuple):
     out: torch.Tensor
     lse: torch.Tensor
     quant: Quantizing | None = None  # as for attention
+    sinks: torch.Tensor | None = None  # [heads]
