@@ -1,10 +1,12 @@
 """Fused attention and GEMM kernels for 16-bit and 8-bit transformer inference."""
 
+from octile.operands.dropout import Dropout
 from octile.operands.gemm_config import GemmConfig
 from octile.operands.interleaved import deinterleave, interleave
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
 from octile.operands.sequences import Sequences
+from octile.operands.variant import Variant
 from octile.ops.attention import attention
 from octile.ops.gemm import gemm
 from octile.ops.merge import merge_attention
@@ -12,10 +14,12 @@ from octile.ops.rows import layer_norm, quantize, rms_norm
 from octile.runtime.trace import trace
 
 __all__ = [
+    "Dropout",
     "GemmConfig",
     "Quant",
     "Quantized",
     "Sequences",
+    "Variant",
     "attention",
     "deinterleave",
     "gemm",

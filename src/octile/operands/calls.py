@@ -71,6 +71,13 @@ class AttentionCall(NamedTuple):
         """Whether some rows of q may belong to no sequence."""
         return self.q_seqs.starts is not None or self.q_seqs.lengths is not None or self.skip_short > 0
 
+    def scores_shape(self, packed_columns: int | None) -> tuple[int, ...]:
+        """That of a caller's full bias. A packed one may have any number of columns; by default, k's rows."""
+        shape = (*self.q.shape[:3], self.k.shape[2])
+        if not self.packed:
+            return shape
+        return shape[1:] if packed_columns is None else (*shape[1:3], packed_columns)
+
 
 class MergeCall(NamedTuple):
     """Outputs are `[batch, heads, rows, dim]` views, and LSEs `[batch, heads, rows]`."""

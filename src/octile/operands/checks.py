@@ -1,6 +1,7 @@
 """Checks that operands and operations share. Each message names the argument, what it was and what would do."""
 
 import os
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 NUMBER_OR_TENSOR = (int, float, torch.SymInt, torch.SymFloat, torch.Tensor)
+INT_OR_TENSOR = (int, torch.SymInt, torch.Tensor)
+INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
 
 def listing(options: Collection[Any]) -> str:
@@ -18,6 +21,21 @@ def listing(options: Collection[Any]) -> str:
 def check_type(name: str, value: Any, kind: Any, wanted: str, optional: bool = False) -> None:
     if not isinstance(value, kind) and not (optional and value is None):
         raise TypeError(f"{name} must be {wanted}{' or None' if optional else ''}, not {type(value).__name__}")
+
+
+def check_int(name: str, value: Any, least: int = INT64_MIN, most: int = INT64_MAX) -> None:
+    """By default, the range is all that an operator can take."""
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be an int from {least} to {most}, not {value}")
+
+
+def check_number(name: str, value: Any, optional: bool = False) -> None:
+    """Check that an operator can take the value as a float."""
+    check_type(name, value, (int, float, torch.SymInt, torch.SymFloat), "a number", optional)
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ValueError(f"{name} must be a number that a float can hold, not an int of {value.bit_length()} bits")
 
 
 def check_choice(name: str, value: Any, options: Collection[Any]) -> None:

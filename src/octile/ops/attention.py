@@ -5,16 +5,22 @@ from typing import Any, Literal, overload
 
 import torch
 
-from octile.operands.checks import FLOATS, check_choice, check_dtype, check_type
+from octile.operands.checks import FLOATS, check_choice, check_dtype, check_int, check_number, check_type
+from octile.operands.dropout import Dropout
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
 from octile.operands.sequences import Sequences
+from octile.operands.variant import Variant
+from octile.ops.attention_features import Features
 from octile.ops.attention_operator import attention_into, attention_new, output_shape
 from octile.ops.backends import check_backend
+from octile.ops.dropout_arguments import dropout_arguments
 from octile.ops.layouts import check_layout, check_rank, lse_shape
 from octile.ops.library import guard_written
 from octile.ops.quant_results import new_result, out_tensors, quant_arguments, written_result
+from octile.ops.score_arguments import score_arguments
 from octile.ops.sequence_checks import index_tensors
+from octile.ops.variant_arguments import variant_arguments
 
 _Tensor = torch.Tensor
 
@@ -47,6 +53,13 @@ def attention(  # type: ignore[misc]
     causal: bool = False,
     window: tuple[int | None, int | None] | None = None,
     align: str = "bottom_right",
+    bias: torch.Tensor | None = None,
+    alibi: torch.Tensor | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    variant: Variant | None = None,
+    dropout: Dropout | None = None,
+    skip_short: int = 0,
     quant: Quant | None = None,
     out: torch.Tensor | Quantized | None = None,
     out_dtype: torch.dtype | None = None,
@@ -68,6 +81,14 @@ def attention(  # type: ignore[misc]
         window: `(left, right)`: how many keys a query sees on either side of its diagonal. `None` or a negative
             bound is unlimited.
         align: Whether the diagonal ends at the last key (`"bottom_right"`) or starts at the first (`"top_left"`).
+        bias: Floats to add to the scores, or bools that are true where a key is visible. It broadcasts to
+            `[B, H, Sq, Sk]`, or packed to `[H, tokens, max Sk]`.
+        alibi: Slopes `[H]` or `[B, H]`. A score loses its slope times the key's distance from the diagonal.
+        softcap: Scores become `softcap · tanh(s / softcap)`, before the bias. `None` or 0 is off.
+        sinks: `[H]`: a logit for each head, which takes its share of the softmax but has no value.
+        variant: The caller's own query, score and mask functions.
+        dropout: Drops weights at random.
+        skip_short: The rows of a sequence with at most this many queries count as rows of no sequence.
         quant: Quantizes each token's H × Dv values as one row. The output, and `out`, are then a `Quantized`
             `[B, Sq, H * Dv]` in either layout, or `[tokens, H * Dv]`.
         out: Receives the output, and sets its dtype. Rows of no sequence are left alone; without `out` they are 0.
@@ -77,7 +98,7 @@ def attention(  # type: ignore[misc]
         backend: `"hopper"`, `"portable"` or `"reference"`; by default the fastest that can run.
 
     Returns:
-        The output, or `(output, lse)`. A row that sees no key gives 0 and −inf.
+        The output, or `(output, lse)`. A row that sees no key gives 0 and −inf, or its sink's logit.
 
     >>> q, k, v = torch.randn(3, 2, 100, 8, 64)
     >>> attention(q, k, v, causal=True).shape
@@ -87,7 +108,8 @@ def attention(  # type: ignore[misc]
         check_type(name, tensor, torch.Tensor, "a tensor")
         check_rank(name, tensor)
     check_type("lse_out", lse_out, torch.Tensor, "a tensor", optional=True)
-    check_type("scale", scale, (int, float, torch.SymFloat), "a number", optional=True)
+    check_number("scale", scale, optional=True)
+    check_int("skip_short", skip_short, least=0)
     check_layout(layout)
     check_choice("align", align, ("bottom_right", "top_left"))
     check_backend(backend)
@@ -97,22 +119,31 @@ def attention(  # type: ignore[misc]
     sequences = (*index_tensors("q_seqs", q_seqs), *index_tensors("k_seqs", k_seqs))
     quant_args = quant_arguments(quant, q.device, out, out_dtype)
     options = (layout, scale, *_reach(causal, window), align == "bottom_right", backend, *quant_args)
-    if out is None and lse_out is None:
-        values, out_scale, lse_out = attention_new(q, k, v, *sequences, *options, out_dtype, bool(return_lse))
-        out = new_result(values, out_scale, quant_args, q, k, v)
+    flat_features: tuple[Any, ...] = ()
+    inputs: tuple[Any, ...] = q, k, v
+    if skip_short or any(option is not None for option in (bias, alibi, softcap, sinks, variant, dropout)):
+        scores = score_arguments(bias, alibi, sinks, softcap)
+        features = Features(skip_short, scores, variant_arguments(variant), dropout_arguments(dropout, q.device))
+        flat_features, inputs = features.flat(), (*inputs, *features.tensors().values())
+
+    if out is None and lse_out is None and (dropout is None or dropout.record is None):
+        values, out_scale, lse_out = attention_new(
+            q, k, v, *sequences, *options, out_dtype, bool(return_lse), *flat_features
+        )
+        out = new_result(values, out_scale, quant_args, *inputs)
     else:
         if out is None:
             if out_dtype is not None:
                 check_dtype("out_dtype", out_dtype, FLOATS)
             zeros = q.new_zeros(output_shape(q, v, layout, quant_args), dtype=out_dtype or quant_args.dtype)
             zero_scale = quant_args.new_scale(q, zeros.shape).fill_(torch.finfo(quant_args.scale_dtype).tiny)
-            out = new_result(zeros, zero_scale, quant_args, q, k, v)
+            out = new_result(zeros, zero_scale, quant_args, *inputs)
         if lse_out is None and return_lse:
             lse_out = q.new_full(lse_shape(q, layout), -math.inf, dtype=torch.float32)
-        attention_into(q, k, v, *sequences, *options, *out_tensors(out, quant_args), lse_out)
-        out = written_result(out, quant_args, q, k, v)
+        attention_into(q, k, v, *sequences, *options, *out_tensors(out, quant_args), lse_out, *flat_features)
+        out = written_result(out, quant_args, *inputs)
         if lse_out is not None:
-            guard_written(lse_out, q, k, v)
+            guard_written(lse_out, *inputs)
     return (out, lse_out) if return_lse else out  # type: ignore[return-value]
 
 
@@ -125,6 +156,7 @@ def _reach(causal: Any, window: Any) -> tuple[int, int]:
     if len(window) != 2:
         raise ValueError(f"window must be a pair (left, right), not {window!r}")
     for side, bound in zip(("left", "right"), window, strict=True):
-        check_type(f"window's {side} bound", bound, (int, torch.SymInt), "an int", optional=True)
+        if bound is not None:
+            check_int(f"window's {side} bound", bound)
     left, right = (-1 if bound is None else bound for bound in window)
     return left, 0 if causal else right

@@ -8,6 +8,7 @@ import torch
 from octile.operands import checks
 from octile.operands.calls import MAX_HEAD_DIM, MAX_ROWS, AttentionCall
 from octile.operands.sequences import Sequences
+from octile.ops.attention_features import FEATURES_SCHEMA, Features, gathered_features
 from octile.ops.backends import choose_backend, run_kernels
 from octile.ops.layouts import as_bhs, as_bhsd, lse_shape, token_rows_as_bhsd, token_rows_shape
 from octile.ops.library import define, define_forward_only
@@ -25,7 +26,7 @@ _FP32_MAX = torch.finfo(torch.float32).max
 
 
 class _Arguments(NamedTuple):
-    """What both operators take first."""
+    """What both operators take."""
 
     q: torch.Tensor
     k: torch.Tensor
@@ -41,21 +42,26 @@ class _Arguments(NamedTuple):
     bottom_right: bool
     backend: str | None
     quant: QuantArguments
+    features: Features | None
 
     def tensors(self) -> dict[str, torch.Tensor | None]:
         names = ("q", "k", "v", "q_seqs.starts", "q_seqs.lengths", "k_seqs.starts", "k_seqs.lengths")
-        return dict(zip(names, self[:7], strict=True))
+        named = dict(zip(names, self[:7], strict=True))
+        return named if self.features is None else named | self.features.tensors()
 
 
 _SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? q_starts, Tensor? q_lengths, Tensor? k_starts, Tensor? k_lengths, "
     f"str layout, float? scale, SymInt left, SymInt right, bool bottom_right, str? backend, {QUANT_SCHEMA}"
 )
+_QUANT_START = _Arguments._fields.index("quant")
+_OWN_START = _QUANT_START + len(QuantArguments._fields)
 
 
-def _gathered(flat: Sequence[Any]) -> _Arguments:
-    own = len(_Arguments._fields) - 1
-    return _Arguments._make((*flat[:own], QuantArguments(*flat[own:])))
+def _gathered(flat: Sequence[Any], own: int) -> tuple[_Arguments, Sequence[Any]]:
+    """What both operators take, and the `own` arguments of one, which lie between `_SCHEMA`'s and the features."""
+    quant, features = QuantArguments(*flat[_QUANT_START:_OWN_START]), gathered_features(flat[_OWN_START + own :])
+    return _Arguments._make((*flat[:_QUANT_START], quant, features)), flat[_OWN_START : _OWN_START + own]
 
 
 def output_shape(q: torch.Tensor, v: torch.Tensor, layout: str, quant: QuantArguments) -> tuple[int, ...]:
@@ -127,9 +133,10 @@ def _checked_call(
     scale = q.shape[3] ** -0.5 if args.scale is None else args.scale
     left, right = (bound if 0 <= bound < MAX_ROWS else None for bound in (args.left, args.right))
     lse = None if lse is None else as_bhs(lse)
-    return AttentionCall(
+    call = AttentionCall(
         q, k, v, out, lse, q_seqs, k_seqs, packed, sequences, scale, left, right, args.bottom_right, quant
     )
+    return call if args.features is None else args.features.added_to(call)
 
 
 def _objection(call: AttentionCall, backend: str) -> str | None:
@@ -146,14 +153,14 @@ def _run(args: _Arguments, call: AttentionCall, fill_padding: bool) -> None:
     _check_tile_count(call)
     args.quant.check_format(call.q.device, args.backend)
     if checks.checks_values(call.q.device):
-        check_sequence_values("q_seqs", call.q_seqs, call.sequences, call.q.shape[2], call.packed)
-        check_sequence_values("k_seqs", call.k_seqs, call.sequences, call.k.shape[2], call.packed)
+        check_sequence_values(call)
     choice = choose_backend(args.backend, call.q.device, lambda candidate: _objection(call, candidate))
     if call.out.numel() == 0:
         fill_zero_scales(call.quant)
         return
-    fill_padding &= call.q_seqs.starts is not None or call.q_seqs.lengths is not None
+    fill_padding &= call.has_padding
     if choice.gpu is None:
+        reference.check_twins(call)
         if fill_padding:
             reference.fill_padding(call)
         reference.attention(call)
@@ -166,7 +173,7 @@ def _run(args: _Arguments, call: AttentionCall, fill_padding: bool) -> None:
 
 
 def _prepare_new(*arguments: Any) -> tuple[_Arguments, AttentionCall, tuple[torch.Tensor, ...]]:
-    args, (out_dtype, return_lse) = _gathered(arguments[:-2]), arguments[-2:]
+    args, (out_dtype, return_lse) = _gathered(arguments, own=2)
     if out_dtype is not None:
         checks.check_dtype("out_dtype", out_dtype, checks.FLOATS)
     out = args.q.new_empty(output_shape(args.q, args.v, args.layout, args.quant), dtype=out_dtype or args.quant.dtype)
@@ -182,23 +189,32 @@ def _run_new(*arguments: Any) -> tuple[torch.Tensor, ...]:
 
 
 def _describe_into(*arguments: Any) -> None:
-    _checked_call(_gathered(arguments[:-3]), *arguments[-3:])
+    args, outputs = _gathered(arguments, own=3)
+    _checked_call(args, *outputs)
 
 
 def _run_into(*arguments: Any) -> None:
-    args, (out, scale, lse) = _gathered(arguments[:-3]), arguments[-3:]
+    args, (out, scale, lse) = _gathered(arguments, own=3)
     call = _checked_call(args, out, scale, lse)
-    args.quant.check_writable(out, scale, args.tensors())
+    inputs = args.tensors()
+    record = inputs.pop("dropout.record", None)
+    args.quant.check_writable(out, scale, inputs)
+    others = {**inputs, **args.quant.tensors(), "out": out, "out.scale": scale}
     if lse is not None:
-        check_writable("lse_out", lse, {**args.tensors(), **args.quant.tensors(), "out": out, "out.scale": scale})
+        check_writable("lse_out", lse, others)
+    if record is not None:
+        check_writable("dropout.record", record, {**others, "lse_out": lse})
     _run(args, call, fill_padding=False)
 
 
 attention_new = define_forward_only(
-    f"attention({_SCHEMA}, ScalarType? out_dtype, bool return_lse) -> (Tensor, Tensor, Tensor)",
+    f"attention({_SCHEMA}, ScalarType? out_dtype, bool return_lse, {FEATURES_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     _run_new,
     lambda *arguments: _prepare_new(*arguments)[2],
 )
 attention_into = define(
-    f"attention.out({_SCHEMA}, Tensor(a!) out, Tensor(b!)? out_scale, Tensor(c!)? lse) -> ()", _run_into, _describe_into
+    f"attention.out({_SCHEMA}, Tensor(a!) out, Tensor(b!)? out_scale, Tensor(c!)? lse, {FEATURES_SCHEMA}, "
+    "Tensor(d!)? record=None) -> ()",
+    _run_into,
+    _describe_into,
 )

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from octile.operands.calls import Hook
 from octile.operands.checks import check_choice
 from octile.operands.gemm_call import Activation
 from octile.reference.activations import ACTIVATIONS
@@ -22,7 +23,7 @@ _twins: weakref.WeakValueDictionary[str, _Twin] = weakref.WeakValueDictionary()
 _held_twins: dict[str, _Twin] = {}
 
 
-def hook_key(name: str, hook: Any, built_in: tuple[str, ...]) -> str:
+def hook_key(name: str, hook: Any, built_in: tuple[str, ...] = ()) -> str:
     """The string that stands for a built-in's name, a jit function, or the pair of one and its PyTorch twin."""
     if torch.compiler.is_dynamo_compiling():
         from octile.ops.hooks_traced import call_while_tracing  # only now, because Dynamo is slow to import
@@ -31,13 +32,13 @@ def hook_key(name: str, hook: Any, built_in: tuple[str, ...]) -> str:
     return _register(name, hook, built_in, torch.compiler.is_compiling())
 
 
-def find_hook(name: str, key: str) -> tuple[Any, _Twin | None]:
+def find_hook(name: str, key: str) -> Hook:
     """The jit function and the twin, if any, that `hook_key` gave this key to."""
     kernel_key, _, twin_key = key.partition("/")
     kernel, twin = _kernels.get(kernel_key), _held_twins.get(twin_key, _twins.get(twin_key))
     if kernel is None or (twin_key and twin is None):
         raise ValueError(f"{name} {key!r} is no function that this process has passed to Octile")
-    return kernel, twin
+    return Hook(kernel, twin)
 
 
 def find_activation(key: str | None) -> Activation | None:
@@ -47,7 +48,7 @@ def find_activation(key: str | None) -> Activation | None:
 
 
 def _register(name: str, hook: Any, built_in: tuple[str, ...], hold_twin: bool) -> str:
-    if isinstance(hook, str):
+    if built_in and isinstance(hook, str):
         check_choice(name, hook, built_in)
         return hook
     if not (isinstance(hook, (tuple, list)) and len(hook) == 2):

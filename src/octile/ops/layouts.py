@@ -42,6 +42,11 @@ def as_bhs(lse: torch.Tensor) -> torch.Tensor:
     return lse.unsqueeze(0) if lse.ndim == 2 else lse
 
 
+def scores_as_bhsk(scores: torch.Tensor) -> torch.Tensor:
+    """View a full bias as `[batch, heads, rows, columns]`."""
+    return scores.unsqueeze(0) if scores.ndim == 3 else scores
+
+
 def lse_shape(out: torch.Tensor, layout: str) -> tuple[int, ...]:
     if out.ndim == 3:
         return out.shape[1], out.shape[0]

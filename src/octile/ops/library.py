@@ -27,14 +27,18 @@ def define_forward_only(schema: str, run: Callable[..., Any], describe: Callable
     return operator
 
 
-def needs_guard(*inputs: torch.Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+def needs_guard(*inputs: Any) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in _tensors_among(inputs))
 
 
-def guard_written(out: torch.Tensor, *inputs: torch.Tensor) -> None:
+def guard_written(out: torch.Tensor, *inputs: Any) -> None:
     """Tie a caller's `out` to the inputs, so that a backward pass through it raises and does not skip it in silence."""
     if needs_guard(*inputs):
-        out.add_(_depend_on(list(inputs), out.dtype))
+        out.add_(_depend_on(_tensors_among(inputs), out.dtype))
+
+
+def _tensors_among(values: tuple[Any, ...]) -> list[torch.Tensor]:
+    return [value for value in values if isinstance(value, torch.Tensor)]
 
 
 def _refuse(gradient: torch.Tensor, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
@@ -65,7 +69,8 @@ def _has_tensors(values: list[Any]) -> bool:
 
 
 def _refuse_gradients(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-    return tuple(tree_map(lambda refusal: refusal(tree_leaves(gradients)[0]), ctx.refusals))
+    refusals = ctx.refusals[: len(ctx.needs_input_grad)]  # trailing defaults are remembered, but are no inputs
+    return tuple(tree_map(lambda refusal: refusal(tree_leaves(gradients)[0]), refusals))
 
 
 def _negative_zero(inputs: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:

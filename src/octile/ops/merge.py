@@ -22,6 +22,7 @@ from octile.ops.layouts import (
 from octile.ops.library import define, define_forward_only, guard_written
 from octile.ops.quant_arguments import QUANT_SCHEMA, QuantArguments
 from octile.ops.quant_results import new_result, out_tensors, quant_arguments, written_result
+from octile.ops.score_arguments import check_sinks
 from octile.reference import merge as reference
 from octile.reference.quant import fill_zero_scales
 from octile.runtime.plan import short_name
@@ -42,6 +43,7 @@ def merge_attention(  # type: ignore[misc]
     lses: Sequence[torch.Tensor] | torch.Tensor,
     *,
     layout: str = "bshd",
+    sinks: torch.Tensor | None = None,
     quant: Quant | None = None,
     out: torch.Tensor | Quantized | None = None,
     backend: str | None = None,
@@ -53,6 +55,7 @@ def merge_attention(  # type: ignore[misc]
             returns it.
         lses: Their log-sum-exps. Where one is −inf, that part's output is ignored.
         layout: The axis order of 4-D outputs.
+        sinks: As for `attention`, and counted once. The parts should have been computed without them.
         quant: As for `attention`: the output, and `out`, are then a `Quantized` with one row for each token.
         out: Receives the output, and sets its dtype; by default the parts' dtype.
         backend: As for `attention`.
@@ -69,16 +72,17 @@ def merge_attention(  # type: ignore[misc]
     outs, lses = _parts("outs", outs), _parts("lses", lses)
     check_layout(layout)
     check_backend(backend)
+    checks.check_type("sinks", sinks, torch.Tensor, "a tensor", optional=True)
     check_rank("outs[0]", outs[0])
     quant_args = quant_arguments(quant, outs[0].device, out)
-    arguments = outs, lses, layout, backend, *quant_args
+    arguments, inputs = (outs, lses, sinks, layout, backend, *quant_args), (*outs, *lses, sinks)
     if out is None:
         values, scale, lse = _merge_new(*arguments)
-        return new_result(values, scale, quant_args, *outs, *lses), lse
+        return new_result(values, scale, quant_args, *inputs), lse
     lse = _new_lse(outs, layout)
     _merge_into(*arguments, *out_tensors(out, quant_args), lse)
-    guard_written(lse, *outs, *lses)
-    return written_result(out, quant_args, *outs, *lses), lse
+    guard_written(lse, *inputs)
+    return written_result(out, quant_args, *inputs), lse
 
 
 def _parts(name: str, parts: Any) -> _Tensors:
@@ -103,6 +107,7 @@ class _Arguments(NamedTuple):
 
     outs: _Tensors
     lses: _Tensors
+    sinks: torch.Tensor | None
     layout: str
     backend: str | None
     quant: QuantArguments
@@ -113,15 +118,16 @@ class _Arguments(NamedTuple):
         return shape if self.quant.dtype is None else token_rows_shape(shape, self.layout)
 
 
-def _gathered(outs: _Tensors, lses: _Tensors, layout: str, backend: str | None, *quant: Any) -> _Arguments:
-    return _Arguments(outs, lses, layout, backend, QuantArguments(*quant))
+def _gathered(*flat: Any) -> _Arguments:
+    own = len(_Arguments._fields) - 1
+    return _Arguments._make((*flat[:own], QuantArguments(*flat[own:])))
 
 
 def _check(args: _Arguments, out: torch.Tensor, scale: torch.Tensor | None, lse: torch.Tensor) -> None:
-    outs, lses, layout, _, quant = args
+    outs, lses, sinks, layout, _, quant = args
     if len(outs) != len(lses):
         raise ValueError(f"outs has {len(outs)} parts but lses has {len(lses)}; each output needs its LSE")
-    checks.check_same_device({**_named(outs, lses), "out": out, "lse": lse})
+    checks.check_same_device({**_named(outs, lses), "sinks": sinks, "out": out, "lse": lse})
     checks.check_dtype("outs[0]", outs[0].dtype, checks.FLOATS)
     checks.check_dtype("out", out.dtype, checks.FLOATS if quant.dtype is None else (quant.dtype,))
     checks.check_shape("out", out, args.output_shape)
@@ -132,6 +138,7 @@ def _check(args: _Arguments, out: torch.Tensor, scale: torch.Tensor | None, lse:
     for name, part in {**_named([], lses), "lse": lse}.items():
         checks.check_dtype(name, part.dtype, (torch.float32,))
         checks.check_shape(name, part, lse_shape(outs[0], layout))
+    check_sinks(sinks, lse.shape[-2])
 
 
 def _run(args: _Arguments, out: torch.Tensor, scale: torch.Tensor | None, lse: torch.Tensor) -> None:
@@ -145,7 +152,7 @@ def _run(args: _Arguments, out: torch.Tensor, scale: torch.Tensor | None, lse: t
     parts = tuple(as_bhsd(part, args.layout) for part in args.outs)
     _, heads, _, dim = parts[0].shape
     out = as_bhsd(out, args.layout) if quant is None else token_rows_as_bhsd(out, heads, dim)
-    call = MergeCall(parts, tuple(map(as_bhs, args.lses)), out, as_bhs(lse), quant)
+    call = MergeCall(parts, tuple(map(as_bhs, args.lses)), out, as_bhs(lse), quant, args.sinks)
     if choice.gpu is None:
         reference.merge(call)
         record(f"merge_reference_{short_name(parts[0].dtype)}", choice.backend, None, choice.reason)
@@ -177,11 +184,11 @@ def _describe_into(*arguments: Any) -> None:
 def _run_into(*arguments: Any) -> None:
     args, (out, scale, lse) = _gathered(*arguments[:-3]), arguments[-3:]
     _check(args, out, scale, lse)
-    args.quant.check_writable(out, scale, _named(args.outs, args.lses))
+    args.quant.check_writable(out, scale, {**_named(args.outs, args.lses), "sinks": args.sinks})
     _run(args, out, scale, lse)
 
 
-_SCHEMA = f"Tensor[] outs, Tensor[] lses, str layout, str? backend, {QUANT_SCHEMA}"
+_SCHEMA = f"Tensor[] outs, Tensor[] lses, Tensor? sinks, str layout, str? backend, {QUANT_SCHEMA}"
 _merge_new = define_forward_only(f"merge_attention({_SCHEMA}) -> (Tensor, Tensor, Tensor)", _run_new, _new_results)
 _merge_into = define(
     f"merge_attention.out({_SCHEMA}, Tensor(a!) out, Tensor(b!)? out_scale, Tensor(c!) lse) -> ()",

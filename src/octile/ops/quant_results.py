@@ -50,10 +50,10 @@ def new_result(out: torch.Tensor, scale: torch.Tensor, quant: QuantArguments, *i
         return out
     if quant.static_scale is None:
         return Quantized(out, scale, _block(quant.group))
-    scale, tensors = quant.static_scale, _tensors_among(*inputs, *quant)
-    if needs_guard(*tensors):  # int8 codes carry no gradient, so a backward pass can only come through the scale
+    scale = quant.static_scale
+    if needs_guard(*inputs, *quant):  # int8 codes carry no gradient, so a backward pass can only come through the scale
         scale = scale.clone()
-        guard_written(scale, *tensors)
+        guard_written(scale, *inputs, *quant)
     return Quantized(out, scale)
 
 
@@ -63,16 +63,12 @@ def written_result(out: Result, quant: QuantArguments, *inputs: Any) -> Result:
     if isinstance(written, torch.Tensor) and written is not quant.static_scale:
         if quant.static_scale is not None:
             written.copy_(quant.static_scale)
-        guard_written(written, *_tensors_among(*inputs, *quant))
+        guard_written(written, *inputs, *quant)
     return out
 
 
 def _block(group: int | None) -> tuple[int, int] | None:
     return None if group is None else (1, group)
-
-
-def _tensors_among(*values: Any) -> list[torch.Tensor]:
-    return [value for value in values if isinstance(value, torch.Tensor)]
 
 
 def _check_out(out: Any, quant: Quant) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from octile.operands.calls import AttentionCall
 from octile.operands.checks import check_dtype, check_shape, check_type
 from octile.operands.sequences import Sequences, spans
 
@@ -39,7 +40,27 @@ def check_sequence_shapes(name: str, seqs: Sequences, count: int, packed: bool) 
             check_shape(f"{name}.{field}", tensor, (entries,))
 
 
-def check_sequence_values(name: str, seqs: Sequences, count: int, rows: int, packed: bool) -> None:
+def check_sequence_values(call: AttentionCall) -> None:
+    """This waits for the device."""
+    _check_spans("q_seqs", call.q_seqs, call.sequences, call.q.shape[2], call.packed)
+    _check_spans("k_seqs", call.k_seqs, call.sequences, call.k.shape[2], call.packed)
+    if call.packed:
+        _check_columns("bias", call.bias, call)
+        _check_columns("dropout.record", None if call.dropout is None else call.dropout.record, call)
+
+
+def _check_columns(name: str, scores: torch.Tensor | None, call: AttentionCall) -> None:
+    if scores is None:
+        return
+    for index, (_, keys, _) in enumerate(spans(call.k_seqs, call.sequences, call.k.shape[2], call.packed)):
+        if keys > scores.shape[3]:
+            raise ValueError(
+                f"{name} has {scores.shape[3]} columns but sequence {index} has {keys} keys; "
+                "it needs a column for each key of the longest sequence"
+            )
+
+
+def _check_spans(name: str, seqs: Sequences, count: int, rows: int, packed: bool) -> None:
     for index, (start, length, limit) in enumerate(spans(seqs, count, rows, packed)):
         for position, row in ((index, start), (index + 1, limit)):
             if not 0 <= row <= rows:

@@ -1,62 +1,37 @@
 """Attention, one block of scores at a time, so that memory is linear in the sequence's length."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 
 from octile.operands.calls import AttentionCall
 from octile.operands.sequences import spans
-from octile.reference.merge import combine, weigh
+from octile.reference.attention_block import Block, drop, load_queries, logits
 from octile.reference.quant import fill_zero_scales, quantize_heads
 
 _BLOCK = 512
 
 
+def check_twins(call: AttentionCall) -> None:
+    for name, hook in (("query", call.hooks.query), ("score", call.hooks.score), ("mask", call.hooks.mask)):
+        if hook is not None and hook.twin is None:
+            raise ValueError(
+                f"the reference cannot run a @triton.jit function; give variant.{name} a PyTorch twin, as the pair "
+                "(jit_function, torch_function)"
+            )
+
+
 def attention(call: AttentionCall) -> None:
     """Write the rows of `call.out` and `call.lse` that belong to a sequence."""
-    q_spans = spans(call.q_seqs, call.sequences, call.q.shape[2], call.packed)
-    k_spans = spans(call.k_seqs, call.sequences, call.k.shape[2], call.packed)
-    for sequence, ((q_start, q_length, _), (k_start, k_length, _)) in enumerate(zip(q_spans, k_spans, strict=True)):
-        batch = 0 if call.packed else sequence
-        kv_batch = batch // (call.q.shape[0] // call.k.shape[0])
-        k, v = (x[kv_batch, :, k_start : k_start + k_length] for x in (call.k, call.v))
-        shift = k_length - q_length if call.bottom_right else 0
-        for first in range(0, q_length, _BLOCK):
-            rows = slice(q_start + first, q_start + min(first + _BLOCK, q_length))
-            with torch.autocast(call.q.device.type, enabled=False):
-                out, lse = _attend_block(call, call.q[batch, :, rows], k, v, first + shift)
-            if call.quant is not None:
-                out = quantize_heads(out, call.quant, call.out.dtype, batch, rows)
-            call.out[batch, :, rows] = out
-            if call.lse is not None:
-                call.lse[batch, :, rows] = lse
-
-
-def _attend_block(
-    call: AttentionCall, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, diagonal: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Attend `[heads, rows, dim]` queries, the first of which is level with key `diagonal`, over one sequence."""
-    precise = torch.promote_types(q.dtype, torch.float32)
-    (heads, rows, _), (kv_heads, keys, v_dim) = q.shape, v.shape
-    left = math.inf if call.left is None else call.left
-    right = math.inf if call.right is None else call.right
-    begin, end = int(max(diagonal - left, 0)), int(min(diagonal + rows + right, keys))
-
-    q = q.to(precise).reshape(kv_heads, heads // kv_heads * rows, -1)
-    positions = (diagonal + torch.arange(rows, device=q.device)).repeat(heads // kv_heads)
-    out = q.new_zeros(*q.shape[:2], v_dim)
-    lse = q.new_full(q.shape[:2], -math.inf, dtype=torch.float64)  # in fp32, a large LSE would blur the weights
-    for first in range(begin, end, _BLOCK):
-        block = slice(first, min(first + _BLOCK, end))
-        scores = call.scale * (q @ k[:, block].to(precise).mT)
-        ahead = torch.arange(block.start, block.stop, device=q.device) - positions[:, None]
-        if call.left is not None:
-            scores.masked_fill_(ahead < -call.left, -math.inf)
-        if call.right is not None:
-            scores.masked_fill_(ahead > call.right, -math.inf)
-        probabilities, block_lse = weigh(scores)
-        out, lse = combine([out, probabilities @ v[:, block].to(precise)], [lse, block_lse])
-    return out.view(heads, rows, v_dim), lse.view(heads, rows)
+    for block in _query_blocks(call):
+        with torch.autocast(call.q.device.type, enabled=False):
+            out, lse = _attend(block)
+        if call.quant is not None:
+            out = quantize_heads(out, call.quant, call.out.dtype, block.batch, block.rows)
+        call.out[block.batch, :, block.rows] = out
+        if call.lse is not None:
+            call.lse[block.batch, :, block.rows] = lse
 
 
 def fill_padding(call: AttentionCall) -> None:
@@ -65,3 +40,47 @@ def fill_padding(call: AttentionCall) -> None:
     fill_zero_scales(call.quant)
     if call.lse is not None:
         call.lse.fill_(-math.inf)
+
+
+def _query_blocks(call: AttentionCall) -> Iterator[Block]:
+    """Each run of queries, with all the keys in its band."""
+    q_spans = spans(call.q_seqs, call.sequences, call.q.shape[2], call.packed)
+    k_spans = spans(call.k_seqs, call.sequences, call.k.shape[2], call.packed)
+    for sequence, ((q_start, q_length, _), (k_start, k_length, _)) in enumerate(zip(q_spans, k_spans, strict=True)):
+        if q_length <= call.skip_short:
+            continue
+        shift = k_length - q_length if call.bottom_right else 0
+        for queries in _runs(range(q_length)):
+            begin = 0 if call.left is None else max(queries.start + shift - call.left, 0)
+            end = k_length if call.right is None else min(queries.stop + shift + call.right, k_length)
+            yield Block(call, sequence, q_start, k_start, shift, queries, range(begin, max(begin, end)))
+
+
+def _runs(positions: range) -> Iterator[range]:
+    return (positions[first : first + _BLOCK] for first in range(0, len(positions), _BLOCK))
+
+
+def _attend(whole: Block) -> tuple[torch.Tensor, torch.Tensor]:
+    """An online softmax. Merging blocks by their LSEs would not do: beside a huge bias, an LSE loses the sum."""
+    call, q = whole.call, load_queries(whole)
+    out = q.new_zeros(*q.shape[:2], call.v.shape[3])
+    peak, total = q.new_full((*q.shape[:2], 1), -math.inf), q.new_ones(*q.shape[:2], 1)
+    if call.sinks is not None:
+        peak[:] = call.sinks[:, None, None]
+    for keys in _runs(whole.keys):
+        block = whole._replace(keys=keys)
+        scores = logits(block, _grouped_product(q, block.key_rows(call.k).mT))
+        block_peak = scores.amax(-1, keepdim=True)
+        old_peak, peak = peak, peak.maximum(block_peak)
+        base = peak.masked_fill(peak == -math.inf, 0)
+        weights, decay = (scores - base).exp(), (old_peak - base).exp()
+        values = _grouped_product(drop(block, weights), block.key_rows(call.v))
+        out = out * decay + values.masked_fill(block_peak == -math.inf, 0)  # whatever the unseen values hold
+        total = total * decay + weights.sum(-1, keepdim=True)
+    return out / total.masked_fill(total == 0, 1), (peak.double() + total.double().log()).squeeze(-1)
+
+
+def _grouped_product(by_head: torch.Tensor, by_kv_head: torch.Tensor) -> torch.Tensor:
+    """`[heads, rows, n] @ [kv_heads, n, m]`, where consecutive heads share a matrix."""
+    grouped = by_head.reshape(len(by_kv_head), -1, by_head.shape[2])
+    return (grouped @ by_kv_head.to(by_head.dtype)).view(*by_head.shape[:2], -1)

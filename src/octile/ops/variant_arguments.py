@@ -1,0 +1,53 @@
+"""A `Variant` as torch operators take it, and its way from there to a back end."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from octile.operands.calls import AttentionCall, Hooks
+from octile.operands.checks import check_type
+from octile.operands.variant import Variant
+from octile.ops.hooks import find_hook, hook_key
+
+VARIANT_SCHEMA = (
+    "str? query_hook=None, str? score_hook=None, str? mask_hook=None, "
+    "Tensor[]? hook_tensors=None, SymInt[]? hook_ints=None, str? hook_kinds=None"
+)
+_HOOK_NAMES = ("variant.query", "variant.score", "variant.mask")
+_TENSOR, _INT = "t", "i"
+
+
+class VariantArguments(NamedTuple):
+    """The arguments of `VARIANT_SCHEMA`. An operator's list holds one type, so `Variant.tensors` crosses as two."""
+
+    query: str | None = None
+    score: str | None = None
+    mask: str | None = None
+    hook_tensors: list[torch.Tensor] | None = None
+    hook_ints: list[int] | None = None
+    kinds: str | None = None  # a letter for each item of `Variant.tensors`, which says the list that holds it
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {f"variant.tensors[{i}]": x for i, x in enumerate(self._items()) if isinstance(x, torch.Tensor)}
+
+    def added_to(self, call: AttentionCall) -> AttentionCall:
+        keys = zip(_HOOK_NAMES, (self.query, self.score, self.mask), strict=True)
+        query, score, mask = (None if key is None else find_hook(name, key) for name, key in keys)
+        items = tuple(x.contiguous() if isinstance(x, torch.Tensor) else x for x in self._items())
+        return call._replace(hooks=Hooks(query, score, mask, items))
+
+    def _items(self) -> list[torch.Tensor | int]:
+        tensors, ints = iter(self.hook_tensors or ()), iter(self.hook_ints or ())
+        return [next(tensors) if kind == _TENSOR else next(ints) for kind in self.kinds or ""]
+
+
+def variant_arguments(variant: Any) -> VariantArguments:
+    check_type("variant", variant, Variant, "an octile.Variant", optional=True)
+    if variant is None or (variant.query is None and variant.score is None and variant.mask is None):
+        return VariantArguments()
+    hooks = zip(_HOOK_NAMES, (variant.query, variant.score, variant.mask), strict=True)
+    query, score, mask = [None if hook is None else hook_key(name, hook) for name, hook in hooks]
+    tensors = [x for x in variant.tensors if isinstance(x, torch.Tensor)]
+    ints = [x for x in variant.tensors if not isinstance(x, torch.Tensor)]
+    kinds = "".join([_TENSOR if isinstance(x, torch.Tensor) else _INT for x in variant.tensors])
+    return VariantArguments(query, score, mask, tensors or None, ints or None, kinds)

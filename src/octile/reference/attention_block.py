@@ -1,0 +1,115 @@
+"""What attention's options do to one block of scores, `[heads, queries, keys]`."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from octile.operands.calls import AttentionCall, Hook
+from octile.reference.philox import random_bytes
+
+
+class Block(NamedTuple):
+    """Some queries and keys of one sequence, counted from its start."""
+
+    call: AttentionCall
+    sequence: int
+    q_start: int
+    k_start: int
+    shift: int  # query i is level with key i + shift
+    queries: range
+    keys: range
+
+    @property
+    def batch(self) -> int:
+        return 0 if self.call.packed else self.sequence
+
+    @property
+    def rows(self) -> slice:
+        """Those of q that hold the queries."""
+        return slice(self.q_start + self.queries.start, self.q_start + self.queries.stop)
+
+    def key_rows(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The block's part of k or v."""
+        batch = self.batch // (self.call.q.shape[0] // tensor.shape[0])
+        return tensor[batch, :, self.k_start + self.keys.start : self.k_start + self.keys.stop]
+
+    def part_of(self, full: torch.Tensor) -> torch.Tensor:
+        """The block's part of a bias or a record."""
+        first_column = self.keys.start + (0 if self.call.packed else self.k_start)
+        return full[self.batch, :, self.rows].narrow(-1, first_column, len(self.keys))
+
+    def indices(self) -> tuple[torch.Tensor, ...]:
+        """b, h, i and j, which broadcast against the scores."""
+        spans = range(self.sequence, self.sequence + 1), range(self.call.q.shape[1]), self.queries, self.keys
+        b, h, i, j = (torch.arange(span.start, span.stop, device=self.call.q.device) for span in spans)
+        return b[:, None, None], h[:, None, None], i[None, :, None], j[None, None, :]
+
+    def distances(self) -> torch.Tensor:
+        """How far each key is ahead of each query's diagonal."""
+        _, _, i, j = self.indices()
+        return j - (i + self.shift)
+
+    def in_band(self) -> torch.Tensor:
+        ahead, left, right = self.distances(), self.call.left, self.call.right
+        return (ahead >= (-math.inf if left is None else -left)) & (ahead <= (math.inf if right is None else right))
+
+
+def load_queries(block: Block) -> torch.Tensor:
+    """`[heads, queries, dim]`, in the dtype that the reference computes in."""
+    call = block.call
+    precise = torch.promote_types(call.q.dtype, torch.float32)
+    q = call.q[block.batch, :, block.rows].to(precise, copy=True)
+    if call.hooks.query is None:
+        return q
+    changed = _run_twin(call.hooks.query, call, q, *block.indices()[:3])
+    return changed.to(call.q.dtype).to(precise).expand_as(q)  # rounded, as it is on its way into the tensor cores
+
+
+def logits(block: Block, products: torch.Tensor) -> torch.Tensor:
+    """From q·k to the softmax's input, which is −inf where a key is not visible."""
+    call = block.call
+    scores = call.scale * products
+    if call.softcap is not None:
+        scores = call.softcap * (scores / call.softcap).tanh()
+    if call.bias is not None and call.bias.dtype != torch.bool:
+        scores += _saturated(block.part_of(call.bias), scores.dtype)
+    if call.alibi is not None:
+        scores -= call.alibi[block.sequence, :, None, None].to(scores.dtype) * block.distances().abs()
+    if call.hooks.score is not None:
+        scores = _run_twin(call.hooks.score, call, scores, *block.indices()).to(scores.dtype).expand_as(scores)
+    return scores.where(_visible(block), -math.inf)
+
+
+def drop(block: Block, weights: torch.Tensor) -> torch.Tensor:
+    """The weights after dropout. This also writes the block's part of the record."""
+    dropout = block.call.dropout
+    if dropout is None:
+        return weights
+    b, h, _, _ = block.indices()
+    drawn = random_bytes(int(dropout.seed), int(dropout.offset), b, h, block.queries, block.keys)
+    if dropout.record is not None:
+        record = block.part_of(dropout.record)
+        record.copy_(drawn.where(block.in_band(), record))
+    return weights.where(drawn <= dropout.threshold, 0) / (1 - dropout.p)
+
+
+def _visible(block: Block) -> torch.Tensor:
+    call, visible = block.call, block.in_band()
+    if call.bias is not None and call.bias.dtype == torch.bool:
+        visible = visible & block.part_of(call.bias)
+    if call.hooks.mask is not None:
+        visible = visible & _run_twin(call.hooks.mask, call, *block.indices()).bool()
+    return visible
+
+
+def _saturated(bias: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A cast under which what is finite stays so."""
+    if bias.itemsize > dtype.itemsize:
+        bias = bias.where(bias.isinf(), bias.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max))
+    return bias.to(dtype)
+
+
+def _run_twin(hook: Hook, call: AttentionCall, *arguments: torch.Tensor) -> torch.Tensor:
+    assert hook.twin is not None
+    return torch.as_tensor(hook.twin(*arguments, *call.hooks.tensors), device=call.q.device)
