@@ -48,7 +48,7 @@ def test_every_contender_is_checked_and_raced_on_rotating_buffers(raced, causal)
 @pytest.mark.parametrize("value", [0.0, math.nan])
 def test_one_wrong_row_stops_the_race(raced, shape, row, value):
     def faulty(inputs):
-        out = _attention._octile(inputs, None)
+        out = _attention.in_octile(inputs)
         out.view(-1, shape.dim)[row] = value
         return out
 

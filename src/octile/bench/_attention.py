@@ -17,7 +17,7 @@ from octile.bench._suite import Case, Trial
 
 _DTYPE = torch.bfloat16
 _SAMPLED_ROWS = 160  # more than a tile, so that every sample crosses an edge
-_TOLERANCE = 0.02  # bf16's rounding gives about 0.004; losing 128 of 16k keys gives 0.09
+TOLERANCE = 0.02  # bf16's rounding gives about 0.004; losing 128 of 16k keys gives 0.09
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Shape:
     kv_heads: int
     dim: int
     causal: bool
+    v_dim: int | None = None  # if it differs from `dim`
+    window: int | None = None  # how many earlier keys a causal query sees
 
     @property
     def packed(self) -> bool:
@@ -39,17 +41,34 @@ class Shape:
         return [0, *itertools.accumulate(self.lengths)]
 
     @property
+    def out_dim(self) -> int:
+        return self.v_dim or self.dim
+
+    @property
+    def mask_options(self) -> dict[str, Any]:
+        return {"causal": self.causal, "window": None if self.window is None else (self.window, 0)}
+
+    @property
     def operations(self) -> int:
-        return (2 if self.causal else 4) * self.heads * self.dim * sum(length**2 for length in self.lengths)
+        return round(2 * (self.dim + self.out_dim) * self.heads * sum(map(self._scores, self.lengths)))
+
+    def _scores(self, length: int) -> float:
+        if self.window is None:
+            return length**2 / (2 if self.causal else 1)
+        widest = min(self.window + 1, length)
+        return length * widest - widest * (widest - 1) / 2
 
     @property
     def input_bytes(self) -> int:
-        return sum(self.lengths) * (self.heads + 2 * self.kv_heads) * self.dim * _DTYPE.itemsize
+        width = (self.heads + self.kv_heads) * self.dim + self.kv_heads * self.out_dim
+        return sum(self.lengths) * width * _DTYPE.itemsize
 
     def __str__(self) -> str:
         length = f"{min(self.lengths)}–{max(self.lengths)}" if self.packed else self.lengths[0]
         heads = self.heads if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
-        return f"{len(self.lengths)}×{length} h{heads} d{self.dim}{' causal' if self.causal else ''}"
+        dim = self.dim if self.dim == self.out_dim else f"{self.dim}/{self.out_dim}"
+        mask = (" causal" if self.causal else "") + ("" if self.window is None else f" window {self.window}")
+        return f"{len(self.lengths)}×{length} h{heads} d{dim}{mask}"
 
 
 @dataclass(frozen=True)
@@ -72,19 +91,19 @@ def attention_case(shape: Shape, peers: Peers, backend: str | None = None) -> Ca
     def prepare(device: torch.device) -> Trial:
         inputs = random_inputs(shape, device)
         return Trial(
-            ours=functools.partial(_octile, inputs, backend),
+            ours=functools.partial(in_octile, inputs, backend=backend),
             peers={name: functools.partial(peer, inputs) for name, peer in peers.items()},
             error=functools.partial(_sampled_error, inputs),
         )
 
-    return Case(str(shape), shape.operations, shape.input_bytes, _TOLERANCE, prepare)
+    return Case(str(shape), shape.operations, shape.input_bytes, TOLERANCE, prepare)
 
 
 def random_inputs(shape: Shape, device: torch.device) -> Inputs:
     rows = (sum(shape.lengths),) if shape.packed else (len(shape.lengths), shape.lengths[0])
     q, k, v = (
-        torch.randn(*rows, heads, shape.dim, dtype=_DTYPE, device=device)
-        for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
+        torch.randn(*rows, heads, dim, dtype=_DTYPE, device=device)
+        for heads, dim in ((shape.heads, shape.dim), (shape.kv_heads, shape.dim), (shape.kv_heads, shape.out_dim))
     )
     return Inputs(shape, q, k, v, torch.tensor(shape.starts, dtype=torch.int32, device=device))
 
@@ -101,32 +120,36 @@ def sampled_outputs(inputs: Inputs) -> Iterator[tuple[slice, torch.Tensor]]:
         rows = slice(first, first + count)
         keys = slice(start, rows.stop if shape.causal else end)  # causal masks align at the bottom right
         expected = attention(
-            q[:, rows], k[:, keys], v[:, keys], causal=shape.causal, out_dtype=torch.float32, backend="reference"
+            q[:, rows], k[:, keys], v[:, keys], **shape.mask_options, out_dtype=torch.float32, backend="reference"
         )
         yield rows, expected[0]
 
 
-def _sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
+def row_error(out: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """Return the largest relative error of one head's row."""
+    return ((out - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+
+
+def _sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
     out = out.flatten(end_dim=-3)
-    errors = [
-        ((out[rows] - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
-        for rows, expected in sampled_outputs(inputs)
-    ]
+    errors = [row_error(out[rows], expected) for rows, expected in sampled_outputs(inputs)]
     return torch.stack(errors).max().item()
 
 
-def _octile(inputs: Inputs, backend: str | None) -> torch.Tensor:
+def in_octile(inputs: Inputs, **options: Any) -> torch.Tensor:
     shape = inputs.shape
     seqs = Sequences(inputs.starts, max_length=max(shape.lengths)) if shape.packed else None
-    return attention(inputs.q, inputs.k, inputs.v, q_seqs=seqs, causal=shape.causal, backend=backend)
+    out: torch.Tensor = attention(inputs.q, inputs.k, inputs.v, q_seqs=seqs, **shape.mask_options, **options)
+    return out
 
 
-def _sdpa(backend: SDPBackend, inputs: Inputs) -> torch.Tensor:
+def _sdpa(backend: SDPBackend, inputs: Inputs, **options: Any) -> torch.Tensor:
     shape = inputs.shape
     q, k, v = (tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v))
     with sdpa_kernel(backend):
-        out = scaled_dot_product_attention(q, k, v, is_causal=shape.causal, enable_gqa=shape.heads != shape.kv_heads)
+        out = scaled_dot_product_attention(
+            q, k, v, is_causal=shape.causal, enable_gqa=shape.heads != shape.kv_heads, **options
+        )
     return out.transpose(1, 2)
 
 
@@ -140,6 +163,8 @@ def _varlen(inputs: Inputs) -> torch.Tensor:
     return out
 
 
-CUDNN: Peers = {"cuDNN": functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION)}
+in_cudnn = functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION)
+
+CUDNN: Peers = {"cuDNN": in_cudnn}
 FLASH_ATTENTION_2: Peers = {"FlashAttention-2": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION)}
 VARLEN: Peers = {"varlen_attn": _varlen}

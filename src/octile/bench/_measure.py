@@ -20,7 +20,7 @@ def measure(case: Case, device: torch.device) -> Measurement:
     checked = trials[0]
     with trace() as calls:
         checked.ours()
-    errors = {name: checked.error(call()) for name, call in _contenders(checked).items()}
+    errors = {name: checked.peer_errors.get(name, checked.error)(call()) for name, call in _contenders(checked).items()}
     for name, error in errors.items():
         if not error <= case.tolerance:  # a NaN fails too
             raise WrongResultError(

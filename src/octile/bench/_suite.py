@@ -1,22 +1,24 @@
 """What a benchmark is made of: a suite holds groups, a group holds cases, and a case prepares trials."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 
 Contender = Callable[[], Any]  # returns a tensor, or whatever else its trial's `error` takes
+Check = Callable[[Any], float]  # how far a contender's result lies from the reference's
 Unit = Literal["TFLOP/s", "GB/s"]
 
 
 @dataclass(frozen=True)
 class Trial:
-    """One set of random inputs, and the calls that compute the same result from them."""
+    """One set of random inputs, and the calls that are raced on them."""
 
     ours: Contender
     peers: Mapping[str, Contender]
-    error: Callable[[Any], float]  # how far a contender's result lies from the reference's
+    error: Check
+    peer_errors: Mapping[str, Check] = field(default_factory=dict)  # for the peers whose result is not meant to be ours
 
 
 @dataclass(frozen=True)
