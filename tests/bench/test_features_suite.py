@@ -68,6 +68,7 @@ def test_contenders_pass_their_checks(raced, case):
 @each_case
 @pytest.mark.usefixtures("_cpu_peers")
 def test_a_kernel_without_the_feature_fails_the_check(case):
+    torch.manual_seed(0)
     trial = case.prepare(CPU)
     (inputs,) = trial.ours.args
     plain = _attention.in_octile(dataclasses.replace(inputs, shape=dataclasses.replace(inputs.shape, window=None)))
