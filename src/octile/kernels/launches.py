@@ -3,9 +3,9 @@
 from importlib import import_module
 from typing import Any, TypeVar
 
-from octile.kernels.parts.attention.sequences import spans_of
+from octile.kernels.parts.attention.sequences import query_spans
 from octile.kernels.parts.gemm.problem import problem_of
-from octile.kernels.portable.attention import merge, padding
+from octile.kernels.portable.attention import merge, padding, record
 from octile.kernels.portable.rows import plan as rows
 from octile.kernels.portable.second_pass import two_passes
 from octile.operands.calls import AttentionCall, MergeCall
@@ -34,11 +34,9 @@ def _head_by_head(call: _ByHeads, gpu: Gpu, written: Any = None) -> tuple[_ByHea
 
 def for_attention(call: AttentionCall, backend: str, gpu: Gpu, fill_padding: bool) -> list[Launch]:
     before = [padding.prepare(call)] if fill_padding else []
-    padded = call.q_seqs.starts is not None or call.q_seqs.lengths is not None
-    call, after = _head_by_head(
-        call, gpu, (spans_of(call.q_seqs, call.q), call.sequences, call.packed) if padded else None
-    )
-    return [*before, _planner(backend, "attention").prepare(call, gpu), *after]
+    written = (query_spans(call), call.sequences, call.packed) if call.has_padding else None
+    call, after = _head_by_head(call, gpu, written)
+    return [*before, _planner(backend, "attention").prepare(call, gpu), *after, *record.prepare(call, gpu)]
 
 
 def for_merge(call: MergeCall, gpu: Gpu) -> list[Launch]:

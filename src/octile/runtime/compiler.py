@@ -28,6 +28,8 @@ _ELEMENTS = {
     torch.float8_e5m2: gl.float8e5,
     torch.float8_e4m3fnuz: gl.float8e4b8,
     torch.float8_e5m2fnuz: gl.float8e5b16,
+    torch.bool: gl.int1,
+    torch.uint8: gl.uint8,
     torch.int8: gl.int8,
     torch.int16: gl.int16,
     torch.int32: gl.int32,

@@ -24,6 +24,7 @@ class Launch(NamedTuple):
     programs: int  # the grid has one axis, since the others stop at 65,535
     arguments: tuple[Any, ...]  # all but `config`
     note: str = ""  # for `trace()` to add to its reason
+    keeps: Any = None  # a temporary tensor that the arguments know only by its address
 
 
 def short_name(dtype: torch.dtype) -> str:

@@ -21,7 +21,7 @@ _loading = threading.Lock()
 
 def run(launch: Launch, device: torch.device) -> None:
     """Launch a kernel on the device's current stream."""
-    plan, programs, arguments, _ = launch
+    plan, programs, arguments, *_ = launch
     if programs == 0:
         return
     values: list[Any] = []

@@ -4,6 +4,9 @@ A sequence ends in the middle of a tensor, where a plain box would run on into i
 of an axis, so the descriptor claims `_ROWS` rows, and each copy slides that axis until its end meets the sequence's.
 Two more axes do the sliding. Their strides are 16 bytes and 16 GiB, so between them they spell any aligned 64-bit
 offset, and a negative one wraps round. The head has an axis of its own, and columns past its size are clipped too.
+
+TMA cannot slide its innermost axis, nor start part of the way into 16 bytes of it. So a column-major tensor is clipped
+only at its own end, and its copies must start at aligned rows.
 """
 
 from typing import Any, NamedTuple
@@ -16,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from octile.kernels.hopper.boxes import allocate_boxes, byte_strides, bytes_in
 from octile.kernels.hopper.renames import barrier, tma_load, tma_store
 from octile.kernels.hopper.ring import Ring, reserve
-from octile.runtime.arguments import Box, Int64, TensorMap
+from octile.runtime.arguments import Box, Const, Int64, TensorMap
 
 _ROWS = gl.constexpr(2**30)
 _FINE_BYTES = gl.constexpr(16)
@@ -29,6 +32,7 @@ class Clipped(NamedTuple):
     chunks: Any  # a descriptor for each
     batch_bytes: Any
     row_bytes: Any
+    column_major: Any  # and so are its blocks in shared memory
 
 
 class Place(NamedTuple):
@@ -47,15 +51,26 @@ def clipped(tensor: torch.Tensor, rows: int, widths: tuple[int, ...]) -> Clipped
     shape = _SLIDE_STEPS.value, _SLIDE_STEPS.value, heads, _ROWS.value, dim
     strides = _SLIDE_STEPS.value * _FINE_BYTES.value, _FINE_BYTES.value, head_bytes, row_bytes
     chunks = tuple(TensorMap(tensor.data_ptr(), shape, strides, Box(tensor.dtype, (1, 1, 1, rows, w))) for w in widths)
-    return Clipped(chunks, Int64(batch_bytes), Int64(row_bytes))
+    return Clipped(chunks, Int64(batch_bytes), Int64(row_bytes), Const(False))
+
+
+def column_major(tensor: torch.Tensor, rows: int, widths: tuple[int, ...]) -> Clipped:
+    batches, heads, length, dim = tensor.shape
+    batch_bytes, head_bytes, column_bytes = byte_strides(tensor.mT)
+    shape, strides = (batches, 1, heads, dim, length), (batch_bytes, 0, head_bytes, column_bytes)
+    chunks = tuple(TensorMap(tensor.data_ptr(), shape, strides, Box(tensor.dtype, (1, 1, 1, w, rows))) for w in widths)
+    return Clipped(chunks, Const(0), Const(0), Const(True))
 
 
 @gluon.jit
 def place_of(tensor: Clipped, batch: gl.tensor, head: gl.tensor, start: gl.tensor, end: gl.tensor) -> Place:
     """Row 0 of the sequence that begins at the tensor's row `start`. Copies stop at its own row `end`."""
-    offset = batch.to(gl.int64) * tensor.batch_bytes + (start + end - _ROWS).to(gl.int64) * tensor.row_bytes
-    steps = offset.to(gl.uint64, bitcast=True) // _FINE_BYTES
-    return Place((steps // _SLIDE_STEPS).to(gl.int32), (steps % _SLIDE_STEPS).to(gl.int32), head, _ROWS - end)
+    if tensor.column_major:
+        return Place(batch, 0 * batch, head, gl.where(end > 0, start, _ROWS))
+    else:
+        offset = batch.to(gl.int64) * tensor.batch_bytes + (start + end - _ROWS).to(gl.int64) * tensor.row_bytes
+        steps = offset.to(gl.uint64, bitcast=True) // _FINE_BYTES
+        return Place((steps // _SLIDE_STEPS).to(gl.int32), (steps % _SLIDE_STEPS).to(gl.int32), head, _ROWS - end)
 
 
 @gluon.jit
@@ -77,16 +92,16 @@ def load_into(ring: Ring, count: gl.tensor, tensor: Clipped, place: Place) -> No
     column = 0
     for i in gl.static_range(len(buffers)):
         box = buffers[i].reshape(tensor.chunks[i].block_shape)
-        tma_load(tensor.chunks[i], [place.coarse, place.fine, place.head, place.row, column], full, box)
-        column += buffers[i].shape[1]
+        outer, inner = (column, place.row) if tensor.column_major else (place.row, column)
+        tma_load(tensor.chunks[i], [place.coarse, place.fine, place.head, outer, inner], full, box)
+        column += buffers[i].shape[0 if tensor.column_major else 1]
 
 
 @gluon.jit
-def store_from(buffers: gl.tuple, tensor: Clipped, place: Place) -> None:
+def store_from(buffers: gl.tuple, tensor: Clipped, place: Place, column: gl.tensor) -> None:
     """Start to store what this role has just written to `buffers`."""
     fence_async_shared()
     barrier()
-    column = 0
     for i in gl.static_range(len(buffers)):
         box = buffers[i].reshape(tensor.chunks[i].block_shape)
         tma_store(tensor.chunks[i], [place.coarse, place.fine, place.head, place.row, column], box)

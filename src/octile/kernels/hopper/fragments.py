@@ -47,7 +47,7 @@ def column_each(WIDTH: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def spread(values: gl.tensor, fragment: gl.tensor) -> gl.tensor:
-    """Hand values that were loaded by `column_each` to the threads that need them. A scalar is everywhere already."""
+    """Hand values that were loaded in another layout to the threads that need them. A scalar is everywhere already."""
     return gl.convert_layout(values, fragment.type.layout) if len(values.shape) else values
 
 
@@ -117,13 +117,3 @@ def from_carrying(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 def thread_sums(x: gl.tensor) -> gl.tensor:
     """`[rows, 4]`: each thread's share of its rows' sums, which takes no shuffle."""
     return gl.sum(gl.sum(x.reshape([x.shape[0], x.shape[1] // 8, 4, 2]), 3), 1)
-
-
-@gluon.jit
-def split_columns(x: gl.tensor) -> gl.tuple:
-    """Column numbers as two terms: one that is a constant for each register, and one that is so for each thread.
-
-    Comparing the first with a bound less the second needs no register for any column's number.
-    """
-    columns = column_numbers(x)
-    return columns & ~6, columns & 6

@@ -7,10 +7,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from octile.kernels.hopper.attention.shared import Config
-from octile.kernels.hopper.clipped import moved, place_of, store_from
-from octile.kernels.hopper.fragments import ROWS, by_row, column_numbers, row_magnitudes, times_rows
+from octile.kernels.hopper.clipped import Clipped, Place, moved, place_of, store_from
+from octile.kernels.hopper.fragments import ROWS, by_row, column_numbers, row_magnitudes, strips_of, times_rows
 from octile.kernels.hopper.renames import barrier
-from octile.kernels.parts.attention.softmax import log_sum_exp, normalizer
+from octile.kernels.parts.attention.softmax import normalizer
+from octile.kernels.parts.attention.terms import Terms, conclude
 from octile.kernels.parts.attention.tiles import Tile
 from octile.kernels.parts.quant import (
     Quantizer,
@@ -34,6 +35,7 @@ class Outputs(NamedTuple):
 def finish(
     outputs: Outputs,
     staging: gl.tuple,
+    terms: Terms,
     tile: Tile,
     acc: gl.tuple,
     peak: gl.tensor,
@@ -45,6 +47,7 @@ def finish(
     """Normalize the output and start its store, which drains under the next tile."""
     row = tile.row + GROUP * ROWS
     total = gl.convert_layout(gl.sum(shares, 1), peak.type.layout, assert_trivial=True)
+    total, lse = conclude(peak, total, terms, tile)
     rows = row + gl.arange(0, ROWS, peak.type.layout)
     in_rows = (rows >= 0) & (rows < tile.row_end)
     if len(outputs.quantizer) == 0:
@@ -52,19 +55,29 @@ def finish(
     else:
         results, scale = _quantized(outputs.quantizer, acc, total, given, tile.head, staging[0].dtype, config)
 
-    buffers = [chunk.index(GROUP) for chunk in staging]
-    tma.store_wait(0)
-    barrier()  # only the thread that started the previous store has waited for it
-    for i in gl.static_range(len(acc)):
-        buffers[i].store(results[i].to(buffers[i].dtype))
     place = place_of(outputs.out, tile.batch, tile.head, tile.q_start, tile.row_end)
-    store_from(buffers, outputs.out, moved(place, row))
+    _store(results, [chunk.index(GROUP) for chunk in staging], outputs.out, moved(place, row))
     # Plain stores come last, because the fence before a TMA store waits for them.
     if len(outputs.quantizer) > 0 and not outputs.quantizer.static:
         store_scale(outputs.quantizer, tile.batch, tile.q_start + rows, tile.head, scale, in_rows)
     if outputs.lse is not None:
         pointers = row_pointers(outputs.lse, tile.batch, tile.head, tile.q_start + rows)
-        gl.store(pointers, log_sum_exp(peak, total), in_rows)
+        gl.store(pointers, lse, in_rows)
+
+
+@gluon.jit
+def _store(results: gl.tuple, buffers: gl.tuple, out: Clipped, place: Place) -> None:
+    """A head that is wider than the buffers goes through them in several rounds."""
+    WIDTH: gl.constexpr = buffers[0].shape[1]
+    strips: gl.tuple = ()
+    for i in gl.static_range(len(results)):
+        strips += strips_of(results[i], min(results[i].shape[1], WIDTH))
+    for first in gl.static_range(0, len(strips), len(buffers)):
+        tma.store_wait(0)
+        barrier()  # only the thread that started the previous store has waited for it
+        for i in gl.static_range(len(buffers)):
+            buffers[i].store(strips[first + i].to(buffers[i].dtype))
+        store_from(buffers, out, place, first * WIDTH)
 
 
 @gluon.jit

@@ -17,7 +17,7 @@ from octile.kernels.hopper.attention.shared import Channels, Config
 from octile.kernels.hopper.clipped import Clipped, allocate
 from octile.kernels.hopper.mailbox import make_mailbox
 from octile.kernels.hopper.ring import make_barriers, make_ring
-from octile.kernels.parts.attention.softmax import Scoring
+from octile.kernels.parts.attention.terms import Terms
 from octile.kernels.parts.attention.tiles import Tile, Work
 
 _TILE_FIELDS = gl.constexpr(len(Tile._fields))
@@ -40,7 +40,7 @@ def attention_kernel(
     source: KeysAndValues,
     outputs: Outputs,
     work: Work,
-    scoring: Scoring,
+    terms: Terms,
     counter: gl.tensor,
     config: Config,
 ) -> None:
@@ -51,8 +51,8 @@ def attention_kernel(
     if config.groups == 2:
         gl.warp_specialize(
             [
-                (consume, (channels, outputs, staging, work.window, scoring, 0, config)),
-                (consume, (channels, outputs, staging, work.window, scoring, 1, config)),
+                (consume, (channels, outputs, staging, work.window, terms, 0, config)),
+                (consume, (channels, outputs, staging, work.window, terms, 1, config)),
                 (load, (channels, source, config)),
                 (schedule, (channels, q, work, counter, config)),
             ],
@@ -62,9 +62,9 @@ def attention_kernel(
     else:
         gl.warp_specialize(
             [
-                (consume, (channels, outputs, staging, work.window, scoring, 0, config)),
-                (consume, (channels, outputs, staging, work.window, scoring, 1, config)),
-                (consume, (channels, outputs, staging, work.window, scoring, 2, config)),
+                (consume, (channels, outputs, staging, work.window, terms, 0, config)),
+                (consume, (channels, outputs, staging, work.window, terms, 1, config)),
+                (consume, (channels, outputs, staging, work.window, terms, 2, config)),
                 (load, (channels, source, config)),
                 (schedule, (channels, q, work, counter, config)),
             ],

@@ -1,4 +1,4 @@
-"""Tile choices and arguments for the Hopper attention kernel."""
+"""What the Hopper attention kernel takes, and its arguments."""
 
 from functools import cache
 
@@ -8,12 +8,13 @@ from octile.kernels.hopper.attention.epilogue import Outputs
 from octile.kernels.hopper.attention.kernel import attention_kernel
 from octile.kernels.hopper.attention.loader import KeysAndValues, load_dense
 from octile.kernels.hopper.attention.shared import Config
-from octile.kernels.hopper.clipped import clipped
+from octile.kernels.hopper.attention.tilings import WIDEST_HEAD, chunks, configure, query_chunks, staged_chunks
+from octile.kernels.hopper.clipped import clipped, column_major
 from octile.kernels.hopper.fragments import ROWS
+from octile.kernels.hopper.hooks import needs_layouts
 from octile.kernels.hopper.registers import launch_registers
-from octile.kernels.hopper.renames import RELEASE
-from octile.kernels.parts.attention.problem import Problem, problem_of
-from octile.kernels.parts.attention.softmax import scoring_of
+from octile.kernels.parts.attention.problem import Problem, has_column_major_v, problem_of
+from octile.kernels.parts.attention.terms import terms_of
 from octile.kernels.parts.attention.tiles import work_of
 from octile.kernels.parts.quant import quantizer_of
 from octile.kernels.parts.strided import is_aligned, strided
@@ -22,7 +23,6 @@ from octile.runtime.arguments import Const, Counters
 from octile.runtime.gpu import Gpu
 from octile.runtime.plan import Launch, Plan
 
-_CHUNKS = {32: (32,), 64: (64,), 96: (64, 32), 128: (128,)}  # a head between two sizes is padded by TMA
 _SHORT = 1536  # under this mean length, tiles of 192 rows waste more on their edges than they gain
 
 
@@ -31,35 +31,16 @@ def objection(call: AttentionCall) -> str | None:
     if call.q.dtype not in (torch.float16, torch.bfloat16):
         return f"q is {call.q.dtype}, and it takes fp16 and bf16"
     for name, tensor in (("q", call.q), ("k", call.k), ("v", call.v), ("out", call.out)):
-        if tensor.shape[3] > max(_CHUNKS) or tensor.shape[3] % 8:
-            return f"{name}'s head size is {tensor.shape[3]}, and it takes multiples of 8 up to {max(_CHUNKS)}"
+        if tensor.shape[3] > WIDEST_HEAD or tensor.shape[3] % 8:
+            return f"{name}'s head size is {tensor.shape[3]}, and it takes multiples of 8 up to {WIDEST_HEAD}"
+        if name == "v" and has_column_major_v(call):
+            continue
         if not is_aligned(tensor) or tensor.shape[3] * tensor.itemsize % 16:
             return f"TMA needs {name}'s last axis contiguous, and its size, address and strides in whole 16 bytes"
+    for name, hook in zip(call.hooks._fields, call.hooks[:3], strict=False):
+        if hook and (function := needs_layouts(hook.kernel)):
+            return f"variant.{name} calls {function}, which would need a layout in a Gluon kernel"
     return None
-
-
-@cache
-def _chunks(dim: int) -> tuple[int, ...]:
-    return _CHUNKS[min(size for size in _CHUNKS if size >= dim)]
-
-
-def _config(problem: Problem, short: bool) -> Config:
-    small_head = max(problem.dim, problem.v_dim) <= 64
-    # With small heads the exponentials take as long as the products, and a third warpgroup keeps both units busy.
-    three = small_head and not short and RELEASE < (3, 9)  # from 3.9 on, the loop spills with a third of the registers
-    return Config(
-        block_m=ROWS.value * (3 if three else 2),
-        block_n=128,
-        v_dim=problem.v_dim,
-        groups=3 if three else 2,
-        q_stages=2 if three else 1,
-        k_stages=3 if small_head else 2,
-        v_stages=3 if small_head or problem.out_dtype.itemsize <= 2 else 2,  # as many as shared memory holds
-        q_in_registers=not three,
-        take_turns=three,  # two fall into step by themselves
-        registers=160 if three else 240,
-        helper_registers=32 if three else 24,
-    )
 
 
 @cache
@@ -70,21 +51,30 @@ def _plan(problem: Problem, config: Config) -> Plan:
 
 
 @cache
-def choose(problem: Problem, short: bool) -> Plan:
-    return _plan(problem, _config(problem, short))
+def choose(problem: Problem, short: bool, gpu: Gpu) -> Plan:
+    return _plan(problem, configure(problem, short, gpu))
+
+
+def _reads_columns(call: AttentionCall) -> bool:
+    """Whether TMA can read a column-major V in place: blocks must start on 16 bytes, and end only with the tensor."""
+    whole = call.k_seqs.starts is None and call.k_seqs.lengths is None and call.left is None
+    return whole and is_aligned(call.v.mT)
 
 
 def prepare(call: AttentionCall, gpu: Gpu) -> Launch:
+    note = ""
+    if has_column_major_v(call) and not _reads_columns(call):
+        call = call._replace(v=call.v.clone(memory_format=torch.contiguous_format))
+        note = "v was copied: TMA reads it by columns only if they are aligned, with no k_seqs and no left window"
     problem = problem_of(call)
-    plan = choose(problem, short=call.q.shape[0] * call.q.shape[2] < _SHORT * call.sequences)
-    chunks, v_chunks, block_n = _chunks(problem.dim), _chunks(problem.v_dim), plan.config.block_n
+    plan = choose(problem, call.q.shape[0] * call.q.shape[2] < _SHORT * call.sequences, gpu)
+    config, widths = plan.config, query_chunks(problem)
     # TMA needs an address even where it will read nothing, and a tensor with no rows has none.
     k, v = (call.k, call.v) if call.k.numel() else (call.q, call.q)
-    q = clipped(call.q, ROWS.value, chunks)
-    source = KeysAndValues(clipped(k, block_n, chunks), clipped(v, block_n, v_chunks), Const(load_dense))
+    values = (column_major if problem.column_major_v else clipped)(v, config.block_n, chunks(problem.v_dim))
+    source = KeysAndValues(clipped(k, config.block_n, widths), values, Const(load_dense))
     quantizer = quantizer_of(call.quant, call.out.dtype) or ()
-    outputs = Outputs(clipped(call.out, ROWS.value, v_chunks), quantizer, strided(call.lse))
-    work = work_of(call, gpu, plan.config.block_m)
-    return Launch(
-        plan, min(gpu.processors, work.items), (q, source, outputs, work, scoring_of(call.scale), Counters(1))
-    )
+    outputs = Outputs(clipped(call.out, ROWS.value, staged_chunks(problem, config)), quantizer, strided(call.lse))
+    work = work_of(call, gpu, config.block_m)
+    arguments = clipped(call.q, ROWS.value, widths), source, outputs, work, terms_of(call, gpu), Counters(1)
+    return Launch(plan, min(gpu.processors, work.items), arguments, note, keeps=v)

@@ -11,12 +11,15 @@ from octile.kernels.parts.attention.tiles import Tile
 class Config(NamedTuple):
     block_m: int  # 64 rows for each consumer
     block_n: int
+    dim: int
     v_dim: int
+    column_major_v: bool
     groups: int  # consumer warpgroups
     q_stages: int
     k_stages: int
     v_stages: int
-    q_in_registers: bool
+    staging_bytes: int  # for each consumer's output
+    held_chunks: int  # of Q, that stay in registers
     take_turns: bool
     registers: int  # for each thread of a consumer
     helper_registers: int  # and of the scheduler and the loader

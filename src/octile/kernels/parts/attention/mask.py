@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from octile.kernels.parts.attention.block import Block, split_keys
+
 
 class Window(NamedTuple):
     """How far a query sees on either side of its diagonal. An unlimited side is None, and compiles out."""
@@ -46,20 +48,27 @@ def keys_to_visit(
 
 
 @triton.jit
-def needs_mask(
-    window: Window, diagonal: tl.tensor, key: tl.tensor, k_length: tl.tensor, ROWS: tl.constexpr, KEYS: tl.constexpr
-) -> tl.tensor:
-    """Whether any row of a block misses any of its keys. A branch on this lets one loop serve all blocks."""
-    cut = key + KEYS > end_key(window, diagonal, k_length)
+def in_window(window: Window, block: Block, shift: tl.tensor, k_length: tl.tensor) -> tl.tensor:
+    diagonals = block.row + shift + block.rows
+    of_register, of_thread = split_keys(block)
+    visible = of_register < end_key(window, diagonals, k_length) - of_thread
     if window.left is not None:
-        cut |= key < first_key(window, diagonal + ROWS - 1)
-    return cut
+        visible &= of_register >= first_key(window, diagonals) - of_thread
+    return visible
 
 
 @triton.jit
-def hide_keys(scores: tl.tensor, window: Window, keys: tl.tensor, first: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """Set scores outside `first <= key < end` to −inf. A select, so that a NaN there goes too."""
-    visible = keys < end
-    if window.left is not None:
-        visible &= keys >= first
+def hide(scores: tl.tensor, visible: tl.tensor) -> tl.tensor:
+    """A select, so that a hidden NaN goes too."""
     return tl.where(visible, scores, -float("inf"))
+
+
+@triton.jit
+def apply_window(scores: tl.tensor, window: Window, block: Block, shift: tl.tensor, k_length: tl.tensor) -> tl.tensor:
+    """Most blocks are seen whole by every row. Branching round their mask lets one loop serve all blocks."""
+    cut = block.key + scores.shape[1] > end_key(window, block.row + shift, k_length)
+    if window.left is not None:
+        cut |= block.key < first_key(window, block.row + shift + scores.shape[0] - 1)
+    if cut:
+        scores = hide(scores, in_window(window, block, shift, k_length))
+    return scores

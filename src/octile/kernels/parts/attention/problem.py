@@ -17,14 +17,33 @@ class Problem(NamedTuple):
     packed: bool
     causal: bool
     window: bool
+    softcap: bool
+    bias: bool
+    mask: bool  # a bool bias
+    alibi: bool
+    sinks: bool
+    query_hook: bool
+    score_hook: bool
+    mask_hook: bool
+    dropout: bool
+    column_major_v: bool
     lse: bool
     quant: str
+
+    @property
+    def loads_by_score(self) -> bool:
+        """Whether the main loop may read a value from memory for each score, and so needs room for them."""
+        return self.bias or self.mask or self.score_hook or self.mask_hook
 
     def kernel_name(self, backend: str, block_m: int, block_n: int) -> str:
         types = short_name(self.dtype) + ("" if self.out_dtype == self.dtype else f"_to_{short_name(self.out_dtype)}")
         dims = f"d{self.dim}" + ("" if self.v_dim == self.dim else f"v{self.v_dim}")
         features = [name for name, value in self._asdict().items() if value is True] + [self.quant] * bool(self.quant)
         return "_".join(("attention", backend, types, dims, f"{block_m}x{block_n}", *features))
+
+
+def has_column_major_v(call: AttentionCall) -> bool:
+    return call.v.stride(2) == 1 and call.v.stride(3) != 1 and call.v.shape[3] > 1 and call.v.numel() > 0
 
 
 def problem_of(call: AttentionCall) -> Problem:
@@ -36,6 +55,16 @@ def problem_of(call: AttentionCall) -> Problem:
         call.packed,
         causal=call.right == 0,
         window=call.left is not None or bool(call.right),
+        softcap=call.softcap is not None,
+        bias=call.bias is not None and call.bias.dtype != torch.bool,
+        mask=call.bias is not None and call.bias.dtype == torch.bool,
+        alibi=call.alibi is not None,
+        sinks=call.sinks is not None,
+        query_hook=call.hooks.query is not None,
+        score_hook=call.hooks.score is not None,
+        mask_hook=call.hooks.mask is not None,
+        dropout=call.dropout is not None,
+        column_major_v=has_column_major_v(call),
         lse=call.lse is not None,
         quant=quant_name(call.quant),
     )

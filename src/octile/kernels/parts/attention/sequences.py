@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.operands.calls import AttentionCall
 from octile.operands.sequences import Sequences
 from octile.runtime.arguments import Int64
 
@@ -18,12 +19,17 @@ class Indices(NamedTuple):
 class Spans(NamedTuple):
     starts: Any  # Indices or None
     lengths: Any  # Indices or None
+    skipped: Any  # a sequence no longer than this counts as empty; or None
     rows: Any  # of the tensor
 
 
-def spans_of(seqs: Sequences, tensor: torch.Tensor) -> Spans:
+def spans_of(seqs: Sequences, tensor: torch.Tensor, skip_short: int = 0) -> Spans:
     starts, lengths = (None if x is None else Indices(x, Int64(x.stride(0))) for x in (seqs.starts, seqs.lengths))
-    return Spans(starts, lengths, tensor.shape[2])
+    return Spans(starts, lengths, skip_short or None, tensor.shape[2])
+
+
+def query_spans(call: AttentionCall) -> Spans:
+    return spans_of(call.q_seqs, call.q, call.skip_short)
 
 
 @triton.jit
@@ -44,6 +50,8 @@ def span_of(spans: Spans, sequence: tl.tensor, PACKED: tl.constexpr) -> tl.tuple
     length = (_read(spans.starts, sequence + 1, start, spans.rows) if PACKED else spans.rows) - start
     if spans.lengths is not None:
         length = _read(spans.lengths, sequence, 0, length)
+    if spans.skipped is not None:
+        length = tl.where(length > spans.skipped, length, 0)
     return start, length
 
 

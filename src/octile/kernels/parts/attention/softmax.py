@@ -1,33 +1,23 @@
-"""Online softmax, in base 2 because that is the exponential that the hardware has."""
+"""Online softmax, in base 2 because that is the exponential that the hardware has.
+
+Scores come with a `factor` that makes base-2 logits of them. It is positive, so it keeps their order, and can ride in
+the exponent's multiply-add for free. That rounds the peak on its own, which is ruinous for logits as large as a bias
+can make them. So a factor of None stands for natural logits, whose peak is subtracted first, and exactly.
+"""
 
 import math
-from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
 _LN_2 = tl.constexpr(math.log(2))
-_SMALLEST_FOLDED = 1e-30
-
-
-class Scoring(NamedTuple):
-    """The factors that turn q·k into a base-2 logit."""
-
-    early: Any  # applied before the mask; None if there is nothing to apply
-    late: Any  # positive, so it keeps the order of the scores and can ride in the exponent's FMA for free
-
-
-def scoring_of(scale: float) -> Scoring:
-    factor = scale * math.log2(math.e)
-    return Scoring(None, factor) if factor > _SMALLEST_FOLDED else Scoring(factor, 1.0)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
-def apply_terms(scores: tl.tensor, scoring: Scoring) -> tl.tensor:
-    """Everything that comes between q·k and the mask."""
-    if scoring.early is not None:
-        scores *= scoring.early
-    return scores
+def _exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` would spend three more instructions on results too small to matter."""
+    return tl.exp2(x * _LOG2_E)
 
 
 @triton.jit
@@ -37,11 +27,16 @@ def finite_peak(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def softmax_step(scores: tl.tensor, scoring: Scoring, peak: tl.tensor) -> tl.tuple:
+def softmax_step(scores: tl.tensor, factor: tl.tensor, peak: tl.tensor) -> tl.tuple:
     """This block's weights, the factor by which earlier blocks' weights shrink, and each row's new peak logit."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scoring.late)
-    offset = finite_peak(new_peak)
-    return tl.exp2(scores * scoring.late - offset[:, None]), tl.exp2(peak - offset), new_peak
+    if factor is None:
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        offset = finite_peak(new_peak)
+        return _exp(scores - offset[:, None]), _exp(peak - offset), new_peak
+    else:
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
+        offset = finite_peak(new_peak)
+        return tl.exp2(scores * factor - offset[:, None]), tl.exp2(peak - offset), new_peak
 
 
 @triton.jit
@@ -51,5 +46,22 @@ def normalizer(total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def natural(peak: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    return peak if factor is None else peak * _LN_2
+
+
+@triton.jit
 def log_sum_exp(peak: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return (peak + tl.log2(total)) * _LN_2
+    """`peak` is a natural logit."""
+    return peak + tl.log2(total) * _LN_2
+
+
+@triton.jit
+def add_sink(peak: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tl.tuple:
+    """The total and the log-sum-exp with one more logit, which has no value.
+
+    It comes last so that, however large, it cannot make the real weights underflow.
+    """
+    new_peak = finite_peak(tl.maximum(peak, sink))
+    lse = log_sum_exp(new_peak, total * _exp(peak - new_peak) + _exp(sink - new_peak))
+    return tl.where(total == 0, 0.0, total + _exp(sink - peak)), lse

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from octile.kernels.parts.attention.mask import Window, diagonal_shift, keys_to_visit
-from octile.kernels.parts.attention.sequences import first_slot, owner_of, span_of, spans_of
+from octile.kernels.parts.attention.sequences import first_slot, owner_of, query_spans, span_of, spans_of
 from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const
 from octile.runtime.gpu import Gpu
@@ -37,6 +37,7 @@ class Work(NamedTuple):
 class Tile(NamedTuple):
     """`row`, `key` and their ends are counted from the sequence's start."""
 
+    sequence: Any
     batch: Any
     head: Any
     kv_batch: Any
@@ -56,7 +57,7 @@ def work_of(call: AttentionCall, gpu: Gpu, block_m: int) -> Work:
     keys_in_l2 = int(gpu.l2_bytes * _L2_SHARE) // ((dim + v_dim) * call.k.itemsize)
     return Work(
         Const(call.packed),
-        spans_of(call.q_seqs, call.q),
+        query_spans(call),
         spans_of(call.k_seqs, call.k),
         Window(call.left, call.right, int(call.bottom_right)),
         call.sequences,
@@ -109,4 +110,4 @@ def locate(work: Work, item: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.const
     shift = diagonal_shift(work.window, q_length, k_length)
     key, key_end = keys_to_visit(work.window, shift, row, row_end, k_length, BLOCK_N)
     kv_batch, kv_head = batch // work.batches_per_kv, head // work.heads_per_kv
-    return Tile(batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)
+    return Tile(sequence, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)

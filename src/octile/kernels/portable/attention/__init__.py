@@ -1,1 +1,1 @@
-"""Attention in plain Triton, and its two helper kernels, which the Hopper back end uses too."""
+"""Attention in plain Triton, and its helper kernels, which the Hopper back end uses too."""

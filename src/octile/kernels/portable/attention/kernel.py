@@ -5,9 +5,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from octile.kernels.parts.attention.mask import Window, end_key, first_key, hide_keys, needs_mask
-from octile.kernels.parts.attention.softmax import Scoring, apply_terms, log_sum_exp, normalizer, softmax_step
-from octile.kernels.parts.attention.tiles import Tile, Work, locate
+from octile.kernels.parts.attention.bias import load_bias
+from octile.kernels.parts.attention.block import Block
+from octile.kernels.parts.attention.dropout import apply_dropout
+from octile.kernels.parts.attention.softmax import normalizer, softmax_step
+from octile.kernels.parts.attention.terms import Terms, apply_terms, conclude, head_of
+from octile.kernels.parts.attention.tiles import Work, locate
+from octile.kernels.parts.attention.variant import hook_query
 from octile.kernels.parts.quant import Quantizer
 from octile.kernels.parts.strided import Strided, block_pointers, row_pointers
 from octile.kernels.portable.attention.output import store_head
@@ -29,16 +33,6 @@ def _load(pointers: tl.tensor, in_rows: tl.tensor, DIM: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _mask(scores: tl.tensor, window: Window, tile: Tile, key: tl.tensor) -> tl.tensor:
-    diagonal = tile.row + tile.shift
-    if needs_mask(window, diagonal, key, tile.key_end, scores.shape[0], scores.shape[1]):
-        diagonals = diagonal + tl.arange(0, scores.shape[0])[:, None]
-        first, end = first_key(window, diagonals), end_key(window, diagonals, tile.key_end)
-        scores = hide_keys(scores, window, key + tl.arange(0, scores.shape[1])[None, :], first, end)
-    return scores
-
-
-@triton.jit
 def attention_kernel(
     q: Strided,
     k: Strided,
@@ -47,7 +41,7 @@ def attention_kernel(
     quantizer: Quantizer,
     lse: Strided,
     work: Work,
-    scoring: Scoring,
+    terms: Terms,
     config: Config,
 ) -> None:
     BLOCK_M: tl.constexpr = config.block_m
@@ -59,6 +53,8 @@ def attention_kernel(
     dims, v_dims = tl.arange(0, config.padded_dim), tl.arange(0, config.padded_v_dim)
     in_rows = rows < tile.row_end
     queries = _load(block_pointers(q, tile.batch, tile.head, tile.q_start + rows, dims), in_rows, config.dim)
+    queries = hook_query(queries, terms.variant, tile, rows[:, None], dims[None, :], config.dim)
+    head = head_of(terms, tile)
     k_block = block_pointers(k, tile.kv_batch, tile.kv_head, tile.k_start + keys, dims)
     v_block = block_pointers(v, tile.kv_batch, tile.kv_head, tile.k_start + keys, v_dims)
 
@@ -66,22 +62,18 @@ def attention_kernel(
     peak, total = tl.full([BLOCK_M], -float("inf"), tl.float32), tl.zeros([BLOCK_M], tl.float32)
     for key in range(tile.key, tile.key_end, BLOCK_N):
         present, offset = key + keys < tile.key_end, tl.cast(key, tl.int64)
-        scores = tl.dot(queries, _load(k_block + offset * k.row, present, config.dim).T, input_precision="ieee")
-        scores = _mask(apply_terms(scores, scoring), work.window, tile, key)
-        weights, shrink, peak = softmax_step(scores, scoring, peak)
+        block = Block(tile.row, key, tl.arange(0, BLOCK_M)[:, None], keys[None, :])
+        bias = load_bias(terms.bias, tile, block)
+        products = tl.dot(queries, _load(k_block + offset * k.row, present, config.dim).T, input_precision="ieee")
+        scores = apply_terms(products, bias, terms, work.window, tile, head, block)
+        weights, shrink, peak = softmax_step(scores, terms.scaling.last, peak)
         total = total * shrink + tl.sum(weights, 1)
+        weights = apply_dropout(weights, terms.dropout, head.stream, block)
         values = _load(v_block + offset * v.row, present, config.v_dim)
         acc = tl.dot(weights.to(values.dtype), values, acc * shrink[:, None], input_precision="ieee")
 
-    store_head(
-        out,
-        quantizer,
-        acc * normalizer(total)[:, None],
-        tile.batch,
-        tile.head,
-        tile.q_start + rows,
-        in_rows,
-        config.v_dim,
-    )
+    divisor, logs = conclude(peak, total, terms, tile)
+    acc *= normalizer(divisor)[:, None]
+    store_head(out, quantizer, acc, tile.batch, tile.head, tile.q_start + rows, in_rows, config.v_dim)
     if lse is not None:
-        tl.store(row_pointers(lse, tile.batch, tile.head, tile.q_start + rows), log_sum_exp(peak, total), in_rows)
+        tl.store(row_pointers(lse, tile.batch, tile.head, tile.q_start + rows), logs, in_rows)

@@ -7,7 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from octile.kernels.parts.attention.softmax import finite_peak, normalizer
+from octile.kernels.parts.attention.softmax import add_sink, finite_peak, normalizer
+from octile.kernels.parts.attention.terms import ByHead, by_head, load_by_head
 from octile.kernels.parts.quant import Quantizer, quant_name, quantizer_of
 from octile.kernels.parts.strided import VECTOR_BYTES, Strided, block_pointers, is_aligned, row_pointers, strided
 from octile.kernels.portable.attention.output import store_head
@@ -28,6 +29,7 @@ class Config(NamedTuple):
 def merge_kernel(
     outs: tl.tuple,
     lses: tl.tuple,
+    sinks: ByHead,
     out: Strided,
     quantizer: Quantizer,
     lse: Strided,
@@ -46,18 +48,22 @@ def merge_kernel(
     for part in tl.static_range(len(lses)):
         logits += (tl.load(row_pointers(lses[part], batch, head, rows), in_rows, -float("inf")),)
         peak = tl.maximum(peak, logits[part])
-    peak = finite_peak(peak)
+    offset = finite_peak(peak)
     total = tl.zeros([config.rows], tl.float32)
     for part in tl.static_range(len(lses)):
-        total += tl.exp(logits[part] - peak)
-    tl.store(row_pointers(lse, batch, head, rows), peak + tl.log(total), in_rows)
+        total += tl.exp(logits[part] - offset)
+    if len(sinks) > 0:
+        total, logs = add_sink(peak, total, load_by_head(sinks, batch, head))
+    else:
+        logs = peak + tl.log(total)
+    tl.store(row_pointers(lse, batch, head, rows), logs, in_rows)
 
     columns = tl.arange(0, config.columns)
     acc = tl.zeros([config.rows, config.columns], tl.float32)
     for part in tl.static_range(len(outs)):
         used = in_rows & (logits[part] != -float("inf"))  # an empty part may hold anything
         values = tl.load(block_pointers(outs[part], batch, head, rows, columns), used[:, None] & (columns < dim), 0.0)
-        acc += tl.exp(logits[part] - peak)[:, None] * values.to(tl.float32)
+        acc += tl.exp(logits[part] - offset)[:, None] * values.to(tl.float32)
     store_head(out, quantizer, acc * normalizer(total)[:, None], batch, head, rows, in_rows, dim)
 
 
@@ -86,4 +92,4 @@ def _prepare_round(call: MergeCall) -> Launch:
     sizes = heads, length, Aligned(dim, vector) if aligned else dim
     programs = batches * heads * triton.cdiv(length, plan.config.rows)
     results = strided(call.out, aligned), quantizer_of(call.quant, call.out.dtype), strided(call.lse)
-    return Launch(plan, programs, (*parts, *results, *sizes))
+    return Launch(plan, programs, (*parts, by_head(call.sinks), *results, *sizes))

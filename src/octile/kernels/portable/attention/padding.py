@@ -6,7 +6,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from octile.kernels.parts.attention.sequences import Spans, in_sequence, spans_of
+from octile.kernels.parts.attention.sequences import Spans, in_sequence, query_spans
 from octile.kernels.parts.quant import Quantizer, quantizer_of, store_scale
 from octile.kernels.parts.strided import Strided, row_pointers, strided
 from octile.operands.calls import AttentionCall
@@ -59,5 +59,5 @@ def prepare(call: AttentionCall) -> Launch:
     quant = None if call.quant is None or call.quant.static else call.quant._replace(smooth=None)
     results = strided(call.out), quantizer_of(quant, call.out.dtype), strided(call.lse)
     groups = quant.scale.shape[2] if quant else 0
-    arguments = *results, spans_of(call.q_seqs, call.q), call.sequences, heads, dim, groups
+    arguments = *results, query_spans(call), call.sequences, heads, dim, groups
     return Launch(plan, batches * triton.cdiv(rows, plan.config.rows), arguments)

@@ -1,0 +1,68 @@
+"""Attention's two matrix products, chunk by chunk of the head. Both are only issued: the caller waits for them."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
+
+from octile.kernels.hopper.attention.shared import Channels, Config
+from octile.kernels.hopper.fragments import (
+    ROWS,
+    column_numbers,
+    from_carrying,
+    operand_layout,
+    result_layout,
+    row_numbers,
+    zero_result,
+)
+from octile.kernels.hopper.renames import barrier
+from octile.kernels.hopper.ring import acquire, release
+from octile.kernels.parts.attention.tiles import Tile
+from octile.kernels.parts.attention.variant import Variant, hook_query
+
+
+@gluon.jit
+def take_queries(
+    channels: Channels, count: gl.tensor, variant: Variant, tile: Tile, GROUP: gl.constexpr, config: Config
+) -> gl.tuple:
+    """A tile's Q. The first chunks move to registers, which spares shared memory a read of them at every step."""
+    buffers = acquire(channels.q[GROUP], count)
+    if variant.query is not None:
+        _hook_in_place(buffers[0], variant, tile, tile.row + GROUP * ROWS, config.dim)
+    q: gl.tuple = ()
+    for i in gl.static_range(len(buffers)):
+        q += (buffers[i].load(operand_layout(config.block_n)) if i < config.held_chunks else buffers[i],)
+    if config.held_chunks > 0:
+        fence_async_shared()  # a barrier alone lets TMA overwrite the buffer under loads that are still queued
+    if config.held_chunks == len(buffers):
+        release(channels.q[GROUP], count)
+    return q
+
+
+@gluon.jit
+def _hook_in_place(buffer: gl.tensor, variant: Variant, tile: Tile, row: gl.tensor, DIM: gl.constexpr) -> None:
+    q = buffer.load(result_layout(buffer.shape[1]))
+    buffer.store(hook_query(q, variant, tile, row + row_numbers(q), column_numbers(q), DIM))
+    fence_async_shared()
+    barrier()
+
+
+@gluon.jit
+def issue_scores(q: gl.tuple, k: gl.tuple) -> gl.tensor:
+    scores = zero_result(k[0].shape[0])
+    for i in gl.static_range(len(k)):
+        scores = warpgroup_mma(q[i], k[i].permute((1, 0)), scores, use_acc=i > 0, is_async=True)
+    return scores
+
+
+@gluon.jit
+def zero_output(channels: Channels, config: Config) -> gl.tuple:
+    return [zero_result(v.shape[1 if config.column_major_v else 2]) for v in channels.v.buffers]
+
+
+@gluon.jit
+def issue_output(weights: gl.tensor, v: gl.tuple, acc: gl.tuple, config: Config) -> gl.tuple:
+    issued: gl.tuple = ()
+    for i in gl.static_range(len(v)):
+        p = gl.convert_layout(from_carrying(weights, v[i].dtype), operand_layout(acc[i].shape[1]), assert_trivial=True)
+        issued += (warpgroup_mma(p, v[i].permute((1, 0)) if config.column_major_v else v[i], acc[i], is_async=True),)
+    return issued

@@ -1,0 +1,87 @@
+"""How the Hopper attention kernel shares out registers and shared memory, for each head size and mix of features."""
+
+from functools import cache
+
+from octile.kernels.hopper.attention.shared import Config
+from octile.kernels.hopper.fragments import ROWS
+from octile.kernels.hopper.renames import RELEASE
+from octile.kernels.parts.attention.problem import Problem
+from octile.runtime.gpu import Gpu
+
+# A head between two sizes is padded by TMA.
+_CHUNKS = {32: (32,), 64: (64,), 96: (64, 32), 128: (128,), 192: (128, 64), 256: (128, 128)}
+WIDEST_HEAD = max(_CHUNKS)
+_FRAGMENT_REGISTERS = 208  # of a consumer's 240; the others hold addresses, counts and the softmax's state
+_SMALL_BYTES = 2048  # for barriers and the mailbox
+_STAGING_BYTES = 16 << 10, 8 << 10  # for each consumer
+
+
+@cache
+def chunks(dim: int) -> tuple[int, ...]:
+    return _CHUNKS[min(size for size in _CHUNKS if size >= dim)]
+
+
+def query_chunks(problem: Problem) -> tuple[int, ...]:
+    """A query hook may look at a whole row, so it gets the head in one piece."""
+    widths = chunks(problem.dim)
+    return (1 << (sum(widths) - 1).bit_length(),) if problem.query_hook else widths
+
+
+def staged_chunks(problem: Problem, config: Config) -> tuple[int, ...]:
+    """The columns of the output that leave at once."""
+    widths, room = chunks(problem.v_dim), config.staging_bytes // ROWS.value // problem.out_dtype.itemsize
+    return widths if sum(widths) <= room else (min(*widths, room),)
+
+
+def _registers(problem: Problem, block_n: int) -> int:
+    """For each thread: the output, a block's scores, the last block's weights, and what the features need."""
+    extra = problem.loads_by_score * block_n // 2 + problem.dropout * 32
+    return sum(chunks(problem.v_dim)) // 2 + block_n // 2 + block_n // 4 + extra
+
+
+def _shared_bytes(problem: Problem, config: Config) -> int:
+    width, v_width = sum(query_chunks(problem)), sum(chunks(problem.v_dim))
+    rings = (config.q_stages * config.block_m + config.k_stages * config.block_n) * width
+    rings += config.v_stages * config.block_n * v_width
+    staging = ROWS.value * sum(staged_chunks(problem, config)) * problem.out_dtype.itemsize
+    exchange = (problem.bias or problem.mask) * ROWS.value * config.block_n * 2
+    return rings * problem.dtype.itemsize + config.groups * (staging + exchange) + _SMALL_BYTES
+
+
+def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
+    """The ways to run steps of `block_n` keys, best first."""
+    widths = query_chunks(problem)
+    small_head = max(problem.dim, problem.v_dim) <= 64
+    # With small heads the exponentials take as long as the products, and a third warpgroup keeps both units busy.
+    three = small_head and not (short or problem.loads_by_score or problem.dropout)
+    three &= RELEASE < (3, 9)  # from 3.9 on, the loop spills with a third of the registers
+    spare = _FRAGMENT_REGISTERS - _registers(problem, block_n)
+    held = 0 if three else sum(sum(widths[: i + 1]) / 4 <= spare for i in range(len(widths)))
+    return [
+        Config(
+            block_m=ROWS.value * (3 if three else 2),
+            block_n=block_n,
+            dim=problem.dim,
+            v_dim=problem.v_dim,
+            column_major_v=problem.column_major_v,
+            groups=3 if three else 2,
+            q_stages=q_stages,
+            k_stages=k_stages,
+            v_stages=v_stages,
+            staging_bytes=staging_bytes,
+            held_chunks=held,
+            take_turns=three,  # two fall into step by themselves
+            registers=160 if three else 240,
+            helper_registers=32 if three else 24,
+        )
+        for staging_bytes in _STAGING_BYTES
+        for q_stages in ((1,) if held == len(widths) else (2, 1))
+        for k_stages, v_stages in ((3, 3), (2, 3), (2, 2))
+    ]
+
+
+def configure(problem: Problem, short: bool, gpu: Gpu) -> Config:
+    """The widest step that fits. That never depends on `short`, so a sequence meets the same blocks in any batch."""
+    widths = (block_n for block_n in (128, 64, 32) if _registers(problem, block_n) <= _FRAGMENT_REGISTERS)
+    layouts = (config for block_n in widths for config in _layouts(problem, block_n, short))
+    return next(config for config in layouts if _shared_bytes(problem, config) <= gpu.shared_bytes)
