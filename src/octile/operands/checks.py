@@ -62,8 +62,8 @@ def check_broadcasts(name: str, shape: Sequence[int], target: Sequence[int], des
 def check_positive(name: str, value: Any) -> None:
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)):
         raise TypeError(f"{name} must be a positive int, not {type(value).__name__}")
-    if value < 1:
-        raise ValueError(f"{name} must be a positive int, not {value}")
+    if not 1 <= value <= INT64_MAX:
+        raise ValueError(f"{name} must be a positive int that fits in int64, not {value}")
 
 
 def checked_extents(name: str, value: Any, axes: Sequence[str]) -> tuple[int, ...]:

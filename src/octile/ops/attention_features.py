@@ -37,7 +37,7 @@ class Features(NamedTuple):
         """Check all that needs no values."""
         for feature in (self.scores, self.variant, self.dropout):
             call = feature.added_to(call)
-        return call._replace(skip_short=torch.sym_min(self.skip_short, MAX_ROWS))
+        return call._replace(skip_short=min(self.skip_short, MAX_ROWS))
 
 
 def gathered_features(flat: Sequence[Any]) -> Features | None:

@@ -101,7 +101,10 @@ def _factor(name: str, operand: Any) -> tuple[Any, ...]:
 
 def _tensor_or_float(name: str, value: Any) -> tuple[torch.Tensor | None, float | None]:
     checks.check_type(name, value, checks.NUMBER_OR_TENSOR, "a float or a tensor")
-    return (value, None) if isinstance(value, torch.Tensor) else (None, value * 1.0)
+    if isinstance(value, torch.Tensor):
+        return value, None
+    checks.check_number(name, value)
+    return None, value * 1.0
 
 
 def _fields(config: Any) -> tuple[Any, ...]:

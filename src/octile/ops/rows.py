@@ -95,7 +95,7 @@ def layer_norm(
 def _norm(weight: Any, bias: Any, eps: Any, residual: Any) -> dict[str, Any]:
     checks.check_type("weight", weight, torch.Tensor, "a tensor")
     checks.check_type("bias", bias, torch.Tensor, "a tensor", optional=True)
-    checks.check_type("eps", eps, (int, float, torch.SymInt, torch.SymFloat), "a float")
+    checks.check_number("eps", eps)
     checks.check_type("residual", residual, torch.Tensor, "a tensor", optional=True)
     return {"weight": weight, "bias": bias, "eps": eps * 1.0, "residual": residual}
 

@@ -1,10 +1,13 @@
 """A `Variant` as torch operators take it, and its way from there to a back end."""
 
+import inspect
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
-from octile.operands.calls import AttentionCall, Hooks
+from octile.operands.calls import AttentionCall, Hook, Hooks
 from octile.operands.checks import check_type
 from octile.operands.variant import Variant
 from octile.ops.hooks import find_hook, hook_key
@@ -13,7 +16,11 @@ VARIANT_SCHEMA = (
     "str? query_hook=None, str? score_hook=None, str? mask_hook=None, "
     "Tensor[]? hook_tensors=None, SymInt[]? hook_ints=None, str? hook_kinds=None"
 )
-_HOOK_NAMES = ("variant.query", "variant.score", "variant.mask")
+_HOOK_PARAMETERS = {
+    "variant.query": ("q", "b", "h", "i"),
+    "variant.score": ("s", "b", "h", "i", "j"),
+    "variant.mask": ("b", "h", "i", "j"),
+}
 _TENSOR, _INT = "t", "i"
 
 
@@ -31,9 +38,9 @@ class VariantArguments(NamedTuple):
         return {f"variant.tensors[{i}]": x for i, x in enumerate(self._items()) if isinstance(x, torch.Tensor)}
 
     def added_to(self, call: AttentionCall) -> AttentionCall:
-        keys = zip(_HOOK_NAMES, (self.query, self.score, self.mask), strict=True)
-        query, score, mask = (None if key is None else find_hook(name, key) for name, key in keys)
         items = tuple(x.contiguous() if isinstance(x, torch.Tensor) else x for x in self._items())
+        keys = zip(_HOOK_PARAMETERS, (self.query, self.score, self.mask), strict=True)
+        query, score, mask = (None if key is None else _checked_hook(name, key, len(items)) for name, key in keys)
         return call._replace(hooks=Hooks(query, score, mask, items))
 
     def _items(self) -> list[torch.Tensor | int]:
@@ -45,9 +52,27 @@ def variant_arguments(variant: Any) -> VariantArguments:
     check_type("variant", variant, Variant, "an octile.Variant", optional=True)
     if variant is None or (variant.query is None and variant.score is None and variant.mask is None):
         return VariantArguments()
-    hooks = zip(_HOOK_NAMES, (variant.query, variant.score, variant.mask), strict=True)
+    hooks = zip(_HOOK_PARAMETERS, (variant.query, variant.score, variant.mask), strict=True)
     query, score, mask = [None if hook is None else hook_key(name, hook) for name, hook in hooks]
     tensors = [x for x in variant.tensors if isinstance(x, torch.Tensor)]
     ints = [x for x in variant.tensors if not isinstance(x, torch.Tensor)]
     kinds = "".join([_TENSOR if isinstance(x, torch.Tensor) else _INT for x in variant.tensors])
     return VariantArguments(query, score, mask, tensors or None, ints or None, kinds)
+
+
+def _checked_hook(name: str, key: str, items: int) -> Hook:
+    hook = find_hook(name, key)
+    _check_parameters(name, hook.kernel.fn, items)
+    return hook
+
+
+@lru_cache  # reading a signature takes longer than a launch
+def _check_parameters(name: str, function: Callable[..., Any], items: int) -> None:
+    signature, own = inspect.signature(function), _HOOK_PARAMETERS[name]
+    try:
+        signature.bind(*own, *range(items))
+    except TypeError:
+        raise TypeError(
+            f"{name} takes ({', '.join(signature.parameters)}), but must take ({', '.join(own)}) "
+            f"and then the {items} items of variant.tensors"
+        ) from None

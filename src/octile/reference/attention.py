@@ -17,8 +17,8 @@ def check_twins(call: AttentionCall) -> None:
     for name, hook in (("query", call.hooks.query), ("score", call.hooks.score), ("mask", call.hooks.mask)):
         if hook is not None and hook.twin is None:
             raise ValueError(
-                f"the reference cannot run a @triton.jit function; give variant.{name} a PyTorch twin, as the pair "
-                "(jit_function, torch_function)"
+                f"variant.{name} is a bare @triton.jit function, but the reference needs its PyTorch twin; "
+                "pass the pair (jit_function, torch_function)"
             )
 
 

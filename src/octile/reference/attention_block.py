@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from octile.operands.calls import AttentionCall, Hook
+from octile.operands.calls import AttentionCall
+from octile.operands.checks import check_broadcasts, check_type
 from octile.reference.philox import random_bytes
 
 
@@ -62,8 +63,8 @@ def load_queries(block: Block) -> torch.Tensor:
     q = call.q[block.batch, :, block.rows].to(precise, copy=True)
     if call.hooks.query is None:
         return q
-    changed = _run_twin(call.hooks.query, call, q, *block.indices()[:3])
-    return changed.to(call.q.dtype).to(precise).expand_as(q)  # rounded, as it is on its way into the tensor cores
+    changed = _run_twin(call, "query", q.shape, q, *block.indices()[:3])
+    return changed.to(call.q.dtype).to(precise)  # rounded, as it is on its way into the tensor cores
 
 
 def logits(block: Block, products: torch.Tensor) -> torch.Tensor:
@@ -77,8 +78,8 @@ def logits(block: Block, products: torch.Tensor) -> torch.Tensor:
     if call.alibi is not None:
         scores -= call.alibi[block.sequence, :, None, None].to(scores.dtype) * block.distances().abs()
     if call.hooks.score is not None:
-        scores = _run_twin(call.hooks.score, call, scores, *block.indices()).to(scores.dtype).expand_as(scores)
-    return scores.where(_visible(block), -math.inf)
+        scores = _run_twin(call, "score", scores.shape, scores, *block.indices()).to(scores.dtype)
+    return scores.where(_visible(block, scores.shape), -math.inf)
 
 
 def drop(block: Block, weights: torch.Tensor) -> torch.Tensor:
@@ -94,12 +95,12 @@ def drop(block: Block, weights: torch.Tensor) -> torch.Tensor:
     return weights.where(drawn <= dropout.threshold, 0) / (1 - dropout.p)
 
 
-def _visible(block: Block) -> torch.Tensor:
+def _visible(block: Block, shape: torch.Size) -> torch.Tensor:
     call, visible = block.call, block.in_band()
     if call.bias is not None and call.bias.dtype == torch.bool:
         visible = visible & block.part_of(call.bias)
     if call.hooks.mask is not None:
-        visible = visible & _run_twin(call.hooks.mask, call, *block.indices()).bool()
+        visible = visible & _run_twin(call, "mask", shape, *block.indices()).bool()
     return visible
 
 
@@ -110,6 +111,9 @@ def _saturated(bias: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return bias.to(dtype)
 
 
-def _run_twin(hook: Hook, call: AttentionCall, *arguments: torch.Tensor) -> torch.Tensor:
-    assert hook.twin is not None
-    return torch.as_tensor(hook.twin(*arguments, *call.hooks.tensors), device=call.q.device)
+def _run_twin(call: AttentionCall, hook: str, shape: torch.Size, *arguments: torch.Tensor) -> torch.Tensor:
+    name, returned = f"the result of variant.{hook}", getattr(call.hooks, hook).twin(*arguments, *call.hooks.tensors)
+    check_type(name, returned, (torch.Tensor, int, float), "a tensor")
+    result = torch.as_tensor(returned, device=call.q.device)
+    check_broadcasts(name, result.shape, shape, "the block's shape")
+    return result.expand(shape)
