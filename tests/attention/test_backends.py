@@ -74,7 +74,8 @@ BEYOND_HOPPER = {
     "odd head size": lambda q, k, v: (batched_qkv(20, 150, dim=24, v_dim=5), None),
     "misaligned start": lambda q, k, v: ((q, misaligned(k, 2), misaligned(v, 3)), None),
     "misaligned rows": lambda q, k, v: ([with_row_pitch(x, 68) for x in (q, k, v)], None),
-    "column-major v": lambda q, k, v: ((q, k, stored_as(v, (0, 2, 3, 1))), None),
+    "head above 256": lambda q, k, v: (batched_qkv(20, 150, dim=512, v_dim=64), None),
+    "misaligned column-major v": lambda q, k, v: ((q, k, stored_as(v, (0, 2, 3, 1))), None),
     "misaligned out": lambda q, k, v: ((q, k, v), misaligned(torch.full_like(q, torch.nan), 1)),
 }
 

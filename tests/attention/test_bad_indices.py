@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support.attention import batched_qkv, check_attention, guarded_outputs, packed_qkv, sequences
+from support.features import guarded_record, packed_call, random_bias
 from support.guards import amid_poison, is_poison
 
 import octile
@@ -39,16 +40,30 @@ def culprit(request):
     return request.param
 
 
-@pytest.fixture(params=CASES)
-def bad_call(request, culprit):
-    packed, good, mistake = CASES[request.param]
+def bad_arguments(case, culprit):
+    packed, good, mistake = CASES[case]
     qkv = packed_qkv(ROWS, ROWS) if packed else batched_qkv(ROWS, ROWS, batch=2)
     options = {"q_seqs": sequences(**good), "k_seqs": sequences(**good), culprit: sequences(**good | mistake)}
     return [amid_poison(x) for x in qkv], {**options, "causal": True}
 
 
-def test_checked_values_raise_before_anything_is_written(backend, device, bad_call, culprit, monkeypatch):
+@pytest.fixture(params=CASES)
+def bad_call(request, culprit):
+    return bad_arguments(request.param, culprit)
+
+
+@pytest.fixture
+def _checked(device, monkeypatch):
     monkeypatch.setenv("OCTILE_CHECK", "0" if device.type == "cpu" else "1")
+
+
+@pytest.fixture
+def _unchecked(monkeypatch):
+    monkeypatch.delenv("OCTILE_CHECK", raising=False)
+
+
+@pytest.mark.usefixtures("_checked")
+def test_checked_values_raise_before_anything_is_written(backend, bad_call, culprit):
     (q, k, v), options = bad_call
     out, lse = (guarded.tensor for guarded in guarded_outputs(q, v))
     with pytest.raises(ValueError, match=culprit):
@@ -63,11 +78,49 @@ def test_checking_lets_good_values_through(backend, monkeypatch):
     check_attention(*packed_qkv(ROWS, ROWS), backend, q_seqs=seqs, causal=True)
 
 
-def test_unchecked_values_stay_inside_the_tensors(gpu_backend, bad_call, monkeypatch):
-    monkeypatch.delenv("OCTILE_CHECK", raising=False)
-    (q, k, v), options = bad_call
+def assert_stays_inside(q, k, v, backend, **options):
     out, lse = guarded_outputs(q, v)
-    octile.attention(q, k, v, out=out.tensor, lse_out=lse.tensor, backend=gpu_backend, **options)
+    octile.attention(q, k, v, out=out.tensor, lse_out=lse.tensor, backend=backend, **options)
     out.assert_guards_intact()
     lse.assert_guards_intact()
     assert (out.tensor.isfinite() | is_poison(out.tensor)).all(), "NaN was read from outside the inputs"
+
+
+def assert_bias_and_record_stay_inside(qkv, backend, shape, **options):
+    assert_stays_inside(*qkv, backend, bias=amid_poison(random_bias(*shape)), **options)
+    record = guarded_record(*shape)
+    assert_stays_inside(*qkv, backend, dropout=octile.Dropout(0.3, 7, record=record.tensor), **options)
+    record.assert_guards_intact()
+
+
+@pytest.mark.usefixtures("_unchecked")
+def test_unchecked_values_stay_inside_the_tensors(gpu_backend, bad_call):
+    qkv, options = bad_call
+    assert_stays_inside(*qkv, gpu_backend, **options)
+
+
+@pytest.mark.usefixtures("_unchecked")
+@pytest.mark.parametrize("case", [name for name, case in CASES.items() if case[:2] in (PACKED, PADDED)])
+def test_unchecked_values_stay_inside_a_bias_and_a_record(gpu_backend, case, culprit):
+    qkv, options = bad_arguments(case, culprit)
+    shape = (2, ROWS, 80) if qkv[0].ndim == 3 else (2, 2, ROWS, ROWS)
+    assert_bias_and_record_stay_inside(qkv, gpu_backend, shape, window=(100, 0), **options)
+
+
+@pytest.mark.usefixtures("_checked")
+@pytest.mark.parametrize("name", ["bias", "record"])
+def test_too_few_packed_columns_raise_where_checked(backend, name):
+    qkv, options, (*rows, columns) = packed_call()
+    if name == "bias":
+        options["bias"] = random_bias(*rows, columns - 1)
+    else:
+        options["dropout"] = octile.Dropout(0.3, 7, record=guarded_record(*rows, columns - 1).tensor)
+    with pytest.raises(ValueError, match=rf"{name}.*{columns}"):
+        octile.attention(*qkv, backend=backend, **options)
+
+
+@pytest.mark.usefixtures("_unchecked")
+def test_too_few_packed_columns_stay_in_bounds_elsewhere(gpu_backend):
+    qkv, options, _ = packed_call()
+    options["q_seqs"].starts[:] = torch.tensor([0, 1, 200, 200, 200, 200])  # the last row has the most keys
+    assert_bias_and_record_stay_inside(qkv, gpu_backend, (2, 200, 16), **options)

@@ -40,7 +40,7 @@ BATCHED_MISTAKES = {
     "more heads than q": (lambda: dict.fromkeys("kv", randn(4, 7, 12, 64)), "k", "12", "6"),
     "no heads": (lambda: dict.fromkeys("kv", randn(4, 7, 0, 64)), "k", "0"),
     "batch does not divide": (lambda: dict.fromkeys("kv", randn(3, 7, 6, 64)), "k", "3", "4"),
-    "head size too large": (lambda: {"q": randn(4, 5, 6, 264), "k": randn(4, 7, 6, 264)}, "264", "256"),
+    "head size too large": (lambda: {"q": randn(4, 5, 6, 520), "k": randn(4, 7, 6, 520)}, "520", "512"),
     "head size zero": (lambda: {"q": randn(4, 5, 6, 0), "k": randn(4, 7, 6, 0)}, "q", "0"),
     "mixed dtypes": (lambda: {"v": randn(4, 7, 6, 64, dtype=torch.bfloat16)}, "v", "bfloat16", "float16"),
     "integers": (lambda: all_three(randn(4, 5, 6, 64, dtype=torch.int8)), "q", "int8"),
@@ -71,6 +71,59 @@ BATCHED_MISTAKES = {
     "lengths are floats": (lambda: {"k_seqs": sequences(lengths=[7] * 4, dtype=torch.float32)}, "k_seqs", "float32"),
     "lengths are a list": (lambda: {"k_seqs": octile.Sequences(lengths=[7] * 4)}, "lengths"),
     "lengths on another device": (lambda: {"k_seqs": octile.Sequences(None, indices([7] * 4).to("meta"))}, "k_seqs"),
+    "bias is a number": (lambda: {"bias": 0.5}, "bias", "float"),
+    "bias holds integers": (lambda: {"bias": randn(5, 7, dtype=torch.int32)}, "bias", "int32"),
+    "bias is transposed": (lambda: {"bias": randn(7, 5)}, "bias", "5", "7"),
+    "bias has columns to spare": (lambda: {"bias": randn(5, 8)}, "bias", "7", "8"),
+    "bias has no axis for heads": (lambda: {"bias": randn(4, 5, 7)}, "bias", "4", "6"),
+    "bias is 5-D": (lambda: {"bias": randn(1, 4, 6, 5, 7)}, "bias"),
+    "bias on another device": (lambda: {"bias": randn(5, 7).to("meta")}, "bias", "meta"),
+    "alibi is a flag": (lambda: {"alibi": True}, "alibi", "bool"),
+    "a slope for each entry": (lambda: {"alibi": randn(4).float()}, "alibi", "4", "6"),
+    "slopes for another batch": (lambda: {"alibi": randn(3, 6).float()}, "alibi", "3", "4"),
+    "slopes are integers": (lambda: {"alibi": indices([1] * 6)}, "alibi", "int32"),
+    "slopes on another device": (lambda: {"alibi": randn(6).float().to("meta")}, "alibi", "meta"),
+    "softcap is text": (lambda: {"softcap": "30"}, "softcap", "str"),
+    "softcap is negative": (lambda: {"softcap": -30.0}, "softcap", "30"),
+    "softcap is NaN": (lambda: {"softcap": torch.nan}, "softcap", "nan"),
+    "softcap is infinite": (lambda: {"softcap": torch.inf}, "softcap", "inf"),
+    "sinks are a list": (lambda: {"sinks": [0.0] * 6}, "sinks", "list"),
+    "too few sinks": (lambda: {"sinks": randn(3).float()}, "sinks", "3", "6"),
+    "sinks are 2-D": (lambda: {"sinks": randn(4, 6).float()}, "sinks"),
+    "sinks are integers": (lambda: {"sinks": indices([1] * 6)}, "sinks", "int32"),
+    "sinks on another device": (lambda: {"sinks": randn(6).float().to("meta")}, "sinks", "meta"),
+    "skip_short is negative": (lambda: {"skip_short": -1}, "skip_short"),
+    "skip_short is fractional": (lambda: {"skip_short": 1.5}, "skip_short", "float"),
+    "dropout is a number": (lambda: {"dropout": 0.1}, "dropout", "Dropout"),
+    "variant is a function": (lambda: {"variant": torch.tanh}, "variant", "Variant"),
+}
+
+# An operand for that call, which may be refused as it is made or as it is used.
+OPERAND_MISTAKES = {
+    "p is 1": (lambda: octile.Dropout(1.0), "p"),
+    "p is negative": (lambda: octile.Dropout(-0.1), "p"),
+    "p is NaN": (lambda: octile.Dropout(torch.nan), "p"),
+    "p is text": (lambda: octile.Dropout("0.1"), "p", "str"),
+    "seed is fractional": (lambda: octile.Dropout(0.1, 1.5), "seed", "float"),
+    "seed is too large": (lambda: octile.Dropout(0.1, 2**64), "seed"),
+    "offset is too small": (lambda: octile.Dropout(0.1, 7, -(2**63) - 1), "offset"),
+    "two seeds": (lambda: octile.Dropout(0.1, indices([1, 2])), "seed"),
+    "offset is a float tensor": (lambda: octile.Dropout(0.1, 7, randn(1)), "offset", "float16"),
+    "seed on another device": (lambda: octile.Dropout(0.1, indices([1]).to("meta")), "seed", "meta"),
+    "record is a flag": (lambda: octile.Dropout(0.1, record=True), "record", "bool"),
+    "record is signed": (lambda: octile.Dropout(0.1, record=randn(4, 6, 5, 7).char()), "record", "int8", "uint8"),
+    "record would broadcast": (lambda: octile.Dropout(0.1, record=randn(1, 6, 5, 7).byte()), "record"),
+    "record overlaps itself": (lambda: octile.Dropout(0.1, record=randn(7).byte().expand(4, 6, 5, 7)), "record"),
+    "record on another device": (
+        lambda: octile.Dropout(0.1, record=randn(4, 6, 5, 7).byte().to("meta")),
+        "record",
+        "meta",
+    ),
+    "score is plain Python": (lambda: octile.Variant(score=lambda s, *_: s), "score", "jit"),
+    "mask is a tensor": (lambda: octile.Variant(mask=randn(5, 7) > 0), "mask", "jit"),
+    "query is text": (lambda: octile.Variant(query="rotary"), "query"),
+    "tensors hold a float": (lambda: octile.Variant(tensors=(0.5,)), "tensors", "float"),
+    "tensors is one tensor": (lambda: octile.Variant(tensors=randn(3)), "tensors"),
 }
 
 # The same for q, k and v of [9, 2, 64] in two sequences.
@@ -83,6 +136,10 @@ PACKED_MISTAKES = {
     "another number of key sequences": (lambda: {"k_seqs": sequences([0, 9])}, "k_seqs"),
     "16-bit starts": (lambda: {"q_seqs": sequences([0, 4, 9], dtype=torch.int16)}, "q_seqs", "int16"),
     "lse_out is transposed": (lambda: {"lse_out": randn(9, 2).float()}, "lse_out"),
+    "bias has a batch": (lambda: {"bias": randn(2, 2, 9, 5)}, "bias"),
+    "bias has one sequence's rows": (lambda: {"bias": randn(2, 5, 5)}, "bias", "5", "9"),
+    "slopes for three sequences": (lambda: {"alibi": randn(3, 2).float()}, "alibi", "3", "2"),
+    "record has one head": (lambda: {"dropout": octile.Dropout(0.1, record=randn(1, 9, 5).byte())}, "record"),
 }
 
 # The same for a merge of two parts of [2, 5, 3, 64].
@@ -100,6 +157,8 @@ MERGE_MISTAKES = {
     "unknown back end": (lambda: {"backend": "cudnn"}, "backend"),
     "out has another shape": (lambda: {"out": randn(2, 3, 5, 64)}, "out"),
     "out overlaps itself": (lambda: {"out": randn(5, 3, 64).expand(2, -1, -1, -1)}, "out"),
+    "sinks are a list": (lambda: {"sinks": [0.0] * 3}, "sinks", "list"),
+    "a sink for each row": (lambda: {"sinks": randn(5).float()}, "sinks", "5", "3"),
 }
 
 
@@ -107,6 +166,17 @@ MERGE_MISTAKES = {
 def test_batched_mistake(mistake):
     changes, *mentions = BATCHED_MISTAKES[mistake]
     assert_attention_refused(batched_qkv(5, 7, batch=4, heads=6), changes(), mentions)
+
+
+@pytest.mark.parametrize("mistake", OPERAND_MISTAKES)
+def test_operand_mistake(mistake):
+    make, *mentions = OPERAND_MISTAKES[mistake]
+
+    def call():
+        operand = make()
+        octile.attention(*batched_qkv(5, 7, batch=4, heads=6), **{type(operand).__name__.lower(): operand})
+
+    assert_refused(call, {}, *mentions)
 
 
 @pytest.mark.parametrize("mistake", PACKED_MISTAKES)
@@ -136,7 +206,7 @@ def test_too_many_tiles(named):
 
 
 def test_v_too_wide():
-    assert_attention_refused(batched_qkv(5, 7, v_dim=257), {}, ["v", "257", "256"])
+    assert_attention_refused(batched_qkv(5, 7, v_dim=513), {}, ["v", "513", "512"])
 
 
 @pytest.mark.parametrize("shift", [0, 3], ids=["exactly", "partly"])
@@ -145,6 +215,11 @@ def test_out_overlaps_an_input(name, shift):
     buffer = randn(1, 8, 2, 64)
     changes = {name: buffer[:, :5], "out": buffer[:, shift : shift + 5]}
     assert_attention_refused(batched_qkv(5, 5), changes, ["out", name])
+
+
+def test_out_overlaps_the_bias():
+    out = randn(1, 5, 2, 64)
+    assert_attention_refused(batched_qkv(5, 64), {"bias": out.transpose(1, 2), "out": out}, ["out", "bias"])
 
 
 @pytest.mark.gpu

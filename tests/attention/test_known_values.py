@@ -4,21 +4,10 @@ import math
 
 import pytest
 import torch
-from support.attention import attend, batched_qkv
+from support.attention import attend, batched_qkv, one_hot_values
 from support.oracle import as_bhsd
+from support.tolerance import assert_near
 from torch.nn.functional import scaled_dot_product_attention
-
-
-def assert_near(actual, expected):
-    expected = torch.as_tensor(expected, dtype=torch.float32, device=actual.device).expand(actual.shape)
-    torch.testing.assert_close(actual.float(), expected, atol=1e-3, rtol=1e-3)
-
-
-def one_hot_values(queries, keys):
-    """With Q = 0 and V one-hot, an output row shows the weight of each key."""
-    q, k, v = batched_qkv(queries, keys, heads=1)
-    v[0, :, 0] = torch.eye(keys, 64)
-    return q.zero_(), k, v
 
 
 def test_two_keys(backend):

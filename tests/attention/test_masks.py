@@ -1,9 +1,7 @@
 """Causal masks and sliding windows."""
 
 import pytest
-from support.attention import attend, batched_qkv, check_attention, ragged
-
-both_alignments = pytest.mark.parametrize("align", ["bottom_right", "top_left"])
+from support.attention import attend, batched_qkv, both_alignments, check_attention, ragged
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 200), (70, 300), (300, 70), (257, 257)])

@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 from support.attention import assert_attention, assert_matches, attend, batched_qkv
+from support.features import random_sinks
 from support.guards import Guarded, poisoned_allocations
 from support.machine import skip_if_inexact_here
-from support.oracle import naive_merge, per_row
+from support.oracle import as_bhsd, naive_merge, per_row
 from support.tensors import misaligned, randn, spread_over, stored_as
 from support.tolerance import assert_same_bits
 
@@ -20,11 +21,13 @@ def random_parts(count, shape, layout="bshd", dtype=torch.float16):
     return outs, lses
 
 
-def check_merge(outs, lses, backend, layout="bshd", out=None):
+def check_merge(outs, lses, backend, layout="bshd", out=None, sinks=None):
     with poisoned_allocations():
-        result = octile.merge_attention(outs, lses, layout=layout, out=out, backend=backend)
+        result = octile.merge_attention(outs, lses, layout=layout, sinks=sinks, out=out, backend=backend)
     assert result[0].dtype == (outs[0] if out is None else out).dtype
-    exact, plain = (naive_merge(outs, lses, dtype, layout=layout) for dtype in (torch.float64, outs[0].dtype))
+    exact, plain = (
+        naive_merge(outs, lses, dtype, layout=layout, sinks=sinks) for dtype in (torch.float64, outs[0].dtype)
+    )
     assert_matches(result, exact, plain, layout)
     return result
 
@@ -46,6 +49,30 @@ def test_split_keys_merge_into_the_whole(backend):
     assert_attention(octile.merge_attention(*zip(*parts, strict=True), backend=backend), q, k, v)
 
 
+def test_sink_joins_the_parts_once(backend):
+    (q, k, v), sinks = batched_qkv(40, 200, batch=2), random_sinks(2)
+    parts = [
+        attend(q, k[:, keys], v[:, keys], backend, out_dtype=torch.float32) for keys in (slice(130), slice(130, 200))
+    ]
+    assert_attention(
+        octile.merge_attention(*zip(*parts, strict=True), sinks=sinks, backend=backend), q, k, v, sinks=sinks
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [((2, 9, 4, 64), "bshd"), ((2, 4, 9, 64), "bhsd"), ((9, 4, 64), "bshd")],
+    ids=["bshd", "bhsd", "packed"],
+)
+def test_sinks_far_from_the_parts_and_beside_empty_ones(backend, device, shape, layout):
+    outs, lses = random_parts(2, shape, layout)
+    for lse in lses:
+        lse[..., 3] = -torch.inf
+    sinks = torch.tensor([1.5, -torch.inf, -1e4, 1e4], device=device)
+    out, _ = check_merge(outs, lses, backend, layout, sinks=sinks)
+    assert (as_bhsd(out, layout)[:, :, 3] == 0).all()
+
+
 @pytest.mark.parametrize("count", [1, 2, 3, 9])
 def test_number_of_parts(backend, count):
     check_merge(*random_parts(count, (2, 37, 3, 64)), backend)
@@ -62,7 +89,7 @@ def test_layouts(backend, shape, layout, stacked):
     check_merge(*((torch.stack(outs), torch.stack(lses)) if stacked else (outs, lses)), backend, layout)
 
 
-@pytest.mark.parametrize("dim", [1, 40, 72, 80, 96, 160, 256])
+@pytest.mark.parametrize("dim", [1, 40, 72, 80, 96, 160, 192, 256, 320, 512])
 def test_head_sizes(general_backend, dim):
     check_merge(*random_parts(2, (1, 9, 3, dim)), general_backend)
 

@@ -3,8 +3,10 @@
 import pytest
 import torch
 from support.attention import assert_attention, batched_qkv
+from support.features import random_bias
 from support.guards import Guarded
 from support.oracle import as_bhsd, naive_attention, visible_keys
+from support.philox import dropout_bytes, philox
 from torch.nn.functional import scaled_dot_product_attention
 
 
@@ -29,6 +31,37 @@ def test_oracle_equals_sdpa(causal):
     q, k, v = (x.cpu() for x in batched_qkv(9, 14, batch=2, heads=6, kv_heads=2, v_dim=24, dtype=torch.float64))
     expected = scaled_dot_product_attention(*map(as_bhsd, (q, k, v)), is_causal=causal, enable_gqa=True)
     torch.testing.assert_close(as_bhsd(naive_attention(q, k, v, causal=causal, align="top_left").out), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bool], ids=str)
+def test_oracle_equals_sdpa_with_a_bias(dtype):
+    q, k, v = (x.cpu() for x in batched_qkv(9, 14, batch=2, heads=3, dtype=torch.float64))
+    bias = random_bias(3, 9, 14, dtype=dtype).cpu()
+    expected = scaled_dot_product_attention(*map(as_bhsd, (q, k, v)), bias)
+    torch.testing.assert_close(as_bhsd(naive_attention(q, k, v, bias=bias).out), expected)
+
+
+@pytest.mark.parametrize(
+    ("counter", "key", "words"),
+    [
+        ([0] * 4, [0] * 2, [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]),
+        ([0xFFFFFFFF] * 4, [0xFFFFFFFF] * 2, [0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD]),
+        (
+            [0x243F6A88, 0x85A308D3, 0x13198A2E, 0x03707344],
+            [0xA4093822, 0x299F31D0],
+            [0xD16CFE09, 0x94FDCCEB, 0x5001E420, 0x24126EA1],
+        ),
+    ],
+    ids=["zeros", "ones", "pi"],
+)
+def test_philox_gives_random123s_known_answers(counter, key, words):
+    assert list(philox(counter, key)) == words
+
+
+def test_one_dropout_byte_by_hand():
+    w0, w1, _, _ = philox((5, 4, 2, 1), (7, 6))
+    words = philox((8 + 3, 16 + 1, w0, w1), (7, 6))  # j = 64 + 5 · 8 + 3 and i = 2 · 16 + 8 + 1, so byte 8 + 5
+    assert dropout_bytes(6 << 32 | 7, 4 << 32 | 5, [2], 2, 42, 108)[0, 1, 41, 107] == int(words[3]) >> 8 & 255
 
 
 @pytest.mark.parametrize("factor", [1.02, torch.nan])

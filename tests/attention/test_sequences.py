@@ -3,11 +3,10 @@
 import pytest
 import torch
 from support.attention import (
-    assert_attention,
-    attend,
     back_to_back,
     batched_qkv,
     check_attention,
+    check_both_kinds_of_output,
     packed_qkv,
     ragged,
     sequences,
@@ -16,12 +15,6 @@ from support.machine import too_slow_to_interpret
 from support.tensors import indices
 
 import octile
-
-
-def check_both_kinds_of_output(qkv, backend, **options):
-    """Rows in no sequence are left alone in a caller's tensors, and are 0 and −inf in Octile's own."""
-    check_attention(*qkv, backend, **options)
-    assert_attention(attend(*qkv, backend, **options), *qkv, **options)
 
 
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])

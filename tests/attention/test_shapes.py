@@ -42,23 +42,29 @@ def test_dtypes(backend, dtype, dim, causal):
     check_attention(*batched_qkv(150, 270, batch=2, dim=dim, dtype=dtype), backend, causal=causal)
 
 
-@pytest.mark.parametrize(("dtype", "dim"), [(torch.float16, 32), (torch.bfloat16, 128), (torch.float32, 64)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "dim"), [(torch.float16, 32), (torch.bfloat16, 128), (torch.bfloat16, 256), (torch.float32, 64)], ids=str
+)
 def test_packed_dtypes(backend, dtype, dim):
     skip_if_unsupported(backend, dtype)
     qkv, seqs = ragged([140, 3, 30], [140, 200, 9], dim=dim, dtype=dtype)
     check_attention(*qkv, backend, causal=True, **seqs)
 
 
-@pytest.mark.parametrize("dim", [1, 8, 40, 68, 72, 80, 96, 160, 256])
+@pytest.mark.parametrize("dim", [1, 8, 40, 68, 72, 80, 96, 160, 192, 256, 320, 512])
 def test_head_sizes(backend, dim):
     skip_if_unsupported(backend, torch.float16, dim)
     check_attention(*batched_qkv(140, 270, dim=dim), backend, causal=True)
 
 
-@pytest.mark.parametrize(("dim", "v_dim"), [(192, 128), (96, 64), (32, 136), (24, 5)])
+@pytest.mark.parametrize(("dim", "v_dim"), [(192, 128), (96, 64), (32, 136), (24, 5), (512, 64), (8, 264)])
 def test_v_has_its_own_size(backend, dim, v_dim):
     skip_if_unsupported(backend, torch.float16, dim, v_dim)
     check_attention(*batched_qkv(140, 270, dim=dim, v_dim=v_dim), backend)
+
+
+def test_largest_head_in_fp32(general_backend):
+    check_attention(*batched_qkv(40, 70, heads=1, dim=512, dtype=torch.float32), general_backend)
 
 
 @pytest.mark.parametrize("queries", [1, 50])

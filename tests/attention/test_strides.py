@@ -41,11 +41,6 @@ def test_expanded_inputs(general_backend, axis):
     check_attention(*qkv, general_backend)
 
 
-def test_column_major_v(general_backend):
-    q, k, v = batched_qkv(20, 150, batch=2)
-    check_attention(q, k, stored_as(v, (0, 2, 3, 1)), general_backend)
-
-
 def test_every_other_column(general_backend):
     check_attention(*(x[..., ::2] for x in batched_qkv(20, 150, dim=128)), general_backend)
 

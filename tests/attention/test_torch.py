@@ -3,13 +3,14 @@
 import pytest
 import torch
 from support.attention import attend, back_to_back, batched_qkv, guarded_outputs, packed_qkv, sequences
+from support.features import random_sinks
+from support.operators import assert_operator_passes_opcheck
 from support.tensors import stored_as
 from support.tolerance import assert_same_bits
 from support.tracing import assert_same_as_eager, compiled, describe
 from torch._subclasses import FakeTensorMode
 
 import octile
-from octile.ops.quant_arguments import QuantArguments
 
 
 @pytest.fixture(autouse=True)
@@ -22,32 +23,21 @@ def transposed_qkv(queries, keys, batch):
     return [stored_as(x, (0, 2, 1, 3)) for x in batched_qkv(queries, keys, batch=batch, heads=4, kv_heads=2)]
 
 
-def assert_passes_opcheck(operator, *arguments):
-    assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
-
-
 @pytest.mark.parametrize("into", [False, True], ids=["functional", "out"])
 @pytest.mark.parametrize("packed", [False, True], ids=["batched", "packed"])
 def test_opcheck_attention(packed, into):
     q, k, v = packed_qkv(20, 20) if packed else transposed_qkv(9, 20, batch=3)
-    starts = back_to_back([7, 13]).starts if packed else None
-    arguments = (q, k, v, starts, None, starts, None, "bshd", None, 5, 0, True, None, *QuantArguments())
+    options = {"q_seqs": back_to_back([7, 13]), "return_lse": True} if packed else {}
     if into:
-        out, lse = (torch.zeros_like(guarded.tensor) for guarded in guarded_outputs(q, v))
-        assert_passes_opcheck(torch.ops.octile.attention.out, *arguments, out, None, lse)
-    else:
-        assert_passes_opcheck(torch.ops.octile.attention.default, *arguments, None, packed)
+        options["out"], options["lse_out"] = (torch.zeros_like(guarded.tensor) for guarded in guarded_outputs(q, v))
+    assert_operator_passes_opcheck(lambda: octile.attention(q, k, v, window=(5, 0), **options))
 
 
 @pytest.mark.parametrize("into", [False, True], ids=["functional", "out"])
 def test_opcheck_merge(into):
-    outs, lses = map(list, zip(*(attend(*batched_qkv(9, 20), None) for _ in range(2)), strict=True))
-    arguments = (outs, lses, "bshd", None, *QuantArguments())
-    if into:
-        outputs = torch.zeros_like(outs[0]), None, torch.zeros_like(lses[0])
-        assert_passes_opcheck(torch.ops.octile.merge_attention.out, *arguments, *outputs)
-    else:
-        assert_passes_opcheck(torch.ops.octile.merge_attention.default, *arguments)
+    outs, lses = zip(*(attend(*batched_qkv(9, 20), None) for _ in range(2)), strict=True)
+    options = {"out": torch.zeros_like(outs[0]), "sinks": random_sinks(2)} if into else {}
+    assert_operator_passes_opcheck(lambda: octile.merge_attention(outs, lses, **options))
 
 
 @pytest.mark.parametrize("layout", ["bshd", "bhsd"])

@@ -3,12 +3,15 @@
 import pytest
 import torch
 from support.attention import batched_qkv, packed_qkv, sequences
+from support.features import packed_call, random_bias, random_sinks, random_slopes
 from support.machine import rounded_rightly_here
 from support.oracle import per_row
 from support.quant import PER_ROW, STATIC, Form, in_two_passes
 from support.quant_attention import check_quantized_attention, check_quantized_merge
 from support.quant_oracle import E4M3, E5M2
 from support.tensors import randn
+
+import octile
 
 # The form, the sizes, and attention's other options.
 BATCHED = {
@@ -58,6 +61,32 @@ def test_batched_with_padding(backend):
         check_quantized_attention(*qkv, backend, PER_ROW.quant(128), into, q_seqs=q_seqs)
 
 
+@pytest.mark.parametrize("case", ["per token", "per head"])
+def test_skip_short(backend, case):
+    qkv, options, _ = packed_call()
+    for into in (False, True):
+        check_quantized_attention(*qkv, backend, PADDED[case].quant(128), into, skip_short=9, **options)
+
+
+@pytest.mark.parametrize("queries", [4, 5])
+def test_skip_short_without_sequences(fastest_backend, queries):
+    for into in (False, True):
+        check_quantized_attention(*batched_qkv(queries, 70), fastest_backend, PER_ROW.quant(128), into, skip_short=4)
+
+
+@pytest.mark.parametrize(
+    ("form", "dim"), [(Form(smooth=True), 64), (Form(E4M3, group=256), 256)], ids=["per token", "per head"]
+)
+def test_score_terms_and_dropout_come_before_the_epilogue(backend, form, dim):
+    terms = {"bias": random_bias(2, 140, 100), "alibi": random_slopes(2), "sinks": random_sinks(2), "softcap": 1.5}
+    qkv, dropout = batched_qkv(140, 100, dim=dim), octile.Dropout(0.3, 7)
+    check_quantized_attention(*qkv, backend, form.quant(2 * dim), dropout=dropout, **terms)
+
+
+def test_largest_head(general_backend):
+    check_quantized_attention(*batched_qkv(20, 30, dim=512), general_backend, Form(group=512).quant(1024))
+
+
 def test_heads_of_unlike_sizes_share_a_token_scale(backend):
     q, k, v = batched_qkv(20, 30, heads=4)
     v *= v.new_tensor([1e-2, 1e3, 0, 30])[:, None]
@@ -93,3 +122,8 @@ def test_merge(general_backend, case):
     quant = form.quant(3 * shape[-1])
     for into in (False, True):
         check_quantized_merge(outs, lses, general_backend, quant, into, layout=layout)
+
+
+def test_merge_with_sinks(general_backend):
+    outs, lses = list(randn(2, 19, 3, 64)), list(3 * randn(2, 3, 19, dtype=torch.float32))
+    check_quantized_merge(outs, lses, general_backend, PER_ROW.quant(192), sinks=random_sinks(3))

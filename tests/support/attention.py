@@ -15,7 +15,9 @@ from support.guards import Guarded, is_poison, poisoned_allocations
 from support.machine import skip_if_inexact_here
 from support.oracle import as_bhsd, naive_attention, per_row
 from support.tensors import indices, randn
-from support.tolerance import assert_rows_close
+from support.tolerance import assert_lse_close, assert_rows_close, assert_same_bits
+
+both_alignments = pytest.mark.parametrize("align", ["bottom_right", "top_left"])
 
 
 def batched_qkv(queries, keys, *, batch=1, heads=2, kv_batch=None, kv_heads=None, dim=64, v_dim=None, dtype=torch.half):
@@ -49,8 +51,8 @@ def skip_if_unsupported(backend, dtype, *head_sizes):
     skip_if_inexact_here(dtype)
     if backend != "reference" and dtype == torch.float64:
         pytest.skip("only the reference takes fp64")
-    if backend == "hopper" and (dtype == torch.float32 or any(size % 8 or size > 128 for size in head_sizes)):
-        pytest.skip("the Hopper kernel takes 16-bit heads whose size is a multiple of 8, up to 128")
+    if backend == "hopper" and (dtype == torch.float32 or any(size % 8 or size > 256 for size in head_sizes)):
+        pytest.skip("the Hopper kernel takes 16-bit heads whose size is a multiple of 8, up to 256")
 
 
 def guarded_outputs(q, v, layout="bshd", dtype=None):
@@ -67,22 +69,24 @@ def attend(q, k, v, backend, **options):
         return octile.attention(q, k, v, return_lse=True, backend=backend, **options)
 
 
-def assert_matches(result, exact, plain, layout="bshd"):
+def assert_matches(result, exact, plain, layout="bshd", softcap=None):
     out, lse = result
-    assert lse.dtype == torch.float32
     assert_rows_close(out, exact.out, plain.out, exact.spread)
-    torch.testing.assert_close(lse.double(), exact.lse, atol=1e-4, rtol=1e-5)
+    assert_lse_close(lse, exact.lse, softcap if plain.out.itemsize == 2 else None)
     assert (out[per_row(exact.lse, layout).isneginf()] == 0).all(), "a row that sees no key must be exactly 0"
 
 
 def assert_attention(result, q, k, v, **options):
     """`result` is the (out, lse) of these arguments."""
     exact, plain = (naive_attention(q, k, v, dtype, **options) for dtype in (torch.float64, q.dtype))
-    assert_matches(result, exact, plain, options.get("layout", "bshd"))
+    assert_matches(result, exact, plain, options.get("layout", "bshd"), options.get("softcap"))
 
 
-def check_attention(q, k, v, backend, *, outputs=None, **options):
-    """Run into guarded outputs. Rows in a sequence must be right, and everything else left alone."""
+def check_attention(q, k, v, backend, *, outputs=None, against_reference=False, **options):
+    """Run into guarded outputs. Rows in a sequence must be right, and everything else left alone.
+
+    A dropout's record must start out poisoned.
+    """
     layout = options.get("layout", "bshd")
     out, lse = outputs or guarded_outputs(q, v, layout)
     with octile.trace() as calls:
@@ -96,4 +100,22 @@ def check_attention(q, k, v, backend, *, outputs=None, **options):
     assert is_poison(out.tensor)[padding_rows].all(), "out was written outside the sequences"
     assert is_poison(lse.tensor)[padding].all(), "lse_out was written outside the sequences"
     result = out.tensor.masked_fill(padding_rows[..., None], 0), lse.tensor.masked_fill(padding, -torch.inf)
-    assert_matches(result, exact, plain, layout)
+    assert_matches(result, exact, plain, layout, options.get("softcap"))
+    if exact.record is not None:
+        assert_same_bits(options["dropout"].record, exact.record)
+    if against_reference:
+        wide_out, wide_lse = (x.double() for x in attend(q, k, v, "reference", out_dtype=torch.float32, **options))
+        assert_matches(result, exact._replace(out=wide_out, lse=wide_lse), plain, layout, options.get("softcap"))
+
+
+def check_both_kinds_of_output(qkv, backend, **options):
+    """Rows in no sequence are left alone in a caller's tensors, and are 0 and −inf in Octile's own."""
+    check_attention(*qkv, backend, **options)
+    assert_attention(attend(*qkv, backend, **options), *qkv, **options)
+
+
+def one_hot_values(queries, keys, **sizes):
+    """With Q = 0 and V one-hot, an output row shows the weight of each key."""
+    q, k, v = batched_qkv(queries, keys, **{"heads": 1} | sizes)
+    v[:] = torch.eye(keys, v.shape[-1])[:, None]
+    return q.zero_(), k, v

@@ -7,7 +7,7 @@ from support.guards import is_poison
 from support.oracle import naive_attention, naive_merge, per_row
 from support.quant import GuardedQuantized, in_two_passes, run_traced
 from support.quant_oracle import assert_quantized
-from support.tolerance import ROUNDING
+from support.tolerance import ROUNDING, assert_lse_close
 
 
 def token_rows(tensor, layout="bshd"):
@@ -27,7 +27,7 @@ def check_tokens(function, inputs, exact, rounding, backend, quant, into, **opti
         function, *inputs, quant=quant, out=out and out.quantized, backend=backend, **options
     )
     assert_quantized(result, values, slack, quant, in_two_passes(call), in_sequence)
-    torch.testing.assert_close(lse.double(), exact.lse, atol=1e-4, rtol=1e-5)
+    assert_lse_close(lse, exact.lse, options.get("softcap"))
     if into:
         assert result is out.quantized
         out.assert_guards_intact()

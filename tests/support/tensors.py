@@ -23,6 +23,16 @@ def with_row_pitch(tensor, pitch):
     return tensor.new_full((*tensor.shape[:-1], pitch), torch.nan)[..., : tensor.shape[-1]].copy_(tensor)
 
 
+def with_aligned_rows(tensor):
+    """A copy whose rows start on 16-byte boundaries, whatever their length and dtype."""
+    return with_row_pitch(tensor, -(-tensor.shape[-1] // 16) * 16)
+
+
+def column_major(tensor, rows_axis=-3):
+    """A copy in which neighbouring rows are adjacent, and each column is aligned."""
+    return with_aligned_rows(tensor.movedim(rows_axis, -1)).movedim(-1, rows_axis)
+
+
 def stored_as(tensor, order):
     """A copy of the same shape whose axes lie in memory in `order`, outermost first."""
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

@@ -6,6 +6,7 @@ from support.guards import bits
 
 # Relative to a row's magnitude. Wide types are summed in their own precision, so the order of the sum shows.
 ROUNDING = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-17, torch.float64: 2**-44}
+HARDWARE_TANH = 2**-11  # its relative error; a GPU caps the scores of 16-bit inputs with it
 
 
 def assert_rows_close(actual, exact, plain, spread=0):
@@ -25,6 +26,19 @@ def assert_rows_close(actual, exact, plain, spread=0):
         f"{wrong.sum()} of {wrong.numel()} rows are wrong, from {wrong.nonzero()[0].tolist()} to "
         f"{wrong.nonzero()[-1].tolist()}; the first is off by {error[wrong][0]:.3g}, over {allowed[wrong][0]:.3g}"
     )
+
+
+def assert_lse_close(actual, exact, softcap=None):
+    """`softcap` is that of a call on 16-bit inputs."""
+    assert actual.dtype == torch.float32
+    capping = HARDWARE_TANH * softcap if softcap and actual.is_cuda else 0
+    torch.testing.assert_close(actual.double(), exact, atol=1e-4 + capping, rtol=1e-5)
+
+
+def assert_near(actual, expected):
+    """For values worked out by hand."""
+    expected = torch.as_tensor(expected, dtype=torch.float32, device=actual.device).expand(actual.shape)
+    torch.testing.assert_close(actual.float(), expected, atol=1e-3, rtol=1e-3)
 
 
 def assert_same_bits(actual, expected):
