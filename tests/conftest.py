@@ -5,10 +5,15 @@ import torch
 
 pytest.register_assert_rewrite("support")
 
-from support.machine import BACKENDS, DEVICE, GPU_BACKENDS, HAS_GPU, IGNORED_WARNINGS  # noqa: E402
+from support.machine import BACKENDS, DEVICE, GPU_BACKENDS, HAS_GPU, IGNORED_WARNINGS, INTERPRETED  # noqa: E402
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
+
+if INTERPRETED:
+    from support.interpreter import speed_up_interpreter
+
+    speed_up_interpreter()
 
 
 def pytest_configure(config):

@@ -30,6 +30,11 @@ def skip_if_inexact_here(*dtypes):
         pytest.skip("the interpreter neither multiplies nor rounds bf16 as a GPU does")
 
 
+def skip_if_misread_here(*arguments):
+    if INTERPRETED and any(2**31 <= value < 2**32 for value in arguments):
+        pytest.skip("the interpreter holds such an int64 argument in 32 bits")
+
+
 def rounding_in_ulps(dtype):
     """How far a cast from fp32 may land from the true value. The interpreter truncates to bf16."""
     return 1 if INTERPRETED and dtype == torch.bfloat16 else 0.5
