@@ -1,14 +1,15 @@
 import os
 
 import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # the workers already fill the cores; NumPy reads this as it loads
+
 import torch
 
 pytest.register_assert_rewrite("support")
 
 from support.machine import BACKENDS, DEVICE, GPU_BACKENDS, HAS_GPU, IGNORED_WARNINGS, INTERPRETED  # noqa: E402
-
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)  # the workers already fill the cores
 
 if INTERPRETED:
     from support.interpreter import speed_up_interpreter
@@ -58,6 +59,12 @@ def device():
 def huge_buffer():
     """An fp16 buffer whose last elements lie beyond a 32-bit offset."""
     return torch.empty(2**31 + 2**27, dtype=torch.float16, device=DEVICE)
+
+
+@pytest.fixture
+def _forget_compiled_functions():
+    yield
+    torch.compiler.reset()
 
 
 @pytest.fixture(autouse=True)

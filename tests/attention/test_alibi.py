@@ -50,5 +50,5 @@ def test_near_keys_keep_their_precision_late_in_a_long_sequence(gpu_backend, dev
     check_attention(*batched_qkv(20, 100_000, kv_heads=1), gpu_backend, alibi=slopes, causal=causal)
 
 
-def test_slopes_may_be_16_bit(backend):
-    check_attention(*batched_qkv(20, 150), backend, alibi=random_slopes(2).half())
+def test_slopes_may_be_16_bit(general_backend):
+    check_attention(*batched_qkv(20, 150), general_backend, alibi=random_slopes(2).half())

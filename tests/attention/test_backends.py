@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.attention import assert_attention, attend, batched_qkv, sequences
 from support.machine import BACKENDS, INTERPRETED, needs_hopper
-from support.tensors import misaligned, stored_as, with_row_pitch
+from support.tensors import misaligned, with_row_pitch
 
 import octile
 
@@ -75,7 +75,6 @@ BEYOND_HOPPER = {
     "misaligned start": lambda q, k, v: ((q, misaligned(k, 2), misaligned(v, 3)), None),
     "misaligned rows": lambda q, k, v: ([with_row_pitch(x, 68) for x in (q, k, v)], None),
     "head above 256": lambda q, k, v: (batched_qkv(20, 150, dim=512, v_dim=64), None),
-    "misaligned column-major v": lambda q, k, v: ((q, k, stored_as(v, (0, 2, 3, 1))), None),
     "misaligned out": lambda q, k, v: ((q, k, v), misaligned(torch.full_like(q, torch.nan), 1)),
 }
 

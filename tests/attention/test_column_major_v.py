@@ -21,9 +21,9 @@ def test_head_sizes(backend, dtype, dim, v_dim):
     check_attention(q, k, column_major(v), backend, causal=True)
 
 
-def test_misaligned_columns(general_backend):
+def test_misaligned_columns(backend):
     q, k, v = batched_qkv(20, 150, batch=2)
-    check_attention(q, k, stored_as(v, (0, 2, 3, 1)), general_backend)
+    check_attention(q, k, stored_as(v, (0, 2, 3, 1)), backend)
 
 
 @each_ragged_call

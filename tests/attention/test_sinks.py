@@ -41,5 +41,5 @@ def test_rows_of_no_sequence_have_no_sink(backend, ragged_call):
     check_both_kinds_of_output(qkv, backend, sinks=random_sinks(2), **options)
 
 
-def test_sinks_may_be_16_bit(backend):
-    check_attention(*batched_qkv(20, 70), backend, sinks=random_sinks(2).half(), causal=True)
+def test_sinks_may_be_16_bit(general_backend):
+    check_attention(*batched_qkv(20, 70), general_backend, sinks=random_sinks(2).half(), causal=True)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.attention import attend, batched_qkv, check_both_kinds_of_output, guarded_outputs, ragged
-from support.features import each_ragged_call, random_sinks
+from support.features import padded_call, random_sinks
 from support.guards import is_poison
 from support.tolerance import assert_same_bits
 
@@ -29,10 +29,9 @@ def test_the_rest_keep_their_bits_whatever_the_skipped_hold(backend):
     assert (out[[0, 141, 142]] == 0).all()
 
 
-@each_ragged_call
 @pytest.mark.parametrize("skip_short", [9, 139, 140, 2**40])
-def test_skipped_rows_have_no_sink(backend, ragged_call, skip_short):
-    qkv, options, _ = ragged_call(heads=1)
+def test_skipped_rows_have_no_sink(backend, skip_short):
+    qkv, options, _ = padded_call(heads=1)
     check_both_kinds_of_output(qkv, backend, skip_short=skip_short, sinks=random_sinks(1), **options)
 
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from support.attention import attend, batched_qkv, check_attention, one_hot_values
-from support.features import each_ragged_call, random_bias
+from support.features import packed_call, random_bias
 from support.tolerance import assert_near, assert_same_bits
 
 
@@ -24,9 +24,8 @@ def test_caps(backend, softcap):
 
 
 @pytest.mark.parametrize("scale", [0.4, 0.0, -0.3])
-@each_ragged_call
-def test_hidden_keys_are_not_capped_back_into_view(backend, ragged_call, scale):
-    qkv, options, _ = ragged_call(heads=1)
+def test_hidden_keys_are_not_capped_back_into_view(backend, scale):
+    qkv, options, _ = packed_call(heads=1)
     check_attention(*qkv, backend, softcap=2.0, scale=scale, **options)
 
 

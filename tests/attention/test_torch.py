@@ -12,11 +12,7 @@ from torch._subclasses import FakeTensorMode
 
 import octile
 
-
-@pytest.fixture(autouse=True)
-def _forget_compiled_functions():
-    yield
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("_forget_compiled_functions")
 
 
 def transposed_qkv(queries, keys, batch):

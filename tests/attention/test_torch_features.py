@@ -12,11 +12,7 @@ from support.tracing import assert_same_as_eager, compiled
 
 import octile
 
-
-@pytest.fixture(autouse=True)
-def _forget_compiled_functions():
-    yield
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("_forget_compiled_functions")
 
 
 def terms(batch, queries, keys):

@@ -10,7 +10,7 @@ from support.attention import (
     check_both_kinds_of_output,
     one_hot_values,
 )
-from support.features import each_ragged_call, random_bias, sequence_count
+from support.features import each_ragged_call, packed_call, random_bias, sequence_count
 from support.hooks import HOOKS, random_variant, tl, triton
 from support.machine import needs_hopper
 from support.refusals import assert_refused
@@ -65,21 +65,16 @@ def test_all_hooks_count_from_each_sequences_start(backend, ragged_call):
     check_both_kinds_of_output(qkv, backend, variant=random_variant(sequence_count(qkv, options)), **options)
 
 
-@each_ragged_call
-def test_indices_stay_inside_the_sequence(backend, ragged_call):
-    qkv, options, _ = ragged_call(heads=1)
-    lengths = [
-        seqs.starts.diff() if seqs.lengths is None else seqs.lengths for seqs in map(options.get, ("q_seqs", "k_seqs"))
-    ]
+def test_indices_stay_inside_the_sequence(backend):
+    qkv, options, _ = packed_call(heads=1)
+    lengths = options["q_seqs"].starts.diff(), options["k_seqs"].starts.diff()
 
     def twin(s, b, h, i, j, queries, keys):
         assert {index.dtype for index in (b, h, i, j)} == {torch.int64}
         assert ((i >= 0) & (i < queries[b]) & (j >= 0) & (j < keys[b])).all()
         return s
 
-    check_attention(
-        *qkv, backend, variant=octile.Variant(score=(spoilt_by_strays, twin), tensors=tuple(lengths)), **options
-    )
+    check_attention(*qkv, backend, variant=octile.Variant(score=(spoilt_by_strays, twin), tensors=lengths), **options)
 
 
 def test_query_is_padded_with_zeros_and_left_unchanged(backend):

@@ -11,11 +11,7 @@ from torch._subclasses import FakeTensorMode
 
 import octile
 
-
-@pytest.fixture(autouse=True)
-def _forget_compiled_functions():
-    yield
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("_forget_compiled_functions")
 
 
 @pytest.mark.parametrize("into", [False, True], ids=["functional", "out"])

@@ -11,11 +11,7 @@ import octile
 
 WIDTH, HEADS = 32, 2
 
-
-@pytest.fixture(autouse=True)
-def _forget_compiled_functions():
-    yield
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("_forget_compiled_functions")
 
 
 def heads_of(x):
