@@ -4,8 +4,16 @@ PYTHON ?= python3
 VENV ?= .venv
 
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/pytest -n 2
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 OLDEST_TRITON := $(VENV)/triton-3.6
+
+# An environment that is used once need not byte-compile all of PyTorch: Python caches the few modules that it imports.
+ifdef CI
+PIP_INSTALL := $(BIN)/pip install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+else
+PIP_INSTALL := $(BIN)/pip install
+endif
 
 .PHONY: demo test lint test-library test-interpreter test-oldest-triton
 
@@ -39,8 +47,8 @@ $(BIN)/pip:
 
 # One stamp for each extra.
 $(VENV)/installed-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --editable '.[$*]'
+	$(PIP_INSTALL) --editable '.[$*]'
 	touch $@
 
 $(OLDEST_TRITON): | $(BIN)/pip
-	$(BIN)/pip install --no-deps --target $@ 'triton==3.6.*'
+	$(PIP_INSTALL) --no-deps --target $@ 'triton==3.6.*'
