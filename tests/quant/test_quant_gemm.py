@@ -5,7 +5,7 @@ import torch
 from support.gemm import assert_gemm
 from support.gemm_oracle import from_panels, real_values
 from support.gemm_recipes import FIXED_FP16, RAGGED, RECIPES
-from support.machine import HAS_GPU, needs_hopper
+from support.machine import DEVICE, HAS_GPU, needs_hopper
 from support.quant import PER_ROW, STATIC, Form, in_two_passes, run_traced
 from support.quant_gemm import (
     INT8_GELU,
@@ -98,3 +98,19 @@ def test_sums_beyond_16_bits_survive_between_passes(backend):
     keywords = quantizing_keywords(FIXED_FP16, Form(E4M3), (70, 288, 80))
     for alpha in (1e20, 1e-20):
         check_quantized_gemm(backend, **keywords | {"alpha": alpha, "beta": 0.0})
+
+
+@pytest.mark.parametrize("term", ["bias", "activation"])
+def test_columns_past_the_end_do_not_reach_a_scale(backend, term):
+    """Every real sum is −1,000 and every result is 1. A tile's spare columns sum to 0, and would give 1,001."""
+    triton = pytest.importorskip("triton")
+
+    @triton.jit
+    def shifted(x):
+        return x + 1001
+
+    a, b = torch.full((130, 16), -62.5, device=DEVICE).half(), torch.ones(144, 16, device=DEVICE).half().T
+    terms = {"bias": torch.full((144,), 1001.0, device=DEVICE), "activation": (shifted, lambda x: x + 1001)}
+    result = octile.gemm(a, b, **{term: terms[term]}, quant=octile.Quant(torch.int8), backend=backend)
+    assert (result.data == 127).all()
+    torch.testing.assert_close(result.scale, torch.full_like(result.scale, 1 / 127))

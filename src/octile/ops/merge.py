@@ -160,7 +160,7 @@ def _run(args: _Arguments, out: torch.Tensor, scale: torch.Tensor | None, lse: t
 
     from octile.kernels import launches  # only now, because it needs Triton
 
-    run_kernels(launches.for_merge(call, choice.gpu), out.device, choice)
+    run_kernels(launches.for_merge(call), out.device, choice)
 
 
 def _new_results(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

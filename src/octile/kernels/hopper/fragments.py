@@ -12,8 +12,8 @@ _PAIR_BY_HAND = gl.constexpr((3, 7) <= RELEASE < (3, 9))
 
 
 @gluon.constexpr_function
-def result_layout(width: int, operand_bits: int = 16) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, width, 256 // operand_bits])
+def result_layout(width: int, operand_bits: int = 16, warps: int = 4) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, width, 256 // operand_bits])
 
 
 @gluon.constexpr_function
@@ -24,7 +24,7 @@ def operand_layout(result_width: int) -> gl.DotOperandLayout:
 
 @gluon.jit
 def zero_result(WIDTH: gl.constexpr) -> gl.tensor:
-    return gl.zeros([ROWS, WIDTH], gl.float32, result_layout(WIDTH))
+    return gl.zeros([ROWS * gl.num_warps() // 4, WIDTH], gl.float32, result_layout(WIDTH, 16, gl.num_warps()))
 
 
 @gluon.jit
@@ -42,7 +42,8 @@ def column_numbers(x: gl.tensor) -> gl.tensor:
 @gluon.jit
 def column_each(WIDTH: gl.constexpr) -> gl.tensor:
     """`[1, WIDTH]` column numbers, one to a thread. In a fragment's layout each thread would hold a quarter of them."""
-    return gl.arange(0, WIDTH, gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0])))[None, :]
+    layout: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [1, gl.num_warps()], [1, 0])
+    return gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
 
 
 @gluon.jit
@@ -55,7 +56,7 @@ def spread(values: gl.tensor, fragment: gl.tensor) -> gl.tensor:
 def strips_of(x: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
     """Runs of WIDTH columns. No value changes thread."""
     if x.shape[1] == WIDTH:
-        return (gl.convert_layout(x, result_layout(WIDTH), assert_trivial=True),)
+        return (gl.convert_layout(x, result_layout(WIDTH, 16, gl.num_warps()), assert_trivial=True),)
     else:
         left, right = x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute(0, 2, 1).split()
         return strips_of(left, WIDTH) + strips_of(right, WIDTH)
@@ -76,6 +77,29 @@ def by_row(values: gl.tensor, x: gl.tensor) -> gl.tensor:
 @gluon.jit
 def times_rows(x: gl.tensor, factors: gl.tensor) -> gl.tensor:
     return x * by_row(factors, x)
+
+
+@gluon.constexpr_function
+def _skippable_products(count: int) -> str:
+    """Operands: the results, the same registers as inputs, and the factors. Registers 0 and 2 are of different rows."""
+    test = (
+        f"setp.neu.f32 p, ${2 * count}, 1.0; setp.neu.or.f32 p, ${2 * count + 2}, 1.0, p; vote.sync.any.pred p, p, -1;"
+    )
+    products = "".join(f"mul.f32 ${i}, ${i}, ${2 * count + i}; " for i in range(count))
+    return f"{{ .reg .pred p; {test} @!p bra.uni done; {products} done: }}"
+
+
+@gluon.constexpr_function
+def _in_place(count: int) -> str:
+    return ",".join(["=f"] * count + [str(i) for i in range(count)] + ["f"] * count)
+
+
+@gluon.jit
+def times_rows_unless_ones(x: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    """A warp whose factors are all 1 jumps over the products. A branch in Gluon would need all four to agree."""
+    COUNT: gl.constexpr = x.shape[1] // 2
+    code: gl.constexpr = _skippable_products(COUNT)
+    return gl.inline_asm_elementwise(code, _in_place(COUNT), [x, by_row(factors, x)], gl.float32, True, COUNT)
 
 
 @gluon.jit

@@ -26,7 +26,6 @@ from octile.kernels.parts.quant import (
 )
 from octile.operands.quantizing import Quantizing
 from octile.runtime.arguments import Const
-from octile.runtime.gpu import Gpu
 from octile.runtime.plan import Launch, Plan
 
 _BLOCK_ELEMENTS = 4096
@@ -42,7 +41,6 @@ class Config(NamedTuple):
     run: int  # a power of two: so many columns surely lie in one block
     largest_code: float  # of the first pass
     padded: bool  # it left some rows out
-    starts_early: bool
 
 
 class Written(NamedTuple):
@@ -67,8 +65,6 @@ def _locate(out: Matrix, written: Written, span: tl.tensor, config: Config) -> t
     batch = program // spans // row_blocks
     rows = program // spans % row_blocks * config.rows + tl.arange(0, config.rows)[:, None]
     in_rows = rows < out.rows
-    if config.starts_early:
-        tl.extra.cuda.gdc_wait()
     if config.padded:
         in_rows &= in_sequence(written.spans, written.sequences, batch, rows, written.packed)
     return batch, rows, in_rows, program % spans
@@ -121,11 +117,12 @@ def quantize_groups_kernel(
 
 
 @cache
-def _choose(columns: int, block: int, carrier: torch.dtype, padded: bool, gpu: Gpu) -> Plan:
-    rows, early = max(_BLOCK_ELEMENTS // columns, 1), gpu.arch == 90
-    config = Config(rows, columns, block, math.gcd(block, columns), LARGEST_CODE[carrier], padded, early)
+def _choose(columns: int, block: int, carrier: torch.dtype, padded: bool) -> Plan:
+    rows = max(_BLOCK_ELEMENTS // columns, 1)
+    config = Config(rows, columns, block, math.gcd(block, columns), LARGEST_CODE[carrier], padded)
     kernel = rescale_rows_kernel if block else quantize_groups_kernel
-    return Plan("second_pass", kernel, config, warps=rows * columns // 1024, starts_early=early, helper=True)
+    # It does not start early: it would inherit the first pass's split of L1 and shared memory, and run slower.
+    return Plan("second_pass", kernel, config, warps=rows * columns // 1024, helper=True)
 
 
 class TwoPasses(NamedTuple):
@@ -139,7 +136,6 @@ def two_passes(
     quant: Quantizing,
     block: int,
     why: str,
-    gpu: Gpu,
     interleave: int | None = None,
     written: tuple[Spans, int, bool] | None = None,
 ) -> TwoPasses:
@@ -161,7 +157,7 @@ def two_passes(
     source = (
         codes.new_empty(codes.mT.shape, dtype=carrier).mT if by_columns else codes.new_empty(codes.shape, dtype=carrier)
     )
-    plan = _choose(columns, block, carrier, written is not None, gpu)
+    plan = _choose(columns, block, carrier, written is not None)
     arguments = (
         matrix(source, interleave),
         first.scale if block else span,

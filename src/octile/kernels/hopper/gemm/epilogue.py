@@ -7,8 +7,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from octile.kernels.hopper import fragments
-from octile.kernels.hopper.fragments import ROWS, column_numbers, row_numbers
-from octile.kernels.hopper.gemm.quant import scale_for
+from octile.kernels.hopper.fragments import column_numbers, row_numbers
+from octile.kernels.hopper.gemm.quant import scale_for, store_scales
 from octile.kernels.hopper.gemm.shared import Config, Corner
 from octile.kernels.hopper.gemm.tiled import Tiled, store_block
 from octile.kernels.hopper.renames import barrier
@@ -36,7 +36,7 @@ def load_edges(terms: Terms, share: Corner, config: Config) -> gl.tuple:
         of_columns += (edge_values(terms.columns, share.batch, columns + strip * config.strip_width),)
     edges: gl.tuple = ()
     for band in gl.static_range(config.bands):
-        of_rows = edge_values(terms.rows, share.batch, rows + band * ROWS)
+        of_rows = edge_values(terms.rows, share.batch, rows + band * config.band)
         for strip in gl.static_range(len(of_columns)):
             edges += ((of_rows, of_columns[strip]),)
     return edges
@@ -76,21 +76,31 @@ def _write(
     config: Config,
 ) -> None:
     """Strips that share a dynamic scale go through together, and others one at a time."""
+    scales: gl.tuple = ()
     for first in gl.static_range(0, len(strips), config.group_strips):
         results: gl.tuple = ()
         for i in gl.static_range(first, first + config.group_strips):
             results += (_result(outputs, strips[i], edges[i], share, i, config),)
         if len(outputs.quant) > 0:
-            scale = scale_for(outputs.quant, results, _out_corner(share, first, config), member, config)
+            scale = scale_for(outputs.quant, results, member, config)
+            scales += (scale,)
+            scale = scale if outputs.quant.quantizer.static else scale[:, None]
             results = [encode(outputs.quant.quantizer, z, scale, staging.dtype, True) for z in results]
         for i in gl.static_range(len(results)):
             _store(outputs.out, staging, results[i], share, first + i, config)
+    # Plain stores come last, because the fence before a TMA store waits for them.
+    if len(outputs.quant) > 0 and not outputs.quant.quantizer.static:
+        WIDTH: gl.constexpr = config.group_strips * results[0].shape[1]
+        for i in gl.static_range(len(scales)):
+            store_scales(outputs.quant, scales[i], _out_corner(share, i * config.group_strips, config), WIDTH)
 
 
 @gluon.jit
 def _corner(share: Corner, strip: gl.tensor, config: Config) -> Corner:
     ACROSS: gl.constexpr = config.block_n // config.strip_width
-    return Corner(share.batch, share.top + strip // ACROSS * ROWS, share.left + strip % ACROSS * config.strip_width)
+    return Corner(
+        share.batch, share.top + strip // ACROSS * config.band, share.left + strip % ACROSS * config.strip_width
+    )
 
 
 @gluon.jit
@@ -118,6 +128,8 @@ def _result(
     if len(outputs.quant) > 0:
         columns = _out_corner(share, strip, config).left + column_numbers(x)
         x *= smoothing(outputs.quant.quantizer, columns, outputs.quant.size[1])
+        if not config.keeps_zero:  # a column past the end must not count towards a maximum
+            x = gl.where(columns < outputs.quant.size[1], x, 0.0)
     return x
 
 
@@ -138,7 +150,7 @@ def _store(out: Tiled, staging: gl.tensor, x: gl.tensor, share: Corner, strip: g
 def _parking_offsets(strips: gl.tuple) -> gl.tuple:
     """Any order will do, so this one makes each of a warp's accesses contiguous."""
     columns = column_numbers(strips[0])
-    within = columns // 8 * (ROWS * 8) + row_numbers(strips[0]) * 8 + columns % 8
+    within = columns // 8 * (strips[0].shape[0] * 8) + row_numbers(strips[0]) * 8 + columns % 8
     offsets: gl.tuple = ()
     for i in gl.static_range(len(strips)):
         offsets += (within + i * within.numel,)

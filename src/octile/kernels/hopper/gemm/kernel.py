@@ -2,6 +2,7 @@
 
 Two consumers either split each tile's rows between them, or take alternate tiles. They are never in lockstep, so one
 has the tensor cores to itself while the other is in its epilogue, and the stores drain under the next tile's loop.
+Their code is separate, though, and a long epilogue outruns the instruction cache. Then one consumer has both warpgroups.
 """
 
 from triton.experimental import gluon
@@ -9,10 +10,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from octile.kernels.hopper.boxes import allocate_boxes
-from octile.kernels.hopper.fragments import ROWS
 from octile.kernels.hopper.gemm.epilogue import Outputs, finish, load_edges
 from octile.kernels.hopper.gemm.loader import load
 from octile.kernels.hopper.gemm.main_loop import chained_sum, promoted_sum
+from octile.kernels.hopper.gemm.meeting import await_clear_board, clear_board, leave
 from octile.kernels.hopper.gemm.shared import Channels, Config, Corner, Operands
 from octile.kernels.hopper.mailbox import make_mailbox, read
 from octile.kernels.hopper.ring import acquire, make_ring, release
@@ -35,7 +36,10 @@ def consume(
     GROUP: gl.constexpr,
     config: Config,
 ) -> None:
-    TEAMS: gl.constexpr = config.warps // 4 // config.team
+    TEAMS: gl.constexpr = config.consumers // config.team
+    MEETS: gl.constexpr = len(outputs.quant) > 0 and len(outputs.quant.meeting) > 0
+    if MEETS:
+        clear_board(outputs.quant.meeting, GROUP, config)
     if TEAMS == 2 and GROUP == 1:
         pass_turn(GROUP, 2)
     units = gl.cdiv(grid.units - gl.program_id(0), gl.num_programs(0))
@@ -43,7 +47,7 @@ def consume(
         letter = read(acquire(channels.units, index))
         release(channels.units, index)
         unit, count = Unit(*letter[:_UNIT_FIELDS]), letter[_UNIT_FIELDS]
-        share = Corner(unit.batch, unit.row + GROUP % config.team * config.bands * ROWS, unit.column)
+        share = Corner(unit.batch, unit.row + GROUP % config.team * config.bands * config.band, unit.column)
         edges = load_edges(outputs.terms, share, config)
         if TEAMS == 2:
             await_turn(GROUP)
@@ -51,7 +55,12 @@ def consume(
             sums = promoted_sum(channels.stages, count, operands, unit, GROUP, config)
         else:
             sums = chained_sum(channels.stages, count, operands, unit, GROUP, config)
+        if MEETS:  # noqa: SIM102  (the first is decided while compiling)
+            if index < TEAMS:
+                await_clear_board(outputs.quant.meeting, config)
         finish(outputs, staging, sums, edges, unit, share, GROUP % config.team, config)
+    if MEETS:
+        leave(outputs.quant.meeting, config)
     tma.store_wait(0)
 
 
@@ -61,8 +70,8 @@ def gemm_kernel(operands: Operands, outputs: Outputs, grid: Grid, config: Config
     right: gl.tuple = [allocate_boxes(piece.descriptor, config.stages) for piece in operands.right]
     mailbox = make_mailbox(_UNIT_FIELDS + 1, _UNITS_IN_FLIGHT, config.team)
     channels = Channels(mailbox, make_ring((left,) + right, config.team))
-    staging = [allocate_boxes(outputs.out.descriptor, config.staging) for _ in (0,) * (config.warps // 4)]
-    if config.warps == 4:
+    staging = [allocate_boxes(outputs.out.descriptor, config.staging) for _ in (0,) * config.consumers]
+    if config.consumers == 1:
         gl.warp_specialize(
             [
                 (consume, (channels, operands, outputs, staging[0], grid, 0, config)),

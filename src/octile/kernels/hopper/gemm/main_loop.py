@@ -5,7 +5,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from octile.kernels.hopper.fragments import (
-    ROWS,
     column_each,
     operand_layout,
     pinned,
@@ -82,20 +81,20 @@ def promoted_sum(
 @gluon.jit
 def _hand_over(GROUP: gl.constexpr, config: Config) -> None:
     """On alternate tiles, the other consumer's main loop starts now, and covers this one's epilogue."""
-    if config.warps > 4 * config.team:
+    if config.consumers > config.team:
         pass_turn(GROUP, 2)
 
 
 @gluon.jit
-def _zero_fragment(piece: Tiled) -> gl.tensor:
+def _zero_fragment(piece: Tiled, BAND: gl.constexpr) -> gl.tensor:
     OPERAND: gl.constexpr = piece.descriptor.dtype
-    layout: gl.constexpr = result_layout(piece.rows, OPERAND.primitive_bitwidth)
-    return gl.zeros([ROWS, piece.rows], gl.int32 if OPERAND.is_int() else gl.float32, layout)
+    layout: gl.constexpr = result_layout(piece.rows, OPERAND.primitive_bitwidth, gl.num_warps())
+    return gl.zeros([BAND, piece.rows], gl.int32 if OPERAND.is_int() else gl.float32, layout)
 
 
 @gluon.jit
 def _zero_fragments(operands: Operands, config: Config) -> gl.tuple:
-    return [_zero_fragment(piece) for piece in operands.right] * (config.bands)
+    return [_zero_fragment(piece, config.band) for piece in operands.right] * (config.bands)
 
 
 @gluon.jit
@@ -103,7 +102,7 @@ def _left_operand(
     stage: gl.tuple, operands: Operands, BAND: gl.constexpr, GROUP: gl.constexpr, config: Config
 ) -> gl.tuple:
     """8-bit weights that meet 16-bit activations are widened in registers, where only a left operand may be."""
-    views = rows_of(operands.left, stage[0], (GROUP % config.team * config.bands + BAND) * ROWS, ROWS)
+    views = rows_of(operands.left, stage[0], (GROUP % config.team * config.bands + BAND) * config.band, config.band)
     if stage[0].dtype.primitive_bitwidth < stage[1].dtype.primitive_bitwidth:
         views = [view.load(operand_layout(config.piece_width)).to(stage[1].dtype) for view in views]
     return views
@@ -145,7 +144,7 @@ def _step_scales(
     k = step * config.block_k
     of_rows: gl.tuple = ()
     for band in gl.static_range(config.bands):
-        rows = unit.row + (GROUP % config.team * config.bands + band) * ROWS + row_numbers(fragment)
+        rows = unit.row + (GROUP % config.team * config.bands + band) * config.band + row_numbers(fragment)
         of_rows += (values_at(scales.left, unit.batch, rows, k, 1.0).to(gl.float32),)
     of_columns: gl.tuple = ()
     for piece in gl.static_range(PIECES):

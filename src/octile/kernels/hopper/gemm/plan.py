@@ -7,7 +7,8 @@ import torch
 
 from octile.kernels.hopper.gemm.epilogue import Outputs
 from octile.kernels.hopper.gemm.kernel import CONSUMER_REGISTERS, LOADER_REGISTERS, gemm_kernel
-from octile.kernels.hopper.gemm.quant import Meeting, Quantization
+from octile.kernels.hopper.gemm.meeting import meeting_of
+from octile.kernels.hopper.gemm.quant import Quantization
 from octile.kernels.hopper.gemm.shared import Config, Operands
 from octile.kernels.hopper.gemm.tiled import tiled
 from octile.kernels.hopper.gemm.tilings import (
@@ -94,7 +95,7 @@ def _options(problem: Problem, skinny: bool, gpu: Gpu) -> dict[Candidate, Config
             reason = config
             continue
         rate = _PEAK / problem.a_dtype.itemsize * efficiency(config)
-        alternating = config.warps > 4 * config.team
+        alternating = config.consumers > config.team
         tile = *_as_asked(tiling, swapped), config.block_k
         options[Candidate(tile, config.warps, rate, alternating, rows_meet=problem.group == WHOLE_ROW)] = config
     return options or reason
@@ -123,7 +124,7 @@ def _plan(problem: Problem, candidate: Candidate, config: Config, skinny: bool, 
         name,
         gemm_kernel,
         config,
-        warps=4,
+        warps=config.warps // config.consumers,
         registers=registers,
         starts_early=not candidate.rows_meet,
         cooperative=candidate.rows_meet,
@@ -163,9 +164,7 @@ def _slide_edges(grid: Grid, call: GemmCall, oriented: Oriented, config: Config)
 def _quantization(call: GemmCall, problem: Problem, grid: Grid, config: Config) -> Any:
     if call.quant is None:
         return ()
-    meeting: Any = ()
-    if problem.group == WHOLE_ROW:
-        meeting = Meeting(call.out.new_zeros(grid.units * config.block_m, dtype=torch.int32), grid.n_tiles)
+    meeting = meeting_of(grid, config, call.out.device) if problem.group == WHOLE_ROW else ()
     _, m, n, _ = call.sizes
     return Quantization(quantizer_of(call.quant, call.out.dtype), (m, n // problem.sums_per_result), meeting)
 

@@ -1,6 +1,6 @@
 """What the GEMM kernel's roles have in common.
 
-A consumer holds its share of a tile as fragments, each the result of one wgmma: 64 rows by one piece of the columns.
+A consumer holds its share of a tile as fragments, each the result of one wgmma: a band of rows by one piece of the columns.
 They travel as a flat tuple, row by row.
 """
 
@@ -15,13 +15,16 @@ class Config(NamedTuple):
     stages: int
     swizzle: int
     swapped: bool
+    consumers: int
     team: int  # consumers that share a tile. With a team of 1, two consumers take alternate tiles
-    bands: int  # of 64 rows, for each consumer
+    band: int  # rows: 64 for each warpgroup of a consumer
+    bands: int  # for each consumer
     piece_width: int  # of the columns; the last pieces may be narrower
     strip_width: int  # of the columns that the epilogue takes at a time
     staging: int  # strips that may be on their way out at once, for each consumer
     promoted: bool  # each step's sum leaves the tensor cores, and is added in fp32
     gated: bool
+    keeps_zero: bool  # the activation is known to take 0 to 0
     group_strips: int  # that share a dynamic scale, or else 1
 
 

@@ -35,6 +35,11 @@ def _is_promoted(problem: Problem) -> bool:
     return problem.exact_fp8 or problem.weight_only or problem.scale_period is not None
 
 
+def _shares_code(problem: Problem) -> bool:
+    """Whether a team should be one consumer of two warpgroups. A promoted loop needs them out of step."""
+    return (problem.group is not None or problem.costly_activation) and not _is_promoted(problem)
+
+
 def _block_k(problem: Problem, tiling: Tiling) -> int:
     streams_weights = problem.weight_only and tiling.block_n <= 64
     dtype = problem.b_dtype if streams_weights else problem.a_dtype
@@ -58,7 +63,7 @@ def efficiency(config: Config) -> float:
 
 def out_block(config: Config) -> tuple[int, int]:
     """What one strip becomes, the right way up."""
-    rows, columns = (config.strip_width, ROWS.value) if config.swapped else (ROWS.value, config.strip_width)
+    rows, columns = (config.strip_width, ROWS.value) if config.swapped else (config.band, config.strip_width)
     return rows, columns // 2 if config.gated else columns
 
 
@@ -98,7 +103,7 @@ def _fitting_stages(problem: Problem, config: Config, gpu: Gpu) -> int:
     stage = (config.block_m * left.itemsize + config.block_n * right.itemsize) * config.block_k
     staging = config.staging * math.prod(out_block(config)) * problem.out_dtype.itemsize
     gate_exchange = ROWS.value * config.strip_width * 4 if config.swapped and config.gated else 0
-    free = gpu.shared_bytes - _BARRIER_BYTES - config.warps // 4 * (staging + gate_exchange)
+    free = gpu.shared_bytes - _BARRIER_BYTES - config.consumers * (staging + gate_exchange)
     return min(free // stage, _MOST_STAGES)
 
 
@@ -114,7 +119,7 @@ def _flaw(problem: Problem, config: Config, gpu: Gpu) -> str | None:
     if width and (config.block_k % width or min(piece_widths(config)) % config.strip_width):
         return f"{tile} does not hold whole groups of {width} interleaved columns"
     if _registers(problem, config) > _SUM_REGISTERS or cramped:
-        return f"the sums of {tile} do not fit in the registers of {4 * config.team} warps"
+        return f"the sums of {tile} do not fit in the registers of {config.team * config.band // 16} warps"
     if problem.group == WHOLE_ROW and config.bands > 1:
         return "whole rows wait in registers for their scales, which leaves room for one band"
     if not 2 <= (asked.stages or fitting) <= fitting:
@@ -127,6 +132,8 @@ def configure(problem: Problem, tiling: Tiling, swapped: bool, gpu: Gpu) -> Conf
     asked = problem.config
     block_m, block_n, team = tiling
     bands, strip_width = block_m // team // ROWS.value, _strip_width(problem, block_n, swapped)
+    warps = asked.warps or 8
+    joined = 2 if team == 2 and warps == 8 and not swapped and _shares_code(problem) else 1
     group_strips = _group_strips(problem, block_n, strip_width, swapped)
     if group_strips is None:
         return f"a {block_m}×{block_n} tile does not hold whole groups of {problem.group} results"
@@ -134,17 +141,20 @@ def configure(problem: Problem, tiling: Tiling, swapped: bool, gpu: Gpu) -> Conf
         block_m,
         block_n,
         _block_k(problem, tiling),
-        warps=asked.warps or 8,
+        warps=warps,
         stages=0,
         swizzle=1 if problem.group == WHOLE_ROW else asked.swizzle or 16,
         swapped=swapped,
-        team=team,
+        consumers=warps // 4 // joined,
+        team=team // joined,
+        band=ROWS.value * joined,
         bands=bands,
         piece_width=_piece_width(problem, block_n),
         strip_width=strip_width,
         staging=2,
         promoted=_is_promoted(problem),
         gated=problem.gated,
+        keeps_zero="custom" not in problem.features,
         group_strips=group_strips,
     )
     return _flaw(problem, config, gpu) or config._replace(stages=asked.stages or _fitting_stages(problem, config, gpu))

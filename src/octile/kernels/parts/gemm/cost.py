@@ -70,7 +70,7 @@ def _epilogue(candidate: Candidate, problem: Problem) -> float:
     activation = problem.costly_activation * elements * _ACTIVATION
     quantizing = (problem.group is not None) * elements * _ENCODING + candidate.rows_meet * _MEETING / 2
     if not candidate.hides_epilogue:  # two groups of warps share the work, and one's wait is the other's turn
-        activation, quantizing = activation * 2 / 3, quantizing / 4
+        activation, quantizing = activation * 0.4, quantizing / 4
     return elements * _EPILOGUE * (1 + len(problem.features)) + activation + quantizing
 
 

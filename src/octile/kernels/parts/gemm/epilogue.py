@@ -77,7 +77,7 @@ def _value(scalar: Scalar, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def edge_values(edge: Edge, batch: tl.tensor, indices: tl.tensor) -> tl.tuple:
     """The scale and the bias of some rows or columns. An absent one is a scalar that changes nothing."""
-    return values_at(edge.scale, batch, indices, 0, 1.0), values_at(edge.bias, batch, indices, 0, -0.0)
+    return values_at(edge.scale, batch, indices, 0, 1.0), values_at(edge.bias, batch, indices, 0, 0.0)
 
 
 @triton.jit
@@ -98,8 +98,8 @@ def linear_terms(
             beta = _value(terms.beta, real)
             if beta != 0:
                 pointers, inside = elements(terms.c, batch, rows, columns)
-                sums += beta * tl.load(pointers, inside).to(real)
-        sums += (of_rows[1] + of_columns[1]).to(real)
+                sums += beta * tl.load(pointers, inside, 0).to(real)
+        sums += (of_rows[1] if len(terms.rows.bias) > 0 else of_columns[1]).to(real)
     return sums
 
 

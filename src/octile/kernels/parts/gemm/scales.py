@@ -50,7 +50,7 @@ def step_scales(left: Factor, right: Factor) -> StepScales:
 
 @triton.jit
 def values_at(values: RowValues, batch: tl.tensor, rows: tl.tensor, k: tl.tensor, ABSENT: tl.constexpr) -> tl.tensor:
-    """Rows past the end repeat the last. With no values it is the constant ABSENT, which the compiler folds away."""
+    """Past the end, scales repeat and a bias is 0. With no values it is the constant ABSENT, which folds away."""
     if len(values) == 0:
         return tl.cast(ABSENT, tl.float32)
     else:
@@ -58,4 +58,6 @@ def values_at(values: RowValues, batch: tl.tensor, rows: tl.tensor, k: tl.tensor
         if values.block_k:
             pointer += (k // values.block_k).to(tl.int64) * values.k
         loaded = tl.load(pointer + (tl.minimum(rows, values.last_row) // values.block_rows).to(tl.int64) * values.row)
+        if ABSENT == 0:
+            loaded = tl.where(rows <= values.last_row, loaded, 0)
         return loaded if loaded.dtype == tl.float64 else loaded.to(tl.float32)
