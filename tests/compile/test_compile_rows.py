@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from offline import SM_90, compile_call, count, each_gpu, instructions, launches_of, source_of
+from offline import GFX942, SM_90, compile_call, count, each_gpu, instructions, launches_of, source_of
 
 import octile
 
@@ -80,8 +80,13 @@ def test_wide_rows_are_held_without_spills(call):
 
 
 @pytest.mark.parametrize("call", [quantize(65_544), add_and_norm(32_776)], ids=["packed", "fp32"])
-def test_wider_rows_say_that_they_are_read_again(call):
+def test_wider_rows_are_shared_among_programs_that_all_run_at_once(call):
     (launch,) = launches_of(call, SM_90)
+    assert launch.plan.name.endswith("sections")
+    assert launch.plan.cooperative
+    assert launch.programs % launch.arguments[1].sections == 0
+    assert launch.programs * launch.plan.warps * 32 * launch.plan.registers <= SM_90.processors << 16
+    (launch,) = launches_of(call, GFX942)
     assert launch.plan.name.endswith("reread")
 
 

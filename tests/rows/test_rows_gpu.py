@@ -80,3 +80,10 @@ def test_reference_on_a_gpu():
     inputs = norm_inputs("layer_norm", 9, 400, residual=torch.half)
     quant, keep = Form(torch.float8_e4m3fn, group=128, smooth=True).quant(400), Guarded((9, 400), torch.half)
     check_norm("layer_norm", "reference", **inputs, quant=quant, keep=keep)
+
+
+def test_programs_that_share_a_row_go_through_many_rows():
+    width = 70_000
+    check_quantize(random_rows(301, width), PER_ROW.quant(width), "portable")
+    inputs = norm_inputs("layer_norm", 3, 101, width, residual=torch.half)
+    check_norm("layer_norm", "portable", **inputs, quant=PER_ROW.quant(width))

@@ -1,7 +1,8 @@
 """Read some rows, find their moments, normalize or activate them, find their scales, and write their codes.
 
 Each of those passes runs over a tile's pieces. If the tile is held in registers, its loops are unrolled, since only a
-constant can index them. If it is too wide for that, they are true loops, and each reads the tile again, from L2.
+constant can index them. A row too wide for one program's registers is shared among several, which meet. Where that
+cannot be, the loops are true loops, and each reads the tile again, from L2.
 """
 
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import triton.language as tl
 
 from octile.kernels.parts.quant import dynamic_scale, encode, magnitudes, smoothing, static_scale, store_scale
 from octile.kernels.parts.strided import Strided
+from octile.kernels.portable.rows.meeting import MAXIMUM, MEAN, VARIANCE, meet
 from octile.kernels.portable.rows.tiles import Config, Grid, Tile, columns_of, groups_of, load, locate, store, zeros
 
 
@@ -24,6 +26,7 @@ class Operands(NamedTuple):
     bias: Any
     keep: Any
     out: Any
+    board: Any  # where a row's sections meet
     eps: Any
     quantizer: Any
     centered: Any
@@ -33,7 +36,15 @@ class Operands(NamedTuple):
 
 @triton.jit
 def rows_kernel(operands: Operands, grid: Grid, config: Config) -> None:
-    tile = locate(grid, config)
+    if operands.board is None:
+        _process(operands, locate(grid, tl.program_id(0), config), grid, config)
+    else:
+        for item in range(tl.program_id(0), grid.items, tl.num_programs(0)):
+            _process(operands, locate(grid, item, config), grid, config)
+
+
+@triton.jit
+def _process(operands: Operands, tile: Tile, grid: Grid, config: Config) -> None:
     HELD: tl.constexpr = config.bands * config.chunks if config.held else 0
     inputs: tl.tuple = ()
     for piece in tl.static_range(HELD):
@@ -79,8 +90,10 @@ def _result(
 
 
 @triton.jit
-def _row_mean(terms: tl.tensor, width: tl.tensor) -> tl.tensor:
+def _row_mean(terms: tl.tensor, width: tl.tensor, board: tl.tensor, tile: Tile, TOPIC: tl.constexpr) -> tl.tensor:
     total = tl.sum(tl.sum(terms, 2, keep_dims=True), 1, keep_dims=True)
+    if board is not None:
+        total = tl.sum(meet(board, tile, total, TOPIC), 2, keep_dims=True)
     return tl.div_rn(total, tl.cast(width, tl.float32))
 
 
@@ -95,7 +108,7 @@ def _moments(inputs: tl.tuple, operands: Operands, tile: Tile, width: tl.tensor,
         terms = zeros(tl.float32, config)
         for piece in (tl.static_range if config.held else range)(config.bands * config.chunks):
             terms += _input(inputs, operands, tile, piece, config)
-        center = _row_mean(terms, width)
+        center = _row_mean(terms, width, operands.board, tile, MEAN)
 
     squares = zeros(tl.float32, config)
     for piece in (tl.static_range if config.held else range)(config.bands * config.chunks):
@@ -105,7 +118,7 @@ def _moments(inputs: tl.tuple, operands: Operands, tile: Tile, width: tl.tensor,
         if operands.centered:
             x = tl.where(columns_of(tile, piece, config)[1], x - center, 0.0)
         squares += x * x
-    return center, tl.rsqrt(_row_mean(squares, width) + operands.eps)
+    return center, tl.rsqrt(_row_mean(squares, width, operands.board, tile, VARIANCE) + operands.eps)
 
 
 @triton.jit
@@ -151,7 +164,11 @@ def _scale(
         largest = zeros(results[0].dtype if config.held else tl.float32, config)
         for piece in (tl.static_range if config.held else range)(band * config.chunks, (band + 1) * config.chunks):
             largest = _larger_magnitudes(largest, _result(results, moments, operands, None, tile, piece, config))
-        scale = dynamic_scale(operands.quantizer, tl.max(magnitudes(largest.to(tl.float32)), 2, keep_dims=True))
+        largest = tl.max(magnitudes(largest.to(tl.float32)), 2, keep_dims=True)
         groups, sizes = groups_of(tile, band, config)
+        if config.cut:
+            largest = tl.max(meet(operands.board, tile, largest, MAXIMUM), 2, keep_dims=True)
+            sizes = tl.where(groups == 0, sizes, 0)
+        scale = dynamic_scale(operands.quantizer, largest)
         store_scale(operands.quantizer, tile.batch, tile.rows, groups, scale, sizes > 0)
         return scale

@@ -9,8 +9,9 @@ from octile.kernels.parts import activations
 from octile.kernels.parts.quant import quant_name, quantizer_of
 from octile.kernels.parts.strided import VECTOR_BYTES, Strided
 from octile.kernels.portable.rows.kernel import Operands, rows_kernel
+from octile.kernels.portable.rows.meeting import MOST_SECTIONS, empty_board
 from octile.kernels.portable.rows.tiles import Config, Grid
-from octile.kernels.portable.rows.tiling import Shape, choose_tiles
+from octile.kernels.portable.rows.tiling import SECTION, Shape, choose_sections, choose_tiles
 from octile.operands.rows_call import RowsCall
 from octile.operands.scale_grid import count_blocks
 from octile.runtime.arguments import Aligned, Const, Int64
@@ -18,6 +19,8 @@ from octile.runtime.gpu import Gpu
 from octile.runtime.plan import Launch, Plan, short_name
 
 _STATIC_GROUP = 128  # under a static scale nothing ties a row together, so it is dealt out in runs of this many
+_RESIDENT = 2  # programs on each processor, when they meet; a cap on their registers makes sure that they fit
+_PROCESSOR_REGISTERS = 1 << 16
 
 
 def prepare(call: RowsCall, gpu: Gpu) -> Launch:
@@ -25,13 +28,25 @@ def prepare(call: RowsCall, gpu: Gpu) -> Launch:
     group = max(min(_group(call), width), 1)
     vector = _vector(call, group)
     shape = Shape(group, max(count_blocks(width, group), 1), call.norm is not None, _held_itemsize(call, vector))
-    plan = _choose(_features(call), shape, gpu.warp_size)
+    plan = _choose(_features(call), shape, gpu)
     config = plan.config
+    if config.cut:
+        group = SECTION
 
-    row_blocks, sections = count_blocks(rows, config.rows), count_blocks(shape.groups, config.groups * config.bands)
+    row_blocks, sections = (
+        count_blocks(rows, config.rows),
+        max(count_blocks(width, group * config.groups * config.bands), 1),
+    )
+    programs = items = batch * row_blocks * sections
+    board = None
+    if plan.cooperative:
+        programs, board = (
+            min(items, _RESIDENT * gpu.processors // sections * sections),
+            empty_board(items, call.x.device),
+        )
     sizes = Int64(rows), Aligned(width, vector), Aligned(group, vector)
-    grid = Grid(*sizes, row_blocks, Const(1) if sections == 1 else sections)
-    return Launch(plan, batch * row_blocks * sections, (_operands(call, vector), grid))
+    grid = Grid(*sizes, row_blocks, Const(1) if sections == 1 else sections, items)
+    return Launch(plan, programs, (_operands(call, vector, board), grid))
 
 
 def _group(call: RowsCall) -> int:
@@ -55,15 +70,19 @@ def _features(call: RowsCall) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=4096)
-def _choose(features: tuple[str, ...], shape: Shape, warp_size: int) -> Plan:
-    return _plan(features, choose_tiles(shape, warp_size))
+def _choose(features: tuple[str, ...], shape: Shape, gpu: Gpu) -> Plan:
+    config = choose_tiles(shape, gpu.warp_size)
+    can_meet = gpu.platform == "cuda" and gpu.processors >= MOST_SECTIONS.value
+    sections = choose_sections(shape, gpu.warp_size) if can_meet and not config.held else None
+    return _plan(features, sections or config, meets=sections is not None)
 
 
 @cache
-def _plan(features: tuple[str, ...], config: Config) -> Plan:
+def _plan(features: tuple[str, ...], config: Config, meets: bool) -> Plan:
     tile = f"{config.rows}x{config.bands * config.groups * config.chunks * config.columns}"
-    name = "_".join((*features, tile if config.held else f"{tile}_reread"))
-    return Plan(name, rows_kernel, config, config.warps)
+    name = "_".join((*features, tile + "_sections" * meets + "_reread" * (not config.held)))
+    registers = _PROCESSOR_REGISTERS // _RESIDENT // (32 * config.warps) if meets else None
+    return Plan(name, rows_kernel, config, config.warps, registers=registers, cooperative=meets)
 
 
 def _spread(call: RowsCall) -> int:
@@ -104,7 +123,7 @@ def _strided(tensor: torch.Tensor | None, vector: int) -> Strided | None:
     return Strided(_aligned(tensor, vector), outer[0], Const(0), outer[1], Const(1) if last == 1 else Int64(last))
 
 
-def _operands(call: RowsCall, vector: int) -> Operands:
+def _operands(call: RowsCall, vector: int, board: torch.Tensor | None) -> Operands:
     weight, bias, eps, centered = call.norm or (None, None, None, False)
     x = _strided(call.x, vector * _spread(call))
     others = (_strided(each, vector) for each in (call.residual, call.sum, weight, bias, call.keep, call.out))
@@ -112,4 +131,4 @@ def _operands(call: RowsCall, vector: int) -> Operands:
     if quantizer is not None and quantizer.smoothed.value and _holds_vectors(quantizer.smooth, vector):
         quantizer = quantizer._replace(smooth=_aligned(quantizer.smooth, vector))
     activation = call.activation and Const(call.activation.kernel or activations.BY_NAME[call.activation.name])
-    return Operands._make((x, *others, eps, quantizer, Const(centered), activation, Const(_spread(call))))
+    return Operands._make((x, *others, board, eps, quantizer, Const(centered), activation, Const(_spread(call))))

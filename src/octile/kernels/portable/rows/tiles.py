@@ -24,6 +24,7 @@ class Config(NamedTuple):
     bands: int
     held: bool  # in registers, from the first pass to the last
     warps: int
+    cut: bool = False  # a row that has one scale, or none, is cut into groups only to share it among programs
 
 
 class Grid(NamedTuple):
@@ -32,9 +33,13 @@ class Grid(NamedTuple):
     group: Any  # columns in each group but perhaps the last
     row_blocks: Any
     sections: Any  # programs that share a row
+    items: Any
 
 
 class Tile(NamedTuple):
+    block: Any  # of rows, counted through the whole batch
+    section: Any
+    sections: Any
     batch: Any
     rows: Any  # [rows, 1, 1]
     groups: Any  # [1, groups, 1]: those of the first band
@@ -43,11 +48,12 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def locate(grid: Grid, config: Config) -> Tile:
-    block, section = tl.program_id(0) // grid.sections, tl.program_id(0) % grid.sections
+def locate(grid: Grid, item: tl.tensor, config: Config) -> Tile:
+    block, section = item // grid.sections, item % grid.sections
     rows = (block % grid.row_blocks).to(tl.int64) * config.rows + tl.arange(0, config.rows)[:, None, None]
     groups = section * config.bands * config.groups + tl.arange(0, config.groups)[None, :, None]
-    return Tile(block // grid.row_blocks, rows, groups, (rows < grid.rows).to(tl.int32) * grid.width, grid.group)
+    width = (rows < grid.rows).to(tl.int32) * grid.width
+    return Tile(block, section, grid.sections, block // grid.row_blocks, rows, groups, width, grid.group)
 
 
 @triton.jit

@@ -11,6 +11,8 @@ _PIECES = 4  # that a thread should have in flight
 _LEAST_COLUMNS = 64  # a cache line of 16-bit values
 _LEAST_THREADS, _MOST_THREADS = 128, 512  # the most leaves each thread 128 registers
 _MOST_HELD_BYTES = 256  # half of those registers
+SECTION = 16384  # columns of a wider row that each of its programs holds
+_SECTION_THREADS = 256  # so that a processor has two, and one loads while the other waits
 
 
 class Shape(NamedTuple):
@@ -36,6 +38,16 @@ def choose_tiles(shape: Shape, warp_size: int) -> Config:
     if config.bands * config.chunks * _PER_THREAD * shape.held_itemsize <= _MOST_HELD_BYTES:
         return config
     return _tiles(shape, 2 * _MOST_THREADS * _PER_THREAD, warp_size)._replace(held=False)
+
+
+def choose_sections(shape: Shape, warp_size: int) -> Config | None:
+    """Tiles that each hold a section of a row, unless its groups are wider than that."""
+    cut = shape.groups == 1
+    if shape.group > SECTION and not cut:
+        return None
+    group = SECTION if cut else shape.group
+    section = Shape(group, SECTION // next_power_of_2(group), True, shape.held_itemsize)
+    return _tiles(section, _SECTION_THREADS * _PER_THREAD, warp_size)._replace(cut=cut)
 
 
 def _tiles(shape: Shape, largest_piece: int, warp_size: int) -> Config:
