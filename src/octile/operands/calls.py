@@ -40,6 +40,27 @@ class Dropping(NamedTuple):
         return int(255 * (1 - self.p))
 
 
+class Scales(NamedTuple):
+    """Of 8-bit operands. A tensor is expanded to its operand's shape, and only v's may change along the last axis.
+
+    Scales that came as numbers are part of the call's `scale`, or of `v_factor`.
+    """
+
+    q: torch.Tensor | None = None
+    k: torch.Tensor | None = None
+    v: torch.Tensor | None = None
+    v_factor: float = 1.0
+
+
+class Panels(NamedTuple):
+    """Interleaved tensors, each `[heads, dim / 32, tokens, 32]`. The call's own then give only shapes and dtypes."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    out: torch.Tensor
+
+
 class AttentionCall(NamedTuple):
     """Tensors are `[batch, heads, rows, dim]` views with any strides. A packed tensor has one batch entry."""
 
@@ -65,6 +86,12 @@ class AttentionCall(NamedTuple):
     hooks: Hooks = Hooks()
     dropout: Dropping | None = None
     skip_short: int = 0
+    scales: Scales = Scales()
+    compute: torch.dtype | None = None
+    probs_scale: float | None = None
+    encoder: bool = False  # it came through `packed_attention`
+    max_length: int | None = None  # a hint
+    panels: Panels | None = None
 
     @property
     def has_padding(self) -> bool:

@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
-from octile.kernels.hopper.attention.bias import start_bias
+from octile.kernels.hopper.attention.bias import await_bias, bias_buffer, start_bias, take_bias
 from octile.kernels.hopper.attention.epilogue import Outputs, finish, load_given
 from octile.kernels.hopper.attention.products import issue_output, issue_scores, take_queries, zero_output
 from octile.kernels.hopper.attention.shared import Channels, Config, last_block
@@ -20,9 +20,9 @@ from octile.kernels.hopper.fragments import (
     for_carrying,
     pinned,
     row_numbers,
-    spread,
     thread_sums,
     times_rows,
+    times_rows_unless_ones,
     zero_result,
 )
 from octile.kernels.hopper.mailbox import read
@@ -34,6 +34,8 @@ from octile.kernels.parts.attention.mask import Window
 from octile.kernels.parts.attention.softmax import softmax_step
 from octile.kernels.parts.attention.terms import Terms, apply_terms, head_of
 from octile.kernels.parts.attention.tiles import Tile
+
+_SLACK = gl.constexpr(4)  # weights then reach 16 or 55, by the logits' base, which fp16 holds with ease
 
 
 class _Softmax(NamedTuple):
@@ -49,6 +51,7 @@ class _Queries(NamedTuple):
     tile: Any
     head: Any
     window: Any
+    bias_buffer: Any
 
 
 @gluon.jit
@@ -64,30 +67,32 @@ def consume(
     acc, softmax = zero_output(channels, config), _fresh_softmax(channels, config)
     if config.take_turns and config.groups - 1 == GROUP:
         pass_turn(GROUP, config.groups)
-    tiles, steps, more = 0, 0, True
+    buffer = bias_buffer(terms.bias, config.block_n)
+    tiles, steps, more, begun = 0, 0, True, False
     while more:
         tile = Tile(*read(acquire(channels.tiles, tiles)))
         more = tile.row_end > 0
         head = head_of(terms, tile)
-        queries = _Queries(take_queries(channels, tiles, terms.variant, tile, GROUP, config), tile, head, window)
+        q = take_queries(channels, tiles, terms.variant, tile, GROUP, config)
+        queries = _Queries(q, tile, head, window, buffer)
         last = last_block(tile, config.block_n)
 
         given = load_given(outputs)
         previous, fresh = softmax, _fresh_softmax(channels, config)
         softmax = _Softmax(previous.weights, fresh.peak, fresh.total)
-        acc, softmax, _ = _step(channels, steps, acc, softmax, queries, terms, last, GROUP, config)
+        acc, softmax, _ = _step(channels, steps, acc, begun, softmax, queries, terms, last, GROUP, config)
         steps += 1
         if tiles > 0:
             finished = Tile(*read(contents(channels.tiles, tiles - 1)))
             finish(outputs, staging, terms, finished, acc, previous.peak, previous.total, given, GROUP, config)
             release(channels.tiles, tiles - 1)
 
-        acc = zero_output(channels, config)
+        begun = False
         for key in range(last - config.block_n, tile.key - 1, -config.block_n):
-            acc, softmax, shrink = _step(channels, steps, acc, softmax, queries, terms, key, GROUP, config)
-            acc = [times_rows(chunk, shrink) for chunk in acc]
-            steps += 1
-        if config.held_chunks < len(queries.q):
+            acc, softmax, shrink = _step(channels, steps, acc, begun, softmax, queries, terms, key, GROUP, config)
+            acc = [times_rows_unless_ones(chunk, shrink) for chunk in acc]
+            steps, begun = steps + 1, True
+        if config.held_chunks < len(q):
             release(channels.q[GROUP], tiles)
         tiles += 1
     tma.store_wait(0)
@@ -98,6 +103,7 @@ def _step(
     channels: Channels,
     count: gl.tensor,
     acc: gl.tuple,
+    begun: gl.tensor,
     softmax: _Softmax,
     queries: _Queries,
     terms: Terms,
@@ -105,22 +111,27 @@ def _step(
     GROUP: gl.constexpr,
     config: Config,
 ) -> gl.tuple:
-    """Returns the output so far, the softmax with this block in it, and the factor that brings the one to the other."""
+    """Returns the output so far, the softmax with this block in it, and the factor that brings the one to the other.
+
+    Until a tile's output has `begun`, `acc` holds anything, and the product replaces it.
+    """
     row = queries.tile.row + GROUP * ROWS
-    bias = start_bias(terms.bias, queries.tile, row, key, config.block_n)
+    bias = start_bias(terms.bias, queries.bias_buffer, queries.tile, row, key, config.block_n)
     k = acquire(channels.k, count)
     if config.take_turns:
         await_turn(GROUP)
     products = issue_scores(queries.q, k)
-    acc = issue_output(softmax.weights, acquire(channels.v, count), acc, config)
+    acc = issue_output(softmax.weights, acquire(channels.v, count), acc, begun, config)
     if config.take_turns:
         pass_turn(GROUP, config.groups)
 
     products = warpgroup_mma_wait(len(acc), (products,))
+    await_bias(terms.bias)
     release(channels.k, count)
     block = Block(row, key, row_numbers(products), column_numbers(products))
-    scores = apply_terms(products, spread(bias, products), terms, queries.window, queries.tile, queries.head, block)
-    weights, shrink, peak = softmax_step(scores, terms.scaling.last, softmax.peak)
+    bias = take_bias(terms.bias, bias, products)
+    scores, largest = apply_terms(products, bias, terms, queries.window, queries.tile, queries.head, block)
+    weights, shrink, peak = softmax_step(scores, largest, terms.scaling.last, softmax.peak, _SLACK)
     total = times_rows(softmax.total, shrink) + thread_sums(weights)
     weights = apply_dropout(weights, terms.dropout, queries.head.stream, block)
     if len(terms.dropout) > 0:

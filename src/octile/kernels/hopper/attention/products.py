@@ -60,9 +60,10 @@ def zero_output(channels: Channels, config: Config) -> gl.tuple:
 
 
 @gluon.jit
-def issue_output(weights: gl.tensor, v: gl.tuple, acc: gl.tuple, config: Config) -> gl.tuple:
+def issue_output(weights: gl.tensor, v: gl.tuple, acc: gl.tuple, add: gl.tensor, config: Config) -> gl.tuple:
     issued: gl.tuple = ()
     for i in gl.static_range(len(v)):
         p = gl.convert_layout(from_carrying(weights, v[i].dtype), operand_layout(acc[i].shape[1]), assert_trivial=True)
-        issued += (warpgroup_mma(p, v[i].permute((1, 0)) if config.column_major_v else v[i], acc[i], is_async=True),)
+        values = v[i].permute((1, 0)) if config.column_major_v else v[i]
+        issued += (warpgroup_mma(p, values, acc[i], use_acc=add, is_async=True),)
     return issued

@@ -11,7 +11,7 @@ from octile.runtime.gpu import Gpu
 # A head between two sizes is padded by TMA.
 _CHUNKS = {32: (32,), 64: (64,), 96: (64, 32), 128: (128,), 192: (128, 64), 256: (128, 128)}
 WIDEST_HEAD = max(_CHUNKS)
-_FRAGMENT_REGISTERS = 208  # of a consumer's 240; the others hold addresses, counts and the softmax's state
+_FRAGMENT_REGISTERS = 200  # of a consumer's 240; the others hold addresses, counts and the softmax's state
 _SMALL_BYTES = 2048  # for barriers and the mailbox
 _STAGING_BYTES = 16 << 10, 8 << 10  # for each consumer
 
@@ -35,7 +35,7 @@ def staged_chunks(problem: Problem, config: Config) -> tuple[int, ...]:
 
 def _registers(problem: Problem, block_n: int) -> int:
     """For each thread: the output, a block's scores, the last block's weights, and what the features need."""
-    extra = problem.loads_by_score * block_n // 2 + problem.dropout * 32
+    extra = (max(problem.bytes_by_score, 2) * block_n // 8 if problem.bytes_by_score else 0) + problem.dropout * 32
     return sum(chunks(problem.v_dim)) // 2 + block_n // 2 + block_n // 4 + extra
 
 
@@ -44,7 +44,7 @@ def _shared_bytes(problem: Problem, config: Config) -> int:
     rings = (config.q_stages * config.block_m + config.k_stages * config.block_n) * width
     rings += config.v_stages * config.block_n * v_width
     staging = ROWS.value * sum(staged_chunks(problem, config)) * problem.out_dtype.itemsize
-    exchange = (problem.bias or problem.mask) * ROWS.value * config.block_n * 2
+    exchange = ROWS.value * config.block_n * problem.bias_bytes
     return rings * problem.dtype.itemsize + config.groups * (staging + exchange) + _SMALL_BYTES
 
 
@@ -53,7 +53,7 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
     widths = query_chunks(problem)
     small_head = max(problem.dim, problem.v_dim) <= 64
     # With small heads the exponentials take as long as the products, and a third warpgroup keeps both units busy.
-    three = small_head and not (short or problem.loads_by_score or problem.dropout)
+    three = small_head and not (short or problem.bytes_by_score or problem.dropout)
     three &= RELEASE < (3, 9)  # from 3.9 on, the loop spills with a third of the registers
     spare = _FRAGMENT_REGISTERS - _registers(problem, block_n)
     held = 0 if three else sum(sum(widths[: i + 1]) / 4 <= spare for i in range(len(widths)))
@@ -70,7 +70,7 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
             v_stages=v_stages,
             staging_bytes=staging_bytes,
             held_chunks=held,
-            take_turns=three,  # two fall into step by themselves
+            take_turns=three or problem.alibi,  # otherwise two fall into step by themselves
             registers=160 if three else 240,
             helper_registers=32 if three else 24,
         )

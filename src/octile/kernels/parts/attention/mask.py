@@ -64,11 +64,20 @@ def hide(scores: tl.tensor, visible: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def apply_window(scores: tl.tensor, window: Window, block: Block, shift: tl.tensor, k_length: tl.tensor) -> tl.tensor:
-    """Most blocks are seen whole by every row. Branching round their mask lets one loop serve all blocks."""
+def apply_window(
+    scores: tl.tensor, window: Window, block: Block, shift: tl.tensor, k_length: tl.tensor, EAGER: tl.constexpr
+) -> tl.tuple:
+    """The masked scores, and each row's largest. Most blocks are seen whole, and a branch lets one loop serve all.
+
+    No instruction moves over a branch. So EAGER guesses the maxima before it, where slow tanhs leave slots free.
+    """
     cut = block.key + scores.shape[1] > end_key(window, block.row + shift, k_length)
     if window.left is not None:
         cut |= block.key < first_key(window, block.row + shift + scores.shape[0] - 1)
+    if EAGER:
+        largest = tl.max(scores, 1)
     if cut:
         scores = hide(scores, in_window(window, block, shift, k_length))
-    return scores
+        if EAGER:
+            largest = tl.max(scores, 1)
+    return scores, largest if EAGER else tl.max(scores, 1)

@@ -29,11 +29,12 @@ class Problem(NamedTuple):
     column_major_v: bool
     lse: bool
     quant: str
+    bias_bytes: int  # of one element; 0 with no bias or mask
 
     @property
-    def loads_by_score(self) -> bool:
-        """Whether the main loop may read a value from memory for each score, and so needs room for them."""
-        return self.bias or self.mask or self.score_hook or self.mask_hook
+    def bytes_by_score(self) -> int:
+        """What the main loop may read from memory for each score, and so needs room for."""
+        return self.bias_bytes + 4 * (self.score_hook or self.mask_hook)
 
     def kernel_name(self, backend: str, block_m: int, block_n: int) -> str:
         types = short_name(self.dtype) + ("" if self.out_dtype == self.dtype else f"_to_{short_name(self.out_dtype)}")
@@ -67,4 +68,5 @@ def problem_of(call: AttentionCall) -> Problem:
         column_major_v=has_column_major_v(call),
         lse=call.lse is not None,
         quant=quant_name(call.quant),
+        bias_bytes=0 if call.bias is None else call.bias.itemsize,
     )

@@ -18,6 +18,8 @@ from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Int64
 from octile.runtime.gpu import Gpu
 
+_FP32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
+
 
 class ByHead(NamedTuple):
     """A number for each head of each sequence, and a factor to read it with."""
@@ -78,13 +80,21 @@ def head_of(terms: Terms, tile: Tile) -> Head:
 
 
 @triton.jit
+def _as_fp32(bias: tl.tensor) -> tl.tensor:
+    """What was finite stays so."""
+    if bias.dtype == tl.float64:
+        bias = tl.where(tl.abs(bias) < float("inf"), tl.minimum(tl.maximum(bias, -_FP32_MAX), _FP32_MAX), bias)
+    return bias.to(tl.float32)
+
+
+@triton.jit
 def apply_terms(
     products: tl.tensor, bias: tl.tensor, terms: Terms, window: Window, tile: Tile, head: Head, block: Block
-) -> tl.tensor:
-    """A block's scores. `bias` is what `load_bias` gave, which a kernel asks for well before."""
+) -> tl.tuple:
+    """A block's scores, and each row's largest. `bias` is what `load_bias` gave, which a kernel asks for well before."""
     scores = apply_scaling(products, terms.scaling)
     if len(terms.bias) > 0 and not terms.bias.is_mask:
-        scores += bias.to(tl.float32)
+        scores += _as_fp32(bias)
     if len(terms.slopes) > 0:
         of_register, of_thread = split_keys(block)
         ahead = of_register.to(tl.float32) + (of_thread - (block.row + tile.shift + block.rows)).to(tl.float32)
@@ -92,7 +102,7 @@ def apply_terms(
     scores = hook_scores(scores, terms.variant, tile, block)
     if len(terms.bias) > 0 and terms.bias.is_mask:
         scores = hide(scores, bias != 0)
-    return apply_window(scores, window, block, tile.shift, tile.key_end)
+    return apply_window(scores, window, block, tile.shift, tile.key_end, terms.scaling.tanh is not None)
 
 
 @triton.jit

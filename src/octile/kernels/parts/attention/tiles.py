@@ -23,6 +23,7 @@ class Work(NamedTuple):
     """What the list is made from."""
 
     packed: Any
+    across_batch: Any  # a KV head's work in all sequences comes together, to share a bias in L2
     q_spans: Any
     k_spans: Any
     window: Any
@@ -57,6 +58,7 @@ def work_of(call: AttentionCall, gpu: Gpu, block_m: int) -> Work:
     keys_in_l2 = int(gpu.l2_bytes * _L2_SHARE) // ((dim + v_dim) * call.k.itemsize)
     return Work(
         Const(call.packed),
+        Const(call.bias is not None),
         query_spans(call),
         spans_of(call.k_seqs, call.k),
         Window(call.left, call.right, int(call.bottom_right)),
@@ -99,7 +101,11 @@ def locate(work: Work, item: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.const
     else:
         slots = (work.q_spans.rows + BLOCK_M - 1) // BLOCK_M
         head, rank = _deal(item, work.sequences * work.heads, slots, work.k_spans.rows, work)
-        sequence, head = head // work.heads, head % work.heads
+        if work.across_batch:
+            group, member = head // work.heads_per_kv, head % work.heads_per_kv
+            sequence, head = group % work.sequences, group // work.sequences * work.heads_per_kv + member
+        else:
+            sequence, head = head // work.heads, head % work.heads
         k_start, k_length = span_of(work.k_spans, sequence, False)
         batch = sequence
     q_start, q_length = span_of(work.q_spans, sequence, work.packed)

@@ -35,7 +35,7 @@ _NARROWEST = 16  # that `dot` takes
 def _tiling(problem: Problem, width: int, gpu: Gpu) -> _Tiling:
     by_gpu = _AMD if gpu.platform == "hip" else _SM_90 if gpu.arch == 90 else _OTHER_NVIDIA
     tiling = (_FP32 if problem.dtype.itemsize == 4 else by_gpu)[(width // 128).bit_length()]
-    if problem.loads_by_score and tiling.stages > 1:  # Triton gives those loads stages in shared memory too
+    if problem.bytes_by_score and tiling.stages > 1:  # Triton gives those loads stages in shared memory too
         return tiling._replace(block_n=max(tiling.block_n // 2, _NARROWEST), stages=2)
     return tiling
 
