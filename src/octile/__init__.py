@@ -10,6 +10,7 @@ from octile.operands.variant import Variant
 from octile.ops.attention import attention
 from octile.ops.gemm import gemm
 from octile.ops.merge import merge_attention
+from octile.ops.packed_attention import packed_attention
 from octile.ops.rows import layer_norm, quantize, rms_norm
 from octile.runtime.trace import trace
 
@@ -26,6 +27,7 @@ __all__ = [
     "interleave",
     "layer_norm",
     "merge_attention",
+    "packed_attention",
     "quantize",
     "rms_norm",
     "trace",

@@ -10,6 +10,9 @@ from octile.operands.sequences import Sequences
 
 MAX_HEAD_DIM = 512
 MAX_ROWS = 2**29  # a position plus a window must fit in int32
+MAX_SCALE = torch.finfo(torch.float32).max / 2  # kernels multiply it by log2(e)
+MEAN_KEYS = 256  # the most keys that `compute` samples for their mean
+PANEL_WIDTH = 32
 
 
 class Hook(NamedTuple):
@@ -97,6 +100,15 @@ class AttentionCall(NamedTuple):
     def has_padding(self) -> bool:
         """Whether some rows of q may belong to no sequence."""
         return self.q_seqs.starts is not None or self.q_seqs.lengths is not None or self.skip_short > 0
+
+    @property
+    def centers_keys(self) -> bool:
+        """Whether `compute` takes a mean out of K. That shifts a row's logits, which only a plain softmax ignores."""
+        if self.compute is None or self.softcap is not None or self.hooks.score is not None:
+            return False
+        # Batch entries that share K share its codes, so they would all have to sample the same keys.
+        own_keys = self.k_seqs.starts is not None or self.k_seqs.lengths is not None or self.left is not None
+        return not (own_keys and self.k.shape[0] != self.q.shape[0])
 
     def scores_shape(self, packed_columns: int | None) -> tuple[int, ...]:
         """That of a caller's full bias. A packed one may have any number of columns; by default, k's rows."""

@@ -90,6 +90,14 @@ class Quantized:
         data, axis = self.data.unflatten(dim, sizes), self._axis(dim)
         return self._view(data, lambda grid: scale_grid.unflatten(grid, axis, data.shape[axis : axis + len(sizes)]))
 
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> "Quantized":
+        """The inverse of `unflatten`. As with a tensor, it is a view where the strides allow and otherwise a copy."""
+        first, last = self._axis(start_dim), self._axis(end_dim)
+        if first > last:
+            raise ValueError(f"start_dim is {start_dim}, but must not come after end_dim, which is {end_dim}")
+        sizes = self.data.shape[first : last + 1]
+        return self._view(self.data.flatten(first, last), lambda grid: scale_grid.flatten(grid, first, sizes))
+
     def split(self, split_size: int | Sequence[int], dim: int = 0) -> tuple["Quantized", ...]:
         """Views of consecutive parts, as `torch.Tensor.split` gives. No part may straddle blocks unevenly."""
         axis, start, parts = self._axis(dim), 0, []

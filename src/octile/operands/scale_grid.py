@@ -1,5 +1,6 @@
 """Keeping a scale in step with views of its data."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -64,6 +65,24 @@ def unflatten(grid: ScaleGrid, axis: int, sizes: Sequence[int]) -> ScaleGrid:
                 "each new axis must hold whole blocks, or divide one"
             )
     return ScaleGrid(grid.scale.unflatten(axis, entries), (*grid.steps[:axis], *steps, *grid.steps[axis + 1 :]))
+
+
+def flatten(grid: ScaleGrid, first: int, sizes: Sequence[int]) -> ScaleGrid:
+    """Join the axes of these sizes, from `first`. The innermost ones that share an entry become a block."""
+    end = first + len(sizes)
+    entries, steps = grid.scale.shape[first:end], grid.steps[first:end]
+    varying = [index for index, count in enumerate(entries) if count != 1]
+    scale, step = grid.scale, 1
+    if varying:
+        inner = varying[-1]
+        if any(steps[index] != 1 for index in varying[:-1]) or (inner > 0 and sizes[inner] % steps[inner]):
+            raise ValueError(
+                f"joining axes of sizes {list(sizes)} cuts across the scale's blocks of {list(steps)}; "
+                "only the innermost axis may hold blocks, and they must be whole"
+            )
+        scale = scale.expand(*scale.shape[:first], *sizes[:inner], *scale.shape[first + inner :])
+        step = steps[inner] * max(math.prod(sizes[inner + 1 :]), 1)
+    return ScaleGrid(scale.flatten(first, end - 1), (*grid.steps[:first], step, *grid.steps[end:]))
 
 
 def as_scale_and_block(

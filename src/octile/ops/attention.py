@@ -5,46 +5,48 @@ from typing import Any, Literal, overload
 
 import torch
 
-from octile.operands.checks import FLOATS, check_choice, check_dtype, check_int, check_number, check_type
+from octile.operands.checks import check_choice, check_int, check_number, check_type
 from octile.operands.dropout import Dropout
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
 from octile.operands.sequences import Sequences
 from octile.operands.variant import Variant
 from octile.ops.attention_features import Features
-from octile.ops.attention_operator import attention_into, attention_new, output_shape
+from octile.ops.attention_operator import attention_into, attention_new, new_output
 from octile.ops.backends import check_backend
 from octile.ops.dropout_arguments import dropout_arguments
+from octile.ops.eight_bit_arguments import Operand, eight_bit_arguments, operand_of
 from octile.ops.layouts import check_layout, check_rank, lse_shape
 from octile.ops.library import guard_written
 from octile.ops.quant_results import new_result, out_tensors, quant_arguments, written_result
 from octile.ops.score_arguments import score_arguments
-from octile.ops.sequence_checks import index_tensors
+from octile.ops.sequence_checks import index_tensors, sequence_names
 from octile.ops.variant_arguments import variant_arguments
 
 _Tensor = torch.Tensor
+_Operand = torch.Tensor | Quantized
 
 
 @overload
 def attention(
-    q: _Tensor, k: _Tensor, v: _Tensor, *, quant: None = ..., return_lse: Literal[False] = ..., **options: Any
+    q: _Operand, k: _Operand, v: _Operand, *, quant: None = ..., return_lse: Literal[False] = ..., **options: Any
 ) -> _Tensor: ...
 @overload
 def attention(
-    q: _Tensor, k: _Tensor, v: _Tensor, *, quant: None = ..., return_lse: Literal[True], **options: Any
+    q: _Operand, k: _Operand, v: _Operand, *, quant: None = ..., return_lse: Literal[True], **options: Any
 ) -> tuple[_Tensor, _Tensor]: ...
 @overload
 def attention(
-    q: _Tensor, k: _Tensor, v: _Tensor, *, quant: Quant, return_lse: Literal[False] = ..., **options: Any
+    q: _Operand, k: _Operand, v: _Operand, *, quant: Quant, return_lse: Literal[False] = ..., **options: Any
 ) -> Quantized: ...
 @overload
 def attention(
-    q: _Tensor, k: _Tensor, v: _Tensor, *, quant: Quant, return_lse: Literal[True], **options: Any
+    q: _Operand, k: _Operand, v: _Operand, *, quant: Quant, return_lse: Literal[True], **options: Any
 ) -> tuple[Quantized, _Tensor]: ...
 def attention(  # type: ignore[misc]
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    q: torch.Tensor | Quantized,
+    k: torch.Tensor | Quantized,
+    v: torch.Tensor | Quantized,
     *,
     layout: str = "bshd",
     q_seqs: Sequences | None = None,
@@ -60,6 +62,8 @@ def attention(  # type: ignore[misc]
     variant: Variant | None = None,
     dropout: Dropout | None = None,
     skip_short: int = 0,
+    compute: torch.dtype | None = None,
+    probs_scale: float | None = None,
     quant: Quant | None = None,
     out: torch.Tensor | Quantized | None = None,
     out_dtype: torch.dtype | None = None,
@@ -68,6 +72,9 @@ def attention(  # type: ignore[misc]
     backend: str | None = None,
 ) -> torch.Tensor | Quantized | tuple[torch.Tensor | Quantized, torch.Tensor]:
     """softmax(scale · q·kᵀ) · v, without storing the scores.
+
+    All three operands may be `Quantized`, or q and k alone, or k and v alone. A scale is per tensor, batch entry, head
+    or token, and v's may instead be per channel.
 
     Args:
         q: `[B, Sq, H, D]`, `[B, H, Sq, D]` under `layout="bhsd"`, or packed `[tokens, H, D]`.
@@ -89,10 +96,12 @@ def attention(  # type: ignore[misc]
         variant: The caller's own query, score and mask functions.
         dropout: Drops weights at random.
         skip_short: The rows of a sequence with at most this many queries count as rows of no sequence.
+        compute: `torch.int8` or `torch.float8_e4m3fn`: quantizes 16-bit q and k on the fly, for a faster product.
+        probs_scale: Rounds the probabilities to v's 8-bit dtype, in units of this. All three operands are Quantized.
         quant: Quantizes each token's H × Dv values as one row. The output, and `out`, are then a `Quantized`
             `[B, Sq, H * Dv]` in either layout, or `[tokens, H * Dv]`.
         out: Receives the output, and sets its dtype. Rows of no sequence are left alone; without `out` they are 0.
-        out_dtype: The output's dtype; q's by default.
+        out_dtype: The output's dtype; by default q's, or bf16 for a Quantized q. fp8 is a saturating cast.
         return_lse: Also return each row's log-sum-exp: fp32, `[B, H, Sq]` or `[H, tokens]`.
         lse_out: Receives the log-sum-exp.
         backend: `"hopper"`, `"portable"` or `"reference"`; by default the fastest that can run.
@@ -104,47 +113,109 @@ def attention(  # type: ignore[misc]
     >>> attention(q, k, v, causal=True).shape
     torch.Size([2, 100, 8, 64])
     """
-    for name, tensor in (("q", q), ("k", k), ("v", v)):
-        check_type(name, tensor, torch.Tensor, "a tensor")
-        check_rank(name, tensor)
+    operands = operand_of("q", q), operand_of("k", k), operand_of("v", v)
+    for name, operand in zip("qkv", operands, strict=True):
+        check_rank(name, operand.data)
+    check_layout(layout)
+    if k_seqs is None and q.ndim == 3:
+        k_seqs = q_seqs
+    return attend(
+        *operands,
+        layout=layout,
+        q_seqs=q_seqs,
+        k_seqs=k_seqs,
+        encoder=False,
+        scale=scale,
+        causal=causal,
+        window=window,
+        align=align,
+        bias=bias,
+        alibi=alibi,
+        softcap=softcap,
+        sinks=sinks,
+        variant=variant,
+        dropout=dropout,
+        skip_short=skip_short,
+        compute=compute,
+        probs_scale=probs_scale,
+        quant=quant,
+        out=out,
+        out_dtype=out_dtype,
+        return_lse=return_lse,
+        lse_out=lse_out,
+        backend=backend,
+    )
+
+
+def attend(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    *,
+    layout: str,
+    q_seqs: Any,
+    k_seqs: Any,
+    encoder: bool,
+    scale: Any,
+    causal: Any,
+    window: Any,
+    align: Any,
+    bias: Any,
+    alibi: Any,
+    softcap: Any,
+    sinks: Any,
+    variant: Any,
+    dropout: Any,
+    skip_short: Any,
+    compute: Any,
+    probs_scale: Any,
+    quant: Any,
+    out: Any,
+    out_dtype: Any,
+    return_lse: Any,
+    lse_out: Any,
+    backend: Any,
+) -> Any:
+    """What `attention` and `packed_attention` do once they have their three operands."""
     check_type("lse_out", lse_out, torch.Tensor, "a tensor", optional=True)
     check_number("scale", scale, optional=True)
     check_int("skip_short", skip_short, least=0)
-    check_layout(layout)
     check_choice("align", align, ("bottom_right", "top_left"))
     check_backend(backend)
-    if k_seqs is None and q.ndim == 3:
-        k_seqs = q_seqs
 
-    sequences = (*index_tensors("q_seqs", q_seqs), *index_tensors("k_seqs", k_seqs))
-    quant_args = quant_arguments(quant, q.device, out, out_dtype)
-    options = (layout, scale, *_reach(causal, window), align == "bottom_right", backend, *quant_args)
-    flat_features: tuple[Any, ...] = ()
-    inputs: tuple[Any, ...] = q, k, v
-    if skip_short or any(option is not None for option in (bias, alibi, softcap, sinks, variant, dropout)):
+    q_name, k_name = sequence_names(encoder)
+    inputs: tuple[Any, ...] = q.data, k.data, v.data
+    quant_args = quant_arguments(quant, q.data.device, out, out_dtype)
+    common = (
+        *(*inputs, *index_tensors(q_name, q_seqs), *index_tensors(k_name, k_seqs)),
+        *(layout, scale, *_reach(causal, window), align == "bottom_right"),
+        *(None if q_seqs is None else q_seqs.max_length, encoder, backend, *quant_args),
+    )
+    optional: tuple[Any, ...] = ()
+    featured = skip_short or any(option is not None for option in (bias, alibi, softcap, sinks, variant, dropout))
+    if featured or q.quantized or k.quantized or v.quantized or compute is not None or probs_scale is not None:
+        optional = tuple(eight_bit_arguments(q, k, v, compute, probs_scale))
+        inputs = (*inputs, q.scale, k.scale, v.scale)
+    if featured:
         scores = score_arguments(bias, alibi, sinks, softcap)
-        features = Features(skip_short, scores, variant_arguments(variant), dropout_arguments(dropout, q.device))
-        flat_features, inputs = features.flat(), (*inputs, *features.tensors().values())
+        features = Features(skip_short, scores, variant_arguments(variant), dropout_arguments(dropout, q.data.device))
+        optional, inputs = (*optional, *features.flat()), (*inputs, *features.tensors().values())
 
     if out is None and lse_out is None and (dropout is None or dropout.record is None):
-        values, out_scale, lse_out = attention_new(
-            q, k, v, *sequences, *options, out_dtype, bool(return_lse), *flat_features
-        )
+        values, out_scale, lse_out = attention_new(*common, out_dtype, bool(return_lse), *optional)
         out = new_result(values, out_scale, quant_args, *inputs)
     else:
         if out is None:
-            if out_dtype is not None:
-                check_dtype("out_dtype", out_dtype, FLOATS)
-            zeros = q.new_zeros(output_shape(q, v, layout, quant_args), dtype=out_dtype or quant_args.dtype)
-            zero_scale = quant_args.new_scale(q, zeros.shape).fill_(torch.finfo(quant_args.scale_dtype).tiny)
-            out = new_result(zeros, zero_scale, quant_args, *inputs)
+            values, out_scale = new_output(q.data, v.data, layout, quant_args, out_dtype)
+            zero_scale = out_scale.fill_(torch.finfo(quant_args.scale_dtype).tiny)
+            out = new_result(values.zero_(), zero_scale, quant_args, *inputs)
         if lse_out is None and return_lse:
-            lse_out = q.new_full(lse_shape(q, layout), -math.inf, dtype=torch.float32)
-        attention_into(q, k, v, *sequences, *options, *out_tensors(out, quant_args), lse_out, *flat_features)
+            lse_out = q.data.new_full(lse_shape(q.data, layout), -math.inf, dtype=torch.float32)
+        attention_into(*common, *out_tensors(out, quant_args), lse_out, *optional)
         out = written_result(out, quant_args, *inputs)
         if lse_out is not None:
             guard_written(lse_out, *inputs)
-    return (out, lse_out) if return_lse else out  # type: ignore[return-value]
+    return (out, lse_out) if return_lse else out
 
 
 def _reach(causal: Any, window: Any) -> tuple[int, int]:

@@ -3,7 +3,15 @@
 import torch
 
 from octile.operands.quantized import FP8_FNUZ
-from octile.runtime.gpu import Gpu
+from octile.runtime.gpu import Gpu, gpu_of
+
+
+def check_format(name: str, dtype: torch.dtype | None, device: torch.device, backend: str | None) -> None:
+    """Refuse a dtype that this GPU lacks, rather than fall back to the slow reference in silence."""
+    if dtype is None or backend == "reference" or (gpu := gpu_of(device)) is None:
+        return
+    if obstacle := format_obstacle(name, dtype, gpu):
+        raise ValueError(obstacle)
 
 
 def format_obstacle(name: str, dtype: torch.dtype, gpu: Gpu) -> str | None:

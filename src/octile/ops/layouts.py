@@ -7,6 +7,8 @@ import torch
 
 from octile.operands.checks import check_choice
 
+INTERLEAVED = "interleaved"  # `[heads, dim / 32, tokens, 32]`, which only `packed_attention` takes
+
 
 def check_layout(layout: Any) -> None:
     check_choice("layout", layout, ("bshd", "bhsd"))
@@ -20,14 +22,28 @@ def check_rank(name: str, tensor: torch.Tensor) -> None:
 
 
 def as_bhsd(tensor: torch.Tensor, layout: str) -> torch.Tensor:
-    """View a tensor as `[batch, heads, rows, dim]`."""
+    """View a tensor as `[batch, heads, rows, dim]`. No such view holds an interleaved one, which gets a stand-in."""
     if tensor.ndim == 3:
         return tensor.transpose(0, 1).unsqueeze(0)
+    if layout == INTERLEAVED:
+        heads, panels, tokens, width = tensor.shape
+        return tensor[:, 0, :, :1].expand(heads, tokens, panels * width)[None]
     return tensor.transpose(1, 2) if layout == "bshd" else tensor
+
+
+def bhsd_strides(strides: Sequence[int], layout: str) -> list[int]:
+    """Strides in the order of `as_bhsd`."""
+    if len(strides) == 3:
+        return [0, strides[1], strides[0], strides[2]]
+    if layout == INTERLEAVED:
+        return [0, strides[0], strides[2], 0]
+    return [strides[0], strides[2], strides[1], strides[3]] if layout == "bshd" else list(strides)
 
 
 def token_rows_shape(shape: Sequence[int], layout: str) -> tuple[int, ...]:
     """The shape of an output with each token's heads side by side in one row, which is how it is quantized."""
+    if layout == INTERLEAVED:
+        return shape[2], shape[0] * shape[1] * shape[3]
     if len(shape) == 4 and layout == "bhsd":
         return shape[0], shape[2], shape[1] * shape[3]
     return (*shape[:-2], shape[-2] * shape[-1])
@@ -50,4 +66,6 @@ def scores_as_bhsk(scores: torch.Tensor) -> torch.Tensor:
 def lse_shape(out: torch.Tensor, layout: str) -> tuple[int, ...]:
     if out.ndim == 3:
         return out.shape[1], out.shape[0]
+    if layout == INTERLEAVED:
+        return out.shape[0], out.shape[2]
     return (out.shape[0], out.shape[2], out.shape[1]) if layout == "bshd" else tuple(out.shape[:3])

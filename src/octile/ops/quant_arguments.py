@@ -13,9 +13,8 @@ import torch
 from octile.operands import checks
 from octile.operands.quantizing import Quantizing
 from octile.operands.scale_grid import count_blocks
-from octile.ops.formats import format_obstacle
+from octile.ops.formats import check_format
 from octile.ops.overlap import check_writable
-from octile.runtime.gpu import gpu_of
 
 QUANT_SCHEMA = (
     "ScalarType? quant_dtype, Tensor? smooth, Tensor? static_scale, SymInt? group, bool truncate, "
@@ -67,10 +66,7 @@ class QuantArguments(NamedTuple):
             checks.check_shape("out.scale", scale, self.scale_shape(shape))
 
     def check_format(self, device: torch.device, backend: str | None) -> None:
-        """Refuse a dtype that this GPU lacks, rather than fall back to the slow reference in silence."""
-        gpu = None if self.dtype is None or backend == "reference" else gpu_of(device)
-        if self.dtype is not None and gpu is not None and (obstacle := format_obstacle("quant.dtype", self.dtype, gpu)):
-            raise ValueError(obstacle)
+        check_format("quant.dtype", self.dtype, device, backend)
 
     def check_writable(
         self, out: torch.Tensor, scale: torch.Tensor | None, inputs: Mapping[str, torch.Tensor | None]

@@ -5,8 +5,13 @@ from typing import Any
 import torch
 
 from octile.operands.calls import AttentionCall
-from octile.operands.checks import check_dtype, check_shape, check_type
+from octile.operands.checks import check_dtype, check_int, check_shape, check_type
 from octile.operands.sequences import Sequences, spans
+
+
+def sequence_names(encoder: bool) -> tuple[str, str]:
+    """What the caller knows the queries' and the keys' `Sequences` as."""
+    return ("seqs", "seqs") if encoder else ("q_seqs", "k_seqs")
 
 
 def index_tensors(name: str, seqs: Any) -> tuple[torch.Tensor | None, torch.Tensor | None]:
@@ -16,7 +21,8 @@ def index_tensors(name: str, seqs: Any) -> tuple[torch.Tensor | None, torch.Tens
         return None, None
     check_type(f"{name}.starts", seqs.starts, torch.Tensor, "a tensor", optional=True)
     check_type(f"{name}.lengths", seqs.lengths, torch.Tensor, "a tensor", optional=True)
-    check_type(f"{name}.max_length", seqs.max_length, (int, torch.SymInt), "an int", optional=True)
+    if seqs.max_length is not None:
+        check_int(f"{name}.max_length", seqs.max_length)
     return seqs.starts, seqs.lengths
 
 
@@ -42,17 +48,31 @@ def check_sequence_shapes(name: str, seqs: Sequences, count: int, packed: bool) 
 
 def check_sequence_values(call: AttentionCall) -> None:
     """This waits for the device."""
-    _check_spans("q_seqs", call.q_seqs, call.sequences, call.q.shape[2], call.packed)
-    _check_spans("k_seqs", call.k_seqs, call.sequences, call.k.shape[2], call.packed)
-    if call.packed:
-        _check_columns("bias", call.bias, call)
-        _check_columns("dropout.record", None if call.dropout is None else call.dropout.record, call)
+    q_name, k_name = sequence_names(call.encoder)
+    _check_spans(q_name, call.q_seqs, call.sequences, call.q.shape[2], call.packed)
+    _check_spans(k_name, call.k_seqs, call.sequences, call.k.shape[2], call.packed)
+    record = None if call.dropout is None else call.dropout.record
+    for name, scores in (("bias", call.bias), ("dropout.record", record)):
+        if call.packed and scores is not None:
+            _check_columns(
+                name, scores, [keys for _, keys, _ in spans(call.k_seqs, call.sequences, call.k.shape[2], True)]
+            )
 
 
-def _check_columns(name: str, scores: torch.Tensor | None, call: AttentionCall) -> None:
-    if scores is None:
-        return
-    for index, (_, keys, _) in enumerate(spans(call.k_seqs, call.sequences, call.k.shape[2], call.packed)):
+def as_one_sequence(call: AttentionCall) -> AttentionCall:
+    """A packed call without starts, as a batch of one. That needs no index tensors, and so no kernel to fill them."""
+    keys, bias, dropout = call.k.shape[2], call.bias, call.dropout
+    if bias is not None:
+        _check_columns("bias", bias, [keys])
+        bias = bias[..., :keys]
+    if dropout is not None and dropout.record is not None:
+        _check_columns("dropout.record", dropout.record, [keys])
+        dropout = dropout._replace(record=dropout.record[..., :keys])
+    return call._replace(packed=False, bias=bias, dropout=dropout)
+
+
+def _check_columns(name: str, scores: torch.Tensor, key_counts: list[int]) -> None:
+    for index, keys in enumerate(key_counts):
         if keys > scores.shape[3]:
             raise ValueError(
                 f"{name} has {scores.shape[3]} columns but sequence {index} has {keys} keys; "

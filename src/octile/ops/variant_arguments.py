@@ -38,6 +38,8 @@ class VariantArguments(NamedTuple):
         return {f"variant.tensors[{i}]": x for i, x in enumerate(self._items()) if isinstance(x, torch.Tensor)}
 
     def added_to(self, call: AttentionCall) -> AttentionCall:
+        if self.query is None and self.score is None and self.mask is None:
+            return call
         items = tuple(x.contiguous() if isinstance(x, torch.Tensor) else x for x in self._items())
         keys = zip(_HOOK_PARAMETERS, (self.query, self.score, self.mask), strict=True)
         query, score, mask = (None if key is None else _checked_hook(name, key, len(items)) for name, key in keys)
@@ -50,7 +52,7 @@ class VariantArguments(NamedTuple):
 
 def variant_arguments(variant: Any) -> VariantArguments:
     check_type("variant", variant, Variant, "an octile.Variant", optional=True)
-    if variant is None or (variant.query is None and variant.score is None and variant.mask is None):
+    if variant is None:
         return VariantArguments()
     hooks = zip(_HOOK_PARAMETERS, (variant.query, variant.score, variant.mask), strict=True)
     query, score, mask = [None if hook is None else hook_key(name, hook) for name, hook in hooks]

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import torch
 
-from octile.operands.calls import AttentionCall
+from octile.operands.calls import AttentionCall, Panels
 from octile.operands.sequences import spans
 from octile.reference.attention_block import Block, drop, load_queries, logits
+from octile.reference.attention_eight_bit import as_computed, key_mean, load_keys, load_values, probability_codes
 from octile.reference.quant import fill_zero_scales, quantize_heads
 
 _BLOCK = 512
@@ -22,8 +23,13 @@ def check_twins(call: AttentionCall) -> None:
             )
 
 
-def attention(call: AttentionCall) -> None:
-    """Write the rows of `call.out` and `call.lse` that belong to a sequence."""
+def attention(call: AttentionCall, fill_padding: bool = False) -> None:
+    """Write the rows of `call.out` and `call.lse` that belong to a sequence, and with `fill_padding` the others."""
+    if call.panels is not None:
+        _attention_on_copies(call, call.panels, fill_padding)
+        return
+    if fill_padding:
+        _fill_padding(call)
     for block in _query_blocks(call):
         with torch.autocast(call.q.device.type, enabled=False):
             out, lse = _attend(block)
@@ -34,7 +40,13 @@ def attention(call: AttentionCall) -> None:
             call.lse[block.batch, :, block.rows] = lse
 
 
-def fill_padding(call: AttentionCall) -> None:
+def _attention_on_copies(call: AttentionCall, panels: Panels, fill_padding: bool) -> None:
+    q, k, v, out = (tensor.transpose(1, 2).flatten(2)[None].clone() for tensor in panels)
+    attention(call._replace(q=q, k=k, v=v, out=out, panels=None), fill_padding)
+    panels.out.copy_(out[0].unflatten(2, (-1, panels.out.shape[3])).transpose(1, 2))
+
+
+def _fill_padding(call: AttentionCall) -> None:
     """Give every row the result of one that belongs to no sequence. `attention` then overwrites the others."""
     call.out.zero_()
     fill_zero_scales(call.quant)
@@ -53,7 +65,7 @@ def _query_blocks(call: AttentionCall) -> Iterator[Block]:
         for queries in _runs(range(q_length)):
             begin = 0 if call.left is None else max(queries.start + shift - call.left, 0)
             end = k_length if call.right is None else min(queries.stop + shift + call.right, k_length)
-            yield Block(call, sequence, q_start, k_start, shift, queries, range(begin, max(begin, end)))
+            yield Block(call, sequence, q_start, k_start, k_length, shift, queries, range(begin, max(begin, end)))
 
 
 def _runs(positions: range) -> Iterator[range]:
@@ -63,21 +75,56 @@ def _runs(positions: range) -> Iterator[range]:
 def _attend(whole: Block) -> tuple[torch.Tensor, torch.Tensor]:
     """An online softmax. Merging blocks by their LSEs would not do: beside a huge bias, an LSE loses the sum."""
     call, q = whole.call, load_queries(whole)
+    integer = call.probs_scale is not None and call.v.dtype == torch.int8
     out = q.new_zeros(*q.shape[:2], call.v.shape[3])
     peak, total = q.new_full((*q.shape[:2], 1), -math.inf), q.new_ones(*q.shape[:2], 1)
+    key_peak = peak.clone()  # fp8 weights are relative to it, so that no sink makes them underflow
     if call.sinks is not None:
         peak[:] = call.sinks[:, None, None]
+    for block, scores in _logits_by_block(whole, q):
+        block_peak = scores.amax(-1, keepdim=True)
+        old_peak, peak, key_peak = peak, peak.maximum(block_peak), key_peak.maximum(block_peak)
+        weights, decay = _exp_below(scores, peak), _exp_below(old_peak, peak)
+        total = total * decay + weights.sum(-1, keepdim=True)
+        if integer:
+            continue
+        if call.probs_scale is not None:
+            unit = call.probs_scale * _exp_below(key_peak, peak)
+            weights = probability_codes(call, _exp_below(scores, key_peak)) * unit
+        values = _grouped_product(drop(block, weights), load_values(block))
+        out = out * decay + values.masked_fill(block_peak == -math.inf, 0)  # whatever the unseen values hold
+    divisor = total.masked_fill(total == 0, 1)
+    out = _integer_product(whole, q, peak, divisor) if integer else out / divisor
+    out = out * (call.scales.v_factor / (1 if call.dropout is None else 1 - call.dropout.p))
+    return out, (peak.double() + total.double().log()).squeeze(-1)
+
+
+def _logits_by_block(whole: Block, q: torch.Tensor) -> Iterator[tuple[Block, torch.Tensor]]:
+    mean, rounded_q = key_mean(whole), as_computed(whole.call, q)
     for keys in _runs(whole.keys):
         block = whole._replace(keys=keys)
-        scores = logits(block, _grouped_product(q, block.key_rows(call.k).mT))
-        block_peak = scores.amax(-1, keepdim=True)
-        old_peak, peak = peak, peak.maximum(block_peak)
-        base = peak.masked_fill(peak == -math.inf, 0)
-        weights, decay = (scores - base).exp(), (old_peak - base).exp()
-        values = _grouped_product(drop(block, weights), block.key_rows(call.v))
-        out = out * decay + values.masked_fill(block_peak == -math.inf, 0)  # whatever the unseen values hold
-        total = total * decay + weights.sum(-1, keepdim=True)
-    return out / total.masked_fill(total == 0, 1), (peak.double() + total.double().log()).squeeze(-1)
+        products = _grouped_product(rounded_q, load_keys(block, mean).mT)
+        yield block, logits(block, products if mean is None else products + _grouped_product(q, mean.mT))
+
+
+def _integer_product(whole: Block, q: torch.Tensor, peak: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+    """TensorRT's p·v. It rounds normalised probabilities, so it takes a second pass over the keys."""
+    call = whole.call
+    assert call.probs_scale is not None
+    sums = q.new_zeros(*q.shape[:2], call.v.shape[3], dtype=torch.float64)  # whole numbers, which fp64 holds exactly
+    for block, scores in _logits_by_block(whole, q):
+        codes = probability_codes(call, _exp_below(scores, peak) / total)
+        sums += _grouped_product(drop(block, codes).double(), block.key_rows(call.v))
+    out = sums.to(q.dtype) * call.probs_scale
+    if call.scales.v is not None and whole.keys:
+        scale = whole.key_rows(call.scales.v)[:, :1].to(q.dtype).repeat_interleave(len(q) // call.v.shape[1], 0)
+        out = (out * scale).masked_fill(peak == -math.inf, 0)
+    return out.masked_fill(total.isnan(), math.nan)  # which no code can hold
+
+
+def _exp_below(logit: torch.Tensor, peak: torch.Tensor) -> torch.Tensor:
+    """Until a row has seen a key its peak is −inf, and −inf − −inf is NaN."""
+    return (logit - peak.masked_fill(peak == -math.inf, 0)).exp()
 
 
 def _grouped_product(by_head: torch.Tensor, by_kv_head: torch.Tensor) -> torch.Tensor:

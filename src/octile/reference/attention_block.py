@@ -17,6 +17,7 @@ class Block(NamedTuple):
     sequence: int
     q_start: int
     k_start: int
+    k_length: int
     shift: int  # query i is level with key i + shift
     queries: range
     keys: range
@@ -26,12 +27,17 @@ class Block(NamedTuple):
         return 0 if self.call.packed else self.sequence
 
     @property
+    def dtype(self) -> torch.dtype:
+        """The one that the reference computes in."""
+        return torch.float64 if torch.float64 in (self.call.q.dtype, self.call.v.dtype) else torch.float32
+
+    @property
     def rows(self) -> slice:
         """Those of q that hold the queries."""
         return slice(self.q_start + self.queries.start, self.q_start + self.queries.stop)
 
     def key_rows(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The block's part of k or v."""
+        """The block's part of k, of v or of their scales."""
         batch = self.batch // (self.call.q.shape[0] // tensor.shape[0])
         return tensor[batch, :, self.k_start + self.keys.start : self.k_start + self.keys.stop]
 
@@ -59,12 +65,14 @@ class Block(NamedTuple):
 def load_queries(block: Block) -> torch.Tensor:
     """`[heads, queries, dim]`, in the dtype that the reference computes in."""
     call = block.call
-    precise = torch.promote_types(call.q.dtype, torch.float32)
-    q = call.q[block.batch, :, block.rows].to(precise, copy=True)
+    q = call.q[block.batch, :, block.rows].to(block.dtype, copy=True)
+    if call.scales.q is not None:
+        q *= call.scales.q[block.batch, :, block.rows].to(block.dtype)
     if call.hooks.query is None:
         return q
     changed = _run_twin(call, "query", q.shape, q, *block.indices()[:3])
-    return changed.to(call.q.dtype).to(precise)  # rounded, as it is on its way into the tensor cores
+    # It is rounded, as it is on its way into the tensor cores.
+    return changed.to(torch.bfloat16 if call.q.itemsize == 1 else call.q.dtype).to(block.dtype)
 
 
 def logits(block: Block, products: torch.Tensor) -> torch.Tensor:
@@ -83,7 +91,7 @@ def logits(block: Block, products: torch.Tensor) -> torch.Tensor:
 
 
 def drop(block: Block, weights: torch.Tensor) -> torch.Tensor:
-    """The weights after dropout. This also writes the block's part of the record."""
+    """The weights, unscaled, with the dropped ones at 0. This also writes the block's part of the record."""
     dropout = block.call.dropout
     if dropout is None:
         return weights
@@ -92,7 +100,7 @@ def drop(block: Block, weights: torch.Tensor) -> torch.Tensor:
     if dropout.record is not None:
         record = block.part_of(dropout.record)
         record.copy_(drawn.where(block.in_band(), record))
-    return weights.where(drawn <= dropout.threshold, 0) / (1 - dropout.p)
+    return weights.where(drawn <= dropout.threshold, 0)
 
 
 def _visible(block: Block, shape: torch.Size) -> torch.Tensor:

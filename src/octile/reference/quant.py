@@ -13,12 +13,12 @@ def quantize(
     """The codes of whole rows `[..., rows, columns]`. A dynamic scale is written to `quant.scale[batches, rows]`."""
     z = y.float() if quant.smooth is None else y.float() * quant.smooth.float()
     if quant.static:
-        return _encode(z / quant.scale.reshape(1).float(), dtype, quant.truncate)
+        return encode(z / quant.scale.reshape(1).float(), dtype, quant.truncate)
     columns = z.shape[-1]
     group = quant.group or max(columns, 1)
     scale = _dynamic_scale(_largest_magnitudes(z, group), dtype, quant.scale.dtype)
     quant.scale[batches, rows] = scale
-    return _encode(z / spread(scale.float(), -1, group, 0, columns), dtype, quant.truncate)
+    return encode(z / spread(scale.float(), -1, group, 0, columns), dtype, quant.truncate)
 
 
 def quantize_heads(
@@ -27,6 +27,12 @@ def quantize_heads(
     """The same for `[..., heads, rows, dim]`, where a row is one token's heads side by side."""
     by_token = y.transpose(-3, -2)
     return quantize(by_token.flatten(-2), quant, dtype, batches, rows).reshape(by_token.shape).transpose(-3, -2)
+
+
+def round_rows(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """fp32 rows after a round trip through an 8-bit dtype, each under its own dynamic scale."""
+    scale = _dynamic_scale(x.abs().amax(-1, keepdim=True), dtype, torch.float32)
+    return encode(x / scale, dtype).float() * scale
 
 
 def fill_zero_scales(quant: Quantizing | None) -> None:
@@ -45,7 +51,7 @@ def _dynamic_scale(magnitude: torch.Tensor, dtype: torch.dtype, scale_dtype: tor
     return (magnitude / largest_code).clamp(min=torch.finfo(scale_dtype).tiny).to(scale_dtype)
 
 
-def _encode(x: torch.Tensor, dtype: torch.dtype, truncate: bool) -> torch.Tensor:
+def encode(x: torch.Tensor, dtype: torch.dtype, truncate: bool = False) -> torch.Tensor:
     if not dtype.is_floating_point:
         x = (x.trunc() if truncate else x.round()).nan_to_num(0)
     return x.clamp(_limits(dtype).min, _limits(dtype).max).to(dtype)

@@ -1,0 +1,170 @@
+"""Attention's 8-bit operands and options as torch operators take them, and their way from there to a back end."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from octile.operands import checks
+from octile.operands.calls import MAX_SCALE, AttentionCall, Scales
+from octile.operands.quantized import EIGHT_BIT, Quantized
+from octile.ops.layouts import INTERLEAVED, bhsd_strides
+
+EIGHT_BIT_SCHEMA = (
+    "Tensor? q_scale=None, float? q_factor=None, Tensor? k_scale=None, float? k_factor=None, "
+    "Tensor? v_scale=None, float? v_factor=None, ScalarType? compute=None, float? probs_scale=None"
+)
+_COMPUTE_DTYPES = (torch.int8, torch.float8_e4m3fn)
+_MIXES = ("", "qkv", "qk", "kv")
+_FP32 = torch.finfo(torch.float32)
+
+
+class Operand(NamedTuple):
+    """A tensor, or the codes of a `Quantized` with its scale as a tensor or as a number."""
+
+    data: torch.Tensor
+    scale: torch.Tensor | None = None
+    factor: float | None = None
+
+    @property
+    def quantized(self) -> bool:
+        return self.scale is not None or self.factor is not None
+
+    def __str__(self) -> str:
+        return f"a Quantized of {self.data.dtype}" if self.quantized else str(self.data.dtype)
+
+
+class EightBitArguments(NamedTuple):
+    """The arguments of `EIGHT_BIT_SCHEMA`."""
+
+    q_scale: torch.Tensor | None = None
+    q_factor: float | None = None
+    k_scale: torch.Tensor | None = None
+    k_factor: float | None = None
+    v_scale: torch.Tensor | None = None
+    v_factor: float | None = None
+    compute: torch.dtype | None = None
+    probs_scale: float | None = None
+
+    def tensors(self) -> dict[str, torch.Tensor | None]:
+        return {"q.scale": self.q_scale, "k.scale": self.k_scale, "v.scale": self.v_scale}
+
+    def operands(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[Operand, Operand, Operand]:
+        return Operand(q, *self[0:2]), Operand(k, *self[2:4]), Operand(v, *self[4:6])
+
+    def added_to(self, call: AttentionCall, layout: str, ndim: int) -> AttentionCall:
+        """Check all that needs no values. The call has its hooks already, and its operands came with `ndim` axes."""
+        scales = Scales(
+            _expanded_scale("q", self.q_scale, call.q, layout, ndim),
+            _expanded_scale("k", self.k_scale, call.k, layout, ndim),
+            _expanded_scale("v", self.v_scale, call.v, layout, ndim),
+            _checked_factor("v.scale", self.v_factor),
+        )
+        q_factor, k_factor = _checked_factor("q.scale", self.q_factor), _checked_factor("k.scale", self.k_factor)
+        if self.q_factor is not None and call.hooks.query is not None:  # the hook must see real values
+            scales, q_factor = (
+                scales._replace(q=call.q.new_full((), q_factor, dtype=torch.float32).expand_as(call.q)),
+                1.0,
+            )
+        scale = _checked_factor("scale · q.scale · k.scale", call.scale * q_factor * k_factor)
+        call = call._replace(scale=scale, scales=scales, compute=self.compute, probs_scale=self.probs_scale)
+        if self.compute is not None:
+            _check_compute(call, layout)
+        if self.probs_scale is not None:
+            _check_probs_scale(call, self.probs_scale)
+        return call
+
+
+def operand_of(name: str, value: Any) -> Operand:
+    if isinstance(value, torch.Tensor):
+        return Operand(value)
+    checks.check_type(name, value, Quantized, "a tensor or an octile.Quantized")
+    if value.block is not None:
+        raise ValueError(
+            f"{name}.block is {value.block}, but attention takes no blocks; give a scale that broadcasts to the data"
+        )
+    if isinstance(value.scale, torch.Tensor):
+        return Operand(value.data, value.scale)
+    checks.check_number(f"{name}.scale", value.scale)
+    return Operand(value.data, None, value.scale * 1.0)
+
+
+def eight_bit_arguments(q: Operand, k: Operand, v: Operand, compute: Any, probs_scale: Any) -> EightBitArguments:
+    checks.check_type("compute", compute, torch.dtype, "a torch.dtype", optional=True)
+    checks.check_number("probs_scale", probs_scale, optional=True)
+    return EightBitArguments(q.scale, q.factor, k.scale, k.factor, v.scale, v.factor, compute, probs_scale)
+
+
+def check_mix(q: Operand, k: Operand, v: Operand) -> None:
+    mix = ""
+    for name, operand in (("q", q), ("k", k), ("v", v)):
+        check_operand_dtype(name, operand)
+        mix += name * operand.quantized
+    if mix not in _MIXES:
+        raise TypeError(f"q is {q}, k is {k} and v is {v}, but the Quantized must be all three, q and k, or k and v")
+    if mix != "kv" and k.data.dtype != q.data.dtype:
+        raise TypeError(f"k is {k} but q is {q}; they must have one dtype")
+    if not mix and v.data.dtype != q.data.dtype:
+        raise TypeError(f"v is {v} but q is {q}; they must have one dtype")
+
+
+def check_operand_dtype(name: str, operand: Operand) -> None:
+    dtype = operand.data.dtype
+    if dtype in EIGHT_BIT and not operand.quantized:
+        raise TypeError(f"{name} is a plain tensor of {dtype}; give it a scale with octile.Quantized({name}, scale)")
+    checks.check_dtype(name, dtype, EIGHT_BIT if operand.quantized else checks.FLOATS)
+
+
+def _checked_factor(name: str, factor: float | None) -> float:
+    if factor is None:
+        return 1.0
+    if not abs(factor) <= MAX_SCALE:
+        raise ValueError(f"{name} must be a finite fp32 number, not {factor}")
+    return factor
+
+
+def _expanded_scale(
+    name: str, scale: torch.Tensor | None, data: torch.Tensor, layout: str, ndim: int
+) -> torch.Tensor | None:
+    """`Tensor.expand` would not do: kernels tell a scale's kind by its strides, even on axes of one entry."""
+    if scale is None:
+        return None
+    strides = [0] * (ndim - scale.ndim)
+    strides += [stride if size > 1 else 0 for size, stride in zip(scale.shape, scale.stride(), strict=True)]
+    if layout == INTERLEAVED and (strides[1] or strides[3]):
+        raise ValueError("qkv.scale varies inside a head; it must be per tensor, part, head or token")
+    strides = bhsd_strides(strides, layout)
+    if strides[3] and (name != "v" or strides[2]):
+        kinds = "token, or else per channel" if name == "v" else "token"
+        raise ValueError(
+            f"{name}.scale has shape {list(scale.shape)}, which varies along the last axis"
+            f"{' and the tokens' if name == 'v' else ''}; it must be per tensor, batch entry, head or {kinds}"
+        )
+    return scale.as_strided(data.shape, strides)
+
+
+def _check_compute(call: AttentionCall, layout: str) -> None:
+    checks.check_choice("compute", call.compute, (*_COMPUTE_DTYPES, None))
+    if call.k.dtype in EIGHT_BIT:
+        raise ValueError(f"compute={call.compute} quantizes 16-bit operands, but k is a Quantized; give only one")
+    if call.q.dtype not in (torch.float16, torch.bfloat16):
+        raise TypeError(f"compute={call.compute} needs q, k and v in fp16 or bf16, but they are {call.q.dtype}")
+    if call.hooks.query is not None:
+        raise ValueError(f"compute={call.compute} conflicts with variant.query; transform q before the call")
+    if layout == INTERLEAVED:
+        raise ValueError(f"compute={call.compute} conflicts with layout='interleaved'; give a Quantized qkv")
+
+
+def _check_probs_scale(call: AttentionCall, probs_scale: float) -> None:
+    for name, data in (("q", call.q), ("v", call.v)):
+        if data.dtype not in EIGHT_BIT:
+            raise ValueError(f"probs_scale needs q, k and v all Quantized, but {name} is {data.dtype}")
+    if call.scales.v is not None and call.scales.v.stride(2):
+        raise ValueError("probs_scale conflicts with a v.scale per token; scale v per tensor, head or channel")
+    if call.hooks.query is not None:
+        raise ValueError("probs_scale conflicts with variant.query, whose result has 16 bits; give only one")
+    least, most = (_FP32.tiny, _FP32.max) if call.v.dtype == torch.int8 else (1 / torch.finfo(call.v.dtype).max, 1.0)
+    if not least * (1 - _FP32.eps) <= probs_scale <= most:
+        raise ValueError(
+            f"probs_scale must be finite and positive, from {least:.6g} to {most:.6g} for a v of {call.v.dtype}, "
+            f"not {probs_scale}"
+        )

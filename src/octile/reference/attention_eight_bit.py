@@ -1,0 +1,45 @@
+"""Attention's 8-bit arithmetic: scales, operands that are quantized on the fly, and rounded probabilities."""
+
+import torch
+
+from octile.operands.calls import MEAN_KEYS, AttentionCall
+from octile.operands.scale_grid import count_blocks
+from octile.reference.attention_block import Block
+from octile.reference.quant import encode, round_rows
+
+
+def key_mean(block: Block) -> torch.Tensor | None:
+    """`[kv_heads, 1, dim]`, from a sample of the keys of the block's sequence, if the call takes it out of K."""
+    call = block.call
+    if not call.centers_keys:
+        return None
+    first = 0 if call.left is None else min(max(block.shift - call.left, 0), block.k_length)
+    keys = block._replace(keys=range(first, block.k_length)).key_rows(call.k)
+    sample = keys[:, :: max(count_blocks(keys.shape[1], MEAN_KEYS), 1)].float()
+    return sample.nan_to_num(0, 0, 0).sum(1, keepdim=True) / max(sample.shape[1], 1)
+
+
+def as_computed(call: AttentionCall, rows: torch.Tensor) -> torch.Tensor:
+    """Rows of Q or K as they enter their product."""
+    return rows if call.compute is None else round_rows(rows, call.compute)
+
+
+def load_keys(block: Block, mean: torch.Tensor | None) -> torch.Tensor:
+    call = block.call
+    keys = block.key_rows(call.k).to(block.dtype)
+    if call.scales.k is not None:
+        keys = keys * block.key_rows(call.scales.k).to(block.dtype)
+    return as_computed(call, keys if mean is None else keys - mean)
+
+
+def load_values(block: Block) -> torch.Tensor:
+    """Without `v_factor`, which multiplies the output."""
+    call = block.call
+    values = block.key_rows(call.v).to(block.dtype)
+    return values if call.scales.v is None else values * block.key_rows(call.scales.v).to(block.dtype)
+
+
+def probability_codes(call: AttentionCall, weights: torch.Tensor) -> torch.Tensor:
+    """Weights in units of `probs_scale`, rounded to V's dtype."""
+    assert call.probs_scale is not None
+    return encode(weights / call.probs_scale, call.v.dtype).to(weights.dtype)
