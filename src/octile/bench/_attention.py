@@ -15,7 +15,6 @@ from torch.nn.functional import scaled_dot_product_attention
 from octile import Sequences, attention
 from octile.bench._suite import Case, Trial
 
-_DTYPE = torch.bfloat16
 _SAMPLED_ROWS = 160  # more than a tile, so that every sample crosses an edge
 TOLERANCE = 0.02  # bf16's rounding gives about 0.004; losing 128 of 16k keys gives 0.09
 
@@ -31,6 +30,7 @@ class Shape:
     causal: bool
     v_dim: int | None = None  # if it differs from `dim`
     window: int | None = None  # how many earlier keys a causal query sees
+    dtype: torch.dtype = torch.bfloat16
 
     @property
     def packed(self) -> bool:
@@ -61,7 +61,7 @@ class Shape:
     @property
     def input_bytes(self) -> int:
         width = (self.heads + self.kv_heads) * self.dim + self.kv_heads * self.out_dim
-        return sum(self.lengths) * width * _DTYPE.itemsize
+        return sum(self.lengths) * width * self.dtype.itemsize
 
     def __str__(self) -> str:
         length = f"{min(self.lengths)}–{max(self.lengths)}" if self.packed else self.lengths[0]
@@ -93,7 +93,7 @@ def attention_case(shape: Shape, peers: Peers, backend: str | None = None) -> Ca
         return Trial(
             ours=functools.partial(in_octile, inputs, backend=backend),
             peers={name: functools.partial(peer, inputs) for name, peer in peers.items()},
-            error=functools.partial(_sampled_error, inputs),
+            error=functools.partial(sampled_error, inputs),
         )
 
     return Case(str(shape), shape.operations, shape.input_bytes, TOLERANCE, prepare)
@@ -102,7 +102,7 @@ def attention_case(shape: Shape, peers: Peers, backend: str | None = None) -> Ca
 def random_inputs(shape: Shape, device: torch.device) -> Inputs:
     rows = (sum(shape.lengths),) if shape.packed else (len(shape.lengths), shape.lengths[0])
     q, k, v = (
-        torch.randn(*rows, heads, dim, dtype=_DTYPE, device=device)
+        torch.randn(*rows, heads, dim, dtype=shape.dtype, device=device)
         for heads, dim in ((shape.heads, shape.dim), (shape.kv_heads, shape.dim), (shape.kv_heads, shape.out_dim))
     )
     return Inputs(shape, q, k, v, torch.tensor(shape.starts, dtype=torch.int32, device=device))
@@ -130,7 +130,8 @@ def row_error(out: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     return ((out - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
 
 
-def _sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
+def sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
+    """Return the largest relative error of one head's row, among the sampled tokens."""
     out = out.flatten(end_dim=-3)
     errors = [row_error(out[rows], expected) for rows, expected in sampled_outputs(inputs)]
     return torch.stack(errors).max().item()
@@ -153,7 +154,7 @@ def _sdpa(backend: SDPBackend, inputs: Inputs, **options: Any) -> torch.Tensor:
     return out.transpose(1, 2)
 
 
-def _varlen(inputs: Inputs) -> torch.Tensor:
+def in_varlen(inputs: Inputs) -> torch.Tensor:
     shape, longest = inputs.shape, max(inputs.shape.lengths)
     options: dict[str, Any] = {"window_size": (-1, 0 if shape.causal else -1)}
     if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # PyTorch 2.11 takes grouped heads unasked
@@ -167,4 +168,4 @@ in_cudnn = functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION)
 
 CUDNN: Peers = {"cuDNN": in_cudnn}
 FLASH_ATTENTION_2: Peers = {"FlashAttention-2": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION)}
-VARLEN: Peers = {"varlen_attn": _varlen}
+VARLEN: Peers = {"varlen_attn": in_varlen}
