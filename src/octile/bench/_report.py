@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import statistics
-import tempfile
 from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import torch
 
 from octile._version import VERSION
+from octile.bench._files import write_whole
 from octile.bench._suite import Unit
 
 OURS = "octile"
@@ -87,23 +87,10 @@ def describe_run(suite: str, device: torch.device, groups: list[GroupResult]) ->
     return Report(suite, date, torch.cuda.get_device_name(device), versions, groups)
 
 
-def check_writable(path: Path) -> None:
-    """Raise ValueError if `write_report` could not write to `path`."""
-    try:
-        if path.exists() and not path.is_file():
-            raise ValueError(f"cannot write {path}: it is not a regular file")
-        tempfile.TemporaryFile(dir=path.resolve().parent).close()
-    except OSError as error:
-        raise ValueError(f"cannot write {path}: {error.strerror}") from error
-
-
 def write_report(report: Report, path: Path) -> None:
     """Write `report` as JSON. The file appears whole or not at all."""
-    path = path.resolve()  # replace a link's target, not the link
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_text(json.dumps({"version": _FORMAT_VERSION, **asdict(report)}, indent=2) + "\n", encoding="utf-8")
-        draft.replace(path)
+    text = json.dumps({"version": _FORMAT_VERSION, **asdict(report)}, indent=2) + "\n"
+    write_whole(path, text.encode())
 
 
 def read_report(path: str | os.PathLike[str]) -> Report:

@@ -2,7 +2,7 @@
 
 import typer
 
-from octile.cli import _bench, _demo, _embeddings
+from octile.cli import _accuracy, _bench, _demo, _embeddings
 
 __all__ = ["app"]
 
@@ -14,4 +14,5 @@ app = typer.Typer(
 )
 app.command()(_demo.demo)
 _bench.app.command()(_embeddings.embeddings)
+_bench.app.command()(_accuracy.accuracy)
 app.add_typer(_bench.app, name="bench")

@@ -9,8 +9,9 @@ from rich import box
 from rich.table import Column, Table
 
 from octile.bench import _SUITES
+from octile.bench._files import check_writable
 from octile.bench._measure import WrongResultError, measure
-from octile.bench._report import OURS, GroupResult, check_writable, describe_run, write_report
+from octile.bench._report import OURS, GroupResult, describe_run, write_report
 from octile.bench._suite import Suite
 from octile.cli._terminal import fail, print_kernels, stdout, with_progress
 

@@ -1,13 +1,13 @@
 """Sentence embeddings from a transformers encoder: the mean of its token vectors, scaled to length 1."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 import typer
 
 from octile import trace
+from octile.cli._models import default_device, device_name, import_transformers, load_pretrained, load_tokenizer
 from octile.cli._terminal import fail, warn, with_progress
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -21,20 +21,17 @@ class Embedder:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self._device = default_device()
         self._dtype = torch.float16 if self._device.type == "cuda" else torch.float32  # the Hopper kernel is 16-bit
-        self._transformers = _import_transformers()
-        config = self._load(self._transformers.AutoConfig)
-        self._tokenizer = self._load(self._transformers.AutoTokenizer)
+        self._transformers = import_transformers()
+        config = load_pretrained(self._transformers.AutoConfig, name)
+        self._tokenizer = load_tokenizer(name)
         if self._tokenizer.pad_token is None or not hasattr(config, "max_position_embeddings"):
             fail(f"{name} is a {config.model_type} model; this command takes a text encoder such as {DEFAULT_MODEL}")
-        if len(self._tokenizer) <= len(self._tokenizer.all_special_tokens):  # what transformers makes of no files
-            fail(f"{name} has no tokenizer files")
         self._token_limit = min(self._tokenizer.model_max_length, config.max_position_embeddings)
 
     def __str__(self) -> str:
-        place = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "the CPU"
-        return f"{self._name} in {str(self._dtype).removeprefix('torch.')} on {place}"
+        return f"{self._name} in {str(self._dtype).removeprefix('torch.')} on {device_name(self._device)}"
 
     def with_octile(self, sentences: Sequence[str]) -> tuple[torch.Tensor, list[str]]:
         """Return the embeddings with Octile's attention, and the name of every kernel that it launched."""
@@ -53,7 +50,8 @@ class Embedder:
 
     @torch.no_grad()
     def _embed(self, sentences: Sequence[str], attention: str, dtype: torch.dtype) -> torch.Tensor:
-        model = self._load(self._transformers.AutoModel, attn_implementation=attention, dtype=dtype).to(self._device)
+        model = load_pretrained(self._transformers.AutoModel, self._name, attn_implementation=attention, dtype=dtype)
+        model.to(self._device)
         sums = []
         for start in with_progress(range(0, len(sentences), _BATCH_SIZE), f"Embedding with {attention} attention"):
             batch = self._tokenizer(
@@ -69,24 +67,3 @@ class Embedder:
                 fail(f"cannot run {self._name}: {error}")
             sums.append((tokens.float() * batch.attention_mask[..., None]).sum(dim=1))
         return torch.nn.functional.normalize(torch.cat(sums)).cpu()
-
-    def _load(self, auto_class: Any, **options: Any) -> Any:
-        try:
-            return auto_class.from_pretrained(self._name, trust_remote_code=False, **options)
-        except Exception as error:  # the hub, safetensors and tokenizers each raise their own kinds
-            source = "folder" if Path(self._name).is_dir() else "hub (there is no folder of that name)"
-            fail(f"cannot load the model {self._name} from the {source}: {error}")
-
-
-def _import_transformers() -> Any:
-    """Import it late: it is optional, and takes seconds that the other commands should not pay."""
-    try:
-        import transformers
-
-        from octile.compat.transformers import register
-    except ImportError as error:
-        fail(f"this command needs Octile's `transformers` extra: pip install 'transformers>=5.17' ({error})")
-    register()
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return transformers

@@ -1,0 +1,93 @@
+"""`octile bench accuracy`: each 8-bit mode's error on a language model's real Q, K and V."""
+
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich import box
+from rich.table import Column, Table
+
+from octile import trace
+from octile.bench._accuracy import MODES, Comparison
+from octile.bench._capture import Capture, read_capture, write_capture
+from octile.bench._files import check_writable
+from octile.cli._models import default_device, device_name, fail_without_extra
+from octile.cli._recorder import TOKENS, record
+from octile.cli._terminal import fail, print_kernels, stdout, warn, with_progress
+
+_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MODEL_HELP = f"A causal language model: its Hugging Face name, or a folder. By default {_DEFAULT_MODEL}."
+
+
+def accuracy(
+    text: Annotated[Path | None, typer.Argument(help=f"A UTF-8 file, whose first {TOKENS:,} tokens are read.")] = None,
+    model: Annotated[str | None, typer.Option(help=_MODEL_HELP)] = None,
+    every: Annotated[int | None, typer.Option(min=1, metavar="N", help="Take only every Nth layer.")] = None,
+    save: Annotated[Path | None, typer.Option(help="Keep Q, K and V in this safetensors file.")] = None,
+    load: Annotated[Path | None, typer.Option(help="Take Q, K and V from a saved file, in place of a text.")] = None,
+) -> None:
+    """Measure each 8-bit mode's error against fp32 attention, on a language model's real Q, K and V."""
+    device = default_device()
+    try:
+        if load is not None:
+            for name, value in {"a text": text, "--model": model, "--every": every, "--save": save}.items():
+                if value is not None:
+                    fail(f"--load takes Q, K and V as they were saved, so it cannot go with {name}")
+            capture = read_capture(load)
+        elif text is not None:
+            capture = _capture(text, model or _DEFAULT_MODEL, every or 1, save, device)
+        else:
+            fail("give a text file, or --load and a file that --save wrote")
+    except ValueError as error:
+        fail(error)
+    except ImportError as error:
+        fail_without_extra(error)
+    _print_errors(capture, device)
+
+
+def _capture(text: Path, model: str, layer_step: int, save: Path | None, device: torch.device) -> Capture:
+    content = _read_text(text)
+    if save is not None:
+        check_writable(save)
+        if save.exists() and save.samefile(text):
+            raise ValueError(f"--save would overwrite the text {text}")
+    capture = record(model, content, layer_step, device)
+    if save is not None:
+        write_capture(capture, save)
+        stdout.print(f"Wrote {save}", soft_wrap=True)
+    return capture
+
+
+def _read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error}); a file that --save wrote goes after --load") from error
+    if not text.strip():
+        raise ValueError(f"{path} holds no text")
+    return text
+
+
+def _print_errors(capture: Capture, device: torch.device) -> None:
+    comparison = Comparison(capture, device)
+    figures = (Column(header, justify="right") for header in ("mean", "worst", "layer"))
+    table = Table("mode", *figures, Column("back end", no_wrap=True), box=box.SIMPLE_HEAD)
+    kernels: list[str] = []
+    for mode in with_progress(MODES, "Comparing modes"):
+        try:
+            with trace() as calls:
+                errors = comparison.errors(mode)
+        except (ValueError, TypeError) as refusal:  # e4m3, for one, needs a newer GPU than the other modes do
+            warn(f"skipping {mode.name}: {refusal}")
+            continue
+        backends = ", ".join(dict.fromkeys(call.backend for call in calls))
+        worst_layer = capture.layers[errors.argmax()].item()
+        table.add_row(mode.name, f"{errors.mean():.2%}", f"{errors.max():.2%}", str(worst_layer), backends)
+        kernels += (call.name for call in calls)
+    stdout.print(f"{capture}, on {device_name(device)}", soft_wrap=True)
+    stdout.print("Relative error of a layer's causal attention output, against fp32", style="bold")
+    stdout.print(table)
+    print_kernels(kernels)
