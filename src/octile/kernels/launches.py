@@ -4,8 +4,11 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from octile.kernels.parts.attention.sequences import query_spans
+from octile.kernels.parts.attention.widen import wide_dtype, widen
 from octile.kernels.parts.gemm.problem import problem_of
 from octile.kernels.portable.attention import merge, padding, record
+from octile.kernels.portable.attention.compute import in_8_bits
+from octile.kernels.portable.attention.plan import prepare_encoder, suits_encoder
 from octile.kernels.portable.rows import plan as rows
 from octile.kernels.portable.second_pass import two_passes
 from octile.operands.calls import AttentionCall, MergeCall
@@ -27,16 +30,35 @@ def _head_by_head(call: _ByHeads, written: Any = None) -> tuple[_ByHeads, list[L
     _, heads, _, dim = call.out.shape
     if call.quant is None or call.quant.static or min(call.quant.group or heads * dim, heads * dim) == dim:
         return call, []
-    tokens = call.out.transpose(1, 2).flatten(2)
-    out, quant, second = two_passes(tokens, call.quant, dim, "each program holds one head", written=written)
-    return call._replace(out=out.unflatten(2, (heads, dim)).transpose(1, 2), quant=quant), [second]
+    panels = getattr(call, "panels", None)
+    codes = call.out.transpose(1, 2).flatten(2) if panels is None else panels.out.view(-1, *panels.out.shape[2:])
+    width = panels and codes.shape[2]
+    out, quant, second = two_passes(codes, call.quant, dim, "each program holds one head", width, written)
+    if panels is None:
+        return call._replace(out=out.unflatten(2, (heads, dim)).transpose(1, 2), quant=quant), [second]
+    panels = panels._replace(out=out.view(panels.out.shape))
+    return call._replace(out=out.new_empty(()).expand(call.out.shape), panels=panels, quant=quant), [second]  # type: ignore[call-arg]
+
+
+def attention_objection(call: AttentionCall, backend: str) -> str | None:
+    return _planner(backend, "attention").objection(call) if backend == "hopper" and not suits_encoder(call) else None
 
 
 def for_attention(call: AttentionCall, backend: str, gpu: Gpu, fill_padding: bool) -> list[Launch]:
-    before = [padding.prepare(call)] if fill_padding else []
     written = (query_spans(call), call.sequences, call.packed) if call.has_padding else None
-    call, after = _head_by_head(call, written)
-    return [*before, _planner(backend, "attention").prepare(call, gpu), *after, *record.prepare(call, gpu)]
+    first_pass, after = _head_by_head(call, written)
+    encoder = suits_encoder(call)
+    fills_its_own = fill_padding and encoder and not after and call.sequences > 0
+    before = [padding.prepare(call)] if fill_padding and not fills_its_own else []
+    call, narrowing = in_8_bits(first_pass, gpu)
+    if call.hooks.query is not None and call.q.itemsize == 1:
+        call, widening = widen(call, "q", wide_dtype(gpu), "the query hook takes real values")
+        before.append(widening)
+    if encoder:  # start-up and memory bound short sequences, so Hopper shares the portable kernel for them
+        main = [prepare_encoder(call, backend, fills_its_own, gpu)]
+    else:
+        main = _planner(backend, "attention").prepare(call, gpu)
+    return [*before, *narrowing, *main, *after, *record.prepare(call, gpu)]
 
 
 def for_merge(call: MergeCall) -> list[Launch]:

@@ -95,6 +95,17 @@ class AttentionCall(NamedTuple):
     encoder: bool = False  # it came through `packed_attention`
     max_length: int | None = None  # a hint
     panels: Panels | None = None
+    lost_logits: torch.Tensor | None = None  # [batch, heads, rows, 1]: what taking K's mean out has taken from them
+
+    @property
+    def sees_whole_keys(self) -> bool:
+        """Whether every sequence's keys are all the rows of a batch entry, from the first."""
+        return self.k_seqs.starts is None and self.k_seqs.lengths is None and self.left is None
+
+    @property
+    def int8_probs(self) -> bool:
+        """Whether the arithmetic is TensorRT's."""
+        return self.probs_scale is not None and self.v.dtype == torch.int8
 
     @property
     def has_padding(self) -> bool:
@@ -107,8 +118,7 @@ class AttentionCall(NamedTuple):
         if self.compute is None or self.softcap is not None or self.hooks.score is not None:
             return False
         # Batch entries that share K share its codes, so they would all have to sample the same keys.
-        own_keys = self.k_seqs.starts is not None or self.k_seqs.lengths is not None or self.left is not None
-        return not (own_keys and self.k.shape[0] != self.q.shape[0])
+        return self.sees_whole_keys or self.k.shape[0] == self.q.shape[0]
 
     def scores_shape(self, packed_columns: int | None) -> tuple[int, ...]:
         """That of a caller's full bias. A packed one may have any number of columns; by default, k's rows."""

@@ -19,7 +19,7 @@ from octile.runtime.binary import Binary, Descriptor
 from octile.runtime.gpu import Gpu
 from octile.runtime.plan import Plan
 
-_ELEMENTS = {
+ELEMENTS = {
     torch.float16: gl.float16,
     torch.bfloat16: gl.bfloat16,
     torch.float32: gl.float32,
@@ -76,9 +76,9 @@ class Source:
             return rebuild(kind[0], [self._type_of(item, (*path, index)) for index, item in enumerate(kind[1:])])
         if isinstance(kind, Box):
             self._formats += "T"
-            element, shape = _ELEMENTS[kind.dtype], list(kind.shape)
+            element, shape = ELEMENTS[kind.dtype], list(kind.shape)
             return f"tensordesc<{element.mangle()}{shape},{gl.NVMMASharedLayout.get_default_for(shape, element)!r}>"
-        name, code = (f"*{_ELEMENTS[kind].mangle()}", "Q") if isinstance(kind, torch.dtype) else _SCALARS[kind]
+        name, code = (f"*{ELEMENTS[kind].mangle()}", "Q") if isinstance(kind, torch.dtype) else _SCALARS[kind]
         self._formats += code
         return name
 

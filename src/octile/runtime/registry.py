@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 
@@ -57,8 +58,18 @@ def _plain_values(device: torch.device) -> dict[type, Callable[[Any], Any]]:
     }
 
 
+def _interpreted_int64(value: int) -> Any:
+    """Given a plain int from 2³¹ up to 2³², the interpreter would call it 64 bits wide and hold it in 32."""
+    from triton.runtime.interpreter import TensorHandle
+
+    return triton.language.tensor(
+        TensorHandle(np.array([value], np.int64), triton.language.int64), triton.language.int64
+    )
+
+
 def _interpret(plan: Plan, device: torch.device, programs: int, values: list[Any], arguments: tuple[Any, ...]) -> None:
     special = {**_plain_values(device), Const: lambda constant: triton.language.constexpr(constant.value)}
+    special[Int64] = _interpreted_int64
     plan.kernel[(programs,)](*unwrap((*arguments, constants(plan.config)), special))
 
 

@@ -4,11 +4,9 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from octile.kernels.hopper.renames import RELEASE
 from octile.kernels.parts.quant import magnitudes
 
 ROWS = gl.constexpr(64)  # the height of a wgmma
-_PAIR_BY_HAND = gl.constexpr((3, 7) <= RELEASE < (3, 9))
 
 
 @gluon.constexpr_function
@@ -17,14 +15,21 @@ def result_layout(width: int, operand_bits: int = 16, warps: int = 4) -> gl.NVMM
 
 
 @gluon.constexpr_function
-def operand_layout(result_width: int) -> gl.DotOperandLayout:
-    """Of a 16-bit left operand in registers."""
-    return gl.DotOperandLayout(0, result_layout(result_width), 2)
+def operand_layout(result_width: int, bits: int = 16) -> gl.DotOperandLayout:
+    """Of a left operand in registers."""
+    return gl.DotOperandLayout(0, result_layout(result_width, bits), 32 // bits)
 
 
 @gluon.jit
 def zero_result(WIDTH: gl.constexpr) -> gl.tensor:
-    return gl.zeros([ROWS * gl.num_warps() // 4, WIDTH], gl.float32, result_layout(WIDTH, 16, gl.num_warps()))
+    return zero_sums(WIDTH, gl.float16)
+
+
+@gluon.jit
+def zero_sums(WIDTH: gl.constexpr, OPERAND: gl.constexpr) -> gl.tensor:
+    """As a wgmma on operands of that dtype adds to them."""
+    layout: gl.constexpr = result_layout(WIDTH, OPERAND.primitive_bitwidth, gl.num_warps())
+    return gl.zeros([ROWS * gl.num_warps() // 4, WIDTH], gl.int32 if OPERAND.is_int() else gl.float32, layout)
 
 
 @gluon.jit
@@ -114,27 +119,6 @@ def row_magnitudes(blocks: gl.tuple) -> gl.tensor:
     for i in gl.static_range(1, len(blocks)):
         largest = _larger(largest, gl.abs(blocks[i]))
     return magnitudes(gl.reduce(largest, 1, _larger))
-
-
-@gluon.jit
-def for_carrying(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    """Round fp32 to 16 bits, in the form in which to carry it round a loop.
-
-    Triton 3.8 carries such values one to a register and pairs them again each time, which spills. So we pair them.
-    """
-    if _PAIR_BY_HAND:
-        low, high = x.reshape([x.shape[0], x.shape[1] // 2, 2]).split()
-        PAIR: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, $2;" if dtype.is_bf16() else "cvt.rn.f16x2.f32 $0, $1, $2;"
-        return gl.inline_asm_elementwise(PAIR, "=r,r,r", [high, low], gl.uint32, True, 1)
-    else:
-        return x.to(dtype)
-
-
-@gluon.jit
-def from_carrying(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
-    if _PAIR_BY_HAND:
-        x = gl.join(x, x >> 16).reshape([x.shape[0], 2 * x.shape[1]]).to(gl.uint16).to(dtype, bitcast=True)
-    return x
 
 
 @gluon.jit

@@ -19,6 +19,8 @@ class Strided(NamedTuple):
     head: Any
     row: Any
     column: Any = Const(0)
+    panel: Any = Const(0)  # if interleaved, the stride between panels of columns
+    panel_width: Any = Const(0)
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:
@@ -30,13 +32,37 @@ def is_aligned(tensor: torch.Tensor) -> bool:
     return offsets % VECTOR_BYTES == 0 and (last == 1 or tensor.shape[-1] == 1)
 
 
-def strided(tensor: torch.Tensor | None, aligned: bool = False) -> Strided | None:
+def strided(tensor: torch.Tensor | None, aligned: bool = False, vector_bytes: int = VECTOR_BYTES) -> Strided | None:
+    """A shorter vector lets narrow elements keep the layout of wide ones, which saves an exchange between threads."""
     if tensor is None:
         return None
     if not aligned:
         return Strided(tensor, *map(Int64, tensor.stride()))
-    batch, head, row = (Aligned(Int64(stride), VECTOR_BYTES // tensor.itemsize) for stride in tensor.stride()[:3])
-    return Strided(Aligned(tensor, VECTOR_BYTES), batch, head, row, Const(1))
+    batch, head, row = (Aligned(Int64(stride), vector_bytes // tensor.itemsize) for stride in tensor.stride()[:3])
+    return Strided(Aligned(tensor, vector_bytes), batch, head, row, Const(1))
+
+
+def padded_like(x: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
+    """An empty tensor of x's `[batch, heads, rows, dim]` shape, whose rows are aligned whatever its head size."""
+    batches, heads, rows, dim = x.shape
+    padded = triton.cdiv(dim, VECTOR_BYTES) * VECTOR_BYTES
+    return x.new_empty(batches, rows, heads, padded, dtype=dtype)[..., :dim].transpose(1, 2)
+
+
+def in_panels(panels: torch.Tensor) -> Strided:
+    """An interleaved tensor, `[heads, panels, rows, width]`."""
+    described = strided(panels, is_aligned(panels))
+    assert described is not None
+    pointer, head, panel, row, column, *_ = described
+    return Strided(pointer, Const(0), head, row, column, panel, Const(panels.shape[3]))
+
+
+@triton.jit
+def rows_of_program(heads: tl.tensor, length: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    """The batch entry, head and rows of a program in a grid that has one for each head of each block of rows."""
+    blocks = tl.cdiv(length, ROWS)
+    head, block = tl.program_id(0) % heads, tl.program_id(0) // heads
+    return block // blocks, head, block % blocks * ROWS + tl.arange(0, ROWS)
 
 
 @triton.jit
@@ -50,4 +76,8 @@ def row_pointers(tensor: Strided, batch: tl.tensor, head: tl.tensor, rows: tl.te
 def block_pointers(
     tensor: Strided, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
-    return row_pointers(tensor, batch, head, rows)[:, None] + columns.to(tl.int64)[None, :] * tensor.column
+    pointers = row_pointers(tensor, batch, head, rows)[:, None]
+    if tensor.panel_width:
+        pointers += (columns // tensor.panel_width).to(tl.int64)[None, :] * tensor.panel
+        columns %= tensor.panel_width
+    return pointers + columns.to(tl.int64)[None, :] * tensor.column

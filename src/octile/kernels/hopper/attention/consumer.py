@@ -12,14 +12,17 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_
 
 from octile.kernels.hopper.attention.bias import await_bias, bias_buffer, start_bias, take_bias
 from octile.kernels.hopper.attention.epilogue import Outputs, finish, load_given
-from octile.kernels.hopper.attention.products import issue_output, issue_scores, take_queries, zero_output
+from octile.kernels.hopper.attention.products import issue_output, issue_scores, promote, take_queries, zero_output
 from octile.kernels.hopper.attention.shared import Channels, Config, last_block
+from octile.kernels.hopper.attention.weights import for_carrying
 from octile.kernels.hopper.fragments import (
     ROWS,
+    column_each,
     column_numbers,
-    for_carrying,
     pinned,
     row_numbers,
+    spread,
+    strips_of,
     thread_sums,
     times_rows,
     times_rows_unless_ones,
@@ -31,8 +34,8 @@ from octile.kernels.hopper.turns import await_turn, pass_turn
 from octile.kernels.parts.attention.block import Block
 from octile.kernels.parts.attention.dropout import apply_dropout
 from octile.kernels.parts.attention.mask import Window
-from octile.kernels.parts.attention.softmax import softmax_step
-from octile.kernels.parts.attention.terms import Terms, apply_terms, head_of
+from octile.kernels.parts.attention.scales import of_keys
+from octile.kernels.parts.attention.terms import Terms, apply_terms, head_of, weigh
 from octile.kernels.parts.attention.tiles import Tile
 
 _SLACK = gl.constexpr(4)  # weights then reach 16 or 55, by the logits' base, which fp16 holds with ease
@@ -40,6 +43,7 @@ _SLACK = gl.constexpr(4)  # weights then reach 16 or 55, by the logits' base, wh
 
 class _Softmax(NamedTuple):
     weights: Any  # of the last block, which the next step multiplies by V
+    shrink: Any  # what that block did to the earlier ones' weights
     peak: Any
     total: Any  # each thread's share
 
@@ -72,15 +76,15 @@ def consume(
     while more:
         tile = Tile(*read(acquire(channels.tiles, tiles)))
         more = tile.row_end > 0
-        head = head_of(terms, tile)
+        head = head_of(terms, tile, tile.row + GROUP * ROWS + gl.arange(0, ROWS, softmax.peak.type.layout))
         q = take_queries(channels, tiles, terms.variant, tile, GROUP, config)
         queries = _Queries(q, tile, head, window, buffer)
         last = last_block(tile, config.block_n)
 
         given = load_given(outputs)
         previous, fresh = softmax, _fresh_softmax(channels, config)
-        softmax = _Softmax(previous.weights, fresh.peak, fresh.total)
-        acc, softmax, _ = _step(channels, steps, acc, begun, softmax, queries, terms, last, GROUP, config)
+        softmax = _Softmax(previous.weights, previous.shrink, fresh.peak, fresh.total)
+        acc, softmax = _step(channels, steps, acc, begun, softmax, queries, terms, last, GROUP, config)
         steps += 1
         if tiles > 0:
             finished = Tile(*read(contents(channels.tiles, tiles - 1)))
@@ -88,9 +92,12 @@ def consume(
             release(channels.tiles, tiles - 1)
 
         begun = False
+        if config.clears_output:
+            acc = zero_output(channels, config)
         for key in range(last - config.block_n, tile.key - 1, -config.block_n):
-            acc, softmax, shrink = _step(channels, steps, acc, begun, softmax, queries, terms, key, GROUP, config)
-            acc = [times_rows_unless_ones(chunk, shrink) for chunk in acc]
+            acc, softmax = _step(channels, steps, acc, begun, softmax, queries, terms, key, GROUP, config)
+            if not config.promoted:
+                acc = [times_rows_unless_ones(chunk, softmax.shrink) for chunk in acc]
             steps, begun = steps + 1, True
         if config.held_chunks < len(q):
             release(channels.q[GROUP], tiles)
@@ -111,36 +118,46 @@ def _step(
     GROUP: gl.constexpr,
     config: Config,
 ) -> gl.tuple:
-    """Returns the output so far, the softmax with this block in it, and the factor that brings the one to the other.
+    """Returns the output up to the block before, and the softmax with this block in it.
 
     Until a tile's output has `begun`, `acc` holds anything, and the product replaces it.
     """
     row = queries.tile.row + GROUP * ROWS
     bias = start_bias(terms.bias, queries.bias_buffer, queries.tile, row, key, config.block_n)
+    key_scales = of_keys(terms.k_scale, queries.tile, key + column_each(config.block_n))
     k = acquire(channels.k, count)
     if config.take_turns:
         await_turn(GROUP)
     products = issue_scores(queries.q, k)
-    acc = issue_output(softmax.weights, acquire(channels.v, count), acc, begun, config)
+    sums = zero_output(channels, config) if config.promoted else acc
+    sums = issue_output(
+        softmax.weights,
+        acquire(channels.v, count),
+        sums,
+        (not config.promoted) if config.clears_output else begun,
+        config,
+    )
     if config.take_turns:
         pass_turn(GROUP, config.groups)
 
-    products = warpgroup_mma_wait(len(acc), (products,))
+    (products,) = strips_of(warpgroup_mma_wait(len(acc), (products,)), config.block_n)
     await_bias(terms.bias)
     release(channels.k, count)
     block = Block(row, key, row_numbers(products), column_numbers(products))
-    bias = take_bias(terms.bias, bias, products)
-    scores, largest = apply_terms(products, bias, terms, queries.window, queries.tile, queries.head, block)
-    weights, shrink, peak = softmax_step(scores, largest, terms.scaling.last, softmax.peak, _SLACK)
+    key_scales, bias = spread(key_scales, products), take_bias(terms.bias, bias, products)
+    scores, largest = apply_terms(products, key_scales, bias, terms, queries.window, queries.tile, queries.head, block)
+    weights, shrink, peak = weigh(scores, largest, softmax.peak, terms, queries.head, 0 if config.promoted else _SLACK)
     total = times_rows(softmax.total, shrink) + thread_sums(weights)
     weights = apply_dropout(weights, terms.dropout, queries.head.stream, block)
     if len(terms.dropout) > 0:
         weights = pinned(weights)
     total = _finish_first(total, channels, count)
 
-    acc = [warpgroup_mma_wait(0, (chunk,)) for chunk in acc]
+    sums = [warpgroup_mma_wait(0, (chunk,)) for chunk in sums]
     release(channels.v, count)
-    return acc, _Softmax(for_carrying(weights, channels.v.buffers[0].dtype), peak, total), shrink
+    if config.promoted:
+        sums = promote(acc, softmax.shrink, sums)
+    return sums, _Softmax(for_carrying(weights, channels.v.buffers[0].dtype), shrink, peak, total)
 
 
 @gluon.jit
@@ -158,4 +175,6 @@ def _finish_first(total: gl.tensor, channels: Channels, count: gl.tensor) -> gl.
 def _fresh_softmax(channels: Channels, config: Config) -> _Softmax:
     zeros = zero_result(config.block_n)
     peak = gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, zeros.type.layout))
-    return _Softmax(for_carrying(zeros, channels.v.buffers[0].dtype), peak, gl.zeros_like(thread_sums(zeros)))
+    return _Softmax(
+        for_carrying(zeros, channels.v.buffers[0].dtype), gl.zeros_like(peak), peak, gl.zeros_like(thread_sums(zeros))
+    )

@@ -10,8 +10,9 @@ from octile.kernels.hopper.attention.shared import Config
 from octile.kernels.hopper.clipped import Clipped, Place, moved, place_of, store_from
 from octile.kernels.hopper.fragments import ROWS, by_row, column_numbers, row_magnitudes, strips_of, times_rows
 from octile.kernels.hopper.renames import barrier
+from octile.kernels.parts.attention.scales import Scale, of_channels
 from octile.kernels.parts.attention.softmax import normalizer
-from octile.kernels.parts.attention.terms import Terms, conclude
+from octile.kernels.parts.attention.terms import Terms, conclude, output_divisor
 from octile.kernels.parts.attention.tiles import Tile
 from octile.kernels.parts.quant import (
     Quantizer,
@@ -47,9 +48,10 @@ def finish(
     """Normalize the output and start its store, which drains under the next tile."""
     row = tile.row + GROUP * ROWS
     total = gl.convert_layout(gl.sum(shares, 1), peak.type.layout, assert_trivial=True)
-    total, lse = conclude(peak, total, terms, tile)
     rows = row + gl.arange(0, ROWS, peak.type.layout)
     in_rows = (rows >= 0) & (rows < tile.row_end)
+    total, lse = conclude(peak, total, terms, tile, rows)
+    total, acc = output_divisor(total, terms, tile), _times_channels(acc, terms.v_scale, tile, config.v_dim)
     if len(outputs.quantizer) == 0:
         results = [times_rows(chunk, normalizer(total)) for chunk in acc]
     else:
@@ -63,6 +65,14 @@ def finish(
     if outputs.lse is not None:
         pointers = row_pointers(outputs.lse, tile.batch, tile.head, tile.q_start + rows)
         gl.store(pointers, lse, in_rows)
+
+
+@gluon.jit
+def _times_channels(acc: gl.tuple, scale: Scale, tile: Tile, DIM: gl.constexpr) -> gl.tuple:
+    scaled: gl.tuple = ()
+    for i in gl.static_range(len(acc)):  # only the last chunk may be narrower
+        scaled += (acc[i] * of_channels(scale, tile, i * acc[0].shape[1] + column_numbers(acc[i]), DIM),)
+    return scaled
 
 
 @gluon.jit

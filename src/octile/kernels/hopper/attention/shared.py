@@ -14,6 +14,8 @@ class Config(NamedTuple):
     dim: int
     v_dim: int
     column_major_v: bool
+    promoted: bool  # V is fp8
+    clears_output: bool  # for each tile; or else the first P·V is told to overwrite it
     groups: int  # consumer warpgroups
     q_stages: int
     k_stages: int

@@ -11,7 +11,9 @@ from octile.runtime.gpu import Gpu
 # A head between two sizes is padded by TMA.
 _CHUNKS = {32: (32,), 64: (64,), 96: (64, 32), 128: (128,), 192: (128, 64), 256: (128, 128)}
 WIDEST_HEAD = max(_CHUNKS)
-_FRAGMENT_REGISTERS = 200  # of a consumer's 240; the others hold addresses, counts and the softmax's state
+WIDEST_FP8_VALUES = 128
+_FRAGMENT_REGISTERS = 208  # of a consumer's 240; the others hold addresses, counts and the softmax's state
+_HOLDING_REGISTERS = 200  # Q is not worth the last few
 _SMALL_BYTES = 2048  # for barriers and the mailbox
 _STAGING_BYTES = 16 << 10, 8 << 10  # for each consumer
 
@@ -33,19 +35,26 @@ def staged_chunks(problem: Problem, config: Config) -> tuple[int, ...]:
     return widths if sum(widths) <= room else (min(*widths, room),)
 
 
+def _is_promoted(problem: Problem) -> bool:
+    return problem.dtypes[2].itemsize == 1
+
+
 def _registers(problem: Problem, block_n: int) -> int:
     """For each thread: the output, a block's scores, the last block's weights, and what the features need."""
-    extra = (max(problem.bytes_by_score, 2) * block_n // 8 if problem.bytes_by_score else 0) + problem.dropout * 32
-    return sum(chunks(problem.v_dim)) // 2 + block_n // 2 + block_n // 4 + extra
+    output, weights = sum(chunks(problem.v_dim)) // 2, block_n * problem.dtypes[2].itemsize // 8
+    by_score = max(problem.bytes_by_score, 2) * block_n // 8 if problem.bytes_by_score else 0
+    features = by_score + problem.dropout * 32 + problem.key_scales * block_n // 8
+    return output * (1 + _is_promoted(problem)) + block_n // 2 + weights + features
 
 
 def _shared_bytes(problem: Problem, config: Config) -> int:
-    width, v_width = sum(query_chunks(problem)), sum(chunks(problem.v_dim))
-    rings = (config.q_stages * config.block_m + config.k_stages * config.block_n) * width
-    rings += config.v_stages * config.block_n * v_width
+    key_bytes = sum(query_chunks(problem)) * problem.dtypes[1].itemsize
+    value_bytes = sum(chunks(problem.v_dim)) * problem.dtypes[2].itemsize
+    rings = (config.q_stages * config.block_m + config.k_stages * config.block_n) * key_bytes
+    rings += config.v_stages * config.block_n * value_bytes
     staging = ROWS.value * sum(staged_chunks(problem, config)) * problem.out_dtype.itemsize
-    exchange = ROWS.value * config.block_n * problem.bias_bytes
-    return rings * problem.dtype.itemsize + config.groups * (staging + exchange) + _SMALL_BYTES
+    bias = ROWS.value * config.block_n * problem.bias_bytes
+    return rings + config.groups * (staging + bias + problem.key_scales * config.block_n * 4) + _SMALL_BYTES
 
 
 def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
@@ -53,17 +62,21 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
     widths = query_chunks(problem)
     small_head = max(problem.dim, problem.v_dim) <= 64
     # With small heads the exponentials take as long as the products, and a third warpgroup keeps both units busy.
-    three = small_head and not (short or problem.bytes_by_score or problem.dropout)
+    three = small_head and not (short or problem.bytes_by_score or problem.dropout or problem.dtypes[0].itemsize == 1)
     three &= RELEASE < (3, 9)  # from 3.9 on, the loop spills with a third of the registers
-    spare = _FRAGMENT_REGISTERS - _registers(problem, block_n)
-    held = 0 if three else sum(sum(widths[: i + 1]) / 4 <= spare for i in range(len(widths)))
+    spare = _HOLDING_REGISTERS - _registers(problem, block_n)
+    held = (
+        0 if three else sum(sum(widths[: i + 1]) * problem.dtypes[0].itemsize / 8 <= spare for i in range(len(widths)))
+    )
     return [
         Config(
             block_m=ROWS.value * (3 if three else 2),
             block_n=block_n,
             dim=problem.dim,
             v_dim=problem.v_dim,
-            column_major_v=problem.column_major_v,
+            column_major_v=problem.column_major_v or _is_promoted(problem),
+            promoted=_is_promoted(problem),
+            clears_output=_is_promoted(problem) or three,  # three have no register for the flag
             groups=3 if three else 2,
             q_stages=q_stages,
             k_stages=k_stages,

@@ -2,7 +2,7 @@
 
 Two consumers either split each tile's rows between them, or take alternate tiles. They are never in lockstep, so one
 has the tensor cores to itself while the other is in its epilogue, and the stores drain under the next tile's loop.
-Their code is separate, though, and a long epilogue outruns the instruction cache. Then one consumer has both warpgroups.
+Their code is separate, though, and a long epilogue outruns the instruction cache. Then both are one consumer.
 """
 
 from triton.experimental import gluon

@@ -8,12 +8,12 @@ from octile.kernels.hopper.fragments import (
     column_each,
     operand_layout,
     pinned,
-    result_layout,
     row_numbers,
     spread,
+    zero_sums,
 )
 from octile.kernels.hopper.gemm.shared import Config, Operands
-from octile.kernels.hopper.gemm.tiled import Tiled, rows_of
+from octile.kernels.hopper.gemm.tiled import rows_of
 from octile.kernels.hopper.renames import barrier
 from octile.kernels.hopper.ring import Ring, acquire, release
 from octile.kernels.hopper.turns import pass_turn
@@ -86,15 +86,8 @@ def _hand_over(GROUP: gl.constexpr, config: Config) -> None:
 
 
 @gluon.jit
-def _zero_fragment(piece: Tiled, BAND: gl.constexpr) -> gl.tensor:
-    OPERAND: gl.constexpr = piece.descriptor.dtype
-    layout: gl.constexpr = result_layout(piece.rows, OPERAND.primitive_bitwidth, gl.num_warps())
-    return gl.zeros([BAND, piece.rows], gl.int32 if OPERAND.is_int() else gl.float32, layout)
-
-
-@gluon.jit
 def _zero_fragments(operands: Operands, config: Config) -> gl.tuple:
-    return [_zero_fragment(piece, config.band) for piece in operands.right] * (config.bands)
+    return [zero_sums(piece.rows, piece.descriptor.dtype) for piece in operands.right] * (config.bands)
 
 
 @gluon.jit

@@ -1,6 +1,6 @@
 """What the GEMM kernel's roles have in common.
 
-A consumer holds its share of a tile as fragments, each the result of one wgmma: a band of rows by one piece of the columns.
+A consumer holds its share of a tile as fragments, each one wgmma's result: a band of rows by a piece of the columns.
 They travel as a flat tuple, row by row.
 """
 

@@ -12,6 +12,8 @@ from octile.kernels.parts.strided import VECTOR_BYTES, is_aligned, row_pointers,
 from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Aligned, Const
 
+_FP32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
+
 
 class ByScore(NamedTuple):
     """A tensor with an element for each score."""
@@ -63,3 +65,11 @@ def load_bias(bias: ByScore, tile: Tile, block: Block) -> tl.tensor:
     else:
         pointers, inside = elements_of(bias, tile, block)
         return tl.load(pointers, inside, 0)
+
+
+@triton.jit
+def as_fp32(bias: tl.tensor) -> tl.tensor:
+    """What was finite stays so."""
+    if bias.dtype == tl.float64:
+        bias = tl.where(tl.abs(bias) < float("inf"), tl.minimum(tl.maximum(bias, -_FP32_MAX), _FP32_MAX), bias)
+    return bias.to(tl.float32)

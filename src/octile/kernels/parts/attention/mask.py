@@ -34,16 +34,21 @@ def end_key(window: Window, diagonal: tl.tensor, k_length: tl.tensor) -> tl.tens
 
 
 @triton.jit
+def origin(window: Window, shift: tl.tensor) -> tl.tensor:
+    """The first key that a sequence's first query sees. Blocks of keys are laid from there.
+
+    So nothing before that key is ever read, and a row meets the same blocks however the queries are tiled.
+    """
+    return tl.maximum(first_key(window, shift), 0)
+
+
+@triton.jit
 def keys_to_visit(
     window: Window, shift: tl.tensor, row: tl.tensor, row_end: tl.tensor, k_length: tl.tensor, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
-    """The keys that some of the rows see, widened at the front to a whole block.
-
-    Blocks are laid from the first key that the sequence's first query sees. So nothing before that key is ever read,
-    and a row meets the same blocks however the queries are tiled.
-    """
-    origin = tl.maximum(first_key(window, shift), 0)
-    begin = origin + tl.maximum(first_key(window, row + shift) - origin, 0) // BLOCK_N * BLOCK_N
+    """The keys that some of the rows see, widened at the front to a whole block."""
+    first = origin(window, shift)
+    begin = first + tl.maximum(first_key(window, row + shift) - first, 0) // BLOCK_N * BLOCK_N
     return begin, tl.maximum(end_key(window, row_end - 1 + shift, k_length), begin)
 
 
@@ -64,20 +69,9 @@ def hide(scores: tl.tensor, visible: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def apply_window(
-    scores: tl.tensor, window: Window, block: Block, shift: tl.tensor, k_length: tl.tensor, EAGER: tl.constexpr
-) -> tl.tuple:
-    """The masked scores, and each row's largest. Most blocks are seen whole, and a branch lets one loop serve all.
-
-    No instruction moves over a branch. So EAGER guesses the maxima before it, where slow tanhs leave slots free.
-    """
-    cut = block.key + scores.shape[1] > end_key(window, block.row + shift, k_length)
+def is_cut(window: Window, block: Block, shift: tl.tensor, k_length: tl.tensor) -> tl.tensor:
+    """Whether any row of a block misses any of its keys."""
+    cut = block.key + block.columns.shape[1] > end_key(window, block.row + shift, k_length)
     if window.left is not None:
-        cut |= block.key < first_key(window, block.row + shift + scores.shape[0] - 1)
-    if EAGER:
-        largest = tl.max(scores, 1)
-    if cut:
-        scores = hide(scores, in_window(window, block, shift, k_length))
-        if EAGER:
-            largest = tl.max(scores, 1)
-    return scores, largest if EAGER else tl.max(scores, 1)
+        cut |= block.key < first_key(window, block.row + shift + block.rows.shape[0] - 1)
+    return cut

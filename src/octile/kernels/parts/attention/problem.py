@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 import torch
 
+from octile.kernels.parts.attention.scales import varies
 from octile.kernels.parts.quant import quant_name
 from octile.operands.calls import AttentionCall
 from octile.runtime.plan import short_name
 
 
 class Problem(NamedTuple):
-    dtype: torch.dtype
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype]  # of Q, K and V
     out_dtype: torch.dtype
     dim: int
     v_dim: int
@@ -27,6 +28,9 @@ class Problem(NamedTuple):
     mask_hook: bool
     dropout: bool
     column_major_v: bool
+    key_scales: bool  # one for each token
+    int8_probs: bool
+    interleaved: bool
     lse: bool
     quant: str
     bias_bytes: int  # of one element; 0 with no bias or mask
@@ -36,11 +40,12 @@ class Problem(NamedTuple):
         """What the main loop may read from memory for each score, and so needs room for."""
         return self.bias_bytes + 4 * (self.score_hook or self.mask_hook)
 
-    def kernel_name(self, backend: str, block_m: int, block_n: int) -> str:
-        types = short_name(self.dtype) + ("" if self.out_dtype == self.dtype else f"_to_{short_name(self.out_dtype)}")
+    def kernel_name(self, family: str, block_m: int, block_n: int) -> str:
+        types = "x".join(dict.fromkeys(map(short_name, self.dtypes)))
+        types += "" if self.out_dtype == self.dtypes[0] else f"_to_{short_name(self.out_dtype)}"
         dims = f"d{self.dim}" + ("" if self.v_dim == self.dim else f"v{self.v_dim}")
         features = [name for name, value in self._asdict().items() if value is True] + [self.quant] * bool(self.quant)
-        return "_".join(("attention", backend, types, dims, f"{block_m}x{block_n}", *features))
+        return "_".join((family, types, dims, f"{block_m}x{block_n}", *features))
 
 
 def has_column_major_v(call: AttentionCall) -> bool:
@@ -49,7 +54,7 @@ def has_column_major_v(call: AttentionCall) -> bool:
 
 def problem_of(call: AttentionCall) -> Problem:
     return Problem(
-        call.q.dtype,
+        (call.q.dtype, call.k.dtype, call.v.dtype),
         call.out.dtype,
         call.q.shape[3],
         call.v.shape[3],
@@ -66,6 +71,9 @@ def problem_of(call: AttentionCall) -> Problem:
         mask_hook=call.hooks.mask is not None,
         dropout=call.dropout is not None,
         column_major_v=has_column_major_v(call),
+        key_scales=varies(call.scales.k, 2),
+        int8_probs=call.int8_probs,
+        interleaved=call.panels is not None,
         lse=call.lse is not None,
         quant=quant_name(call.quant),
         bias_bytes=0 if call.bias is None else call.bias.itemsize,

@@ -27,26 +27,24 @@ def finite_peak(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _raised(peak: tl.tensor, logit: tl.tensor, SLACK: tl.constexpr) -> tl.tensor:
-    return tl.where(logit > peak + SLACK, logit, peak) if SLACK else tl.maximum(peak, logit)
-
-
-@triton.jit
 def softmax_step(
-    scores: tl.tensor, largest: tl.tensor, factor: tl.tensor, peak: tl.tensor, SLACK: tl.constexpr = 0
+    scores: tl.tensor, largest: tl.tensor, factor: tl.tensor, lift: tl.tensor, peak: tl.tensor, SLACK: tl.constexpr
 ) -> tl.tuple:
     """This block's weights, the factor by which earlier blocks' weights shrink, and each row's new peak logit.
 
-    With SLACK, a peak stays put until a logit passes it by that much, so most steps shrink nothing.
+    Any peak gives the same result in the end. With `lift` it lies that far below the largest logit. With SLACK it stays
+    put until a logit passes it by that much, so that most steps shrink nothing.
     """
+    logit = largest if factor is None else largest * factor
+    if lift is not None:
+        logit -= lift
+    new_peak = tl.where(logit > peak + SLACK, logit, peak) if SLACK else tl.maximum(peak, logit)
+    offset = finite_peak(new_peak)
     if factor is None:
-        new_peak = _raised(peak, largest, SLACK)
-        offset = finite_peak(new_peak)
         return _exp(scores - offset[:, None]), _exp(peak - offset), new_peak
     else:
-        new_peak = _raised(peak, largest * factor, SLACK)
-        offset = finite_peak(new_peak)
-        return tl.exp2(scores * factor - offset[:, None]), tl.exp2(peak - offset), new_peak
+        factors, _ = tl.broadcast(factor, offset)
+        return tl.exp2(scores * factors[:, None] - offset[:, None]), tl.exp2(peak - offset), new_peak
 
 
 @triton.jit

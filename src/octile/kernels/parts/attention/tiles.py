@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from octile.kernels.parts.attention.mask import Window, diagonal_shift, keys_to_visit
+from octile.kernels.parts.attention.mask import Window, diagonal_shift, keys_to_visit, origin
 from octile.kernels.parts.attention.sequences import first_slot, owner_of, query_spans, span_of, spans_of
 from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const
@@ -33,6 +33,17 @@ class Work(NamedTuple):
     batches_per_kv: Any
     keys_in_section: Any  # of all its KV heads together
     items: Any  # the length of the list
+
+
+class Sequence(NamedTuple):
+    number: Any
+    batch: Any
+    kv_batch: Any
+    q_start: Any
+    q_length: Any
+    k_start: Any
+    k_length: Any
+    shift: Any
 
 
 class Tile(NamedTuple):
@@ -72,6 +83,30 @@ def work_of(call: AttentionCall, gpu: Gpu, block_m: int) -> Work:
 
 
 @triton.jit
+def sequence_of(work: Work, number: tl.tensor) -> Sequence:
+    q_start, q_length = span_of(work.q_spans, number, work.packed)
+    k_start, k_length = span_of(work.k_spans, number, work.packed)
+    batch, shift = 0 * number if work.packed else number, diagonal_shift(work.window, q_length, k_length)
+    return Sequence(number, batch, batch // work.batches_per_kv, q_start, q_length, k_start, k_length, shift)
+
+
+@triton.jit
+def first_seen(work: Work, sequence: Sequence) -> tl.tensor:
+    return origin(work.window, sequence.shift)
+
+
+@triton.jit
+def tile_at(
+    work: Work, sequence: Sequence, head: tl.tensor, row: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> Tile:
+    number, batch, kv_batch, q_start, q_length, k_start, k_length, shift = sequence
+    row_end = tl.minimum(row + BLOCK_M, q_length)
+    key, key_end = keys_to_visit(work.window, shift, row, row_end, k_length, BLOCK_N)
+    kv_head = head // work.heads_per_kv
+    return Tile(number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)
+
+
+@triton.jit
 def _deal(index: tl.tensor, heads: tl.tensor, blocks: tl.tensor, keys: tl.tensor, work: Work) -> tl.tuple:
     """Item `index` of `heads × blocks`: its head, and how many blocks come before its own."""
     kv_heads = tl.minimum(tl.maximum(work.keys_in_section // tl.maximum(keys, 1), 1), heads // work.heads_per_kv)
@@ -91,29 +126,22 @@ def locate(work: Work, item: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.const
     which is the costly one under a causal mask. The first tile's `row` is then negative.
     """
     if work.packed:
-        sequence = owner_of(work.q_spans, work.sequences, item // work.heads, BLOCK_M)
-        slot = first_slot(work.q_spans, sequence, BLOCK_M)
-        slots = tl.maximum(first_slot(work.q_spans, sequence + 1, BLOCK_M) - slot, 1)
-        k_start, k_length = span_of(work.k_spans, sequence, True)
-        head, rank = _deal(tl.maximum(item - slot * work.heads, 0), work.heads, slots, k_length, work)
+        number = owner_of(work.q_spans, work.sequences, item // work.heads, BLOCK_M)
+        slot = first_slot(work.q_spans, number, BLOCK_M)
+        slots = tl.maximum(first_slot(work.q_spans, number + 1, BLOCK_M) - slot, 1)
+        sequence = sequence_of(work, number)
+        head, rank = _deal(tl.maximum(item - slot * work.heads, 0), work.heads, slots, sequence.k_length, work)
         rank = tl.where(item < slot * work.heads, slots, rank)
-        batch = 0 * sequence
     else:
         slots = (work.q_spans.rows + BLOCK_M - 1) // BLOCK_M
         head, rank = _deal(item, work.sequences * work.heads, slots, work.k_spans.rows, work)
         if work.across_batch:
             group, member = head // work.heads_per_kv, head % work.heads_per_kv
-            sequence, head = group % work.sequences, group // work.sequences * work.heads_per_kv + member
+            number, head = group % work.sequences, group // work.sequences * work.heads_per_kv + member
         else:
-            sequence, head = head // work.heads, head % work.heads
-        k_start, k_length = span_of(work.k_spans, sequence, False)
-        batch = sequence
-    q_start, q_length = span_of(work.q_spans, sequence, work.packed)
+            number, head = head // work.heads, head % work.heads
+        sequence = sequence_of(work, number)
 
-    blocks = (q_length + BLOCK_M - 1) // BLOCK_M
-    row = (blocks - 1 - tl.minimum(rank, blocks)) * BLOCK_M - (blocks * BLOCK_M - q_length) // GRAIN * GRAIN
-    row_end = tl.minimum(row + BLOCK_M, q_length)
-    shift = diagonal_shift(work.window, q_length, k_length)
-    key, key_end = keys_to_visit(work.window, shift, row, row_end, k_length, BLOCK_N)
-    kv_batch, kv_head = batch // work.batches_per_kv, head // work.heads_per_kv
-    return Tile(sequence, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)
+    blocks = (sequence.q_length + BLOCK_M - 1) // BLOCK_M
+    row = (blocks - 1 - tl.minimum(rank, blocks)) * BLOCK_M - (blocks * BLOCK_M - sequence.q_length) // GRAIN * GRAIN
+    return tile_at(work, sequence, head, row, BLOCK_M, BLOCK_N)

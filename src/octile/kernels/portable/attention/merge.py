@@ -7,10 +7,18 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.parts.attention.by_head import ByHead, by_head, load_by_head
 from octile.kernels.parts.attention.softmax import add_sink, finite_peak, normalizer
-from octile.kernels.parts.attention.terms import ByHead, by_head, load_by_head
 from octile.kernels.parts.quant import Quantizer, quant_name, quantizer_of
-from octile.kernels.parts.strided import VECTOR_BYTES, Strided, block_pointers, is_aligned, row_pointers, strided
+from octile.kernels.parts.strided import (
+    VECTOR_BYTES,
+    Strided,
+    block_pointers,
+    is_aligned,
+    row_pointers,
+    rows_of_program,
+    strided,
+)
 from octile.kernels.portable.attention.output import store_head
 from octile.operands.calls import MergeCall
 from octile.runtime.arguments import Aligned
@@ -38,9 +46,7 @@ def merge_kernel(
     dim: int,
     config: Config,
 ) -> None:
-    blocks = tl.cdiv(length, config.rows)
-    head, block = tl.program_id(0) % heads, tl.program_id(0) // heads
-    batch, rows = block // blocks, block % blocks * config.rows + tl.arange(0, config.rows)
+    batch, head, rows = rows_of_program(heads, length, config.rows)
     in_rows = rows < length
 
     logits: tl.tuple = ()
@@ -64,7 +70,7 @@ def merge_kernel(
         used = in_rows & (logits[part] != -float("inf"))  # an empty part may hold anything
         values = tl.load(block_pointers(outs[part], batch, head, rows, columns), used[:, None] & (columns < dim), 0.0)
         acc += tl.exp(logits[part] - offset)[:, None] * values.to(tl.float32)
-    store_head(out, quantizer, acc * normalizer(total)[:, None], batch, head, rows, in_rows, dim)
+    store_head(out, quantizer, acc * normalizer(total)[:, None], batch, head, rows, in_rows, dim, False)
 
 
 @cache
@@ -91,5 +97,5 @@ def _prepare_round(call: MergeCall) -> Launch:
     parts = tuple(strided(part, aligned) for part in call.outs), tuple(map(strided, call.lses))
     sizes = heads, length, Aligned(dim, vector) if aligned else dim
     programs = batches * heads * triton.cdiv(length, plan.config.rows)
-    results = strided(call.out, aligned), quantizer_of(call.quant, call.out.dtype), strided(call.lse)
+    results = strided(call.out, aligned), quantizer_of(call.quant, call.out.dtype) or (), strided(call.lse)
     return Launch(plan, programs, (*parts, by_head(call.sinks), *results, *sizes))

@@ -25,15 +25,16 @@ def store_head(
     rows: tl.tensor,
     in_rows: tl.tensor,
     dim: tl.tensor,
+    PTX: tl.constexpr,
 ) -> None:
     """`x` has the whole head, and zeros after it. A dynamic scale is the head's own."""
     columns = tl.arange(0, x.shape[1])
-    if quantizer is not None:
+    if len(quantizer) > 0:
         x *= smoothing(quantizer, head * dim + columns[None, :], (head + 1) * dim)
         if quantizer.static:
             scale = static_scale(quantizer)
         else:
             scale = dynamic_scale(quantizer, tl.max(magnitudes(x), 1, keep_dims=True))
             store_scale(quantizer, batch, rows[:, None], head, scale, in_rows[:, None])
-        x = encode(quantizer, x, scale, out.pointer.dtype.element_ty)
+        x = encode(quantizer, x, scale, out.pointer.dtype.element_ty, PTX)
     tl.store(block_pointers(out, batch, head, rows, columns), x, in_rows[:, None] & (columns < dim)[None, :])

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from octile.kernels.parts.attention.sequences import Spans, in_sequence, query_spans
 from octile.kernels.parts.quant import Quantizer, quantizer_of, store_scale
-from octile.kernels.parts.strided import Strided, row_pointers, strided
+from octile.kernels.parts.strided import Strided, block_pointers, in_panels, row_pointers, strided
 from octile.operands.calls import AttentionCall
 from octile.runtime.plan import Launch, Plan
 
@@ -37,9 +37,9 @@ def padding_kernel(
     if tl.max(padding.to(tl.int32)) > 0:
         for head in range(heads):
             for first in range(0, dim, config.columns):
-                columns = first + tl.arange(0, config.columns)[None, :]
-                pointers = row_pointers(out, batch, head, rows)[:, None] + columns
-                tl.store(pointers, tl.zeros(pointers.shape, tl.float32), padding[:, None] & (columns < dim))
+                columns = first + tl.arange(0, config.columns)
+                pointers = block_pointers(out, batch, head, rows, columns)
+                tl.store(pointers, tl.zeros(pointers.shape, tl.float32), padding[:, None] & (columns < dim)[None, :])
             if lse is not None:
                 tl.store(row_pointers(lse, batch, head, rows), -float("inf"), padding)
         if quantizer is not None:
@@ -53,11 +53,11 @@ def _choose(packed: bool) -> Plan:
 
 
 def prepare(call: AttentionCall) -> Launch:
-    """`call.out` is one that we made, so its last axis is contiguous."""
     plan = _choose(call.packed)
     batches, heads, rows, dim = call.out.shape
     quant = None if call.quant is None or call.quant.static else call.quant._replace(smooth=None)
-    results = strided(call.out), quantizer_of(quant, call.out.dtype), strided(call.lse)
+    out = strided(call.out) if call.panels is None else in_panels(call.panels.out)
+    results = out, quantizer_of(quant, call.out.dtype), strided(call.lse)
     groups = quant.scale.shape[2] if quant else 0
     arguments = *results, query_spans(call), call.sequences, heads, dim, groups
     return Launch(plan, batches * triton.cdiv(rows, plan.config.rows), arguments)

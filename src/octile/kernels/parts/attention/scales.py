@@ -1,0 +1,72 @@
+"""The scales of 8-bit operands. Kernels multiply the codes, and apply each scale where that is cheapest.
+
+| Scale | Applied to |
+|---|---|
+| Q's; K's for a whole head | each row of scores, inside the softmax's multiply-add if nothing comes between |
+| K's for each token | each column of scores |
+| V's for a whole head | the output's divisor |
+| V's for each channel | the output's columns |
+| V's for each token | V itself |
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from octile.kernels.parts.attention.tiles import Tile
+from octile.kernels.parts.strided import row_pointers, strided
+from octile.runtime.arguments import Const
+
+
+class Scale(NamedTuple):
+    tensor: Any
+    by_token: Any
+    by_channel: Any
+
+
+def varies(scale: torch.Tensor | None, axis: int) -> bool:
+    """Whether a `[batch, heads, rows, dim]` scale changes along an axis."""
+    return scale is not None and scale.stride(axis) != 0 and scale.shape[axis] > 1
+
+
+def scale_of(scale: torch.Tensor | None) -> Scale | tuple[()]:
+    return () if scale is None else Scale(strided(scale), Const(varies(scale, 2)), Const(varies(scale, 3)))
+
+
+@triton.jit
+def of_rows(scale: Scale, tile: Tile, rows: tl.tensor) -> tl.tensor:
+    """Values that belong to queries, or 1 for those outside the tile."""
+    pointers = row_pointers(scale.tensor, tile.batch, tile.head, tile.q_start + rows)
+    return tl.load(pointers, (rows >= 0) & (rows < tile.row_end), 1.0).to(tl.float32)
+
+
+@triton.jit
+def of_kv_head(scale: Scale, tile: Tile) -> tl.tensor:
+    """1, unless the scale is the same all through a head."""
+    if len(scale) == 0 or scale.by_token or scale.by_channel:
+        return tl.cast(1, tl.float32)
+    else:
+        pointer = row_pointers(scale.tensor, tile.kv_batch, tile.kv_head, 0)
+        return tl.load(pointer, tile.key < tile.key_end, 1.0).to(tl.float32)
+
+
+@triton.jit
+def of_keys(scale: Scale, tile: Tile, keys: tl.tensor) -> tl.tensor:
+    """1, unless there is a scale for each token. Those past the tile's last key are 0."""
+    if len(scale) == 0 or not scale.by_token:
+        return tl.cast(1, tl.float32)
+    else:
+        pointers = row_pointers(scale.tensor, tile.kv_batch, tile.kv_head, tile.k_start + keys)
+        return tl.load(pointers, keys < tile.key_end, 0.0).to(tl.float32)
+
+
+@triton.jit
+def of_channels(scale: Scale, tile: Tile, columns: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """1, unless there is a scale for each channel."""
+    if len(scale) == 0 or not scale.by_channel:
+        return tl.cast(1, tl.float32)
+    else:
+        pointers = row_pointers(scale.tensor, tile.kv_batch, tile.kv_head, 0) + columns * scale.tensor.column
+        return tl.load(pointers, (columns < DIM) & (tile.key < tile.key_end), 0.0).to(tl.float32)

@@ -1,0 +1,73 @@
+"""Dequantizing an operand into a 16-bit temporary, for a kernel that cannot take its codes."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from octile.kernels.parts.attention.scales import Scale, scale_of
+from octile.kernels.parts.strided import (
+    VECTOR_BYTES,
+    Strided,
+    block_pointers,
+    is_aligned,
+    padded_like,
+    row_pointers,
+    rows_of_program,
+    strided,
+)
+from octile.operands.calls import AttentionCall
+from octile.runtime.gpu import Gpu
+from octile.runtime.plan import Launch, Plan
+
+_BLOCK_ELEMENTS = 4096
+
+
+class Config(NamedTuple):
+    rows: int
+    dim: int
+    columns: int
+
+
+@triton.jit
+def widen_kernel(codes: Strided, scale: Scale, out: Strided, heads: int, length: int, config: Config) -> None:
+    batch, head, rows = rows_of_program(heads, length, config.rows)
+    columns = tl.arange(0, config.columns)
+    in_rows, in_head = (rows < length)[:, None], (columns < config.dim)[None, :]
+    x = tl.load(block_pointers(codes, batch, head, rows, columns), in_rows & in_head).to(tl.float32)
+    if len(scale) > 0 and scale.by_channel:
+        x *= tl.load(row_pointers(scale.tensor, batch, head, 0) + columns[None, :] * scale.tensor.column, in_head)
+    elif len(scale) > 0:
+        x *= tl.load(row_pointers(scale.tensor, batch, head, rows)[:, None], in_rows)
+    tl.store(block_pointers(out, batch, head, rows, columns), x, in_rows & in_head)
+
+
+def wide_dtype(gpu: Gpu) -> torch.dtype:
+    """For real values of unknown range. Triton's interpreter cannot multiply bf16."""
+    return torch.float16 if gpu.platform == "interpreter" else torch.bfloat16
+
+
+@cache
+def _choose(dim: int) -> Plan:
+    columns = triton.next_power_of_2(dim)
+    return Plan("widen", widen_kernel, Config(_BLOCK_ELEMENTS // columns, dim, columns), warps=4, helper=True)
+
+
+def widen(call: AttentionCall, name: str, dtype: torch.dtype, why: str) -> tuple[AttentionCall, Launch]:
+    """The same call with the operand `name` in `dtype`, and the launch that makes it so."""
+    codes = getattr(call, name)
+    batches, heads, rows, dim = codes.shape
+    out, plan = padded_like(codes, dtype), _choose(dim)
+    arguments = (
+        strided(codes, is_aligned(codes), VECTOR_BYTES // 2),
+        scale_of(getattr(call.scales, name)),
+        strided(out, True),
+        heads,
+        rows,
+    )
+    launch = Launch(
+        plan, batches * heads * triton.cdiv(rows, plan.config.rows), arguments, f"{name} was dequantized: {why}"
+    )
+    return call._replace(**{name: out}, scales=call.scales._replace(**{name: None})), launch  # type: ignore[arg-type]

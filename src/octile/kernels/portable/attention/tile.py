@@ -1,0 +1,166 @@
+"""One tile of queries in plain Triton, looping over the keys that it can see. Two kernels deal out such tiles."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from octile.kernels.parts.attention.bias import load_bias
+from octile.kernels.parts.attention.block import Block
+from octile.kernels.parts.attention.dropout import apply_dropout
+from octile.kernels.parts.attention.mask import Window
+from octile.kernels.parts.attention.scales import of_channels, of_keys
+from octile.kernels.parts.attention.softmax import normalizer
+from octile.kernels.parts.attention.terms import Head, Terms, apply_terms, conclude, head_of, output_divisor, weigh
+from octile.kernels.parts.attention.tiles import Tile
+from octile.kernels.parts.attention.variant import hook_query
+from octile.kernels.parts.rounding import converted, widened
+from octile.kernels.parts.strided import Strided, block_pointers, row_pointers
+from octile.kernels.portable.attention.output import store_head
+
+
+class Config(NamedTuple):
+    block_m: int
+    block_n: int
+    dim: int
+    v_dim: int
+    padded_dim: int  # blocks are powers of two, and `dot` needs 16 columns, or 32 of 8 bits
+    padded_v_dim: int
+    ptx: bool  # NVIDIA's own conversions may be used
+    starts_early: bool
+    fills_padding: bool
+
+
+class Operands(NamedTuple):
+    """Tensors are `Strided`."""
+
+    q: Any
+    k: Any
+    v: Any
+    out: Any
+    quantizer: Any  # empty if there is none, as is `lse`
+    lse: Any
+    int8_unit: Any  # the value of one unit of int8 weights, or None
+    weights: Any  # the float dtype that they and V are multiplied in
+
+
+@triton.jit
+def _load(pointers: tl.tensor, in_rows: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """Zero stands for rows outside the sequence, which may hold NaN, and for columns past the head."""
+    return tl.load(pointers, in_rows[:, None] & (tl.arange(0, pointers.shape[1]) < DIM)[None, :], 0.0)
+
+
+@triton.jit
+def _load_keys(
+    tensor: Strided, tile: Tile, key: tl.tensor, KEYS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    keys = tl.arange(0, KEYS)
+    first_block = block_pointers(tensor, tile.kv_batch, tile.kv_head, tile.k_start + keys, tl.arange(0, WIDTH))
+    return _load(first_block + tl.cast(key, tl.int64) * tensor.row, key + keys < tile.key_end, DIM)
+
+
+@triton.jit
+def _block(tile: Tile, key: tl.tensor, config: Config) -> Block:
+    return Block(tile.row, key, tl.arange(0, config.block_m)[:, None], tl.arange(0, config.block_n)[None, :])
+
+
+@triton.jit
+def _scores(
+    queries: tl.tensor, k: Strided, terms: Terms, window: Window, tile: Tile, head: Head, block: Block, config: Config
+) -> tl.tuple:
+    bias, key_scales = load_bias(terms.bias, tile, block), of_keys(terms.k_scale, tile, block.key + block.columns)
+    keys = widened(
+        _load_keys(k, tile, block.key, config.block_n, config.dim, config.padded_dim), queries.dtype, config.ptx
+    )
+    products = tl.dot(queries, keys.T, input_precision="ieee")
+    return apply_terms(products, key_scales, bias, terms, window, tile, head, block)
+
+
+@triton.jit
+def _add_values(
+    acc: tl.tensor, weights: tl.tensor, operands: Operands, terms: Terms, tile: Tile, key: tl.tensor, config: Config
+) -> tl.tensor:
+    values = _load_keys(operands.v, tile, key, config.block_n, config.v_dim, config.padded_v_dim)
+    if terms.factors.lift is not None:
+        weights = weights.to(values.dtype)
+    if len(terms.v_scale) > 0 and terms.v_scale.by_token:
+        values = values.to(tl.float32) * of_keys(terms.v_scale, tile, key + tl.arange(0, config.block_n)[:, None])
+    values = widened(values, operands.weights, config.ptx)
+    return tl.dot(weights.to(operands.weights), values, acc, input_precision="ieee")
+
+
+@triton.jit
+def attend(operands: Operands, terms: Terms, window: Window, tile: Tile, config: Config) -> None:
+    BLOCK_M: tl.constexpr = config.block_m
+    rows, dims = tile.row + tl.arange(0, BLOCK_M), tl.arange(0, config.padded_dim)
+    in_rows = rows < tile.row_end
+    queries = _load(block_pointers(operands.q, tile.batch, tile.head, tile.q_start + rows, dims), in_rows, config.dim)
+    queries = hook_query(queries, terms.variant, tile, rows[:, None], dims[None, :], config.dim)
+    head = head_of(terms, tile, rows)
+
+    acc = tl.zeros([BLOCK_M, config.padded_v_dim], tl.float32)
+    peak, total = tl.full([BLOCK_M], -float("inf"), tl.float32), tl.zeros([BLOCK_M], tl.float32)
+    for key in range(tile.key, tile.key_end, config.block_n):
+        block = _block(tile, key, config)
+        scores, largest = _scores(queries, operands.k, terms, window, tile, head, block, config)
+        weights, shrink, peak = weigh(scores, largest, peak, terms, head)
+        total = total * shrink + tl.sum(weights, 1)
+        if operands.int8_unit is None:
+            weights = apply_dropout(weights, terms.dropout, head.stream, block)
+            acc = _add_values(acc * shrink[:, None], weights, operands, terms, tile, key, config)
+    total, lse = conclude(peak, total, terms, tile, rows)
+
+    if operands.int8_unit is not None:
+        factors = normalizer(total * operands.int8_unit)
+        acc = _integer_output(queries, peak, factors, operands, terms, window, tile, head, config) * operands.int8_unit
+        total = tl.full([BLOCK_M], 1.0, tl.float32)
+    acc *= normalizer(output_divisor(total, terms, tile))[:, None]
+    acc *= of_channels(terms.v_scale, tile, tl.arange(0, config.padded_v_dim)[None, :], config.v_dim)
+    store_head(
+        operands.out,
+        operands.quantizer,
+        acc,
+        tile.batch,
+        tile.head,
+        tile.q_start + rows,
+        in_rows,
+        config.v_dim,
+        config.ptx,
+    )
+    if len(operands.lse) > 0:
+        tl.store(row_pointers(operands.lse, tile.batch, tile.head, tile.q_start + rows), lse, in_rows)
+
+
+@triton.jit
+def clear(
+    operands: Operands, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, chosen: tl.tensor, config: Config
+) -> None:
+    """Give some rows the results of those that belong to no sequence."""
+    zeros = tl.zeros([config.block_m, config.padded_v_dim], tl.float32)
+    store_head(operands.out, operands.quantizer, zeros, batch, head, rows, chosen, config.v_dim, False)
+    if len(operands.lse) > 0:
+        tl.store(row_pointers(operands.lse, batch, head, rows), -float("inf"), chosen)
+
+
+@triton.jit
+def _integer_output(
+    queries: tl.tensor,
+    peak: tl.tensor,
+    factors: tl.tensor,
+    operands: Operands,
+    terms: Terms,
+    window: Window,
+    tile: Tile,
+    head: Head,
+    config: Config,
+) -> tl.tensor:
+    """TensorRT's arithmetic rounds probabilities that are already normalized, so it sweeps the keys again."""
+    sums = tl.zeros([config.block_m, config.padded_v_dim], tl.int32)
+    for key in range(tile.key, tile.key_end, config.block_n):
+        block = _block(tile, key, config)
+        scores, largest = _scores(queries, operands.k, terms, window, tile, head, block, config)
+        weights, _, _ = weigh(scores, largest, peak, terms, head)
+        weights = apply_dropout(weights, terms.dropout, head.stream, block)
+        values = _load_keys(operands.v, tile, key, config.block_n, config.v_dim, config.padded_v_dim)
+        sums = tl.dot(converted(weights * factors[:, None], tl.int8), values, sums, out_dtype=tl.int32)
+    return sums.to(tl.float32)
