@@ -59,6 +59,7 @@ class _Arguments(NamedTuple):
     features: Features | None
 
     def tensors(self) -> dict[str, torch.Tensor | None]:
+        named: dict[str, torch.Tensor | None]
         if self.encoder:
             named = {"qkv": self.q, "qkv's k": self.k, "qkv's v": self.v}
             named |= {"seqs.starts": self.q_starts, "seqs.lengths": self.q_lengths}
@@ -66,7 +67,7 @@ class _Arguments(NamedTuple):
             names = ("q", "k", "v", "q_seqs.starts", "q_seqs.lengths", "k_seqs.starts", "k_seqs.lengths")
             named = dict(zip(names, self[:7], strict=True))
         if self.eight_bit is not _NO_EIGHT_BIT:
-            named |= self.eight_bit.tensors()
+            named |= {f"qkv's {name}" if self.encoder else name: x for name, x in self.eight_bit.tensors().items()}
         return named if self.features is None else named | self.features.tensors()
 
 

@@ -53,19 +53,21 @@ class EightBitArguments(NamedTuple):
 
     def added_to(self, call: AttentionCall, layout: str, ndim: int) -> AttentionCall:
         """Check all that needs no values. The call has its hooks already, and its operands came with `ndim` axes."""
+        q_name, k_name, v_name = ("qkv",) * 3 if call.encoder else ("q", "k", "v")
         scales = Scales(
-            _expanded_scale("q", self.q_scale, call.q, layout, ndim),
-            _expanded_scale("k", self.k_scale, call.k, layout, ndim),
-            _expanded_scale("v", self.v_scale, call.v, layout, ndim),
-            _checked_factor("v.scale", self.v_factor),
+            _expanded_scale(q_name, self.q_scale, call.q, layout, ndim),
+            _expanded_scale(k_name, self.k_scale, call.k, layout, ndim),
+            _expanded_scale(v_name, self.v_scale, call.v, layout, ndim),
+            _checked_factor(f"{v_name}.scale", self.v_factor),
         )
-        q_factor, k_factor = _checked_factor("q.scale", self.q_factor), _checked_factor("k.scale", self.k_factor)
+        q_factor = _checked_factor(f"{q_name}.scale", self.q_factor)
+        k_factor = _checked_factor(f"{k_name}.scale", self.k_factor)
         if self.q_factor is not None and call.hooks.query is not None:  # the hook must see real values
             scales, q_factor = (
                 scales._replace(q=call.q.new_full((), q_factor, dtype=torch.float32).expand_as(call.q)),
                 1.0,
             )
-        scale = _checked_factor("scale · q.scale · k.scale", call.scale * q_factor * k_factor)
+        scale = _checked_factor(f"scale · {q_name}.scale · {k_name}.scale", call.scale * q_factor * k_factor)
         call = call._replace(scale=scale, scales=scales, compute=self.compute, probs_scale=self.probs_scale)
         if self.compute is not None:
             _check_compute(call, layout)
@@ -130,15 +132,12 @@ def _expanded_scale(
         return None
     strides = [0] * (ndim - scale.ndim)
     strides += [stride if size > 1 else 0 for size, stride in zip(scale.shape, scale.stride(), strict=True)]
-    if layout == INTERLEAVED and (strides[1] or strides[3]):
-        raise ValueError("qkv.scale varies inside a head; it must be per tensor, part, head or token")
+    per_channel = strides[-1] or (layout == INTERLEAVED and strides[1])
     strides = bhsd_strides(strides, layout)
-    if strides[3] and (name != "v" or strides[2]):
-        kinds = "token, or else per channel" if name == "v" else "token"
-        raise ValueError(
-            f"{name}.scale has shape {list(scale.shape)}, which varies along the last axis"
-            f"{' and the tokens' if name == 'v' else ''}; it must be per tensor, batch entry, head or {kinds}"
-        )
+    if per_channel and name != "v":
+        raise ValueError(f"{name}.scale varies by channel, along a head; it must be per tensor, head or token")
+    if per_channel and strides[2]:
+        raise ValueError(f"v.scale has shape {list(scale.shape)}, which varies by token and by channel; choose one")
     return scale.as_strided(data.shape, strides)
 
 
@@ -159,7 +158,8 @@ def _check_probs_scale(call: AttentionCall, probs_scale: float) -> None:
         if data.dtype not in EIGHT_BIT:
             raise ValueError(f"probs_scale needs q, k and v all Quantized, but {name} is {data.dtype}")
     if call.scales.v is not None and call.scales.v.stride(2):
-        raise ValueError("probs_scale conflicts with a v.scale per token; scale v per tensor, head or channel")
+        name = "qkv" if call.encoder else "v"
+        raise ValueError(f"probs_scale conflicts with a {name}.scale per token; give one per tensor or head")
     if call.hooks.query is not None:
         raise ValueError("probs_scale conflicts with variant.query, whose result has 16 bits; give only one")
     least, most = (_FP32.tiny, _FP32.max) if call.v.dtype == torch.int8 else (1 / torch.finfo(call.v.dtype).max, 1.0)

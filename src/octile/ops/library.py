@@ -33,7 +33,11 @@ def needs_guard(*inputs: Any) -> bool:
 
 def guard_written(out: torch.Tensor, *inputs: Any) -> None:
     """Tie a caller's `out` to the inputs, so that a backward pass through it raises and does not skip it in silence."""
-    if needs_guard(*inputs):
+    if not needs_guard(*inputs):
+        return
+    if out.is_floating_point() and out.itemsize == 1:  # PyTorch cannot add fp8
+        out.copy_(out.float() + _depend_on(_tensors_among(inputs), torch.float32))
+    else:
         out.add_(_depend_on(_tensors_among(inputs), out.dtype))
 
 

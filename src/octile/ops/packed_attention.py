@@ -82,5 +82,5 @@ def _parts(qkv: Operand, layout: str) -> list[Operand]:
         raise ValueError(f"qkv must be {described} for layout={layout!r}, but has shape {list(data.shape)}")
     scales = [scale] * 3
     if scale is not None and scale.ndim >= -axis:
-        scales = list(scale.unbind(axis)) * (3 // scale.shape[axis])
+        scales = [*scale.unbind(axis)] * (3 // scale.shape[axis])
     return [Operand(part, part_scale, factor) for part, part_scale in zip(data.unbind(axis), scales, strict=True)]
