@@ -135,9 +135,9 @@ def _expanded_scale(
     per_channel = strides[-1] or (layout == INTERLEAVED and strides[1])
     strides = bhsd_strides(strides, layout)
     if per_channel and name != "v":
-        raise ValueError(f"{name}.scale varies by channel, along a head; it must be per tensor, head or token")
+        raise ValueError(f"{name}.scale varies along a head's last axis; it must be per tensor, head or token")
     if per_channel and strides[2]:
-        raise ValueError(f"v.scale has shape {list(scale.shape)}, which varies by token and by channel; choose one")
+        raise ValueError(f"v.scale has shape {list(scale.shape)}, but may vary by token or by channel, not both")
     return scale.as_strided(data.shape, strides)
 
 
