@@ -10,6 +10,7 @@ import torch
 import octile
 
 ROOT = Path(__file__).parents[1]
+PAGES = "api", "attention", "attention-8bit", "encoder", "gemm", "quantization", "rows"
 
 
 @pytest.mark.parametrize("name", octile.__all__)
@@ -22,9 +23,7 @@ def test_public_docstring_has_an_example_that_runs(name):
     assert runner.failures == 0
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{name}.md" for name in ("api", "gemm", "quantization", "rows"))]
-)
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_manual_page_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert blocks

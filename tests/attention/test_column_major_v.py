@@ -3,9 +3,8 @@
 import pytest
 import torch
 from support.attention import assert_attention, attend, batched_qkv, check_attention
-from support.features import each_ragged_call
+from support.features import each_ragged_call, keys_in_reach
 from support.machine import rounded_rightly_here
-from support.oracle import as_bhsd, each_sequence
 from support.tensors import column_major, stored_as
 
 
@@ -31,8 +30,5 @@ def test_misaligned_columns(backend):
 def test_garbage_outside_the_sequences_and_before_the_first_window(backend, ragged_call, left):
     (q, k, v), options, _ = ragged_call()
     options["window"] = left, 0
-    dirty = column_major(torch.full_like(v, torch.nan))
-    for _, queries, keys, _ in each_sequence(as_bhsd(q), as_bhsd(k), options["q_seqs"], options["k_seqs"], q.ndim == 3):
-        if rows := as_bhsd(q)[queries].shape[2]:
-            as_bhsd(dirty)[keys][:, :, -rows - left :] = as_bhsd(v)[keys][:, :, -rows - left :]
+    dirty = column_major(v.masked_fill(~keys_in_reach(q, k, **options), torch.nan))
     assert_attention(attend(q, k, dirty, backend, **options), q, k, v, **options)

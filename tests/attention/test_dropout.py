@@ -14,7 +14,7 @@ from support.attention import (
 )
 from support.features import each_ragged_call, guarded_record, random_bias
 from support.guards import Guarded
-from support.machine import rounded_rightly_here, skip_if_misread_here
+from support.machine import rounded_rightly_here
 from support.philox import dropout_bytes
 from support.streams import capture
 from support.tensors import indices
@@ -76,7 +76,6 @@ def test_record_does_not_heed_a_mask(backend):
     [(0, 0), (2**31, 2**32 - 1), (2**32 + 5, 2**40 + 3), (-1, -(2**63)), (2**64 - 1, 2**63), (-(2**63), 2**64 - 1)],
 )
 def test_all_64_bits_of_seed_and_offset_count(backend, seed, offset):
-    skip_if_misread_here(seed, offset)
     check_attention(*batched_qkv(20, 70), backend, dropout=octile.Dropout(0.3, seed, offset))
 
 

@@ -54,6 +54,15 @@ def sequence_count(qkv, options):
     return len(qkv[0]) if qkv[0].ndim == 4 else len(options["q_seqs"].starts) - 1
 
 
+def keys_in_reach(q, k, *, q_seqs, k_seqs, window):
+    """Which rows of k lie inside a sequence that has queries, and not before the window of its first."""
+    reached = torch.zeros_like(k[..., :1], dtype=torch.bool)
+    for _, queries, keys, _ in each_sequence(as_bhsd(q), as_bhsd(k), q_seqs, k_seqs, packed=q.ndim == 3):
+        if rows := as_bhsd(q)[queries].shape[2]:
+            as_bhsd(reached)[keys][:, :, -rows - window[0] :] = True
+    return reached
+
+
 def scores_in_band(q, k, shape, *, q_seqs=None, k_seqs=None, **mask):
     """Which entries of a full bias lie inside a sequence, and inside its causal mask and window."""
     inside = torch.zeros(shape, dtype=torch.bool, device=DEVICE)

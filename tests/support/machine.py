@@ -23,16 +23,17 @@ IGNORED_WARNINGS = ("ignore::RuntimeWarning",) if INTERPRETED else ()
 
 needs_hopper = pytest.mark.skipif(not HAS_HOPPER, reason="needs a GPU of compute capability 9.0")
 too_slow_to_interpret = pytest.mark.skipif(INTERPRETED, reason="the interpreter runs one program at a time")
+rounds_to_fp8 = pytest.mark.skipif(INTERPRETED, reason="the interpreter does not round to fp8 as a GPU does")
+
+
+def slow_case(*values, **named):
+    """A test's parameters that the interpreter, being slow, leaves to the other back ends."""
+    return pytest.param(*values, marks=too_slow_to_interpret, **named)
 
 
 def skip_if_inexact_here(*dtypes):
     if INTERPRETED and torch.bfloat16 in dtypes:
         pytest.skip("the interpreter neither multiplies nor rounds bf16 as a GPU does")
-
-
-def skip_if_misread_here(*arguments):
-    if INTERPRETED and any(2**31 <= value < 2**32 for value in arguments):
-        pytest.skip("the interpreter holds such an int64 argument in 32 bits")
 
 
 def rounding_in_ulps(dtype):

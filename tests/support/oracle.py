@@ -118,6 +118,11 @@ def softmax_beside(scores, sinks):
     return logits.softmax(-1)[..., : scores.shape[-1]].masked_fill_(scores.isneginf(), 0), logits.logsumexp(-1)
 
 
+def weighted_sum(probabilities, v):
+    """The output and its spread."""
+    return probabilities @ v, (probabilities.square() @ v.square()).sqrt()
+
+
 def naive_attention(
     q,
     k,
@@ -131,6 +136,7 @@ def naive_attention(
     sinks=None,
     dropout=None,
     skip_short=0,
+    weigh=weighted_sum,
     **scoring,
 ):
     """A dropout without a seed takes its bytes from its record."""
@@ -162,9 +168,7 @@ def naive_attention(
             probabilities *= (drawn <= math.floor(255 * (1 - dropout.p))).to(scores.dtype) / (1 - dropout.p)
             if record is not None:
                 (record[None] if packed else record)[pairs] = drawn.masked_fill(~band, 255)
-        probabilities = probabilities.to(dtype)
-        as_bhsd(out, layout)[queries] = probabilities @ v[keys]
-        as_bhsd(spread, layout)[queries] = (probabilities.square() @ v[keys].square()).sqrt()
+        as_bhsd(out, layout)[queries], as_bhsd(spread, layout)[queries] = weigh(probabilities.to(dtype), v[keys])
         in_sequence[queries] = True
     return Attended(out, lse[0] if packed else lse, spread, in_sequence[0] if packed else in_sequence, record)
 

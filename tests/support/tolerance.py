@@ -9,17 +9,21 @@ ROUNDING = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 2**-17,
 HARDWARE_TANH = 2**-11  # its relative error; a GPU caps the scores of 16-bit inputs with it
 
 
-def assert_rows_close(actual, exact, plain, spread=0):
-    """Each row's largest error is at most twice plain PyTorch's, plus a rounding floor.
+def row_slack(dtype, exact, plain, spread=0):
+    """The largest error of each row of a result in `dtype`: twice plain PyTorch's, plus a rounding floor.
 
     `exact` is the fp64 result, and `plain` is the same computation in the inputs' dtype. `spread` is the root sum of
     squares of the terms behind each value: rounding them leaves an error even where their sum cancels.
     """
-    assert actual.shape == exact.shape
     assert plain.isfinite().all(), "plain PyTorch overflowed, so it calibrates nothing"
-    rounding = max(ROUNDING[actual.dtype], ROUNDING[plain.dtype])
-    magnitude = (exact.abs() + 2 * spread).amax(-1).clamp(min=torch.finfo(actual.dtype).smallest_normal)
-    allowed = 2 * (plain.double() - exact).abs().amax(-1) + rounding * magnitude
+    rounding = max(ROUNDING[dtype], ROUNDING[plain.dtype])
+    magnitude = (exact.abs() + 2 * spread).amax(-1).clamp(min=torch.finfo(dtype).smallest_normal)
+    return 2 * (plain.double() - exact).abs().amax(-1) + rounding * magnitude
+
+
+def assert_rows_close(actual, exact, plain, spread=0):
+    assert actual.shape == exact.shape
+    allowed = row_slack(actual.dtype, exact, plain, spread)
     error = (actual.double() - exact).abs().amax(-1)
     wrong = ~(error <= allowed)  # NaN is wrong too
     assert not wrong.any(), (
@@ -28,11 +32,11 @@ def assert_rows_close(actual, exact, plain, spread=0):
     )
 
 
-def assert_lse_close(actual, exact, softcap=None):
-    """`softcap` is that of a call on 16-bit inputs."""
+def assert_lse_close(actual, exact, softcap=None, slack=0):
+    """`softcap` is that of a call on inputs of 16 bits or fewer, and `slack` is how far its logits may be off."""
     assert actual.dtype == torch.float32
     capping = HARDWARE_TANH * softcap if softcap and actual.is_cuda else 0
-    torch.testing.assert_close(actual.double(), exact, atol=1e-4 + capping, rtol=1e-5)
+    torch.testing.assert_close(actual.double(), exact, atol=1e-4 + capping + slack, rtol=1e-5)
 
 
 def assert_near(actual, expected):
