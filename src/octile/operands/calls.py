@@ -12,6 +12,7 @@ MAX_HEAD_DIM = 512
 MAX_ROWS = 2**29  # a position plus a window must fit in int32
 MAX_SCALE = torch.finfo(torch.float32).max / 2  # kernels multiply it by log2(e)
 MEAN_KEYS = 256  # the most keys that `compute` samples for their mean
+KEY_PAGE = 128  # keys that share a scale under `compute`
 PANEL_WIDTH = 32
 
 
@@ -113,12 +114,14 @@ class AttentionCall(NamedTuple):
         return self.q_seqs.starts is not None or self.q_seqs.lengths is not None or self.skip_short > 0
 
     @property
+    def pages_keys(self) -> bool:
+        """Whether `compute` scales K by pages. Entries that share K share its codes, so must see the same keys."""
+        return self.compute is not None and (self.sees_whole_keys or self.k.shape[0] == self.q.shape[0])
+
+    @property
     def centers_keys(self) -> bool:
         """Whether `compute` takes a mean out of K. That shifts a row's logits, which only a plain softmax ignores."""
-        if self.compute is None or self.softcap is not None or self.hooks.score is not None:
-            return False
-        # Batch entries that share K share its codes, so they would all have to sample the same keys.
-        return self.sees_whole_keys or self.k.shape[0] == self.q.shape[0]
+        return self.pages_keys and self.softcap is None and self.hooks.score is None
 
     def scores_shape(self, packed_columns: int | None) -> tuple[int, ...]:
         """That of a caller's full bias. A packed one may have any number of columns; by default, k's rows."""

@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime.jit import JITFunction
 
 from octile.runtime.arguments import Aligned, Box, Const, Counters, Float64, Int64, constants, flatten, rebuild
 from octile.runtime.binary import Binary, Descriptor
@@ -83,8 +84,11 @@ class Source:
         return name
 
     def key(self) -> str:
+        """Triton's own hash of a kernel misses the classes that it uses, and depends on what was hashed before it."""
         with _compiling:
-            parts = (triton.__version__, _package_digest(), self.ast.hash(), self.target, self.options, self._launch)
+            constants = {path: _identity(value) for path, value in self._constants.items()}
+        kernel = _identity(self.ast.fn), self.ast.signature, constants, self._hints
+        parts = triton.__version__, _package_digest(), kernel, self.target, self.options, self._launch
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def compile(self) -> Binary:
@@ -114,6 +118,13 @@ class Source:
         )
 
 
+def _identity(value: Any) -> Any:
+    """Our own functions are covered by the package's digest, and a user's by Triton's hash."""
+    if not isinstance(value, JITFunction):
+        return value
+    return (value.__module__, value.__name__) if value.__module__.startswith("octile.") else value.cache_key
+
+
 def _is_nested(kind: Any) -> bool:
     return isinstance(kind, tuple) and kind[0] is not Aligned
 
@@ -132,6 +143,6 @@ def _keeps_constants(kind: tuple[Any, ...]) -> bool:
 
 @cache
 def _package_digest() -> str:
-    """Triton's hash of a kernel misses the classes that it uses, so any edit to the package is a new key."""
+    """Any edit to the package is a new key."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

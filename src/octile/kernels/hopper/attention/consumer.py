@@ -124,7 +124,7 @@ def _step(
     """
     row = queries.tile.row + GROUP * ROWS
     bias = start_bias(terms.bias, queries.bias_buffer, queries.tile, row, key, config.block_n)
-    key_scales = of_keys(terms.k_scale, queries.tile, key + column_each(config.block_n))
+    key_scales = of_keys(terms.k_scale, queries.tile, key, column_each(config.block_n))
     k = acquire(channels.k, count)
     if config.take_turns:
         await_turn(GROUP)
@@ -146,7 +146,9 @@ def _step(
     block = Block(row, key, row_numbers(products), column_numbers(products))
     key_scales, bias = spread(key_scales, products), take_bias(terms.bias, bias, products)
     scores, largest = apply_terms(products, key_scales, bias, terms, queries.window, queries.tile, queries.head, block)
-    weights, shrink, peak = weigh(scores, largest, softmax.peak, terms, queries.head, 0 if config.promoted else _SLACK)
+    weights, shrink, peak = weigh(
+        scores, largest, softmax.peak, key_scales, terms, queries.head, 0 if config.promoted else _SLACK
+    )
     total = times_rows(softmax.total, shrink) + thread_sums(weights)
     weights = apply_dropout(weights, terms.dropout, queries.head.stream, block)
     if len(terms.dropout) > 0:

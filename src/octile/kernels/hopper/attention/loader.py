@@ -11,11 +11,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from octile.kernels.hopper.attention.shared import Channels, Config, last_block
-from octile.kernels.hopper.attention.transposed import PAGE, first_page
 from octile.kernels.hopper.clipped import Place, load_into, moved, place_of
 from octile.kernels.hopper.mailbox import read
 from octile.kernels.hopper.ring import acquire
 from octile.kernels.parts.attention.mask import origin
+from octile.kernels.parts.attention.pages import PAGE, first_page
 from octile.kernels.parts.attention.tiles import Tile
 
 _LOOKAHEAD = gl.constexpr(3)  # steps: enough to claim the next tile and find its sequence

@@ -71,7 +71,7 @@ def problem_of(call: AttentionCall) -> Problem:
         mask_hook=call.hooks.mask is not None,
         dropout=call.dropout is not None,
         column_major_v=has_column_major_v(call),
-        key_scales=varies(call.scales.k, 2),
+        key_scales=varies(call.scales.k, 2) and not call.pages_keys,
         int8_probs=call.int8_probs,
         interleaved=call.panels is not None,
         lse=call.lse is not None,

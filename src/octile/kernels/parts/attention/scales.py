@@ -2,7 +2,7 @@
 
 | Scale | Applied to |
 |---|---|
-| Q's; K's for a whole head | each row of scores, inside the softmax's multiply-add if nothing comes between |
+| Q's; K's for a whole head or page | each row of scores, inside the softmax's multiply-add if nothing comes between |
 | K's for each token | each column of scores |
 | V's for a whole head | the output's divisor |
 | V's for each channel | the output's columns |
@@ -24,6 +24,7 @@ class Scale(NamedTuple):
     tensor: Any
     by_token: Any
     by_channel: Any
+    by_page: Any  # it is by token, but the same all through each block of keys
 
 
 def varies(scale: torch.Tensor | None, axis: int) -> bool:
@@ -31,8 +32,10 @@ def varies(scale: torch.Tensor | None, axis: int) -> bool:
     return scale is not None and scale.stride(axis) != 0 and scale.shape[axis] > 1
 
 
-def scale_of(scale: torch.Tensor | None) -> Scale | tuple[()]:
-    return () if scale is None else Scale(strided(scale), Const(varies(scale, 2)), Const(varies(scale, 3)))
+def scale_of(scale: torch.Tensor | None, by_page: bool = False) -> Scale | tuple[()]:
+    if scale is None:
+        return ()
+    return Scale(strided(scale), Const(by_page or varies(scale, 2)), Const(varies(scale, 3)), Const(by_page))
 
 
 @triton.jit
@@ -53,11 +56,12 @@ def of_kv_head(scale: Scale, tile: Tile) -> tl.tensor:
 
 
 @triton.jit
-def of_keys(scale: Scale, tile: Tile, keys: tl.tensor) -> tl.tensor:
+def of_keys(scale: Scale, tile: Tile, key: tl.tensor, offsets: tl.tensor) -> tl.tensor:
     """1, unless there is a scale for each token. Those past the tile's last key are 0."""
     if len(scale) == 0 or not scale.by_token:
         return tl.cast(1, tl.float32)
     else:
+        keys = key if scale.by_page else key + offsets
         pointers = row_pointers(scale.tensor, tile.kv_batch, tile.kv_head, tile.k_start + keys)
         return tl.load(pointers, keys < tile.key_end, 0.0).to(tl.float32)
 

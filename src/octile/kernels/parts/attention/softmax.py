@@ -43,7 +43,7 @@ def softmax_step(
     if factor is None:
         return _exp(scores - offset[:, None]), _exp(peak - offset), new_peak
     else:
-        factors, _ = tl.broadcast(factor, offset)
+        factors, _ = tl.broadcast(tl.cast(factor, tl.float32), offset)
         return tl.exp2(scores * factors[:, None] - offset[:, None]), tl.exp2(peak - offset), new_peak
 
 

@@ -31,6 +31,7 @@ class Factors(NamedTuple):
     divisor: Any  # of the output
     scaled_rows: Any  # a tensor's scale applies to each row of scores
     folded: Any  # and its size waits for the softmax, whose factor must be positive
+    folded_page: Any  # as does the scale of a block's keys
 
 
 class Terms(NamedTuple):
@@ -68,7 +69,9 @@ def terms_of(call: AttentionCall, gpu: Gpu, fp8_unit: float | None) -> Terms:
     divisor = kept / scales.v_factor if abs(scales.v_factor) >= torch.finfo(torch.float32).tiny else math.inf
     divides = call.dropout is not None or scales.v is not None or divisor != 1
     return Terms(
-        *map(scale_of, (scales.q, scales.k, scales.v)),
+        scale_of(scales.q),
+        scale_of(scales.k, by_page=call.pages_keys),
+        scale_of(scales.v),
         scaling,
         by_score(call.bias, call),
         by_head(call.alibi, scores_per_logit(scaling)),
@@ -76,7 +79,7 @@ def terms_of(call: AttentionCall, gpu: Gpu, fp8_unit: float | None) -> Terms:
         scale_of(call.lost_logits),
         by_head(call.sinks),
         dropout_of(call),
-        Factors(lift, divisor if divides else None, Const(scaled_rows), Const(folded)),
+        Factors(lift, divisor if divides else None, *map(Const, (scaled_rows, folded, folded and call.pages_keys))),
     )
 
 
@@ -124,7 +127,9 @@ def apply_terms(
     block: Block,
 ) -> tl.tuple:
     """A block's scores, and each row's largest. A kernel loads `key_scales` and `bias` well before."""
-    scores = products.to(tl.float32) * key_scales
+    scores = products.to(tl.float32)
+    if not terms.factors.folded_page:
+        scores *= key_scales
     if terms.factors.scaled_rows and not terms.factors.folded:
         scores *= head.row_scales[:, None]
     scores = apply_scaling(scores, terms.scaling)
@@ -142,11 +147,18 @@ def apply_terms(
 
 @triton.jit
 def weigh(
-    scores: tl.tensor, largest: tl.tensor, peak: tl.tensor, terms: Terms, head: Head, SLACK: tl.constexpr = 0
+    scores: tl.tensor,
+    largest: tl.tensor,
+    peak: tl.tensor,
+    key_scales: tl.tensor,
+    terms: Terms,
+    head: Head,
+    SLACK: tl.constexpr = 0,
 ) -> tl.tuple:
     """`softmax_step`, with the factors that have waited for it."""
     if terms.factors.folded:
-        factor = tl.maximum(terms.scaling.last * tl.abs(head.row_scales), _SMALLEST_FOLDED, tl.PropagateNan.ALL)
+        factor = terms.scaling.last * tl.abs(head.row_scales) * (key_scales if terms.factors.folded_page else 1.0)
+        factor = tl.maximum(factor, _SMALLEST_FOLDED, tl.PropagateNan.ALL)
         return softmax_step(scores, largest, factor, terms.factors.lift, peak, SLACK)
     else:
         return softmax_step(scores, largest, terms.scaling.last, terms.factors.lift, peak, SLACK)

@@ -46,7 +46,7 @@ def widen_kernel(codes: Strided, scale: Scale, out: Strided, heads: int, length:
 
 def wide_dtype(gpu: Gpu) -> torch.dtype:
     """For real values of unknown range. Triton's interpreter cannot multiply bf16."""
-    return torch.float16 if gpu.platform == "interpreter" else torch.bfloat16
+    return torch.float32 if gpu.platform == "interpreter" else torch.bfloat16
 
 
 @cache

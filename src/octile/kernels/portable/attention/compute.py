@@ -1,4 +1,6 @@
-"""`compute=`: Q and K go to 8 bits on their way to the kernel, with a scale for each token and head.
+"""`compute=`: Q and K go to 8 bits on their way to the kernel.
+
+Q gets a scale for each token and head. K gets one for each page of keys, because attention applies that for free.
 
 Real keys share a large offset, which would use up their range. Taking any one vector from all of a sequence's keys only
 shifts each row's logits, so K loses its mean. A sample's mean does as well as the true one, and saves a pass.
@@ -11,9 +13,10 @@ import torch
 import triton
 import triton.language as tl
 
-from octile.kernels.parts.attention.sequences import owner_of, query_spans, spans_of
+from octile.kernels.parts.attention.pages import PAGE, Paging, page_of_program, paging_of
+from octile.kernels.parts.attention.sequences import owner_of
 from octile.kernels.parts.attention.tiles import Work, first_seen, sequence_of, work_of
-from octile.kernels.parts.quant import Quantizer, quantizer_of
+from octile.kernels.parts.quant import Quantizer, dynamic_scale, encode, magnitudes, quantizer_of, store_scale
 from octile.kernels.parts.strided import (
     VECTOR_BYTES,
     Strided,
@@ -31,8 +34,9 @@ from octile.runtime.gpu import Gpu
 from octile.runtime.plan import Launch, Plan
 
 _SAMPLES = tl.constexpr(MEAN_KEYS)
-_BLOCK_ELEMENTS = 4096
 _MEAN_COLUMNS = tl.constexpr(32)
+_ROWS_ELEMENTS = 4096
+_PER_WARP = 2048
 
 
 class Config(NamedTuple):
@@ -40,20 +44,31 @@ class Config(NamedTuple):
     dim: int
     columns: int
     ptx: bool
-    packed: bool
-    means: str  # "taken" from these rows, "noted" in their lost logits, or ""
 
 
-class Means(NamedTuple):
-    """K's means, `[sequences, KV heads, dim]`, as the rows of Q or of K find them."""
+@triton.jit
+def _load(
+    x: Strided,
+    batch: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    chosen: tl.tensor,
+    columns: tl.tensor,
+    config: Config,
+) -> tl.tensor:
+    inside = chosen[:, None] & (columns < config.dim)[None, :]
+    return tl.load(block_pointers(x, batch, head, rows, columns), inside, 0.0).to(tl.float32)
 
-    pointer: Any
-    spans: Any
-    sequences: Any
-    sequences_per_batch: Any
-    kv_heads: Any
-    scale: Any
-    lost_logits: Any  # `[batch, heads, rows]`, for Q's rows to note what the means take from their logits
+
+@triton.jit
+def _mean_at(
+    means: tl.tensor, work: Work, sequence: tl.tensor, kv_head: tl.tensor, like: tl.tensor, config: Config
+) -> tl.tensor:
+    """`means` is `[sequences, KV heads, dim]`. Loaded in the shape of `like`, a mean has its layout too."""
+    columns = tl.arange(0, config.columns)[None, :]
+    index = sequence.to(tl.int64) * (work.heads // work.heads_per_kv) + kv_head
+    pointers, _ = tl.broadcast(means + index * config.dim + columns, like)
+    return tl.load(pointers, columns < config.dim, 0.0)
 
 
 @triton.jit
@@ -64,86 +79,94 @@ def means_kernel(k: Strided, means: tl.tensor, work: Work, config: Config) -> No
     sequence = sequence_of(work, item // kv_heads)
     first = first_seen(work, sequence)
     keys = first + tl.arange(0, _SAMPLES) * tl.maximum(tl.cdiv(sequence.k_length - first, _SAMPLES), 1)
-    pointers = block_pointers(k, sequence.kv_batch, item % kv_heads, sequence.k_start + keys, columns)
     sampled = keys < sequence.k_length
-    x = tl.load(pointers, sampled[:, None] & (columns < config.dim)[None, :], 0.0).to(tl.float32)
+    x = _load(k, sequence.kv_batch, item % kv_heads, sequence.k_start + keys, sampled, columns, config)
     mean = tl.sum(tl.where(tl.abs(x) < float("inf"), x, 0.0), 0) / tl.maximum(tl.sum(sampled.to(tl.int32)), 1)
     tl.store(means + item.to(tl.int64) * config.dim + columns, mean, columns < config.dim)
 
 
 @triton.jit
-def narrow_kernel(
-    x: Strided, out: Strided, quantizer: Quantizer, means: Means, heads: int, length: int, config: Config
+def pages_kernel(
+    k: Strided, out: Strided, quantizer: Quantizer, work: Work, paging: Paging, means: tl.tensor, config: Config
 ) -> None:
+    sequence, head, key = page_of_program(work, paging)
+    if key < sequence.k_length:
+        keys, columns = key + tl.arange(0, PAGE), tl.arange(0, config.columns)
+        rows, chosen = sequence.k_start + keys, keys < sequence.k_length
+        x = _load(k, sequence.kv_batch, head, rows, chosen, columns, config)
+        if means is not None:
+            x = tl.where(chosen[:, None], x - _mean_at(means, work, sequence.number, head, x, config), 0.0)
+        scale = dynamic_scale(quantizer, tl.max(magnitudes(x)))
+        store_scale(quantizer, sequence.kv_batch, rows, head, scale, chosen)
+        codes = encode(quantizer, x, scale, out.pointer.dtype.element_ty, config.ptx)
+        inside = chosen[:, None] & (columns < config.dim)[None, :]
+        tl.store(block_pointers(out, sequence.kv_batch, head, rows, columns), codes, inside)
+
+
+@triton.jit
+def tokens_kernel(
+    x: Strided,
+    out: Strided,
+    quantizer: Quantizer,
+    heads: int,
+    length: int,
+    work: Work,
+    means: tl.tensor,
+    lost_logits: tl.tensor,
+    scale: float,
+    config: Config,
+) -> None:
+    """With `lost_logits`, x is Q, and each row notes there what K's mean takes from it."""
     batch, head, rows = rows_of_program(heads, length, config.rows)
-    columns, in_rows = tl.arange(0, config.columns), rows < length
-    in_head = (columns < config.dim)[None, :]
-    values = tl.load(block_pointers(x, batch, head, rows, columns), in_rows[:, None] & in_head, 0.0).to(tl.float32)
-    if config.means != "":
-        if config.packed:
-            owner = owner_of(means.spans, means.sequences, rows, None)[:, None]
-        else:
-            owner = batch * means.sequences_per_batch
-        index = owner.to(tl.int64) * means.kv_heads + head // (heads // means.kv_heads)
-        pointers, _ = tl.broadcast(means.pointer + index * config.dim + columns[None, :], values)  # for its layout
-        mean = tl.load(pointers, in_head, 0.0)
-        if config.means == "taken":
-            values -= mean
-        else:
-            lost = means.lost_logits + (batch.to(tl.int64) * heads + head) * length + rows
-            tl.store(lost, tl.sum(values * mean, 1) * means.scale, in_rows)
-    store_head(out, quantizer, values, batch, head, rows, in_rows, config.dim, config.ptx)
+    values = _load(x, batch, head, rows, rows < length, tl.arange(0, config.columns), config)
+    if lost_logits is not None:
+        owner = owner_of(work.q_spans, work.sequences, rows, None)[:, None] if work.packed else batch
+        lost = tl.sum(values * _mean_at(means, work, owner, head // work.heads_per_kv, values, config), 1) * scale
+        tl.store(lost_logits + (batch.to(tl.int64) * heads + head) * length + rows, lost, rows < length)
+    store_head(out, quantizer, values, batch, head, rows, rows < length, config.dim, config.ptx)
 
 
 @cache
-def _choose(kernel: Any, gpu: Gpu, dim: int, packed: bool, means: str = "") -> Plan:
+def _choose(kernel: Any, dim: int, gpu: Gpu) -> Plan:
     columns = max(triton.next_power_of_2(dim), 32)
-    return Plan(
-        "compute",
-        kernel,
-        Config(_BLOCK_ELEMENTS // columns, dim, columns, gpu.platform == "cuda", packed, means),
-        4,
-        helper=True,
-    )
+    config = Config(_ROWS_ELEMENTS // columns, dim, columns, gpu.platform == "cuda")
+    warps = min(max(PAGE.value * columns // _PER_WARP, 4), 16) if kernel is pages_kernel else 4
+    return Plan("compute", kernel, config, warps, helper=True)
 
 
-def _narrowed(call: AttentionCall, x: torch.Tensor, means: Means | None, use: str, gpu: Gpu) -> tuple[Any, Any, Launch]:
-    """The codes of x, their scales, and the launch that writes both."""
-    batches, heads, rows, dim = x.shape
-    codes = padded_like(x, call.compute)
-    scale = x.new_empty(batches, heads, rows, dtype=torch.float32)
-    quantizer = quantizer_of(Quantizing(scale.mT, False, None, dim, truncate=False), codes.dtype)
-    plan = _choose(narrow_kernel, gpu, dim, call.packed, use if means else "")
-    arguments = strided(x, is_aligned(x)), strided(codes, True, VECTOR_BYTES // 2), quantizer, means, heads, rows
-    programs = batches * heads * triton.cdiv(rows, plan.config.rows)
-    return codes, scale[..., None].expand(x.shape), Launch(plan, programs, arguments)
+def _narrowed(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, tuple[Any, ...]]:
+    """Room for the codes of x and for their scales, and a kernel's first arguments to fill it."""
+    codes, scale = padded_like(x, dtype), x.new_empty(x.shape[:3], dtype=torch.float32)
+    quantizer = quantizer_of(Quantizing(scale.mT, False, None, x.shape[3], truncate=False), dtype)
+    arguments = strided(x, is_aligned(x)), strided(codes, True, VECTOR_BYTES // 2), quantizer
+    return codes, scale[..., None].expand(x.shape), arguments
 
 
 def in_8_bits(call: AttentionCall, gpu: Gpu) -> tuple[AttentionCall, list[Launch]]:
     """The same call on quantized Q and K, and the launches that make them."""
     if call.compute is None:
         return call, []
-    kv_batches, kv_heads, _, dim = call.k.shape
-    launches, of_q, of_k, lost = [], None, None, None
+    (_, kv_heads, _, dim), work = call.k.shape, work_of(call, gpu, 1)
+    launches, means, lost = [], None, None
     if call.centers_keys and call.sequences:
-        means = call.k.new_empty(call.sequences, kv_heads, dim, dtype=torch.float32)
+        means = Aligned(call.k.new_empty(call.sequences, kv_heads, dim, dtype=torch.float32), VECTOR_BYTES)
         programs = call.sequences * kv_heads * triton.cdiv(dim, _MEAN_COLUMNS.value)
-        arguments = strided(call.k, is_aligned(call.k)), means, work_of(call, gpu, 1)
-        launches.append(Launch(_choose(means_kernel, gpu, dim, call.packed), programs, arguments))
-        sharing = len(call.q) // kv_batches
-        of_k = Means(
-            Aligned(means, VECTOR_BYTES),
-            spans_of(call.k_seqs, call.k),
-            call.sequences,
-            sharing,
-            kv_heads,
-            call.scale,
-            None,
+        launches.append(
+            Launch(_choose(means_kernel, dim, gpu), programs, (strided(call.k, is_aligned(call.k)), means, work))
         )
         if call.lse is not None or call.sinks is not None:
-            lost = means.new_empty(*call.q.shape[:3], 1)
-            of_q = Means(Aligned(means, VECTOR_BYTES), query_spans(call), call.sequences, 1, kv_heads, call.scale, lost)
-    q, q_scale, narrow_q = _narrowed(call, call.q, of_q, "noted", gpu)
-    k, k_scale, narrow_k = _narrowed(call, call.k, of_k, "taken", gpu)
-    scales = call.scales._replace(q=q_scale, k=k_scale)
-    return call._replace(q=q, k=k, scales=scales, lost_logits=lost), [*launches, narrow_q, narrow_k]
+            lost = call.q.new_empty(*call.q.shape[:3], 1, dtype=torch.float32)
+
+    def by_token(x: torch.Tensor, arguments: tuple[Any, ...], lost: torch.Tensor | None) -> Launch:
+        (batches, heads, rows, _), plan = x.shape, _choose(tokens_kernel, dim, gpu)
+        noting = (None,) * 4 if lost is None else (work, means, lost, call.scale)
+        return Launch(plan, batches * heads * triton.cdiv(rows, plan.config.rows), (*arguments, heads, rows, *noting))
+
+    (q, q_scale, of_q), (k, k_scale, of_k) = _narrowed(call.q, call.compute), _narrowed(call.k, call.compute)
+    if call.pages_keys:
+        paging, pages = paging_of(call)
+        launches.append(Launch(_choose(pages_kernel, dim, gpu), pages * kv_heads, (*of_k, work, paging, means)))
+    else:
+        launches.append(by_token(call.k, of_k, None))
+    launches.append(by_token(call.q, of_q, lost))
+    return call._replace(q=q, k=k, scales=call.scales._replace(q=q_scale, k=k_scale), lost_logits=lost), launches

@@ -67,7 +67,9 @@ def choose(problem: Problem, family: str, fills_padding: bool, gpu: Gpu) -> Plan
 def _longest(call: AttentionCall) -> int:
     """As far as the host can tell."""
     rows = call.q.shape[2]
-    return min(call.max_length or (triton.cdiv(rows, max(call.sequences, 1)) if call.packed else rows), rows)
+    if call.max_length is not None and call.max_length > 0:
+        return min(call.max_length, rows)
+    return triton.cdiv(rows, max(call.sequences, 1)) if call.packed else rows
 
 
 def suits_encoder(call: AttentionCall) -> bool:

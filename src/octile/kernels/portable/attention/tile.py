@@ -65,15 +65,24 @@ def _block(tile: Tile, key: tl.tensor, config: Config) -> Block:
 
 
 @triton.jit
-def _scores(
-    queries: tl.tensor, k: Strided, terms: Terms, window: Window, tile: Tile, head: Head, block: Block, config: Config
+def _softmax_step(
+    queries: tl.tensor,
+    k: Strided,
+    peak: tl.tensor,
+    terms: Terms,
+    window: Window,
+    tile: Tile,
+    head: Head,
+    block: Block,
+    config: Config,
 ) -> tl.tuple:
-    bias, key_scales = load_bias(terms.bias, tile, block), of_keys(terms.k_scale, tile, block.key + block.columns)
+    bias, key_scales = load_bias(terms.bias, tile, block), of_keys(terms.k_scale, tile, block.key, block.columns)
     keys = widened(
         _load_keys(k, tile, block.key, config.block_n, config.dim, config.padded_dim), queries.dtype, config.ptx
     )
     products = tl.dot(queries, keys.T, input_precision="ieee")
-    return apply_terms(products, key_scales, bias, terms, window, tile, head, block)
+    scores, largest = apply_terms(products, key_scales, bias, terms, window, tile, head, block)
+    return weigh(scores, largest, peak, key_scales, terms, head)
 
 
 @triton.jit
@@ -84,7 +93,7 @@ def _add_values(
     if terms.factors.lift is not None:
         weights = weights.to(values.dtype)
     if len(terms.v_scale) > 0 and terms.v_scale.by_token:
-        values = values.to(tl.float32) * of_keys(terms.v_scale, tile, key + tl.arange(0, config.block_n)[:, None])
+        values = values.to(tl.float32) * of_keys(terms.v_scale, tile, key, tl.arange(0, config.block_n)[:, None])
     values = widened(values, operands.weights, config.ptx)
     return tl.dot(weights.to(operands.weights), values, acc, input_precision="ieee")
 
@@ -102,8 +111,7 @@ def attend(operands: Operands, terms: Terms, window: Window, tile: Tile, config:
     peak, total = tl.full([BLOCK_M], -float("inf"), tl.float32), tl.zeros([BLOCK_M], tl.float32)
     for key in range(tile.key, tile.key_end, config.block_n):
         block = _block(tile, key, config)
-        scores, largest = _scores(queries, operands.k, terms, window, tile, head, block, config)
-        weights, shrink, peak = weigh(scores, largest, peak, terms, head)
+        weights, shrink, peak = _softmax_step(queries, operands.k, peak, terms, window, tile, head, block, config)
         total = total * shrink + tl.sum(weights, 1)
         if operands.int8_unit is None:
             weights = apply_dropout(weights, terms.dropout, head.stream, block)
@@ -158,8 +166,7 @@ def _integer_output(
     sums = tl.zeros([config.block_m, config.padded_v_dim], tl.int32)
     for key in range(tile.key, tile.key_end, config.block_n):
         block = _block(tile, key, config)
-        scores, largest = _scores(queries, operands.k, terms, window, tile, head, block, config)
-        weights, _, _ = weigh(scores, largest, peak, terms, head)
+        weights, _, _ = _softmax_step(queries, operands.k, peak, terms, window, tile, head, block, config)
         weights = apply_dropout(weights, terms.dropout, head.stream, block)
         values = _load_keys(operands.v, tile, key, config.block_n, config.v_dim, config.padded_v_dim)
         sums = tl.dot(converted(weights * factors[:, None], tl.int8), values, sums, out_dtype=tl.int32)
