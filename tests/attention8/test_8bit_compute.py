@@ -39,7 +39,8 @@ def test_error_is_that_of_rounding_q_and_centred_k(backend, mode, offset):
     k = with_offset(k, offset)
     check_eight_bit(q, k, v, backend, compute=compute)
     error = relative_error(attend(q, k, v, backend, compute=compute)[0], naive_attention(q, k, v).out)
-    assert 0.7 < error / (2**0.5 * COMPUTE_NOISE[compute]) < 1.3
+    page_noise = 1.6 if compute == INT8 else 1  # the largest of 128 keys' values, over that of one key's
+    assert 0.7 < error / ((1 + page_noise**2) ** 0.5 * COMPUTE_NOISE[compute]) < 1.3
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), slow_case(3, 700), (5, 0), (0, 5)])

@@ -9,6 +9,9 @@ from offline import SM_90, assert_fast_loops, compile_call, compile_launch, coun
 
 import octile
 
+triton = pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
+
 LONG, SHORT = 4096, 512
 STARTS = torch.tensor([0, 0, LONG])
 FEATURES = {
@@ -20,12 +23,22 @@ FEATURES = {
         "scale": -0.1,
         "q_seqs": octile.Sequences(STARTS[1:], torch.tensor([9], dtype=torch.int32)),
     },
+    "softcap": {"causal": True, "softcap": 30.0},
+    "bias": {"bias": torch.empty(LONG, LONG, dtype=torch.bfloat16)},
+    "dropout": {"dropout": octile.Dropout(0.1, seed=1), "alibi": torch.ones(2), "sinks": torch.ones(2)},
+    "int8": {"compute": torch.int8, "return_lse": True},
 }
+
+
+@triton.jit
+def _by_distance(s, b, h, i, j, table):
+    return s + tl.load(table + tl.abs(i - j) % 7)
 
 
 def attention(backend, dtype, dim, features, length=LONG, **options):
     q = torch.empty(length, 2, dim, dtype=dtype)
     q = q if features == "everything" else q[None]
+    q = octile.Quantized(q, torch.ones(2, 1)) if q.itemsize == 1 else q
     return lambda: octile.attention(q, q, q, backend=backend, **FEATURES[features], **options)
 
 
@@ -37,6 +50,7 @@ def attention(backend, dtype, dim, features, length=LONG, **options):
         (torch.float16, 64, "everything"),
         (torch.float16, 256, "plain"),
         (torch.float32, 30, "causal"),
+        (torch.bfloat16, 512, "softcap"),
     ],
     ids=str,
 )
@@ -55,7 +69,11 @@ def test_merge(gpu):
 @pytest.mark.parametrize(
     ("dtype", "dim", "features", "options"),
     [
-        (torch.bfloat16, 128, "plain", {}),
+        (torch.bfloat16, 256, "plain", {}),
+        (torch.bfloat16, 128, "softcap", {}),
+        (torch.bfloat16, 128, "bias", {}),
+        (torch.bfloat16, 128, "int8", {}),
+        (torch.float8_e4m3fn, 128, "causal", {}),
         (torch.bfloat16, 128, "causal", {}),
         (torch.float16, 128, "everything", {"out_dtype": torch.float32}),
         (torch.bfloat16, 96, "causal", {}),
@@ -73,6 +91,40 @@ def test_hopper_main_loop(dtype, dim, features, options):
         waits = [index for index, text in enumerate(loop) if "WARPGROUP.DEPBAR" in text]
         overlapped = count(loop[waits[0] : waits[-1]], "MUFU.EX2")
         assert overlapped >= 0.9 * count(loop, "MUFU.EX2") > 0, "the softmax does not run under P·V"
+
+
+@each_gpu
+def test_portable_with_every_term(gpu):
+    q = octile.Quantized(torch.empty(LONG, 2, 128, dtype=torch.int8), torch.ones(LONG, 2, 1))
+    variant = octile.Variant(score=_by_distance, tensors=(torch.ones(7),))
+    options = FEATURES["everything"] | FEATURES["bias"] | FEATURES["dropout"] | {"softcap": 30.0, "variant": variant}
+    binaries = compile_call(lambda: octile.attention(q, q, q, backend="portable", **options), gpu)
+    assert binaries[-1].entry == "attention_kernel"
+
+
+def test_dropout_draws_once_for_sixteen_scores():
+    (binary,) = compile_call(attention("hopper", torch.bfloat16, 64, "dropout"), SM_90)
+    for loop in assert_fast_loops(binary):
+        assert count(loop, r"IMAD\.(WIDE|HI)") <= 20 * 64 // 16, "a draw is twenty products, and a thread has 64 scores"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8], ids=str)
+def test_hopper_encoder_leaves_room_for_five_programs(dtype):
+    qkv = torch.empty(100, 128, 3, 12, 64, dtype=dtype)
+    qkv = octile.Quantized(qkv, torch.ones(())) if dtype == torch.int8 else qkv
+    seqs = octile.Sequences(lengths=torch.full((100,), 99))
+    (binary,) = compile_call(lambda: octile.packed_attention(qkv, seqs), SM_90)
+    assert binary.entry == "encoder_kernel"
+    assert 5 * binary.shared_bytes <= SM_90.shared_bytes
+    assert_fast_loops(binary)
+
+
+@each_gpu
+def test_interleaved_encoder(gpu):
+    qkv = octile.Quantized(torch.empty(3, 2, 2, 99, 32, dtype=torch.int8), 0.1)
+    options = {"layout": "interleaved", "probs_scale": 1 / 127, "quant": octile.Quant(torch.int8)}
+    binaries = compile_call(lambda: octile.packed_attention(qkv, **options), gpu)
+    assert [binary.entry for binary in binaries] == ["encoder_kernel", "rescale_rows_kernel"]
 
 
 def test_a_starved_main_loop_is_caught():

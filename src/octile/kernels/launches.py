@@ -3,12 +3,12 @@
 from importlib import import_module
 from typing import Any, TypeVar
 
+from octile.kernels.parts.attention.encoder import can_fill_padding, suits_encoder
 from octile.kernels.parts.attention.sequences import query_spans
 from octile.kernels.parts.attention.widen import wide_dtype, widen
 from octile.kernels.parts.gemm.problem import problem_of
 from octile.kernels.portable.attention import merge, padding, record
 from octile.kernels.portable.attention.compute import in_8_bits
-from octile.kernels.portable.attention.plan import prepare_encoder, suits_encoder
 from octile.kernels.portable.rows import plan as rows
 from octile.kernels.portable.second_pass import two_passes
 from octile.operands.calls import AttentionCall, MergeCall
@@ -31,7 +31,9 @@ def _head_by_head(call: _ByHeads, written: Any = None) -> tuple[_ByHeads, list[L
     if call.quant is None or call.quant.static or min(call.quant.group or heads * dim, heads * dim) == dim:
         return call, []
     panels = getattr(call, "panels", None)
-    codes = call.out.transpose(1, 2).flatten(2) if panels is None else panels.out.view(-1, *panels.out.shape[2:])
+    codes = call.out.transpose(1, 2).flatten(2) if panels is None else panels.out.flatten(0, 1)
+    if codes.data_ptr() != call.out.data_ptr():
+        raise ValueError("a scale for each token needs out.data's heads and panels to flatten into one axis as a view")
     width = panels and codes.shape[2]
     out, quant, second = two_passes(codes, call.quant, dim, "each program holds one head", width, written)
     if panels is None:
@@ -44,18 +46,25 @@ def attention_objection(call: AttentionCall, backend: str) -> str | None:
     return _planner(backend, "attention").objection(call) if backend == "hopper" and not suits_encoder(call) else None
 
 
+def _encoder_launch(call: AttentionCall, backend: str, fill_padding: bool, gpu: Gpu) -> Launch:
+    """What Hopper's own encoder kernel cannot take, it leaves to the portable one."""
+    if backend == "hopper" and (why := _planner(backend, "attention").encoder_objection(call)):
+        return _encoder_launch(call, "portable", fill_padding, gpu)._replace(note=f"not Hopper's encoder kernel: {why}")
+    return _planner(backend, "attention").prepare_encoder(call, fill_padding, gpu)
+
+
 def for_attention(call: AttentionCall, backend: str, gpu: Gpu, fill_padding: bool) -> list[Launch]:
     written = (query_spans(call), call.sequences, call.packed) if call.has_padding else None
     first_pass, after = _head_by_head(call, written)
     encoder = suits_encoder(call)
-    fills_its_own = fill_padding and encoder and not after and call.sequences > 0
+    fills_its_own = fill_padding and encoder and not after and can_fill_padding(call)
     before = [padding.prepare(call)] if fill_padding and not fills_its_own else []
     call, narrowing = in_8_bits(first_pass, gpu)
     if call.hooks.query is not None and call.q.itemsize == 1:
         call, widening = widen(call, "q", wide_dtype(gpu), "the query hook takes real values")
         before.append(widening)
-    if encoder:  # start-up and memory bound short sequences, so Hopper shares the portable kernel for them
-        main = [prepare_encoder(call, backend, fills_its_own, gpu)]
+    if encoder:
+        main = [_encoder_launch(call, backend, fills_its_own, gpu)]
     else:
         main = _planner(backend, "attention").prepare(call, gpu)
     return [*before, *narrowing, *main, *after, *record.prepare(call, gpu)]

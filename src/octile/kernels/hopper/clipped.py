@@ -87,13 +87,17 @@ def allocate(tensor: Clipped, SLOTS: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def load_into(ring: Ring, count: gl.tensor, tensor: Clipped, place: Place) -> None:
-    buffers, full = reserve(ring, count)
-    mbarrier.expect(full, bytes_in(tensor.chunks))
+    start_load(*reserve(ring, count), tensor, place, True)
+
+
+@gluon.jit
+def start_load(buffers: gl.tuple, full: gl.tensor, tensor: Clipped, place: Place, pred: gl.tensor) -> None:
+    mbarrier.expect(full, bytes_in(tensor.chunks), pred=pred)
     column = 0
     for i in gl.static_range(len(buffers)):
         box = buffers[i].reshape(tensor.chunks[i].block_shape)
         outer, inner = (column, place.row) if tensor.column_major else (place.row, column)
-        tma_load(tensor.chunks[i], [place.coarse, place.fine, place.head, outer, inner], full, box)
+        tma_load(tensor.chunks[i], [place.coarse, place.fine, place.head, outer, inner], full, box, pred=pred)
         column += buffers[i].shape[0 if tensor.column_major else 1]
 
 

@@ -66,3 +66,16 @@ def release(ring: Ring, count: gl.tensor, pred: gl.tensor = True) -> None:
     slot, _ = _position(ring, count)
     barrier()  # one thread arrives for all, so every warp must have finished reading
     mbarrier.arrive(ring.empty.index(slot), pred=pred)
+
+
+@gluon.jit
+def make_own_ring(buffers: gl.tuple) -> Ring:
+    """For a role that fills its own buffers, and so knows when they are free."""
+    return Ring(buffers, make_barriers(buffers[0].shape[0], 1), ())
+
+
+@gluon.jit
+def own_slot(ring: Ring, count: gl.tensor) -> gl.tuple:
+    """As `reserve`. A barrier must stand between the slot's last read and its refilling."""
+    slot, _ = _position(ring, count)
+    return contents(ring, count), ring.full.index(slot)

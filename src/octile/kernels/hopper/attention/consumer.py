@@ -10,35 +10,24 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
-from octile.kernels.hopper.attention.bias import await_bias, bias_buffer, start_bias, take_bias
+from octile.kernels.hopper.attention.bias import await_bias, bias_buffer
 from octile.kernels.hopper.attention.epilogue import Outputs, finish, load_given
 from octile.kernels.hopper.attention.products import issue_output, issue_scores, promote, take_queries, zero_output
+from octile.kernels.hopper.attention.scores import Queries, no_keys_yet, start_terms, weights_of
 from octile.kernels.hopper.attention.shared import Channels, Config, last_block
 from octile.kernels.hopper.attention.weights import for_carrying
 from octile.kernels.hopper.fragments import (
     ROWS,
-    column_each,
-    column_numbers,
     pinned,
-    row_numbers,
-    spread,
-    strips_of,
-    thread_sums,
-    times_rows,
     times_rows_unless_ones,
     zero_result,
 )
 from octile.kernels.hopper.mailbox import read
 from octile.kernels.hopper.ring import acquire, contents, release
 from octile.kernels.hopper.turns import await_turn, pass_turn
-from octile.kernels.parts.attention.block import Block
-from octile.kernels.parts.attention.dropout import apply_dropout
 from octile.kernels.parts.attention.mask import Window
-from octile.kernels.parts.attention.scales import of_keys
-from octile.kernels.parts.attention.terms import Terms, apply_terms, head_of, weigh
+from octile.kernels.parts.attention.terms import Terms, head_of
 from octile.kernels.parts.attention.tiles import Tile
-
-_SLACK = gl.constexpr(4)  # weights then reach 16 or 55, by the logits' base, which fp16 holds with ease
 
 
 class _Softmax(NamedTuple):
@@ -46,16 +35,6 @@ class _Softmax(NamedTuple):
     shrink: Any  # what that block did to the earlier ones' weights
     peak: Any
     total: Any  # each thread's share
-
-
-class _Queries(NamedTuple):
-    """What stays the same through a tile's steps."""
-
-    q: Any
-    tile: Any
-    head: Any
-    window: Any
-    bias_buffer: Any
 
 
 @gluon.jit
@@ -76,9 +55,10 @@ def consume(
     while more:
         tile = Tile(*read(acquire(channels.tiles, tiles)))
         more = tile.row_end > 0
-        head = head_of(terms, tile, tile.row + GROUP * ROWS + gl.arange(0, ROWS, softmax.peak.type.layout))
+        row = tile.row + GROUP * ROWS
+        head = head_of(terms, tile, row + gl.arange(0, ROWS, softmax.peak.type.layout))
         q = take_queries(channels, tiles, terms.variant, tile, GROUP, config)
-        queries = _Queries(q, tile, head, window, buffer)
+        queries = Queries(q, row, tile, head, window, buffer)
         last = last_block(tile, config.block_n)
 
         given = load_given(outputs)
@@ -112,7 +92,7 @@ def _step(
     acc: gl.tuple,
     begun: gl.tensor,
     softmax: _Softmax,
-    queries: _Queries,
+    queries: Queries,
     terms: Terms,
     key: gl.tensor,
     GROUP: gl.constexpr,
@@ -122,9 +102,7 @@ def _step(
 
     Until a tile's output has `begun`, `acc` holds anything, and the product replaces it.
     """
-    row = queries.tile.row + GROUP * ROWS
-    bias = start_bias(terms.bias, queries.bias_buffer, queries.tile, row, key, config.block_n)
-    key_scales = of_keys(terms.k_scale, queries.tile, key, column_each(config.block_n))
+    started = start_terms(queries, terms, key, config.block_n)
     k = acquire(channels.k, count)
     if config.take_turns:
         await_turn(GROUP)
@@ -140,17 +118,10 @@ def _step(
     if config.take_turns:
         pass_turn(GROUP, config.groups)
 
-    (products,) = strips_of(warpgroup_mma_wait(len(acc), (products,)), config.block_n)
+    products = warpgroup_mma_wait(len(acc), (products,))
     await_bias(terms.bias)
     release(channels.k, count)
-    block = Block(row, key, row_numbers(products), column_numbers(products))
-    key_scales, bias = spread(key_scales, products), take_bias(terms.bias, bias, products)
-    scores, largest = apply_terms(products, key_scales, bias, terms, queries.window, queries.tile, queries.head, block)
-    weights, shrink, peak = weigh(
-        scores, largest, softmax.peak, key_scales, terms, queries.head, 0 if config.promoted else _SLACK
-    )
-    total = times_rows(softmax.total, shrink) + thread_sums(weights)
-    weights = apply_dropout(weights, terms.dropout, queries.head.stream, block)
+    weights, shrink, peak, total = weights_of(products, started, softmax.peak, softmax.total, queries, terms, key)
     if len(terms.dropout) > 0:
         weights = pinned(weights)
     total = _finish_first(total, channels, count)
@@ -175,8 +146,6 @@ def _finish_first(total: gl.tensor, channels: Channels, count: gl.tensor) -> gl.
 
 @gluon.jit
 def _fresh_softmax(channels: Channels, config: Config) -> _Softmax:
-    zeros = zero_result(config.block_n)
-    peak = gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, zeros.type.layout))
-    return _Softmax(
-        for_carrying(zeros, channels.v.buffers[0].dtype), gl.zeros_like(peak), peak, gl.zeros_like(thread_sums(zeros))
-    )
+    peak, total = no_keys_yet(config.block_n)
+    weights = for_carrying(zero_result(config.block_n), channels.v.buffers[0].dtype)
+    return _Softmax(weights, gl.zeros_like(peak), peak, total)

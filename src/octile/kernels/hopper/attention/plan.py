@@ -5,15 +5,18 @@ from typing import Any
 
 import torch
 
+from octile.kernels.hopper.attention.encoder import encoder_kernel
 from octile.kernels.hopper.attention.epilogue import Outputs
 from octile.kernels.hopper.attention.kernel import attention_kernel
 from octile.kernels.hopper.attention.loader import KeysAndValues, load_dense
 from octile.kernels.hopper.attention.shared import Config
 from octile.kernels.hopper.attention.tilings import (
+    ROOMY_PROGRAMS,
     WIDEST_FP8_VALUES,
     WIDEST_HEAD,
     chunks,
     configure,
+    configure_encoder,
     query_chunks,
     staged_chunks,
 )
@@ -22,6 +25,7 @@ from octile.kernels.hopper.clipped import clipped, column_major
 from octile.kernels.hopper.fragments import ROWS
 from octile.kernels.hopper.hooks import needs_layouts
 from octile.kernels.hopper.registers import launch_registers
+from octile.kernels.parts.attention.encoder import deal_of, encoder_work
 from octile.kernels.parts.attention.problem import Problem, has_column_major_v, problem_of
 from octile.kernels.parts.attention.scales import varies
 from octile.kernels.parts.attention.terms import terms_of
@@ -98,6 +102,11 @@ def _in_reach(call: AttentionCall) -> tuple[AttentionCall, list[Launch], str]:
     return call, launches, ""
 
 
+def _outputs(call: AttentionCall, problem: Problem, config: Config) -> Outputs:
+    quantizer = quantizer_of(call.quant, call.out.dtype) or ()
+    return Outputs(clipped(call.out, ROWS.value, staged_chunks(problem, config)), quantizer, strided(call.lse))
+
+
 def prepare(call: AttentionCall, gpu: Gpu) -> list[Launch]:
     call, launches, note = _in_reach(call)
     problem, fp8 = problem_of(call), call.v.itemsize == 1
@@ -111,8 +120,32 @@ def prepare(call: AttentionCall, gpu: Gpu) -> list[Launch]:
         launches.append(transposition)
     values = (column_major if config.column_major_v else clipped)(v, config.block_n, chunks(problem.v_dim))
     source = KeysAndValues(clipped(k, config.block_n, widths), values, paging, work.window, Const(load_dense))
-    quantizer = quantizer_of(call.quant, call.out.dtype) or ()
-    outputs = Outputs(clipped(call.out, ROWS.value, staged_chunks(problem, config)), quantizer, strided(call.lse))
     terms = terms_of(call, gpu, (call.probs_scale or _FP8_UNIT) if fp8 else None)
-    arguments = clipped(call.q, ROWS.value, widths), source, outputs, work, terms, Counters(1)
+    arguments = clipped(call.q, ROWS.value, widths), source, _outputs(call, problem, config), work, terms, Counters(1)
     return [*launches, Launch(plan, min(gpu.processors, work.items), arguments, note, keeps=(k, v))]
+
+
+def encoder_objection(call: AttentionCall) -> str | None:
+    if call.panels is not None:
+        return "it does not read panels"
+    if call.probs_scale is not None:
+        return "it keeps 16-bit probabilities"
+    if call.q.itemsize != call.k.itemsize or not is_aligned(call.v):
+        return "it needs Q and K of one size, and V aligned"
+    return objection(call)
+
+
+@cache
+def choose_encoder(problem: Problem, form: str, crowded: bool) -> Plan:
+    config = configure_encoder(problem, crowded)
+    name = problem.kernel_name(f"encoder_hopper_{form}", config.block_m, config.block_n)
+    return Plan(name, encoder_kernel, config, warps=4, registers=config.registers, starts_early=True)
+
+
+def prepare_encoder(call: AttentionCall, fill_padding: bool, gpu: Gpu) -> Launch:
+    problem, (deal, programs, form) = problem_of(call), deal_of(call, fill_padding, gpu)
+    plan = choose_encoder(problem, form, programs > ROOMY_PROGRAMS * gpu.processors)
+    config, widths = plan.config, chunks(problem.dim)
+    operands = clipped(call.q, ROWS.value, widths), *(clipped(x, config.block_n, widths) for x in (call.k, call.v))
+    rest = _outputs(call, problem, config), encoder_work(call, gpu), terms_of(call, gpu, None), deal
+    return Launch(plan, programs, (*operands, *rest))

@@ -12,6 +12,7 @@ from octile.runtime.gpu import Gpu
 _CHUNKS = {32: (32,), 64: (64,), 96: (64, 32), 128: (128,), 192: (128, 64), 256: (128, 128)}
 WIDEST_HEAD = max(_CHUNKS)
 WIDEST_FP8_VALUES = 128
+ROOMY_PROGRAMS = 4  # of the encoder kernel that a processor holds, with two stages each
 _FRAGMENT_REGISTERS = 208  # of a consumer's 240; the others hold addresses, counts and the softmax's state
 _HOLDING_REGISTERS = 200  # Q is not worth the last few
 _SMALL_BYTES = 2048  # for barriers and the mailbox
@@ -98,3 +99,26 @@ def configure(problem: Problem, short: bool, gpu: Gpu) -> Config:
     widths = (block_n for block_n in (128, 64, 32) if _registers(problem, block_n) <= _FRAGMENT_REGISTERS)
     layouts = (config for block_n in widths for config in _layouts(problem, block_n, short))
     return next(config for config in layouts if _shared_bytes(problem, config) <= gpu.shared_bytes)
+
+
+def configure_encoder(problem: Problem, crowded: bool) -> Config:
+    """If there are many programs they shrink until five fit on a processor, unless features need the registers."""
+    lean = not (problem.bytes_by_score or problem.dropout or problem.query_hook)
+    return Config(
+        block_m=ROWS.value,
+        block_n=64,
+        dim=problem.dim,
+        v_dim=problem.v_dim,
+        column_major_v=False,
+        promoted=False,
+        clears_output=True,
+        groups=1,
+        q_stages=1,
+        k_stages=1 if crowded else 2,
+        v_stages=1 if crowded else 2,
+        staging_bytes=_STAGING_BYTES[0],
+        held_chunks=0,
+        take_turns=False,
+        registers=168 if not lean else 96 if crowded else 128,
+        helper_registers=0,
+    )

@@ -40,9 +40,12 @@ def scale_of(scale: torch.Tensor | None, by_page: bool = False) -> Scale | tuple
 
 @triton.jit
 def of_rows(scale: Scale, tile: Tile, rows: tl.tensor) -> tl.tensor:
-    """Values that belong to queries, or 1 for those outside the tile."""
-    pointers = row_pointers(scale.tensor, tile.batch, tile.head, tile.q_start + rows)
-    return tl.load(pointers, (rows >= 0) & (rows < tile.row_end), 1.0).to(tl.float32)
+    """Values that belong to queries, or 1 for those outside the tile. One that is not by token stays a scalar."""
+    if scale.by_token:
+        rows, inside = tile.q_start + rows, (rows >= 0) & (rows < tile.row_end)
+    else:
+        rows, inside = 0, tile.row_end > 0
+    return tl.load(row_pointers(scale.tensor, tile.batch, tile.head, rows), inside, 1.0).to(tl.float32)
 
 
 @triton.jit

@@ -21,6 +21,12 @@ def _exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def as_column(x: tl.tensor) -> tl.tensor:
+    """A value for each row, or one for all, in a shape that broadcasts over a block."""
+    return x[:, None] if len(x.shape) else x
+
+
+@triton.jit
 def finite_peak(peak: tl.tensor) -> tl.tensor:
     """What to subtract from a row's logits. Until it has seen a key its peak is −inf, and −inf − −inf is NaN."""
     return tl.where(peak == -float("inf"), 0.0, peak)
@@ -43,8 +49,11 @@ def softmax_step(
     if factor is None:
         return _exp(scores - offset[:, None]), _exp(peak - offset), new_peak
     else:
-        factors, _ = tl.broadcast(tl.cast(factor, tl.float32), offset)
-        return tl.exp2(scores * factors[:, None] - offset[:, None]), tl.exp2(peak - offset), new_peak
+        return (
+            tl.exp2(scores * as_column(tl.cast(factor, tl.float32)) - offset[:, None]),
+            tl.exp2(peak - offset),
+            new_peak,
+        )
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from octile.kernels.parts.attention.dropout import dropout_of, stream_of
 from octile.kernels.parts.attention.mask import Window, hide, in_window, is_cut
 from octile.kernels.parts.attention.scales import of_kv_head, of_rows, scale_of, varies
 from octile.kernels.parts.attention.scaling import apply_scaling, scaling_of, scores_per_logit
-from octile.kernels.parts.attention.softmax import add_sink, log_sum_exp, natural, softmax_step
+from octile.kernels.parts.attention.softmax import add_sink, as_column, log_sum_exp, natural, softmax_step
 from octile.kernels.parts.attention.tiles import Tile
 from octile.kernels.parts.attention.variant import hook_scores, variant_of
 from octile.operands.calls import AttentionCall
@@ -88,10 +88,8 @@ def head_of(terms: Terms, tile: Tile, rows: tl.tensor) -> Head:
     row_scales, any_negative = of_kv_head(terms.k_scale, tile), False
     if len(terms.q_scale) > 0:
         row_scales *= of_rows(terms.q_scale, tile, rows)
-    if terms.factors.scaled_rows:
-        row_scales, _ = tl.broadcast(row_scales, rows)
     if terms.factors.folded:
-        any_negative = tl.min(row_scales, 0) < 0
+        any_negative = (tl.min(row_scales, 0) if len(row_scales.shape) else row_scales) < 0
     slope = load_by_head(terms.slopes, tile.sequence, tile.head) if len(terms.slopes) > 0 else 0.0
     return Head(row_scales, any_negative, slope, stream_of(terms.dropout, tile) if len(terms.dropout) > 0 else 0)
 
@@ -108,7 +106,7 @@ def _apply_window(scores: tl.tensor, terms: Terms, window: Window, tile: Tile, h
         largest = tl.max(scores, 1)
     if is_cut(window, block, tile.shift, tile.key_end) | head.any_negative:
         if terms.factors.folded:
-            scores *= tl.where(head.row_scales < 0, -1.0, 1.0)[:, None]
+            scores *= as_column(tl.where(head.row_scales < 0, -1.0, 1.0))
         scores = hide(scores, in_window(window, block, tile.shift, tile.key_end))
         if EAGER:
             largest = tl.max(scores, 1)
@@ -131,7 +129,7 @@ def apply_terms(
     if not terms.factors.folded_page:
         scores *= key_scales
     if terms.factors.scaled_rows and not terms.factors.folded:
-        scores *= head.row_scales[:, None]
+        scores *= as_column(head.row_scales)
     scores = apply_scaling(scores, terms.scaling)
     if len(terms.bias) > 0 and not terms.bias.is_mask:
         scores += as_fp32(bias)

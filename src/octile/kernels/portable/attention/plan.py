@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 import triton
 
+from octile.kernels.parts.attention.encoder import TILE_ROWS, WIDEST_HEAD, deal_of, encoder_work
 from octile.kernels.parts.attention.problem import Problem, has_column_major_v, problem_of
 from octile.kernels.parts.attention.scales import varies
 from octile.kernels.parts.attention.terms import Terms, terms_of
@@ -27,7 +28,6 @@ class _Tiling(NamedTuple):
     block_n: int
     warps: int
     stages: int
-    registers: int | None = None
 
 
 # For heads of up to 64, 128, 256 and 512. Those for other NVIDIA GPUs fit in the 99 KB of sm_86, sm_89 and sm_120.
@@ -35,46 +35,30 @@ _SM_90 = _Tiling(64, 64, 4, 3), _Tiling(128, 128, 8, 3), _Tiling(128, 64, 8, 2),
 _OTHER_NVIDIA = _Tiling(128, 64, 4, 3), _Tiling(128, 64, 8, 2), _Tiling(64, 32, 8, 2), _Tiling(32, 16, 8, 2)
 _AMD = _Tiling(128, 64, 4, 1), _Tiling(128, 64, 4, 1), _Tiling(64, 32, 4, 1), _Tiling(32, 16, 4, 1)
 _FP32 = _Tiling(32, 32, 4, 1), _Tiling(32, 32, 8, 1), _Tiling(32, 16, 8, 1), _Tiling(16, 16, 8, 1)  # no tensor cores
-_ENCODER = _Tiling(64, 64, 4, 2)
+_ENCODER = _Tiling(TILE_ROWS, 64, 4, 2)
 _NARROWEST = 16  # that `dot` takes, and twice that in 8 bits
-
-_ENCODER_LENGTH, _ENCODER_DIM = 512, 64  # beyond these, the long kernels are faster
-_LOOPED_PROGRAMS = 16  # for each processor. With fewer, the longest sequences would finish long after the rest
 
 
 def _tiling(problem: Problem, width: int, encoder: bool, gpu: Gpu) -> _Tiling:
     if torch.float32 in problem.dtypes:
         return _FP32[(width // 128).bit_length()]
     by_gpu = _AMD if gpu.platform == "hip" else _SM_90 if gpu.arch == 90 else _OTHER_NVIDIA
-    tiling = _ENCODER if encoder and width <= _ENCODER_DIM else by_gpu[(width // 128).bit_length()]
+    tiling = _ENCODER if encoder and width <= WIDEST_HEAD else by_gpu[(width // 128).bit_length()]
     if problem.bytes_by_score and tiling.stages > 1:  # Triton gives those loads stages in shared memory too
         tiling = tiling._replace(block_n=max(tiling.block_n // 2, _NARROWEST), stages=2)
     return tiling._replace(block_n=max(tiling.block_n, 2 * _NARROWEST)) if problem.int8_probs else tiling
 
 
 @cache
-def choose(problem: Problem, family: str, fills_padding: bool, gpu: Gpu) -> Plan:
+def choose(problem: Problem, family: str, gpu: Gpu) -> Plan:
     encoder, narrowest = family.startswith("encoder"), _NARROWEST * (2 if problem.dtypes[0].itemsize == 1 else 1)
     padded = [max(triton.next_power_of_2(dim), narrowest) for dim in (problem.dim, problem.v_dim)]
-    block_m, block_n, warps, stages, registers = _tiling(problem, max(padded), encoder, gpu)
+    block_m, block_n, warps, stages = _tiling(problem, max(padded), encoder, gpu)
     early = encoder and gpu.arch == 90
     sizes = block_m, block_n, problem.dim, problem.v_dim, *padded
-    config = Config._make((*sizes, gpu.platform == "cuda", early, fills_padding))
+    config = Config._make((*sizes, gpu.platform == "cuda", early))
     kernel = encoder_kernel if encoder else attention_kernel
-    return Plan(problem.kernel_name(family, block_m, block_n), kernel, config, warps, stages, registers, early)
-
-
-def _longest(call: AttentionCall) -> int:
-    """As far as the host can tell."""
-    rows = call.q.shape[2]
-    if call.max_length is not None and call.max_length > 0:
-        return min(call.max_length, rows)
-    return triton.cdiv(rows, max(call.sequences, 1)) if call.packed else rows
-
-
-def suits_encoder(call: AttentionCall) -> bool:
-    short = _longest(call) <= _ENCODER_LENGTH and call.q.shape[3] <= _ENCODER_DIM
-    return call.encoder and (short or call.panels is not None or call.int8_probs)
+    return Plan(problem.kernel_name(family, block_m, block_n), kernel, config, warps, stages, starts_early=early)
 
 
 def _operands(call: AttentionCall, gpu: Gpu) -> Operands:
@@ -107,15 +91,12 @@ def _terms(call: AttentionCall, gpu: Gpu) -> Terms:
 
 
 def prepare(call: AttentionCall, gpu: Gpu) -> list[Launch]:
-    plan = choose(problem_of(call), "attention_portable", False, gpu)
+    plan = choose(problem_of(call), "attention_portable", gpu)
     work = work_of(call, gpu, plan.config.block_m)
     return [Launch(plan, work.items, (_operands(call, gpu), work, _terms(call, gpu)))]
 
 
-def prepare_encoder(call: AttentionCall, backend: str, fill_padding: bool, gpu: Gpu) -> Launch:
-    items, longest = call.sequences * call.q.shape[1], _longest(call)
-    looped = items >= _LOOPED_PROGRAMS * gpu.processors or longest <= _ENCODER.block_m
-    plan = choose(problem_of(call), f"encoder_{backend}_{'looped' if looped else 'unrolled'}", fill_padding, gpu)
-    parts = 1 if looped else triton.cdiv(longest, plan.config.block_m)
-    work = work_of(call, gpu, plan.config.block_m)
-    return Launch(plan, items * parts, (_operands(call, gpu), work, _terms(call, gpu), parts))
+def prepare_encoder(call: AttentionCall, fill_padding: bool, gpu: Gpu) -> Launch:
+    deal, programs, form = deal_of(call, fill_padding, gpu)
+    plan = choose(problem_of(call), f"encoder_portable_{form}", gpu)
+    return Launch(plan, programs, (_operands(call, gpu), encoder_work(call, gpu), _terms(call, gpu), deal))

@@ -28,7 +28,6 @@ class Config(NamedTuple):
     padded_v_dim: int
     ptx: bool  # NVIDIA's own conversions may be used
     starts_early: bool
-    fills_padding: bool
 
 
 class Operands(NamedTuple):
@@ -137,17 +136,6 @@ def attend(operands: Operands, terms: Terms, window: Window, tile: Tile, config:
     )
     if len(operands.lse) > 0:
         tl.store(row_pointers(operands.lse, tile.batch, tile.head, tile.q_start + rows), lse, in_rows)
-
-
-@triton.jit
-def clear(
-    operands: Operands, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, chosen: tl.tensor, config: Config
-) -> None:
-    """Give some rows the results of those that belong to no sequence."""
-    zeros = tl.zeros([config.block_m, config.padded_v_dim], tl.float32)
-    store_head(operands.out, operands.quantizer, zeros, batch, head, rows, chosen, config.v_dim, False)
-    if len(operands.lse) > 0:
-        tl.store(row_pointers(operands.lse, batch, head, rows), -float("inf"), chosen)
 
 
 @triton.jit

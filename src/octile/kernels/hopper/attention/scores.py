@@ -1,0 +1,71 @@
+"""From a block's q·k to its weights, in registers. What the terms read is asked for before the product."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from octile.kernels.hopper.attention.bias import start_bias, take_bias
+from octile.kernels.hopper.fragments import (
+    ROWS,
+    column_each,
+    column_numbers,
+    row_numbers,
+    spread,
+    strips_of,
+    thread_sums,
+    times_rows,
+    zero_result,
+)
+from octile.kernels.parts.attention.block import Block
+from octile.kernels.parts.attention.dropout import apply_dropout
+from octile.kernels.parts.attention.scales import of_keys
+from octile.kernels.parts.attention.terms import Terms, apply_terms, weigh
+
+_SLACK = gl.constexpr(4)  # weights then reach 16 or 55, by the logits' base, which fp16 holds with ease
+
+
+class Queries(NamedTuple):
+    """What stays the same through a tile's steps."""
+
+    q: Any
+    row: Any  # this warpgroup's first
+    tile: Any
+    head: Any
+    window: Any
+    bias_buffer: Any
+
+
+@gluon.jit
+def no_keys_yet(KEYS: gl.constexpr) -> gl.tuple:
+    """Each row's peak logit, and each thread's share of its total."""
+    zeros = zero_result(KEYS)
+    peak = gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, zeros.type.layout))
+    return peak, gl.zeros_like(thread_sums(zeros))
+
+
+@gluon.jit
+def start_terms(queries: Queries, terms: Terms, key: gl.tensor, KEYS: gl.constexpr) -> gl.tuple:
+    bias = start_bias(terms.bias, queries.bias_buffer, queries.tile, queries.row, key, KEYS)
+    return bias, of_keys(terms.k_scale, queries.tile, key, column_each(KEYS))
+
+
+@gluon.jit
+def weights_of(
+    products: gl.tensor,
+    started: gl.tuple,
+    peak: gl.tensor,
+    total: gl.tensor,
+    queries: Queries,
+    terms: Terms,
+    key: gl.tensor,
+) -> gl.tuple:
+    """The block's weights, what it does to the earlier ones, and the new peak and total."""
+    (products,) = strips_of(products, products.shape[1])  # 8-bit products have the same layout by another name
+    block = Block(queries.row, key, row_numbers(products), column_numbers(products))
+    bias, key_scales = take_bias(terms.bias, started[0], products), spread(started[1], products)
+    scores, largest = apply_terms(products, key_scales, bias, terms, queries.window, queries.tile, queries.head, block)
+    SLACK: gl.constexpr = _SLACK if terms.factors.lift is None else 0
+    weights, shrink, peak = weigh(scores, largest, peak, key_scales, terms, queries.head, SLACK)
+    total = times_rows(total, shrink) + thread_sums(weights)
+    return apply_dropout(weights, terms.dropout, queries.head.stream, block), shrink, peak, total

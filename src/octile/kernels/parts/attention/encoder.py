@@ -1,0 +1,83 @@
+"""How the encoder kernels deal out short sequences: `parts` programs to each head of each sequence.
+
+None has to search for its sequence before it can load. With one part, a program loops over all the queries. With as
+many as the longest sequence has tiles, that loop is unrolled over the grid. Any number gives the same result.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from octile.kernels.parts.attention.sequences import span_of, start_of
+from octile.kernels.parts.attention.tiles import Sequence, Work, work_of
+from octile.operands.calls import AttentionCall
+from octile.runtime.arguments import Const
+from octile.runtime.gpu import Gpu
+
+TILE_ROWS = 64
+WIDEST_HEAD = 64
+_LONGEST = 512  # beyond it the kernels for long sequences are faster, as they are for wider heads
+_LOOPED_PROGRAMS = 64  # for each processor. With fewer, the longest sequences would finish long after the rest
+
+
+class Deal(NamedTuple):
+    parts: Any
+    stretches: Any  # of rows that a program visits: its sequence, and perhaps the padding after it and before it
+
+
+def _longest(call: AttentionCall) -> int:
+    """As far as the host can tell."""
+    rows = call.q.shape[2]
+    if call.max_length is not None and call.max_length > 0:
+        return min(call.max_length, rows)
+    return triton.cdiv(rows, max(call.sequences, 1)) if call.packed else rows
+
+
+def suits_encoder(call: AttentionCall) -> bool:
+    short = _longest(call) <= _LONGEST and call.q.shape[3] <= WIDEST_HEAD
+    return call.encoder and (short or call.panels is not None or call.int8_probs)
+
+
+def can_fill_padding(call: AttentionCall) -> bool:
+    """Whether padding may pass for queries that see no key. Its own launch would be a third of a small call."""
+    return call.sequences > 0 and all(option is None for option in (call.sinks, call.compute, call.hooks.query))
+
+
+def encoder_work(call: AttentionCall, gpu: Gpu) -> Work:
+    return work_of(call, gpu, TILE_ROWS)._replace(k_spans=(), heads_per_kv=Const(1))
+
+
+def deal_of(call: AttentionCall, fill_padding: bool, gpu: Gpu) -> tuple[Deal, int, str]:
+    """And the number of programs, and the form's name."""
+    items = call.sequences * call.q.shape[1]
+    parts = 1 if items >= _LOOPED_PROGRAMS * gpu.processors else max(triton.cdiv(_longest(call), TILE_ROWS), 1)
+    return Deal(parts, Const(3 if fill_padding else 1)), items * parts, "looped" if parts == 1 else "unrolled"
+
+
+@triton.jit
+def share_of_program(work: Work, deal: Deal) -> tl.tuple:
+    """The number of its sequence, its head and its part."""
+    item = tl.program_id(0) // deal.parts
+    return item // work.heads, item % work.heads, tl.program_id(0) % deal.parts
+
+
+@triton.jit
+def own_sequence(work: Work, number: tl.tensor) -> Sequence:
+    """Keys lie where their queries do. A compiler that knows so needs half the registers for them."""
+    start, length = span_of(work.q_spans, number, work.packed)
+    batch = 0 * number if work.packed else number
+    return Sequence(number, batch, batch, start, length, start, length, 0 * number)
+
+
+@triton.jit
+def stretch_of(work: Work, sequence: Sequence, index: tl.tensor) -> Sequence:
+    """The sequence itself, then the padding after it, and then any before it that follows no other sequence."""
+    number, batch, start, length = sequence.number, sequence.batch, sequence.q_start, sequence.q_length
+    if index > 0:
+        end, before, after = work.q_spans.rows, start, start + length
+        if work.packed:
+            end = tl.where(number == work.sequences - 1, end, start_of(work.q_spans, number + 1))
+            before = tl.where(number == 0, before, 0)
+        start, length = tl.where(index == 1, after, 0), tl.where(index == 1, end - after, before)
+    return Sequence(number, batch, batch, start, length, start, tl.where(index > 0, 0, length), sequence.shift)
