@@ -6,7 +6,7 @@
 | K's for each token | each column of scores |
 | V's for a whole head | the output's divisor |
 | V's for each channel | the output's columns |
-| V's for each token | V itself |
+| V's for each token | each column of weights; or V itself, where it is widened anyway |
 """
 
 from typing import Any, NamedTuple

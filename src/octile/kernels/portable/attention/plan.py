@@ -61,9 +61,15 @@ def choose(problem: Problem, family: str, gpu: Gpu) -> Plan:
     return Plan(problem.kernel_name(family, block_m, block_n), kernel, config, warps, stages, starts_early=early)
 
 
+def _weights_dtype(call: AttentionCall, gpu: Gpu) -> torch.dtype:
+    """Every float holds V's codes exactly. fp16 is the more precise, but has no range for weights that carry scales."""
+    dtype = next((x.dtype for x in (call.v, call.q) if x.itemsize > 1), torch.float16)
+    return wide_dtype(gpu) if varies(call.scales.v, 2) and dtype == torch.float16 else dtype
+
+
 def _operands(call: AttentionCall, gpu: Gpu) -> Operands:
     if call.panels is not None:
-        tensors = list(map(in_panels, call.panels))
+        tensors: list[Strided | None] = list(map(in_panels, call.panels))
     else:
         aligned = all(map(is_aligned, (call.q, call.k, call.out)))
         tensors = [
@@ -72,11 +78,10 @@ def _operands(call: AttentionCall, gpu: Gpu) -> Operands:
             _values(call, aligned),
             strided(call.out, aligned),
         ]
-    floats = [x.dtype for x in (call.v, call.q) if x.itemsize > 1]
-    # fp16 holds every code exactly, and the weights more precisely than bf16.
-    weights = floats[0] if floats else wide_dtype(gpu) if varies(call.scales.v, 2) else torch.float16
     results = quantizer_of(call.quant, call.out.dtype) or (), strided(call.lse) or ()
-    return Operands._make((*tensors, *results, call.probs_scale if call.int8_probs else None, Const(ELEMENTS[weights])))
+    return Operands._make(
+        (*tensors, *results, call.probs_scale if call.int8_probs else None, Const(ELEMENTS[_weights_dtype(call, gpu)]))
+    )
 
 
 def _values(call: AttentionCall, aligned: bool) -> Strided | None:

@@ -91,8 +91,8 @@ def _add_values(
     values = _load_keys(operands.v, tile, key, config.block_n, config.v_dim, config.padded_v_dim)
     if terms.factors.lift is not None:
         weights = weights.to(values.dtype)
-    if len(terms.v_scale) > 0 and terms.v_scale.by_token:
-        values = values.to(tl.float32) * of_keys(terms.v_scale, tile, key, tl.arange(0, config.block_n)[:, None])
+    else:
+        weights *= of_keys(terms.v_scale, tile, key, tl.arange(0, config.block_n)[None, :])
     values = widened(values, operands.weights, config.ptx)
     return tl.dot(weights.to(operands.weights), values, acc, input_precision="ieee")
 
