@@ -16,12 +16,7 @@ from octile.kernels.hopper.attention.products import issue_output, issue_scores,
 from octile.kernels.hopper.attention.scores import Queries, no_keys_yet, start_terms, weights_of
 from octile.kernels.hopper.attention.shared import Channels, Config, last_block
 from octile.kernels.hopper.attention.weights import for_carrying
-from octile.kernels.hopper.fragments import (
-    ROWS,
-    pinned,
-    times_rows_unless_ones,
-    zero_result,
-)
+from octile.kernels.hopper.fragments import ROWS, pinned, times_rows_unless_ones, zero_result
 from octile.kernels.hopper.mailbox import read
 from octile.kernels.hopper.ring import acquire, contents, release
 from octile.kernels.hopper.turns import await_turn, pass_turn
@@ -108,13 +103,8 @@ def _step(
         await_turn(GROUP)
     products = issue_scores(queries.q, k)
     sums = zero_output(channels, config) if config.promoted else acc
-    sums = issue_output(
-        softmax.weights,
-        acquire(channels.v, count),
-        sums,
-        (not config.promoted) if config.clears_output else begun,
-        config,
-    )
+    v = acquire(channels.v, count)
+    sums = issue_output(softmax.weights, v, sums, (not config.promoted) if config.clears_output else begun, config)
     if config.take_turns:
         pass_turn(GROUP, config.groups)
 
