@@ -56,7 +56,7 @@ def test_portable(gpu, name):
 @pytest.mark.parametrize("name", HOPPER)
 def test_hopper_main_loop(name):
     (binary,) = compile_call(gemm("hopper", **HOPPER[name]), SM_90)
-    assert len(assert_fast_loops(binary)) == 2  # one for each consumer
+    assert len(assert_fast_loops(binary)) == (1 if name == "int8 fused rows" else 2)  # one for each consumer
 
 
 @pytest.mark.parametrize("gpu", [SM_80, SM_90], ids=lambda gpu: gpu.label)

@@ -80,8 +80,8 @@ def test_long_sequences_go_to_the_general_kernel(backend, max_length, is_encoder
 
 @common_encoders
 def test_large_batch_is_looped(gpu_backend, encoder):
-    rng, heads = random.Random(0), 16
-    lengths = [512, *(rng.randint(0, 200) for _ in range(torch.cuda.get_device_properties(0).multi_processor_count))]
+    rng, heads = random.Random(0), 64
+    lengths = [512, *(rng.randint(0, 100) for _ in range(torch.cuda.get_device_properties(0).multi_processor_count))]
     call = encoder.check(encoder.fused(sum(lengths), heads=heads), hinted(back_to_back(lengths), 512), gpu_backend)
     assert "looped" in call.name
 
