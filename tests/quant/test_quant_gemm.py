@@ -103,12 +103,7 @@ def test_sums_beyond_16_bits_survive_between_passes(backend):
 @pytest.mark.parametrize("term", ["bias", "activation"])
 def test_columns_past_the_end_do_not_reach_a_scale(backend, term):
     """Every real sum is −1,000 and every result is 1. A tile's spare columns sum to 0, and would give 1,001."""
-    triton = pytest.importorskip("triton")
-
-    @triton.jit
-    def shifted(x):
-        return x + 1001
-
+    shifted = pytest.importorskip("support.hooks").plus_1001
     a, b = torch.full((130, 16), -62.5, device=DEVICE).half(), torch.ones(144, 16, device=DEVICE).half().T
     terms = {"bias": torch.full((144,), 1001.0, device=DEVICE), "activation": (shifted, lambda x: x + 1001)}
     result = octile.gemm(a, b, **{term: terms[term]}, quant=octile.Quant(torch.int8), backend=backend)

@@ -45,3 +45,9 @@ HOOKS = {"query": (stretch, stretch_twin), "score": (tilt, tilt_twin), "mask": (
 def random_variant(sequences, names=tuple(HOOKS), period=7):
     gains = 0.5 + torch.rand(sequences, device=DEVICE)
     return octile.Variant(**{name: HOOKS[name] for name in names}, tensors=(gains, period))
+
+
+@triton.jit
+def plus_1001(x):
+    """A GEMM activation that does not keep 0."""
+    return x + 1001
