@@ -106,6 +106,12 @@ def test_portable_with_every_term(gpu):
     assert binaries[-1].entry == "attention_kernel"
 
 
+def test_hopper_takes_more_features_than_its_registers_hold():
+    variant = octile.Variant(score=_by_distance, tensors=(torch.ones(7),))
+    call = attention("hopper", torch.bfloat16, 256, "dropout", variant=variant, bias=torch.empty(LONG, LONG))
+    assert [binary.entry for binary in compile_call(call, SM_90)] == ["attention_kernel"]
+
+
 def test_dropout_draws_once_for_sixteen_scores():
     (binary,) = compile_call(attention("hopper", torch.bfloat16, 64, "dropout"), SM_90)
     for loop in assert_fast_loops(binary):

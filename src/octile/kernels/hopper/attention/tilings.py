@@ -96,7 +96,8 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
 
 def configure(problem: Problem, short: bool, gpu: Gpu) -> Config:
     """The widest step that fits. That never depends on `short`, so a sequence meets the same blocks in any batch."""
-    widths = (block_n for block_n in (128, 64, 32) if _registers(problem, block_n) <= _FRAGMENT_REGISTERS)
+    fitting = [block_n for block_n in (128, 64) if _registers(problem, block_n) <= _FRAGMENT_REGISTERS]
+    widths = [*fitting, 32]  # where even that spills, it still runs
     layouts = (config for block_n in widths for config in _layouts(problem, block_n, short))
     return next(config for config in layouts if _shared_bytes(problem, config) <= gpu.shared_bytes)
 
