@@ -75,7 +75,6 @@ def _runs(positions: range) -> Iterator[range]:
 def _attend(whole: Block) -> tuple[torch.Tensor, torch.Tensor]:
     """An online softmax. Merging blocks by their LSEs would not do: beside a huge bias, an LSE loses the sum."""
     call, q = whole.call, load_queries(whole)
-    integer = call.probs_scale is not None and call.v.dtype == torch.int8
     out = q.new_zeros(*q.shape[:2], call.v.shape[3])
     peak, total = q.new_full((*q.shape[:2], 1), -math.inf), q.new_ones(*q.shape[:2], 1)
     key_peak = peak.clone()  # fp8 weights are relative to it, so that no sink makes them underflow
@@ -86,7 +85,7 @@ def _attend(whole: Block) -> tuple[torch.Tensor, torch.Tensor]:
         old_peak, peak, key_peak = peak, peak.maximum(block_peak), key_peak.maximum(block_peak)
         weights, decay = _exp_below(scores, peak), _exp_below(old_peak, peak)
         total = total * decay + weights.sum(-1, keepdim=True)
-        if integer:
+        if call.int8_probs:
             continue
         if call.probs_scale is not None:
             unit = call.probs_scale * _exp_below(key_peak, peak)
@@ -94,7 +93,7 @@ def _attend(whole: Block) -> tuple[torch.Tensor, torch.Tensor]:
         values = _grouped_product(drop(block, weights), load_values(block))
         out = out * decay + values.masked_fill(block_peak == -math.inf, 0)  # whatever the unseen values hold
     divisor = total.masked_fill(total == 0, 1)
-    out = _integer_product(whole, q, peak, divisor) if integer else out / divisor
+    out = _integer_product(whole, q, peak, divisor) if call.int8_probs else out / divisor
     out = out * (call.scales.v_factor / (1 if call.dropout is None else 1 - call.dropout.p))
     return out, (peak.double() + total.double().log()).squeeze(-1)
 
