@@ -65,6 +65,20 @@ class Panels(NamedTuple):
     out: torch.Tensor
 
 
+class Pages(NamedTuple):
+    """A paged cache. The call's own k and v then give only dtypes and shapes: `[1, heads, table's keys, dim]`.
+
+    Its `k_seqs` has lengths and no starts, even if q is packed. Static scales are in its `scales`, where k's too may
+    change along the last axis.
+    """
+
+    table: torch.Tensor  # [sequences, width]
+    k: torch.Tensor  # [pages, heads, panels, page size, dim / panels]; only "phdsx" has more than one panel
+    v: torch.Tensor
+    k_scale: torch.Tensor | None = None  # [pages, heads, page size]
+    v_scale: torch.Tensor | None = None
+
+
 class AttentionCall(NamedTuple):
     """Tensors are `[batch, heads, rows, dim]` views with any strides. A packed tensor has one batch entry."""
 
@@ -97,6 +111,8 @@ class AttentionCall(NamedTuple):
     max_length: int | None = None  # a hint
     panels: Panels | None = None
     lost_logits: torch.Tensor | None = None  # [batch, heads, rows, 1]: what taking K's mean out has taken from them
+    pages: Pages | None = None
+    splits: int | None = None
 
     @property
     def sees_whole_keys(self) -> bool:
