@@ -11,12 +11,15 @@ from octile.ops.attention import attention
 from octile.ops.gemm import gemm
 from octile.ops.merge import merge_attention
 from octile.ops.packed_attention import packed_attention
+from octile.ops.paged_attention import paged_attention
+from octile.ops.paged_cache import PagedCache
 from octile.ops.rows import layer_norm, quantize, rms_norm
 from octile.runtime.trace import trace
 
 __all__ = [
     "Dropout",
     "GemmConfig",
+    "PagedCache",
     "Quant",
     "Quantized",
     "Sequences",
@@ -28,6 +31,7 @@ __all__ = [
     "layer_norm",
     "merge_attention",
     "packed_attention",
+    "paged_attention",
     "quantize",
     "rms_norm",
     "trace",

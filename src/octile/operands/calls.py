@@ -139,12 +139,20 @@ class AttentionCall(NamedTuple):
         """Whether `compute` takes a mean out of K. That shifts a row's logits, which only a plain softmax ignores."""
         return self.pages_keys and self.softcap is None and self.hooks.score is None
 
-    def scores_shape(self, packed_columns: int | None) -> tuple[int, ...]:
-        """That of a caller's full bias. A packed one may have any number of columns; by default, k's rows."""
-        shape = (*self.q.shape[:3], self.k.shape[2])
-        if not self.packed:
-            return shape
-        return shape[1:] if packed_columns is None else (*shape[1:3], packed_columns)
+    @property
+    def packed_keys(self) -> bool:
+        """Whether `k_seqs` has cumulative starts."""
+        return self.packed and self.pages is None
+
+    @property
+    def free_columns(self) -> bool:
+        """Whether a bias's columns are a sequence's keys and not k's rows, so that it may have any number."""
+        return self.packed or self.pages is not None
+
+    def scores_shape(self, columns: int | None) -> tuple[int, ...]:
+        """That of a caller's full bias. It has `columns` if they are free, and otherwise as many as k has rows."""
+        shape = (*self.q.shape[:3], columns if self.free_columns and columns is not None else self.k.shape[2])
+        return shape[1:] if self.packed else shape
 
 
 class MergeCall(NamedTuple):

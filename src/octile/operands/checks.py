@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INDICES = (torch.int32, torch.int64)
 NUMBER_OR_TENSOR = (int, float, torch.SymInt, torch.SymFloat, torch.Tensor)
 INT_OR_TENSOR = (int, torch.SymInt, torch.Tensor)
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1

@@ -51,6 +51,6 @@ def _check_64_bits(name: str, value: int | torch.Tensor) -> None:
     if not isinstance(value, torch.Tensor):
         checks.check_int(name, value, most=2**64 - 1)
         return
-    checks.check_dtype(name, value.dtype, (torch.int32, torch.int64))
+    checks.check_dtype(name, value.dtype, checks.INDICES)
     if value.numel() != 1:
         raise ValueError(f"{name} must be an int or a tensor of one element, not of shape {list(value.shape)}")

@@ -5,19 +5,21 @@ from typing import Any, Literal, overload
 
 import torch
 
-from octile.operands.checks import check_choice, check_int, check_number, check_type
+from octile.operands.checks import check_choice, check_int, check_number, check_positive, check_type
 from octile.operands.dropout import Dropout
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
 from octile.operands.sequences import Sequences
 from octile.operands.variant import Variant
+from octile.ops.attention_checks import new_output
 from octile.ops.attention_features import Features
-from octile.ops.attention_operator import attention_into, attention_new, new_output
+from octile.ops.attention_operator import attention_into, attention_new
 from octile.ops.backends import check_backend
 from octile.ops.dropout_arguments import dropout_arguments
 from octile.ops.eight_bit_arguments import Operand, eight_bit_arguments, operand_of
-from octile.ops.layouts import check_layout, check_rank, lse_shape
+from octile.ops.layouts import INTERLEAVED, check_layout, check_rank, lse_shape
 from octile.ops.library import guard_written
+from octile.ops.paged_arguments import NOT_PAGED, PagedArguments
 from octile.ops.quant_results import new_result, out_tensors, quant_arguments, written_result
 from octile.ops.score_arguments import score_arguments
 from octile.ops.sequence_checks import index_tensors, sequence_names
@@ -62,6 +64,7 @@ def attention(  # type: ignore[misc]
     variant: Variant | None = None,
     dropout: Dropout | None = None,
     skip_short: int = 0,
+    splits: int | None = None,
     compute: torch.dtype | None = None,
     probs_scale: float | None = None,
     quant: Quant | None = None,
@@ -96,6 +99,8 @@ def attention(  # type: ignore[misc]
         variant: The caller's own query, score and mask functions.
         dropout: Drops weights at random.
         skip_short: The rows of a sequence with at most this many queries count as rows of no sequence.
+        splits: About how many programs share the keys of each sequence and KV head; `None` chooses. With 1, a
+            sequence's result does not depend on the rest of the batch.
         compute: `torch.int8` or `torch.float8_e4m3fn`: quantizes 16-bit q and k on the fly, for a faster product.
         probs_scale: Rounds the probabilities to v's 8-bit dtype, in units of this. All three operands are Quantized.
         quant: Quantizes each token's H × Dv values as one row. The output, and `out`, are then a `Quantized`
@@ -124,7 +129,6 @@ def attention(  # type: ignore[misc]
         layout=layout,
         q_seqs=q_seqs,
         k_seqs=k_seqs,
-        encoder=False,
         scale=scale,
         causal=causal,
         window=window,
@@ -136,6 +140,7 @@ def attention(  # type: ignore[misc]
         variant=variant,
         dropout=dropout,
         skip_short=skip_short,
+        splits=splits,
         compute=compute,
         probs_scale=probs_scale,
         quant=quant,
@@ -147,6 +152,21 @@ def attention(  # type: ignore[misc]
     )
 
 
+_DEFAULTS = {
+    name: default
+    for name, default in (attention.__kwdefaults__ or {}).items()
+    if name not in ("layout", "q_seqs", "k_seqs")
+}
+
+
+def with_defaults(function: str, own: str, options: dict[str, Any]) -> dict[str, Any]:
+    """All of `attention`'s options, for a function that takes them as keywords beside its `own`."""
+    for name in options:
+        if name not in _DEFAULTS:
+            raise TypeError(f"{function} has no option {name!r}; it takes {own}, {', '.join(_DEFAULTS)}")
+    return {**_DEFAULTS, **options}
+
+
 def attend(
     q: Operand,
     k: Operand,
@@ -155,7 +175,8 @@ def attend(
     layout: str,
     q_seqs: Any,
     k_seqs: Any,
-    encoder: bool,
+    encoder: bool = False,
+    paged: PagedArguments | None = None,
     scale: Any,
     causal: Any,
     window: Any,
@@ -167,6 +188,7 @@ def attend(
     variant: Any,
     dropout: Any,
     skip_short: Any,
+    splits: Any,
     compute: Any,
     probs_scale: Any,
     quant: Any,
@@ -176,12 +198,14 @@ def attend(
     lse_out: Any,
     backend: Any,
 ) -> Any:
-    """What `attention` and `packed_attention` do once they have their three operands."""
+    """What `attention`, `packed_attention` and `paged_attention` do once they have their three operands."""
     check_type("lse_out", lse_out, torch.Tensor, "a tensor", optional=True)
     check_number("scale", scale, optional=True)
     check_int("skip_short", skip_short, least=0)
     check_choice("align", align, ("bottom_right", "top_left"))
     check_backend(backend)
+    if splits is not None:
+        _check_splits(splits, layout, compute, probs_scale)
 
     q_name, k_name = sequence_names(encoder)
     inputs: tuple[Any, ...] = q.data, k.data, v.data
@@ -189,12 +213,12 @@ def attend(
     common = (
         *(*inputs, *index_tensors(q_name, q_seqs), *index_tensors(k_name, k_seqs)),
         *(layout, scale, *_reach(causal, window), align == "bottom_right"),
-        *(None if q_seqs is None else q_seqs.max_length, encoder, backend, *quant_args),
+        *(None if q_seqs is None else q_seqs.max_length, splits, encoder, backend, *quant_args),
     )
-    optional: tuple[Any, ...] = ()
+    optional: tuple[Any, ...] = () if paged is None else tuple(paged)
     featured = skip_short or any(option is not None for option in (bias, alibi, softcap, sinks, variant, dropout))
     if featured or q.quantized or k.quantized or v.quantized or compute is not None or probs_scale is not None:
-        optional = tuple(eight_bit_arguments(q, k, v, compute, probs_scale))
+        optional = (*(optional or NOT_PAGED), *eight_bit_arguments(q, k, v, compute, probs_scale))
         inputs = (*inputs, q.scale, k.scale, v.scale)
     if featured:
         scores = score_arguments(bias, alibi, sinks, softcap)
@@ -206,7 +230,7 @@ def attend(
         out = new_result(values, out_scale, quant_args, *inputs)
     else:
         if out is None:
-            values, out_scale = new_output(q.data, v.data, layout, quant_args, out_dtype)
+            values, out_scale = new_output(q.data, v.data, paged, layout, quant_args, out_dtype)
             zero_scale = out_scale.fill_(torch.finfo(quant_args.scale_dtype).tiny)
             out = new_result(values.zero_(), zero_scale, quant_args, *inputs)
         if lse_out is None and return_lse:
@@ -216,6 +240,18 @@ def attend(
         if lse_out is not None:
             guard_written(lse_out, *inputs)
     return (out, lse_out) if return_lse else out
+
+
+def _check_splits(splits: Any, layout: str, compute: Any, probs_scale: Any) -> None:
+    check_positive("splits", splits)
+    conflicts = {
+        "compute": compute is not None,
+        "probs_scale": probs_scale is not None,
+        "layout='interleaved'": layout == INTERLEAVED,
+    }
+    for name, given in conflicts.items():
+        if given and splits > 1:
+            raise ValueError(f"splits={splits} conflicts with {name}, which never divides keys; use 1 or None")
 
 
 def _reach(causal: Any, window: Any) -> tuple[int, int]:

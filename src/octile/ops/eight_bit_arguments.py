@@ -6,6 +6,7 @@ import torch
 
 from octile.operands import checks
 from octile.operands.calls import MAX_SCALE, AttentionCall, Scales
+from octile.operands.page_layouts import static_strides
 from octile.operands.quantized import EIGHT_BIT, Quantized
 from octile.ops.layouts import INTERLEAVED, bhsd_strides
 
@@ -16,6 +17,22 @@ EIGHT_BIT_SCHEMA = (
 _COMPUTE_DTYPES = (torch.int8, torch.float8_e4m3fn)
 _MIXES = ("", "qkv", "qk", "kv")
 _FP32 = torch.finfo(torch.float32)
+
+
+class Names(NamedTuple):
+    """What the caller knows the three operands and their scales as."""
+
+    operands: tuple[str, str, str]
+    scales: tuple[str, str, str]
+
+
+_DENSE = Names(("q", "k", "v"), ("q.scale", "k.scale", "v.scale"))
+_FUSED = Names(("qkv", "qkv", "qkv"), ("qkv.scale", "qkv.scale", "qkv.scale"))
+_PAGED = Names(("q", "cache.k", "cache.v"), ("q.scale", "cache.k_scale", "cache.v_scale"))
+
+
+def operand_names(encoder: bool, paged: bool) -> Names:
+    return _FUSED if encoder else _PAGED if paged else _DENSE
 
 
 class Operand(NamedTuple):
@@ -45,29 +62,30 @@ class EightBitArguments(NamedTuple):
     compute: torch.dtype | None = None
     probs_scale: float | None = None
 
-    def tensors(self) -> dict[str, torch.Tensor | None]:
-        return {"q.scale": self.q_scale, "k.scale": self.k_scale, "v.scale": self.v_scale}
+    @property
+    def scales(self) -> tuple[torch.Tensor | None, ...]:
+        return self.q_scale, self.k_scale, self.v_scale
 
     def operands(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[Operand, Operand, Operand]:
         return Operand(q, *self[0:2]), Operand(k, *self[2:4]), Operand(v, *self[4:6])
 
     def added_to(self, call: AttentionCall, layout: str, ndim: int) -> AttentionCall:
         """Check all that needs no values. The call has its hooks already, and its operands came with `ndim` axes."""
-        q_name, k_name, v_name = ("qkv",) * 3 if call.encoder else ("q", "k", "v")
-        scales = Scales(
-            _expanded_scale(q_name, self.q_scale, call.q, layout, ndim),
-            _expanded_scale(k_name, self.k_scale, call.k, layout, ndim),
-            _expanded_scale(v_name, self.v_scale, call.v, layout, ndim),
-            _checked_factor(f"{v_name}.scale", self.v_factor),
-        )
-        q_factor = _checked_factor(f"{q_name}.scale", self.q_factor)
-        k_factor = _checked_factor(f"{k_name}.scale", self.k_factor)
+        q_name, k_name, v_name = operand_names(call.encoder, call.pages is not None).scales
+        q_scale, k_scale, v_scale = _expanded_scale(q_name, self.q_scale, call.q, layout, ndim), None, None
+        if call.pages is None:
+            k_scale = _expanded_scale(k_name, self.k_scale, call.k, layout, ndim)
+            v_scale = _expanded_scale(v_name, self.v_scale, call.v, layout, ndim)
+        elif call.pages.k_scale is None:
+            k_scale, v_scale = _expanded_static(self.k_scale, call.k), _expanded_static(self.v_scale, call.v)
+        scales = Scales(q_scale, k_scale, v_scale, _checked_factor(v_name, self.v_factor))
+        q_factor, k_factor = _checked_factor(q_name, self.q_factor), _checked_factor(k_name, self.k_factor)
         if self.q_factor is not None and call.hooks.query is not None:  # the hook must see real values
             scales, q_factor = (
                 scales._replace(q=call.q.new_full((), q_factor, dtype=torch.float32).expand_as(call.q)),
                 1.0,
             )
-        scale = _checked_factor(f"scale · {q_name}.scale · {k_name}.scale", call.scale * q_factor * k_factor)
+        scale = _checked_factor(f"scale · {q_name} · {k_name}", call.scale * q_factor * k_factor)
         call = call._replace(scale=scale, scales=scales, compute=self.compute, probs_scale=self.probs_scale)
         if self.compute is not None:
             _check_compute(call, layout)
@@ -84,10 +102,15 @@ def operand_of(name: str, value: Any) -> Operand:
         raise ValueError(
             f"{name}.block is {value.block}, but attention takes no blocks; give a scale that broadcasts to the data"
         )
-    if isinstance(value.scale, torch.Tensor):
-        return Operand(value.data, value.scale)
-    checks.check_number(f"{name}.scale", value.scale)
-    return Operand(value.data, None, value.scale * 1.0)
+    if not isinstance(value.scale, torch.Tensor):
+        checks.check_number(f"{name}.scale", value.scale)
+    return scaled_operand(value.data, value.scale)
+
+
+def scaled_operand(data: torch.Tensor, scale: torch.Tensor | float | None) -> Operand:
+    if scale is None or isinstance(scale, torch.Tensor):
+        return Operand(data, scale)
+    return Operand(data, None, scale * 1.0)
 
 
 def eight_bit_arguments(q: Operand, k: Operand, v: Operand, compute: Any, probs_scale: Any) -> EightBitArguments:
@@ -107,6 +130,14 @@ def check_mix(q: Operand, k: Operand, v: Operand) -> None:
         raise TypeError(f"k is {k} but q is {q}; they must have one dtype")
     if not mix and v.data.dtype != q.data.dtype:
         raise TypeError(f"v is {v} but q is {q}; they must have one dtype")
+
+
+def check_paged_mix(q: Operand, k: Operand) -> None:
+    """The cache has checked its v against its k."""
+    check_operand_dtype("q", q)
+    if (q.quantized or not k.quantized) and q.data.dtype != k.data.dtype:
+        others = ", or q must hold floats" if k.quantized else ""
+        raise TypeError(f"q is {q} but cache.k is {k.data.dtype}; they must have one dtype{others}")
 
 
 def check_operand_dtype(name: str, operand: Operand) -> None:
@@ -134,11 +165,18 @@ def _expanded_scale(
     strides += [stride if size > 1 else 0 for size, stride in zip(scale.shape, scale.stride(), strict=True)]
     per_channel = strides[-1] or (layout == INTERLEAVED and strides[1])
     strides = bhsd_strides(strides, layout)
-    if per_channel and name != "v":
-        raise ValueError(f"{name}.scale varies along a head's last axis; it must be per tensor, head or token")
+    if per_channel and name != "v.scale":
+        raise ValueError(f"{name} varies along a head's last axis; it must be per tensor, head or token")
     if per_channel and strides[2]:
         raise ValueError(f"v.scale has shape {list(scale.shape)}, but may vary by token or by channel, not both")
     return scale.as_strided(data.shape, strides)
+
+
+def _expanded_static(scale: torch.Tensor | None, data: torch.Tensor) -> torch.Tensor | None:
+    if scale is None:
+        return None
+    head, channel = static_strides(scale)
+    return scale.as_strided(data.shape, (0, head, 0, channel))
 
 
 def _check_compute(call: AttentionCall, layout: str) -> None:
@@ -157,6 +195,9 @@ def _check_probs_scale(call: AttentionCall, probs_scale: float) -> None:
     for name, data in (("q", call.q), ("v", call.v)):
         if data.dtype not in EIGHT_BIT:
             raise ValueError(f"probs_scale needs q, k and v all Quantized, but {name} is {data.dtype}")
+    by_channel = any(scale is not None and scale.stride(3) for scale in (call.scales.k, call.scales.v))
+    if call.pages is not None and (call.pages.v_scale is not None or by_channel):
+        raise ValueError("probs_scale conflicts with cache scales per token or channel; give them per tensor or head")
     if call.scales.v is not None and call.scales.v.stride(2):
         name = "qkv" if call.encoder else "v"
         raise ValueError(f"probs_scale conflicts with a {name}.scale per token; give one per tensor or head")

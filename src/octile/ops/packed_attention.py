@@ -9,7 +9,7 @@ from octile.operands.checks import check_choice
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
 from octile.operands.sequences import Sequences
-from octile.ops.attention import attend, attention
+from octile.ops.attention import attend, with_defaults
 from octile.ops.eight_bit_arguments import Operand, check_operand_dtype, operand_of
 from octile.ops.layouts import INTERLEAVED
 
@@ -21,11 +21,6 @@ _LAYOUTS = {
     "t3hd": ((4, 5), -3, "[T, 3, H, D] or [B, S, 3, H, D]"),
     "th3d": ((4,), -2, "[T, H, 3, D]"),
     INTERLEAVED: ((5,), -5, "[3, H, D / 32, T, 32]"),
-}
-_DEFAULTS = {
-    name: default
-    for name, default in (attention.__kwdefaults__ or {}).items()
-    if name not in ("layout", "q_seqs", "k_seqs")
 }
 
 
@@ -65,13 +60,11 @@ def packed_attention(
     >>> packed_attention(qkv, Sequences(starts=torch.tensor([0, 9, 30]))).shape
     torch.Size([30, 12, 64])
     """
-    for name in options:
-        if name not in _DEFAULTS:
-            raise TypeError(f"packed_attention has no option {name!r}; it takes seqs, layout, {', '.join(_DEFAULTS)}")
+    options = with_defaults("packed_attention", "seqs, layout", options)
     check_choice("layout", layout, tuple(_LAYOUTS))
     q, k, v = _parts(operand_of("qkv", qkv), layout)
     part_layout = INTERLEAVED if layout == INTERLEAVED else "bshd"
-    return attend(q, k, v, layout=part_layout, q_seqs=seqs, k_seqs=seqs, encoder=True, **{**_DEFAULTS, **options})
+    return attend(q, k, v, layout=part_layout, q_seqs=seqs, k_seqs=seqs, encoder=True, **options)
 
 
 def _parts(qkv: Operand, layout: str) -> list[Operand]:

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from octile.operands.calls import AttentionCall
-from octile.operands.checks import check_dtype, check_int, check_shape, check_type
+from octile.operands.checks import INDICES, check_dtype, check_int, check_shape, check_type
 from octile.operands.sequences import Sequences, spans
+from octile.ops.paged_arguments import check_page_values
 
 
 def sequence_names(encoder: bool) -> tuple[str, str]:
@@ -42,7 +43,7 @@ def check_sequence_shapes(name: str, seqs: Sequences, count: int, packed: bool) 
         ("lengths", seqs.lengths, count),
     ):
         if tensor is not None:
-            check_dtype(f"{name}.{field}", tensor.dtype, (torch.int32, torch.int64))
+            check_dtype(f"{name}.{field}", tensor.dtype, INDICES)
             check_shape(f"{name}.{field}", tensor, (entries,))
 
 
@@ -50,13 +51,15 @@ def check_sequence_values(call: AttentionCall) -> None:
     """This waits for the device."""
     q_name, k_name = sequence_names(call.encoder)
     _check_spans(q_name, call.q_seqs, call.sequences, call.q.shape[2], call.packed)
-    _check_spans(k_name, call.k_seqs, call.sequences, call.k.shape[2], call.packed)
+    if call.pages is None:
+        _check_spans(k_name, call.k_seqs, call.sequences, call.k.shape[2], call.packed)
+    else:
+        check_page_values(call, call.pages)
     record = None if call.dropout is None else call.dropout.record
     for name, scores in (("bias", call.bias), ("dropout.record", record)):
-        if call.packed and scores is not None:
-            _check_columns(
-                name, scores, [keys for _, keys, _ in spans(call.k_seqs, call.sequences, call.k.shape[2], True)]
-            )
+        if call.free_columns and scores is not None:
+            k_spans = spans(call.k_seqs, call.sequences, call.k.shape[2], call.packed_keys)
+            _check_columns(name, scores, [keys for _, keys, _ in k_spans])
 
 
 def as_one_sequence(call: AttentionCall) -> AttentionCall:

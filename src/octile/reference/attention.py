@@ -8,7 +8,7 @@ import torch
 from octile.operands.calls import AttentionCall, Panels
 from octile.operands.sequences import spans
 from octile.reference.attention_block import Block, drop, load_queries, logits
-from octile.reference.attention_eight_bit import as_computed, key_mean, load_keys, load_values, probability_codes
+from octile.reference.attention_eight_bit import as_computed, key_mean, load_keys, probability_codes
 from octile.reference.quant import fill_zero_scales, quantize_heads
 
 _BLOCK = 512
@@ -57,10 +57,12 @@ def _fill_padding(call: AttentionCall) -> None:
 def _query_blocks(call: AttentionCall) -> Iterator[Block]:
     """Each run of queries, with all the keys in its band."""
     q_spans = spans(call.q_seqs, call.sequences, call.q.shape[2], call.packed)
-    k_spans = spans(call.k_seqs, call.sequences, call.k.shape[2], call.packed)
+    k_spans = spans(call.k_seqs, call.sequences, call.k.shape[2], call.packed_keys)
     for sequence, ((q_start, q_length, _), (k_start, k_length, _)) in enumerate(zip(q_spans, k_spans, strict=True)):
         if q_length <= call.skip_short:
             continue
+        if call.pages is not None:  # on a GPU nothing has checked it
+            k_length = min(max(k_length, 0), call.k.shape[2])
         shift = k_length - q_length if call.bottom_right else 0
         for queries in _runs(range(q_length)):
             begin = 0 if call.left is None else max(queries.start + shift - call.left, 0)
@@ -90,7 +92,7 @@ def _attend(whole: Block) -> tuple[torch.Tensor, torch.Tensor]:
         if call.probs_scale is not None:
             unit = call.probs_scale * _exp_below(key_peak, peak)
             weights = probability_codes(call, _exp_below(scores, key_peak)) * unit
-        values = _grouped_product(drop(block, weights), load_values(block))
+        values = _grouped_product(drop(block, weights), block.real_values("v"))
         out = out * decay + values.masked_fill(block_peak == -math.inf, 0)  # whatever the unseen values hold
     divisor = total.masked_fill(total == 0, 1)
     out = _integer_product(whole, q, peak, divisor) if call.int8_probs else out / divisor
@@ -113,7 +115,7 @@ def _integer_product(whole: Block, q: torch.Tensor, peak: torch.Tensor, total: t
     sums = q.new_zeros(*q.shape[:2], call.v.shape[3], dtype=torch.float64)  # whole numbers, which fp64 holds exactly
     for block, scores in _logits_by_block(whole, q):
         codes = probability_codes(call, _exp_below(scores, peak) / total)
-        sums += _grouped_product(drop(block, codes).double(), block.key_rows(call.v))
+        sums += _grouped_product(drop(block, codes).double(), block.read("v", torch.float64))
     out = sums.to(q.dtype) * call.probs_scale
     if call.scales.v is not None and whole.keys:
         scale = whole.key_rows(call.scales.v)[:, :1].to(q.dtype).repeat_interleave(len(q) // call.v.shape[1], 0)

@@ -1,12 +1,13 @@
 """What attention's options do to one block of scores, `[heads, queries, keys]`."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
 from octile.operands.calls import AttentionCall
 from octile.operands.checks import check_broadcasts, check_type
+from octile.reference.pages import gather
 from octile.reference.philox import random_bytes
 
 
@@ -40,6 +41,20 @@ class Block(NamedTuple):
         """The block's part of k, of v or of their scales."""
         batch = self.batch // (self.call.q.shape[0] // tensor.shape[0])
         return tensor[batch, :, self.k_start + self.keys.start : self.k_start + self.keys.stop]
+
+    def read(self, name: Literal["k", "v"], dtype: torch.dtype) -> torch.Tensor:
+        """The block's keys or values as they are stored, `[kv_heads, keys, dim]`."""
+        if (pages := self.call.pages) is None:
+            return self.key_rows(getattr(self.call, name)).to(dtype)
+        return gather(getattr(pages, name), pages.table[self.sequence], self.keys, dtype)
+
+    def real_values(self, name: Literal["k", "v"]) -> torch.Tensor:
+        """The same under the scales that are tensors."""
+        stored, pages = self.read(name, self.dtype), self.call.pages
+        if pages is not None and (scale := getattr(pages, f"{name}_scale")) is not None:
+            return stored * gather(scale[:, :, None, :, None], pages.table[self.sequence], self.keys, self.dtype)
+        scale = getattr(self.call.scales, name)
+        return stored if scale is None else stored * self.key_rows(scale).to(self.dtype)
 
     def part_of(self, full: torch.Tensor) -> torch.Tensor:
         """The block's part of a bias or a record."""

@@ -32,10 +32,7 @@ def load_keys(block: Block, mean: torch.Tensor | None) -> torch.Tensor:
     call = block.call
     if call.pages_keys:
         return _rounded_by_page(block, mean)
-    keys = block.key_rows(call.k).to(block.dtype)
-    if call.scales.k is not None:
-        keys = keys * block.key_rows(call.scales.k).to(block.dtype)
-    return as_computed(call, keys)
+    return as_computed(call, block.real_values("k"))
 
 
 def _rounded_by_page(block: Block, mean: torch.Tensor | None) -> torch.Tensor:
@@ -46,13 +43,6 @@ def _rounded_by_page(block: Block, mean: torch.Tensor | None) -> torch.Tensor:
     pages = (keys if mean is None else keys - mean).split(KEY_PAGE, 1)
     rounded = torch.cat([as_computed(block.call, page.flatten(1)).view(page.shape) for page in pages], 1)
     return rounded[:, block.keys.start - begin : block.keys.stop - begin]
-
-
-def load_values(block: Block) -> torch.Tensor:
-    """Without `v_factor`, which multiplies the output."""
-    call = block.call
-    values = block.key_rows(call.v).to(block.dtype)
-    return values if call.scales.v is None else values * block.key_rows(call.scales.v).to(block.dtype)
 
 
 def probability_codes(call: AttentionCall, weights: torch.Tensor) -> torch.Tensor:

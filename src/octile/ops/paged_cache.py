@@ -1,0 +1,114 @@
+"""`octile.PagedCache`. It is an operand, but lives here because writing to it is an operation."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+
+from octile.operands import checks
+from octile.operands.page_layouts import PANEL_BYTES, STATIC, Extents, pages_shape, token_scales_shape
+from octile.operands.quantized import EIGHT_BIT
+from octile.ops import cache_checks
+from octile.ops.eight_bit_arguments import Operand, scaled_operand
+
+_FASTEST_LAYOUT = "phsd"
+
+
+@dataclass(frozen=True, eq=False)
+class PagedCache:
+    """Keys and values in pages, for `paged_attention`. It wraps the caller's tensors, and copies nothing.
+
+    Slot `page * page_size + offset` holds one token's heads.
+
+    Attributes:
+        k: Floats, or 8-bit codes whose real value is `code * scale`. Any strides will do.
+        v: Like k, with a head size of its own. It has k's dtype, or both have 8 bits.
+        k_layout: `"pshd"` is `[pages, page_size, H, D]`, `"phsd"` is `[pages, H, page_size, D]`, `"phds"` is
+            `[pages, H, D, page_size]`, and `"phdsx"` is `[pages, H, D / X, page_size, X]`, where X values fill 16
+            bytes.
+        v_layout: Likewise.
+        k_scale: For 8 bits: a float tensor or, if it is static, also a float.
+        v_scale: Likewise.
+        scale_layout: `"hs"` is `[H, slots]` and `"sh"` is `[slots, H]`; `write` computes those. `"head"` is static:
+            `[]`, `[H]` or `[H, D]`. By default, the only one that the scales' shapes fit.
+
+    >>> k, v = torch.zeros(2, 100, 16, 8, 64, dtype=torch.int8)
+    >>> PagedCache(k, v, k_scale=0.05, v_scale=torch.ones(8)).scale_layout
+    'head'
+    """
+
+    k: torch.Tensor
+    v: torch.Tensor
+    _: KW_ONLY
+    k_layout: str = "pshd"
+    v_layout: str = "pshd"
+    k_scale: torch.Tensor | float | None = None
+    v_scale: torch.Tensor | float | None = None
+    scale_layout: str | None = None
+
+    def __post_init__(self) -> None:
+        k_extents = cache_checks.checked_pages("k", self.k, self.k_layout)
+        v_extents = cache_checks.checked_pages("v", self.v, self.v_layout)
+        cache_checks.check_pair(self.k, self.v, k_extents, v_extents)
+        if self.k.dtype in EIGHT_BIT:
+            scales = {"k_scale": (self.k_scale, k_extents), "v_scale": (self.v_scale, v_extents)}
+            object.__setattr__(self, "scale_layout", cache_checks.checked_scale_layout(self.scale_layout, scales))
+        else:
+            named = {"k_scale": self.k_scale, "v_scale": self.v_scale, "scale_layout": self.scale_layout}
+            cache_checks.check_no_scales(self.k.dtype, named)
+        k, v = operands_of(self)
+        checks.check_same_device({"k": k.data, "v": v.data, "k_scale": k.scale, "v_scale": v.scale})
+
+    @staticmethod
+    def empty(
+        pages: int,
+        page_size: int,
+        heads: int,
+        dim: int,
+        *,
+        dtype: torch.dtype,
+        v_dim: int | None = None,
+        device: Any = None,
+        k_layout: str | None = None,
+        v_layout: str | None = None,
+        k_scale: torch.Tensor | float | None = None,
+        v_scale: torch.Tensor | float | None = None,
+        scale_layout: str | None = None,
+    ) -> "PagedCache":
+        """A cache of zeros, in the fastest layouts unless they are named.
+
+        An 8-bit one that is given no scales gets fp32 scales for each token and head, by default as `"hs"`.
+
+        >>> cache = PagedCache.empty(100, 16, 8, 64, dtype=torch.int8)
+        >>> cache.k.numel(), cache.k_scale.shape
+        (819200, torch.Size([8, 1600]))
+        """
+        v_dim = dim if v_dim is None else v_dim
+        for name, size in {"pages": pages, "page_size": page_size, "heads": heads, "dim": dim, "v_dim": v_dim}.items():
+            checks.check_positive(name, size)
+        checks.check_dtype("dtype", dtype, cache_checks.CACHE_DTYPES)
+        extents = Extents(pages, page_size, heads, dim)
+        k, k_layout = _zeroed("k", extents, k_layout, dtype, device)
+        v, v_layout = _zeroed("v", Extents(pages, page_size, heads, v_dim), v_layout, dtype, device)
+        if dtype in EIGHT_BIT and k_scale is None and v_scale is None and scale_layout != STATIC:
+            scale_layout = "hs" if scale_layout is None else scale_layout
+            shape = token_scales_shape(extents, scale_layout)
+            k_scale, v_scale = k.new_zeros(shape, dtype=torch.float32), v.new_zeros(shape, dtype=torch.float32)
+        return PagedCache(
+            k, v, k_layout=k_layout, v_layout=v_layout, k_scale=k_scale, v_scale=v_scale, scale_layout=scale_layout
+        )
+
+
+def operands_of(cache: PagedCache) -> tuple[Operand, Operand]:
+    return scaled_operand(cache.k, cache.k_scale), scaled_operand(cache.v, cache.v_scale)
+
+
+def _zeroed(name: str, extents: Extents, layout: Any, dtype: torch.dtype, device: Any) -> tuple[torch.Tensor, str]:
+    layout = _FASTEST_LAYOUT if layout is None else layout
+    cache_checks.check_page_layout(name, layout)
+    width = PANEL_BYTES // dtype.itemsize
+    if layout == "phdsx" and extents.dim % width:
+        raise ValueError(
+            f"{name}_layout='phdsx' needs a head size that is a multiple of {width} for {dtype}, not {extents.dim}"
+        )
+    return torch.zeros(pages_shape(extents, layout, dtype), dtype=dtype, device=device), layout
