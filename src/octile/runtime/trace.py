@@ -39,6 +39,10 @@ def trace() -> Iterator[list[Call]]:
         _open_traces.reset(token)
 
 
+def is_tracing() -> bool:
+    return bool(_open_traces.get())
+
+
 def record(name: str, backend: str, config: Any, reason: str) -> None:
     for calls in _open_traces.get():
         calls.append(Call(name, backend, config, reason))
