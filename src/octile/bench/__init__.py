@@ -3,9 +3,18 @@
 A suite is one module that builds a `Suite` out of cases; listing it here makes it an `octile bench` command.
 """
 
-from octile.bench import _encoder, _features, _fused, _gemm, _prefill, _prefill8, _rows
+from octile.bench import _decode, _encoder, _features, _fused, _gemm, _prefill, _prefill8, _rows
 from octile.bench._report import Report, read_report
 
 __all__ = ["Report", "read_report"]
 
-_SUITES = (_prefill.SUITE, _prefill8.SUITE, _features.SUITE, _encoder.SUITE, _gemm.SUITE, _rows.SUITE, _fused.SUITE)
+_SUITES = (
+    _prefill.SUITE,
+    _prefill8.SUITE,
+    _features.SUITE,
+    _decode.SUITE,
+    _encoder.SUITE,
+    _gemm.SUITE,
+    _rows.SUITE,
+    _fused.SUITE,
+)
