@@ -5,15 +5,20 @@ from octile.operands.gemm_config import GemmConfig
 from octile.operands.interleaved import deinterleave, interleave
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
+from octile.operands.rotary import Rotary
 from octile.operands.sequences import Sequences
 from octile.operands.variant import Variant
 from octile.ops.attention import attention
 from octile.ops.gemm import gemm
 from octile.ops.merge import merge_attention
 from octile.ops.packed_attention import packed_attention
+from octile.ops.packs import load_from_environment as _load_from_environment
+from octile.ops.packs import load_kernels
 from octile.ops.paged_attention import paged_attention
 from octile.ops.paged_cache import PagedCache
+from octile.ops.rotate import rotate
 from octile.ops.rows import layer_norm, quantize, rms_norm
+from octile.ops.support import support
 from octile.runtime.trace import trace
 
 __all__ = [
@@ -22,6 +27,7 @@ __all__ = [
     "PagedCache",
     "Quant",
     "Quantized",
+    "Rotary",
     "Sequences",
     "Variant",
     "attention",
@@ -29,10 +35,15 @@ __all__ = [
     "gemm",
     "interleave",
     "layer_norm",
+    "load_kernels",
     "merge_attention",
     "packed_attention",
     "paged_attention",
     "quantize",
     "rms_norm",
+    "rotate",
+    "support",
     "trace",
 ]
+
+_load_from_environment()

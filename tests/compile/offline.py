@@ -2,37 +2,28 @@
 
 import re
 import subprocess
-import sys
 import tempfile
-from unittest import mock
 
 import pytest
 
 triton = pytest.importorskip("triton")
 
-from octile.ops import backends  # noqa: E402  (these need Triton)
-from octile.runtime import registry  # noqa: E402
 from octile.runtime.arguments import flatten  # noqa: E402
-from octile.runtime.compiler import Source  # noqa: E402
-from octile.runtime.gpu import Gpu, gpu_of  # noqa: E402
+from octile.runtime.compiler import Source  # noqa: E402  (this needs Triton)
+from octile.runtime.gpu import NAMED, Gpu  # noqa: E402
+from octile.runtime.offline import planning  # noqa: E402
 
 SM_80 = Gpu("cuda", 80, 108, 99 << 10, 40 << 20)  # with the least shared memory of the GPUs that share its tiles
-SM_90 = Gpu("cuda", 90, 132, 227 << 10, 50 << 20)
+SM_90 = NAMED["sm_90"]
 GFX942 = Gpu("hip", "gfx942", 304, 64 << 10, 4 << 20, 64)
 each_gpu = pytest.mark.parametrize("gpu", [SM_80, SM_90, GFX942], ids=lambda gpu: gpu.label)
 
 
 def launches_of(call, gpu):
-    """Run `call` on CPU tensors as if they were on `gpu`, and return its launches."""
-    launches = []
-    with pytest.MonkeyPatch.context() as patch:
-        for name, module in list(sys.modules.items()):
-            if name.startswith("octile.") and vars(module).get("gpu_of") is gpu_of:
-                patch.setattr(module, "gpu_of", mock.Mock(return_value=gpu))
-        patch.setattr(backends, "_device_obstacle", backends._device_obstacle.__wrapped__)
-        patch.setattr(registry, "run", lambda launch, device: launches.append(launch))
+    """Plan `call` as if its tensors were on `gpu`, and return its launches."""
+    with planning(gpu) as state:
         call()
-    return launches
+    return [launch for launch, _ in state.launches]
 
 
 def source_of(launch, gpu):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from octile.bench._files import write_whole
+from octile.runtime.files import write_whole
 
 CAPTURE_DTYPE = torch.bfloat16
 

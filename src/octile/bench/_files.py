@@ -1,4 +1,4 @@
-"""Write a file whole or not at all, and find out beforehand whether that will work."""
+"""Find out before a long run whether its file can be written."""
 
 import tempfile
 from pathlib import Path
@@ -12,12 +12,3 @@ def check_writable(path: Path) -> None:
         tempfile.TemporaryFile(dir=path.resolve().parent).close()
     except OSError as error:
         raise ValueError(f"cannot write {path}: {error.strerror}") from error
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """Write `content` to `path`. The file appears whole or not at all."""
-    path = path.resolve()  # replace a link's target, not the link
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(content)
-        draft.replace(path)

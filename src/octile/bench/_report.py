@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from octile._version import VERSION
-from octile.bench._files import write_whole
 from octile.bench._suite import Unit
+from octile.runtime.files import write_whole
 
 OURS = "octile"
 

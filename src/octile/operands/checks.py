@@ -95,5 +95,5 @@ def check_same_device(tensors: Mapping[str, torch.Tensor | None]) -> None:
 def checks_values(device: torch.device) -> bool:
     """Whether to read index tensors and check them. On a GPU that costs a synchronisation, so it is opt-in."""
     if device.type != "cuda":
-        return True
+        return device.type != "meta"
     return os.environ.get("OCTILE_CHECK") == "1" and not torch.cuda.is_current_stream_capturing()

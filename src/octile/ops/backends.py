@@ -10,8 +10,9 @@ import torch
 
 from octile.operands.checks import check_choice
 from octile.runtime.gpu import Gpu, gpu_of
+from octile.runtime.offline import LeftToReferenceError, current_planning, is_planning
 from octile.runtime.plan import Launch
-from octile.runtime.trace import record
+from octile.runtime.trace import record, record_kernels
 
 _FASTEST_FIRST = ("hopper", "portable", "reference")
 
@@ -47,6 +48,9 @@ def choose_backend(
         refusals.append(reason)
     if not requested and not fall_back and _device_obstacle("portable", device) is None:
         raise ValueError(f"no kernel can run this call ({'; '.join(refusals)})")
+    if is_planning():
+        record("reference", "reference", None, reason)
+        raise LeftToReferenceError
     if not requested and device.type == "cuda":
         _warn_if_no_kernels(device)
     return Choice("reference", reason, None)
@@ -63,20 +67,28 @@ def choose_memory_bound(requested: str | None, device: torch.device, dtypes: Col
 
 def run_kernels(launches: list[Launch], device: torch.device, choice: Choice) -> None:
     """Run an operation's launches, and show its main kernel in `trace()`."""
-    from octile.runtime.registry import run  # only now, because it needs Triton
+    from octile.runtime.registry import run_all  # only now, because it needs Triton
 
-    for launch in launches:
-        run(launch, device)
+    assert choice.gpu is not None
+    if (planning := current_planning()) is None:
+        run_all(launches, device)
+    else:
+        planning.launches += ((launch, choice.gpu) for launch in launches)
+    record_kernels(launches, choice.gpu)
     *_, main = (launch.plan for launch in launches if not launch.plan.helper)
     notes = (launch.note for launch in launches if launch.note)
     record(main.name, choice.backend, main.config, "; ".join((choice.reason, *notes)))
 
 
-@cache
 def _device_obstacle(backend: str, device: torch.device) -> str | None:
-    gpu = gpu_of(device)
-    if gpu is None:
-        return f"the tensors are on {device}, and kernels need a GPU"
+    if (gpu := gpu_of(device)) is None:
+        planning = current_planning()
+        return f"the tensors are on {planning.device if planning else device}, and kernels need a GPU"
+    return _gpu_obstacle(backend, gpu)
+
+
+@cache
+def _gpu_obstacle(backend: str, gpu: Gpu) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     if backend == "hopper" and gpu.arch != 90:

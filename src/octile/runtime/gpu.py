@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from octile.runtime.offline import current_planning
+
 
 class Gpu(NamedTuple):
     platform: str  # "cuda", "hip" or "interpreter"
@@ -23,10 +25,41 @@ class Gpu(NamedTuple):
 INTERPRETER = Gpu("interpreter", "Triton's interpreter", processors=4, shared_bytes=64 << 10, l2_bytes=1 << 20)
 
 
-@cache
+# A card of each architecture that packs are built for. Another card differs only in which kernel it picks when.
+NAMED = {
+    gpu.label: gpu
+    for gpu in (
+        Gpu("cuda", 80, 108, 163 << 10, 40 << 20),  # A100
+        Gpu("cuda", 86, 72, 99 << 10, 6 << 20),  # A10
+        Gpu("cuda", 89, 142, 99 << 10, 96 << 20),  # L40S
+        Gpu("cuda", 90, 132, 227 << 10, 50 << 20),  # H100 SXM
+        Gpu("cuda", 100, 148, 227 << 10, 126 << 20),  # B200
+        Gpu("cuda", 120, 170, 99 << 10, 96 << 20),  # RTX 5090
+    )
+}
+
+
+def named_gpu(arch: str) -> Gpu:
+    if arch not in NAMED:
+        amd = "AMD's kernels are compiled and launched by Triton itself, so " if str(arch).startswith("gfx") else ""
+        raise ValueError(f"the architecture is {arch!r}, but {amd}it must be one of {', '.join(NAMED)}")
+    return NAMED[arch]
+
+
+def is_interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def gpu_of(device: torch.device) -> Gpu | None:
     """What would run a kernel on this device's tensors, if anything."""
-    if os.environ.get("TRITON_INTERPRET") == "1":
+    if (planning := current_planning()) is None:
+        return _installed(device)
+    return planning.gpu or _installed(planning.device or device)
+
+
+@cache
+def _installed(device: torch.device) -> Gpu | None:
+    if is_interpreting():
         return INTERPRETER
     if device.type != "cuda":
         return None

@@ -1,10 +1,16 @@
 """A record of which kernels ran, and why."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+
+from octile.runtime.arguments import flatten
+from octile.runtime.gpu import Gpu
+from octile.runtime.plan import Launch, Plan
 
 
 @dataclass(frozen=True)
@@ -17,12 +23,31 @@ class Call:
     reason: str  # why this back end
 
 
-_open_traces: ContextVar[tuple[list[Call], ...]] = ContextVar("octile_traces", default=())
+class Trace(list[Call]):
+    """A list of calls that also knows every kernel that they launched. It holds no tensor."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._kernels: dict[tuple[Plan, tuple[Any, ...], Gpu], None] = {}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the kernels' recipes as JSON, for `octile build --trace`. The file appears whole or not at all."""
+        if not self._kernels:
+            raise ValueError("this trace has no kernels to save: it is empty, or the reference ran all of its calls")
+
+        from octile.runtime.orders import order_of, write_orders  # only now, because it needs Triton
+
+        write_orders(Path(path), [order_of(*kernel) for kernel in self._kernels])
+
+
+_open_traces: ContextVar[tuple[Trace, ...]] = ContextVar("octile_traces", default=())
 
 
 @contextmanager
-def trace() -> Iterator[list[Call]]:
+def trace() -> Iterator[Trace]:
     """Collect the calls that this thread makes inside the block. Each has `name`, `backend`, `config` and `reason`.
+
+    The list's `save(path)` writes a file from which `octile build --trace` compiles the same kernels.
 
     >>> import octile, torch
     >>> q = torch.randn(1, 4, 2, 32)
@@ -31,7 +56,7 @@ def trace() -> Iterator[list[Call]]:
     >>> calls[0].backend
     'reference'
     """
-    calls: list[Call] = []
+    calls = Trace()
     token = _open_traces.set((*_open_traces.get(), calls))
     try:
         yield calls
@@ -46,3 +71,10 @@ def is_tracing() -> bool:
 def record(name: str, backend: str, config: Any, reason: str) -> None:
     for calls in _open_traces.get():
         calls.append(Call(name, backend, config, reason))
+
+
+def record_kernels(launches: list[Launch], gpu: Gpu) -> None:
+    for calls in _open_traces.get():
+        for launch in launches:
+            if launch.programs:
+                calls._kernels[launch.plan, flatten(launch.arguments, []), gpu] = None

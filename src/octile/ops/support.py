@@ -1,0 +1,66 @@
+"""`support`: whether a call would run, on what, and whether its kernels are in a pack."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from octile.operands.checks import check_type
+from octile.runtime import shelf
+from octile.runtime.gpu import named_gpu
+from octile.runtime.offline import Planning, planning
+from octile.runtime.trace import trace
+
+
+@dataclass(frozen=True)
+class Support:
+    """What `support` found. It is true if `supported` is."""
+
+    supported: bool  # the call would run, and not raise
+    precompiled: bool  # kernels would run it, and a loaded pack has a sound copy of each
+    backend: str | None  # None if nothing would run
+    kernels: tuple[str, ...]  # in the order of their first launches
+    reason: str  # why this back end, or why the call would raise
+
+    def __bool__(self) -> bool:
+        return self.supported
+
+
+def support(function: Callable[..., Any], /, *args: Any, arch: str | None = None, **kwargs: Any) -> Support:
+    """Check and plan `function(*args, **kwargs)`, without compiling, launching, reading or writing anything.
+
+    Args:
+        function: One of Octile's operations, or a function that calls several.
+        arch: An architecture such as `"sm_90"`, which need not be here. The tensors may then be on any device, `"meta"`
+            included. By default the answer is for the device that they are on.
+
+    >>> q = torch.empty(1, 4096, 8, 128, dtype=torch.bfloat16, device="meta")
+    >>> support(attention, q, q, q, causal=True).supported
+    True
+    >>> support(attention, q, q[..., :64], q[..., :64]).reason
+    "k's head size is 64 but q's is 128; they must be equal"
+    """
+    check_type("function", function, Callable, "a function, such as octile.attention")
+    gpu = None if arch is None else named_gpu(arch)
+    generators = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        # Dropout draws a missing seed before it reaches its operator.
+        with torch.random.fork_rng(generators), planning(gpu) as state, trace() as calls:
+            function(*args, **kwargs)
+    except (ValueError, TypeError) as error:
+        return Support(False, False, None, (), str(error))
+    backends, reasons = (dict.fromkeys(getattr(call, field) for call in calls) for field in ("backend", "reason"))
+    kernels = dict.fromkeys(launch.plan.name for launch, _ in state.launches if launch.programs)
+    precompiled = "reference" not in backends and _all_packed(state)
+    reason = "; ".join(reasons) or "there is nothing to compute"
+    return Support(True, precompiled, ", ".join(backends) or None, tuple(kernels), reason)
+
+
+def _all_packed(state: Planning) -> bool:
+    if not state.launches or not shelf.current.packs or state.launches[0][1].platform != "cuda":
+        return not state.launches
+
+    from octile.runtime.orders import planned_orders  # only now, because it needs Triton
+
+    return all(shelf.current.has(order.key) for order in planned_orders(state))
