@@ -8,8 +8,13 @@ import torch
 from octile.operands import checks
 from octile.operands.page_layouts import PANEL_BYTES, STATIC, Extents, pages_shape, token_scales_shape
 from octile.operands.quantized import EIGHT_BIT
+from octile.operands.rotary import Rotary
 from octile.ops import cache_checks
+from octile.ops.backends import check_backend
+from octile.ops.cache_operator import side_arguments, write_cache
 from octile.ops.eight_bit_arguments import Operand, scaled_operand
+from octile.ops.library import guard_written
+from octile.ops.rotary_arguments import rotary_arguments
 
 _FASTEST_LAYOUT = "phsd"
 
@@ -97,6 +102,46 @@ class PagedCache:
         return PagedCache(
             k, v, k_layout=k_layout, v_layout=v_layout, k_scale=k_scale, v_scale=v_scale, scale_layout=scale_layout
         )
+
+    def write(
+        self,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        slots: torch.Tensor,
+        *,
+        rotary: Rotary | None = None,
+        q: torch.Tensor | None = None,
+        backend: str | None = None,
+    ) -> None:
+        """Rotate, quantize and store new tokens, in one kernel.
+
+        Args:
+            k: `[tokens, H, D]`, a float tensor with any strides. It is not changed.
+            v: `[tokens, H, Dv]`, likewise.
+            slots: `[tokens]`, int32 or int64: `page * page_size + offset`, or −1 to skip a token.
+            rotary: Rotates the keys on their way in.
+            q: `[tokens, heads, D]`, which `rotary` rotates in place, skipped tokens included.
+            backend: `"hopper"`, `"portable"` or `"reference"`; by default the fastest that can run.
+
+        >>> cache = PagedCache.empty(4, 16, 1, 2, dtype=torch.int8, k_layout="pshd")
+        >>> k = torch.tensor([[[254.0, -10.0]]])
+        >>> cache.write(k, k, torch.tensor([35]))
+        >>> cache.k[2, 3].tolist(), cache.k_scale[:, 35].tolist()
+        ([[127, -5]], [2.0])
+        """
+        for name, tensor in (("k", k), ("v", v), ("slots", slots)):
+            checks.check_type(name, tensor, torch.Tensor, "a tensor")
+        checks.check_type("q", q, torch.Tensor, "a tensor", optional=True)
+        check_backend(backend)
+        rotation = rotary_arguments(rotary, optional=True)
+        if q is not None and rotary is None:
+            raise ValueError("q is only there to be rotated, but rotary is None; give both, or neither")
+        cached_k, cached_v = operands_of(self)
+        keys = side_arguments(k, cached_k, self.k_layout, self.scale_layout)
+        values = side_arguments(v, cached_v, self.v_layout, self.scale_layout)
+        write_cache(*keys, *values, self.scale_layout, slots, q, backend, *rotation)
+        if q is not None:
+            guard_written(q, q, *rotation)
 
 
 def operands_of(cache: PagedCache) -> tuple[Operand, Operand]:

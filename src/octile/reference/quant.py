@@ -31,8 +31,13 @@ def quantize_heads(
 
 def round_rows(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """fp32 rows after a round trip through an 8-bit dtype, each under its own dynamic scale."""
-    scale = _dynamic_scale(x.abs().amax(-1, keepdim=True), dtype, torch.float32)
+    scale = row_scales(x, dtype, torch.float32)
     return encode(x / scale, dtype).float() * scale
+
+
+def row_scales(x: torch.Tensor, dtype: torch.dtype, scale_dtype: torch.dtype) -> torch.Tensor:
+    """The dynamic scales of fp32 rows, `[..., 1]`."""
+    return _dynamic_scale(x.abs().amax(-1, keepdim=True), dtype, scale_dtype)
 
 
 def fill_zero_scales(quant: Quantizing | None) -> None:

@@ -1,0 +1,1 @@
+"""Rotating heads, and writing them to a paged cache."""
