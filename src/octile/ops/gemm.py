@@ -12,6 +12,7 @@ from octile.ops.backends import check_backend
 from octile.ops.gemm_operator import gemm_into, gemm_new
 from octile.ops.hooks import hook_key
 from octile.ops.quant_results import new_result, out_tensors, quant_arguments, written_result
+from octile.ops.replay import replayed
 from octile.reference.activations import ACTIVATIONS
 
 _Operand = torch.Tensor | Quantized
@@ -23,7 +24,8 @@ def gemm(
 ) -> torch.Tensor: ...
 @overload
 def gemm(a: _Operand, b: _Operand, c: torch.Tensor | None = ..., *, quant: Quant, **options: Any) -> Quantized: ...
-def gemm(  # type: ignore[misc]
+@replayed  # type: ignore[misc]
+def gemm(
     a: torch.Tensor | Quantized,
     b: torch.Tensor | Quantized,
     c: torch.Tensor | None = None,

@@ -6,6 +6,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from octile.ops.replay import replayed
+from octile.ops.replay.recorder import written_positions
+from octile.ops.stand_ins import plannable
+
 _library = torch.library.Library("octile", "DEF")
 _FORWARD_ONLY = "Octile is forward-only: its operations have no gradient. Call them under torch.no_grad()"
 
@@ -14,10 +18,24 @@ def define(schema: str, run: Callable[..., Any], describe: Callable[..., Any]) -
     """Register one operator. `describe` checks the arguments and makes the results without reading any values."""
     _library.define(schema)
     name = schema.partition("(")[0]
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"octile::{name}", describe, lib=_library)
     packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.octile, packet), overload or "default")
+    operator = getattr(getattr(torch.ops.octile, packet), overload or "default")
+    kernel = _counting_writes(replayed(run), written_positions(operator))
+    _library.impl(name, plannable(kernel, run, describe), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"octile::{name}", plannable(describe, run, describe), lib=_library)
+    return operator
+
+
+def _counting_writes(run: Callable[..., Any], positions: list[int]) -> Callable[..., Any]:
+    """Autograd knows by a tensor's version that a saved value was overwritten, and a kernel does not advance it."""
+
+    def run_and_count(*arguments: Any) -> Any:
+        result = run(*arguments)
+        written = tuple(arguments[position] for position in positions if position < len(arguments))
+        torch.autograd.graph.increment_version(_tensors_among(written))
+        return result
+
+    return run_and_count if positions else run
 
 
 def define_forward_only(schema: str, run: Callable[..., Any], describe: Callable[..., Any]) -> Any:

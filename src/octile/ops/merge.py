@@ -22,6 +22,7 @@ from octile.ops.layouts import (
 from octile.ops.library import define, define_forward_only, guard_written
 from octile.ops.quant_arguments import QUANT_SCHEMA, QuantArguments
 from octile.ops.quant_results import new_result, out_tensors, quant_arguments, written_result
+from octile.ops.replay import replayed
 from octile.ops.score_arguments import check_sinks
 from octile.reference import merge as reference
 from octile.reference.quant import fill_zero_scales
@@ -38,7 +39,8 @@ def merge_attention(
 ) -> tuple[torch.Tensor, torch.Tensor]: ...
 @overload
 def merge_attention(outs: _Parts, lses: _Parts, *, quant: Quant, **options: Any) -> tuple[Quantized, torch.Tensor]: ...
-def merge_attention(  # type: ignore[misc]
+@replayed  # type: ignore[misc]
+def merge_attention(
     outs: Sequence[torch.Tensor] | torch.Tensor,
     lses: Sequence[torch.Tensor] | torch.Tensor,
     *,

@@ -11,11 +11,13 @@ from octile.ops.backends import check_backend
 from octile.ops.hooks import hook_key
 from octile.ops.library import guard_written
 from octile.ops.quant_results import new_result, quant_arguments
+from octile.ops.replay import replayed
 from octile.ops.rows_arguments import RowsArguments, check_x
 from octile.ops.rows_operator import flattened, rows_into, rows_new
 from octile.reference.activations import ACTIVATIONS
 
 
+@replayed
 def quantize(x: torch.Tensor, quant: Quant, *, activation: Any = None, backend: str | None = None) -> Quantized:
     """Quantize the rows of x, or of activation(x), in one kernel.
 
@@ -37,6 +39,7 @@ def quantize(x: torch.Tensor, quant: Quant, *, activation: Any = None, backend: 
     return _call(x, quant, backend, None, activation=key)
 
 
+@replayed
 def rms_norm(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -70,6 +73,7 @@ def rms_norm(
     return _call(x, quant, backend, keep, **_norm(weight, None, eps, residual))
 
 
+@replayed
 def layer_norm(
     x: torch.Tensor,
     weight: torch.Tensor,

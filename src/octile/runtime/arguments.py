@@ -8,6 +8,8 @@
 | `TensorMap` | a TMA descriptor |
 | `None`, `Const` | a compile-time constant |
 | a tuple or NamedTuple | the same, nested |
+
+An address must never travel as a number: a replayed call changes only the pointers and the descriptors.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -56,7 +58,7 @@ class Box:
 class TensorMap:
     """An array as TMA sees it, slowest axis first. The last axis is contiguous; the others have strides in bytes."""
 
-    address: int
+    address: int  # a tensor's own `data_ptr()`, or the call is never replayed
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     box: Box
@@ -71,7 +73,10 @@ def flatten(arguments: tuple[Any, ...], values: list[Any]) -> tuple[Any, ...]:
     for argument in arguments:
         kind: Any = type(argument)
         if kind is Aligned:
-            kinds.append((Aligned, argument.multiple, flatten((argument.value,), values)[1]))
+            value = argument.value
+            is_number = type(value) in _NUMBERS
+            kinds.append((Aligned, argument.multiple, type(value) if is_number else value.dtype))
+            values.append(value if is_number else value.data_ptr())
         elif kind in _NUMBERS:
             kinds.append(kind)
             values.append(argument)

@@ -17,6 +17,10 @@ class _Context:
     def __init__(self, device: int) -> None:
         checked(cu.cuInit(0))
         self._handle = checked(cu.cuDevicePrimaryCtxRetain(checked(cu.cuDeviceGet(device))))
+        self._address = int(self._handle)
+
+    def is_current(self) -> bool:
+        return int(cu.cuCtxGetCurrent()[1]) == self._address
 
     def __enter__(self) -> None:
         checked(cu.cuCtxPushCurrent(self._handle))

@@ -13,13 +13,14 @@ from octile.runtime.driver import checked
 
 _BLOCK_BYTES = 1 << 16
 _COUNTER_BYTES = 4
+_DEFAULT_STREAM = 0  # CUDA refuses to capture it
 _taking = threading.Lock()
 _unused: dict[int, range] = {}  # what is left of each device's latest block
 
 
 def counters(device: int, stream: int, count: int) -> int:
     """The address of `count` counters for the next launch on a stream. The device's context must be current."""
-    if checked(cu.cuStreamIsCapturing(stream)):
+    if stream != _DEFAULT_STREAM and checked(cu.cuStreamIsCapturing(stream)):
         return _take(device, count)
     return _of_stream(device, stream, 1 << count.bit_length())
 
