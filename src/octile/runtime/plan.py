@@ -15,6 +15,7 @@ class Plan:
     stages: int = 1  # the depth of Triton's software pipeline
     registers: int | None = None  # the most for each thread at launch
     starts_early: bool = False  # the kernel itself waits for the one before it (programmatic dependent launch)
+    early_up_to: int | None = None  # programs; a larger grid starts as usual, from the same binary
     cooperative: bool = False  # all programs are resident at once, so they may wait for each other
     helper: bool = False  # `trace()` names the operation's main kernel, not this one
 

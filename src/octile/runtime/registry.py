@@ -73,7 +73,7 @@ def _load(plan: Plan, device: torch.device, kinds: tuple[Any, ...]) -> _Loaded:
     assert gpu is not None
     if gpu.platform == "interpreter":
         return partial(_interpret, plan, device)
-    packs, load = shelf.current, partial(_load_binary, device)
+    packs, load = shelf.current, partial(_load_binary, plan, device)
     if packs.packs or packs.strict:
         key = key_of(recipe_of(plan, kinds), gpu.label)
         if (kernel := packs.load(plan.name, key, gpu.label, load)) is not None:
@@ -84,10 +84,10 @@ def _load(plan: Plan, device: torch.device, kinds: tuple[Any, ...]) -> _Loaded:
     return load(cached(source.key(), source.compile))
 
 
-def _load_binary(device: torch.device, binary: Binary) -> _Loaded:
+def _load_binary(plan: Plan, device: torch.device, binary: Binary) -> _Loaded:
     from octile.runtime.launcher import DriverKernel  # only now, because it needs NVIDIA's bindings
 
-    return DriverKernel(binary, device.index)
+    return DriverKernel(binary, device.index, plan.early_up_to)
 
 
 def _plain_values(device: torch.device) -> dict[type, Callable[[Any], Any]]:

@@ -24,8 +24,10 @@ from octile.kernels.parts.quant import (
     quantizer_of,
     store_scale,
 )
+from octile.kernels.portable.overlap import FEW_PROGRAMS, await_previous_kernel
 from octile.operands.quantizing import Quantizing
 from octile.runtime.arguments import Const
+from octile.runtime.gpu import gpu_of
 from octile.runtime.plan import Launch, Plan
 
 _BLOCK_ELEMENTS = 4096
@@ -41,6 +43,7 @@ class Config(NamedTuple):
     run: int  # a power of two: so many columns surely lie in one block
     largest_code: float  # of the first pass
     padded: bool  # it left some rows out
+    starts_early: bool
 
 
 class Written(NamedTuple):
@@ -74,6 +77,8 @@ def _locate(out: Matrix, written: Written, span: tl.tensor, config: Config) -> t
 def rescale_rows_kernel(
     source: Matrix, scales: tl.tensor, out: Matrix, quantizer: Quantizer, written: Written, config: Config
 ) -> None:
+    if config.starts_early:
+        await_previous_kernel()
     batch, rows, in_rows, part = _locate(out, written, config.columns, config)
     columns = part * config.columns + tl.arange(0, config.columns)[None, :]
     pointers, inside = elements(source, batch, rows, columns)
@@ -100,6 +105,8 @@ def rescale_rows_kernel(
 def quantize_groups_kernel(
     source: Matrix, group: int, out: Matrix, quantizer: Quantizer, written: Written, config: Config
 ) -> None:
+    if config.starts_early:
+        await_previous_kernel()
     batch, rows, in_rows, part = _locate(out, written, group, config)
     end, block = tl.minimum((part + 1) * group, out.columns), tl.arange(0, config.columns)[None, :]
     largest = tl.zeros([config.rows, config.columns], tl.int32)
@@ -117,12 +124,12 @@ def quantize_groups_kernel(
 
 
 @cache
-def _choose(columns: int, block: int, carrier: torch.dtype, padded: bool) -> Plan:
+def _choose(columns: int, block: int, carrier: torch.dtype, padded: bool, early: bool) -> Plan:
     rows = max(_BLOCK_ELEMENTS // columns, 1)
-    config = Config(rows, columns, block, math.gcd(block, columns), LARGEST_CODE[carrier], padded)
+    config = Config(rows, columns, block, math.gcd(block, columns), LARGEST_CODE[carrier], padded, early)
     kernel = rescale_rows_kernel if block else quantize_groups_kernel
-    # It does not start early: it would inherit the first pass's split of L1 and shared memory, and run slower.
-    return Plan("second_pass", kernel, config, warps=rows * columns // 1024, helper=True)
+    warps = rows * columns // 1024
+    return Plan("second_pass", kernel, config, warps, starts_early=early, early_up_to=FEW_PROGRAMS, helper=True)
 
 
 class TwoPasses(NamedTuple):
@@ -157,7 +164,8 @@ def two_passes(
     source = (
         codes.new_empty(codes.mT.shape, dtype=carrier).mT if by_columns else codes.new_empty(codes.shape, dtype=carrier)
     )
-    plan = _choose(columns, block, carrier, written is not None)
+    gpu = gpu_of(codes.device)
+    plan = _choose(columns, block, carrier, written is not None, early=gpu is not None and gpu.arch == 90)
     arguments = (
         matrix(source, interleave),
         first.scale if block else span,

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from octile.kernels.parts.quant import dynamic_scale, encode, magnitudes, smoothing, static_scale, store_scale
 from octile.kernels.parts.strided import Strided
+from octile.kernels.portable.overlap import await_previous_kernel
 from octile.kernels.portable.rows.meeting import MAXIMUM, MEAN, VARIANCE, meet
 from octile.kernels.portable.rows.tiles import Config, Grid, Tile, columns_of, groups_of, load, locate, store, zeros
 
@@ -36,6 +37,8 @@ class Operands(NamedTuple):
 
 @triton.jit
 def rows_kernel(operands: Operands, grid: Grid, config: Config) -> None:
+    if config.starts_early:
+        await_previous_kernel()
     if operands.board is None:
         _process(operands, locate(grid, tl.program_id(0), config), grid, config)
     else:

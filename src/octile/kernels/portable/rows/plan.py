@@ -8,6 +8,7 @@ import torch
 from octile.kernels.parts import activations
 from octile.kernels.parts.quant import quant_name, quantizer_of
 from octile.kernels.parts.strided import VECTOR_BYTES, Strided
+from octile.kernels.portable.overlap import FEW_PROGRAMS
 from octile.kernels.portable.rows.kernel import Operands, rows_kernel
 from octile.kernels.portable.rows.meeting import MOST_SECTIONS, empty_board
 from octile.kernels.portable.rows.tiles import Config, Grid
@@ -74,7 +75,7 @@ def _choose(features: tuple[str, ...], shape: Shape, gpu: Gpu) -> Plan:
     config = choose_tiles(shape, gpu.warp_size)
     can_meet = gpu.platform == "cuda" and gpu.processors >= MOST_SECTIONS.value
     sections = choose_sections(shape, gpu.warp_size) if can_meet and not config.held else None
-    return _plan(features, sections or config, meets=sections is not None)
+    return _plan(features, sections or config._replace(starts_early=gpu.arch == 90), meets=sections is not None)
 
 
 @cache
@@ -82,7 +83,16 @@ def _plan(features: tuple[str, ...], config: Config, meets: bool) -> Plan:
     tile = f"{config.rows}x{config.bands * config.groups * config.chunks * config.columns}"
     name = "_".join((*features, tile + "_sections" * meets + "_reread" * (not config.held)))
     registers = _PROCESSOR_REGISTERS // _RESIDENT // (32 * config.warps) if meets else None
-    return Plan(name, rows_kernel, config, config.warps, registers=registers, cooperative=meets)
+    return Plan(
+        name,
+        rows_kernel,
+        config,
+        config.warps,
+        registers=registers,
+        starts_early=config.starts_early,
+        early_up_to=FEW_PROGRAMS,
+        cooperative=meets,
+    )
 
 
 def _spread(call: RowsCall) -> int:
