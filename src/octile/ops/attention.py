@@ -1,5 +1,6 @@
 """`octile.attention`: from Python's arguments to the torch operator's."""
 
+import inspect
 import math
 from typing import Any, Literal, overload
 
@@ -21,6 +22,7 @@ from octile.ops.layouts import INTERLEAVED, check_layout, check_rank, lse_shape
 from octile.ops.library import guard_written
 from octile.ops.paged_arguments import NOT_PAGED, PagedArguments
 from octile.ops.quant_results import new_result, out_tensors, quant_arguments, written_result
+from octile.ops.replay import replayed
 from octile.ops.score_arguments import score_arguments
 from octile.ops.sequence_checks import index_tensors, sequence_names
 from octile.ops.variant_arguments import variant_arguments
@@ -45,7 +47,8 @@ def attention(
 def attention(
     q: _Operand, k: _Operand, v: _Operand, *, quant: Quant, return_lse: Literal[True], **options: Any
 ) -> tuple[Quantized, _Tensor]: ...
-def attention(  # type: ignore[misc]
+@replayed  # type: ignore[misc]
+def attention(
     q: torch.Tensor | Quantized,
     k: torch.Tensor | Quantized,
     v: torch.Tensor | Quantized,
@@ -154,7 +157,7 @@ def attention(  # type: ignore[misc]
 
 _DEFAULTS = {
     name: default
-    for name, default in (attention.__kwdefaults__ or {}).items()
+    for name, default in (inspect.unwrap(attention).__kwdefaults__ or {}).items()
     if name not in ("layout", "q_seqs", "k_seqs")
 }
 

@@ -12,6 +12,7 @@ from octile.operands.sequences import Sequences
 from octile.ops.attention import attend, with_defaults
 from octile.ops.eight_bit_arguments import Operand, check_operand_dtype, operand_of
 from octile.ops.layouts import INTERLEAVED
+from octile.ops.replay import replayed
 
 _Operand = torch.Tensor | Quantized
 _Seqs = Sequences | None
@@ -40,6 +41,7 @@ def packed_attention(
 def packed_attention(
     qkv: _Operand, seqs: _Seqs = ..., *, quant: Quant, return_lse: Literal[True], **options: Any
 ) -> tuple[Quantized, torch.Tensor]: ...
+@replayed
 def packed_attention(
     qkv: torch.Tensor | Quantized, seqs: Sequences | None = None, *, layout: str = "t3hd", **options: Any
 ) -> torch.Tensor | Quantized | tuple[torch.Tensor | Quantized, torch.Tensor]:

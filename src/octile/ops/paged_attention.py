@@ -13,6 +13,7 @@ from octile.ops.eight_bit_arguments import operand_of
 from octile.ops.layouts import check_layout, check_rank
 from octile.ops.paged_arguments import PagedArguments
 from octile.ops.paged_cache import PagedCache, operands_of
+from octile.ops.replay import replayed
 
 _Tensor = torch.Tensor
 _Operand = torch.Tensor | Quantized
@@ -62,6 +63,7 @@ def paged_attention(
     return_lse: Literal[True],
     **options: Any,
 ) -> tuple[Quantized, _Tensor]: ...
+@replayed
 def paged_attention(
     q: torch.Tensor | Quantized,
     cache: PagedCache,

@@ -14,6 +14,7 @@ from octile.ops.backends import check_backend
 from octile.ops.cache_operator import side_arguments, write_cache
 from octile.ops.eight_bit_arguments import Operand, scaled_operand
 from octile.ops.library import guard_written
+from octile.ops.replay import replayed
 from octile.ops.rotary_arguments import rotary_arguments
 
 _FASTEST_LAYOUT = "phsd"
@@ -103,6 +104,7 @@ class PagedCache:
             k, v, k_layout=k_layout, v_layout=v_layout, k_scale=k_scale, v_scale=v_scale, scale_layout=scale_layout
         )
 
+    @replayed
     def write(
         self,
         k: torch.Tensor,

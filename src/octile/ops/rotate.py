@@ -10,11 +10,13 @@ from octile.operands.rotary import Rotary
 from octile.ops import rotary_arguments as arguments
 from octile.ops.backends import check_backend, choose_memory_bound, run_kernels
 from octile.ops.library import define_forward_only
+from octile.ops.replay import replayed
 from octile.reference import rotary as reference
 from octile.runtime.plan import short_name
 from octile.runtime.trace import record
 
 
+@replayed
 def rotate(x: torch.Tensor, rotary: Rotary, *, backend: str | None = None) -> torch.Tensor:
     """Apply a rotary position embedding. `PagedCache.write` does the same to q and k on its way.
 
