@@ -10,7 +10,7 @@ import torch
 import octile
 
 ROOT = Path(__file__).parents[1]
-PAGES = "api", "attention", "attention-8bit", "encoder", "gemm", "quantization", "rows"
+PAGES = "api", "attention", "attention-8bit", "encoder", "gemm", "paged", "quantization", "rows"
 
 
 @pytest.mark.parametrize("name", octile.__all__)
