@@ -23,7 +23,7 @@ def launches_of(call, gpu):
     """Plan `call` as if its tensors were on `gpu`, and return its launches."""
     with planning(gpu) as state:
         call()
-    return [launch for launch, _ in state.launches]
+    return state.launches
 
 
 def source_of(launch, gpu):

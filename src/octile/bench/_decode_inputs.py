@@ -117,13 +117,13 @@ def shuffled_pages(batch: Batch, storage: Storage, device: torch.device) -> Page
     """Return an empty cache with just enough pages, which are dealt to the sequences at random."""
     lengths = torch.tensor(batch.lengths, dtype=torch.int32, device=device)
     positions = torch.arange(max(batch.lengths), dtype=torch.int32, device=device)
-    present = positions < lengths[:, None]
-    used = present[:, :: storage.page_size]
-    pages = int(used.sum())
-    table = torch.zeros_like(used, dtype=torch.int32)
-    table[used] = torch.randperm(pages, dtype=torch.int32, device=device)
+    used = positions[:: storage.page_size] < lengths[:, None]
+    pages = sum(-(-length // storage.page_size) for length in batch.lengths)
+    order = torch.randperm(pages, dtype=torch.int32, device=device)
+    table = torch.zeros_like(used, dtype=torch.int32).masked_scatter_(used, order)
     slots = table[:, positions // storage.page_size] * storage.page_size + positions % storage.page_size
-    return Paged(storage.empty(pages, device), table, lengths, slots[present])
+    present = torch.cat([row[:length] for row, length in zip(slots, batch.lengths, strict=True)])
+    return Paged(storage.empty(pages, device), table, lengths, present)
 
 
 def written(inputs: Inputs, storage: Storage) -> Paged:

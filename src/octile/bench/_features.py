@@ -156,16 +156,19 @@ def _causal_flex(inputs: Inputs, options: _Options) -> _Peer:
 
 
 def _feature_case(shape: Shape, feature: _Feature, peer_for: _PeerFor) -> Case:
-    def prepare(device: torch.device) -> Trial:
+    def prepare(device: torch.device, alone: bool = False) -> Trial:
         inputs = random_inputs(shape, device)
         inputs.q.mul_(feature.score_deviation)
         options = feature.options(inputs.q)
         error = functools.partial(_error, inputs, options)
-        peer = peer_for(inputs, options)
         ours = functools.partial(in_octile, inputs, **options)
+        if alone:
+            return Trial(ours, {}, error)
+        peer = peer_for(inputs, options)
         return Trial(ours, {peer.name: peer.call}, error, {peer.name: peer.error or error})
 
-    return Case(f"{shape} {feature.name}".rstrip(), shape.operations, shape.input_bytes, TOLERANCE, prepare)
+    name = f"{shape} {feature.name}".rstrip()
+    return Case(name, shape.operations, shape.input_bytes, TOLERANCE, prepare, functools.partial(prepare, alone=True))
 
 
 def _group(name: str, title: str, shape: Shape, feature: _Feature, peer_for: _PeerFor) -> Group:

@@ -30,6 +30,11 @@ class Case:
     input_bytes: int
     tolerance: float
     prepare: Callable[[torch.device], Trial]
+    without_peers: Callable[[torch.device], Trial] | None = None  # if the peers are slow to prepare, or need a GPU
+
+    def prepare_ours(self, device: torch.device) -> Trial:
+        """Return a trial that may lack its peers. On the meta device, this must read no values."""
+        return (self.without_peers or self.prepare)(device)
 
 
 @dataclass(frozen=True)

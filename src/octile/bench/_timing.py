@@ -15,16 +15,17 @@ _MOST_CALLS = 200
 _REST_SECONDS = 0.03
 
 
-def race(contenders: Mapping[str, Sequence[Call]]) -> dict[str, float]:
+def race(contenders: Mapping[str, Sequence[Call]], haste: float = 1) -> dict[str, float]:
     """Return each contender's median microseconds per call.
 
-    A contender is the same call on one or more sets of buffers, which its graph goes through in rotation.
+    A contender is the same call on one or more sets of buffers, which its graph goes through in rotation. `haste`
+    shortens bursts and rests alike, which will do for the ratio of contenders that draw the same power.
     """
-    bursts = {name: _capture(rotation) for name, rotation in contenders.items()}
+    bursts = {name: _capture(rotation, haste) for name, rotation in contenders.items()}
     samples: dict[str, list[float]] = {name: [] for name in bursts}
     for _ in range(_ROUNDS):
         for name, (graph, calls) in bursts.items():
-            time.sleep(_REST_SECONDS)  # so that every burst starts from the same power state
+            time.sleep(_REST_SECONDS / haste)  # so that every burst starts from the same power state
             samples[name].append(_milliseconds(graph.replay) * 1e3 / calls)
     return {name: statistics.median(microseconds) for name, microseconds in samples.items()}
 
@@ -34,13 +35,13 @@ def buffer_sets(input_bytes: int, device: torch.device) -> int:
     return math.ceil(2 * torch.cuda.get_device_properties(device).L2_cache_size / input_bytes)
 
 
-def _capture(rotation: Sequence[Call]) -> tuple[torch.cuda.CUDAGraph, int]:
+def _capture(rotation: Sequence[Call], haste: float) -> tuple[torch.cuda.CUDAGraph, int]:
     """Return a graph that runs for about one burst, and the number of calls in it."""
     for call in rotation:
         call()  # compiling and planning cannot happen under capture
     # An eager call's time is mostly the host's. A burst sized by it would be too short to bury a replay's own latency.
     per_call = _milliseconds(_graph_of(rotation).replay) / len(rotation)
-    wanted = min(_MOST_CALLS, max(2, _BURST_MILLISECONDS / per_call))
+    wanted = max(2, min(_MOST_CALLS, _BURST_MILLISECONDS / per_call) / haste)
     calls = list(rotation) * math.ceil(wanted / len(rotation))
     return _graph_of(calls), len(calls)
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from octile.cli import _accuracy, _bench, _demo, _embeddings
+from octile.cli import _accuracy, _bench, _bench_packs, _build, _demo, _doctor, _embeddings, _kernels
 
 __all__ = ["app"]
 
@@ -13,6 +13,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(_demo.demo)
+app.command()(_doctor.doctor)
+app.command()(_build.build)
+app.command()(_kernels.kernels)
+_bench.app.command()(_bench_packs.pack)
+_bench.app.command()(_bench_packs.start)
 _bench.app.command()(_embeddings.embeddings)
 _bench.app.command()(_accuracy.accuracy)
 app.add_typer(_bench.app, name="bench")

@@ -1,7 +1,8 @@
 """What every command prints: results on stdout, progress and errors on stderr."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import NoReturn, TypeVar
 
 import typer
@@ -26,9 +27,19 @@ def warn(message: str) -> None:
     _stderr.print(f"Warning: {message}", style="yellow", soft_wrap=True)
 
 
-def with_progress(items: Sequence[_Item], description: str) -> Iterator[_Item]:
-    """Yield `items` under a progress bar."""
-    yield from track(items, description, console=_stderr, transient=True, disable=not _stderr.is_terminal)
+def with_progress(items: Iterable[_Item], description: str, total: int | None = None) -> Iterator[_Item]:
+    """Yield `items` under a progress bar. `total` is for those that have no length."""
+    yield from track(items, description, total, console=_stderr, transient=True, disable=not _stderr.is_terminal)
+
+
+def working(description: str) -> AbstractContextManager[object]:
+    """Show a spinner during a step of unknown length."""
+    return _stderr.status(description) if _stderr.is_terminal else nullcontext()
+
+
+def printable(text: str) -> str:
+    """Spell out the control characters in text from a file, which a terminal would obey."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def print_kernels(names: Iterable[str]) -> None:

@@ -73,7 +73,7 @@ def run_kernels(launches: list[Launch], device: torch.device, choice: Choice) ->
     if (planning := current_planning()) is None:
         run_all(launches, device)
     else:
-        planning.launches += ((launch, choice.gpu) for launch in launches)
+        planning.launches += launches
     record_kernels(launches, choice.gpu)
     *_, main = (launch.plan for launch in launches if not launch.plan.helper)
     notes = (launch.note for launch in launches if launch.note)

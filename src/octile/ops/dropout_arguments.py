@@ -8,6 +8,7 @@ from octile.operands import checks
 from octile.operands.calls import AttentionCall, Dropping
 from octile.operands.dropout import Dropout
 from octile.ops.layouts import scores_as_bhsk
+from octile.runtime.offline import is_planning
 
 DROPOUT_SCHEMA = (
     "float? dropout_p=None, Tensor? seed_tensor=None, SymInt seed=0, Tensor? offset_tensor=None, SymInt offset=0"
@@ -44,8 +45,14 @@ def dropout_arguments(dropout: Any, device: torch.device) -> DropoutArguments:
     checks.check_type("dropout", dropout, Dropout, "an octile.Dropout", optional=True)
     if dropout is None or (dropout.p == 0 and dropout.record is None):
         return DropoutArguments()
-    seed = torch.randint(checks.INT64_MAX, (), device=device) if dropout.seed is None else dropout.seed
+    seed = _drawn_seed(device) if dropout.seed is None else dropout.seed
     return DropoutArguments(dropout.p, *_tensor_or_int64(seed), *_tensor_or_int64(dropout.offset), dropout.record)
+
+
+def _drawn_seed(device: torch.device) -> torch.Tensor:
+    if not torch.compiler.is_compiling() and is_planning():  # which must leave the generator as it is
+        return torch.empty((), dtype=torch.int64, device=device)
+    return torch.randint(checks.INT64_MAX, (), device=device)
 
 
 def _tensor_or_int64(value: torch.Tensor | int) -> tuple[torch.Tensor | None, int]:

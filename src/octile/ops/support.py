@@ -4,13 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from octile.operands.checks import check_type
 from octile.runtime import shelf
 from octile.runtime.gpu import named_gpu
-from octile.runtime.offline import Planning, planning
-from octile.runtime.trace import trace
+from octile.runtime.offline import planning
+from octile.runtime.trace import Kernel, kernels_in, trace
 
 
 @dataclass(frozen=True)
@@ -43,24 +41,23 @@ def support(function: Callable[..., Any], /, *args: Any, arch: str | None = None
     """
     check_type("function", function, Callable, "a function, such as octile.attention")
     gpu = None if arch is None else named_gpu(arch)
-    generators = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
     try:
-        # Dropout draws a missing seed before it reaches its operator.
-        with torch.random.fork_rng(generators), planning(gpu) as state, trace() as calls:
+        with planning(gpu), trace() as calls:
             function(*args, **kwargs)
     except (ValueError, TypeError) as error:
         return Support(False, False, None, (), str(error))
     backends, reasons = (dict.fromkeys(getattr(call, field) for call in calls) for field in ("backend", "reason"))
-    kernels = dict.fromkeys(launch.plan.name for launch, _ in state.launches if launch.programs)
-    precompiled = "reference" not in backends and _all_packed(state)
+    kernels = kernels_in(calls)
+    names = tuple(dict.fromkeys(plan.name for plan, _, _ in kernels))
+    precompiled = "reference" not in backends and _all_packed(kernels)
     reason = "; ".join(reasons) or "there is nothing to compute"
-    return Support(True, precompiled, ", ".join(backends) or None, tuple(kernels), reason)
+    return Support(True, precompiled, ", ".join(backends) or None, names, reason)
 
 
-def _all_packed(state: Planning) -> bool:
-    if not state.launches or not shelf.current.packs or state.launches[0][1].platform != "cuda":
-        return not state.launches
+def _all_packed(kernels: list[Kernel]) -> bool:
+    if not kernels or not shelf.current.packs or any(gpu.platform != "cuda" for _, _, gpu in kernels):
+        return not kernels
 
-    from octile.runtime.orders import planned_orders  # only now, because it needs Triton
+    from octile.runtime.orders import orders_for  # only now, because it needs Triton
 
-    return all(shelf.current.has(order.key) for order in planned_orders(state))
+    return all(shelf.current.has(order.key) for order in orders_for(kernels))

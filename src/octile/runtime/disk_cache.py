@@ -10,12 +10,24 @@ from pathlib import Path
 from octile.runtime.binary import Binary, parse_binary
 
 
-def cached(key: str, build: Callable[[], Binary]) -> Binary:
-    path = Path(os.environ.get("OCTILE_CACHE") or "~/.cache/octile").expanduser() / f"{key}.kernel"
+def cache_folder() -> Path:
+    return Path(os.environ.get("OCTILE_CACHE") or "~/.cache/octile").expanduser()
+
+
+def _path(key: str) -> Path:
+    return cache_folder() / f"{key}.kernel"
+
+
+def look_up(key: str) -> Binary | None:
     with suppress(OSError):
-        if binary := parse_binary(path.read_bytes()):
-            return binary
-    binary = build()
+        return parse_binary(_path(key).read_bytes())
+    return None
+
+
+def cached(key: str, build: Callable[[], Binary]) -> Binary:
+    if binary := look_up(key):
+        return binary
+    path, binary = _path(key), build()
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Planning:
     gpu: "Gpu | None"  # None for the one that holds each call's tensors
     device: torch.device | None = None  # of the latest call's tensors, for which meta tensors stand in
-    launches: "list[tuple[Launch, Gpu]]" = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
 
 
 class LeftToReferenceError(Exception):

@@ -2,15 +2,12 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from octile.runtime.arguments import flatten
 from octile.runtime.files import Format, typed
-from octile.runtime.gpu import Gpu
-from octile.runtime.offline import Planning
-from octile.runtime.plan import Plan
 from octile.runtime.recipe import key_of, recipe_of
 from octile.runtime.sources import source_hash
+from octile.runtime.trace import Kernel
 
 _FORMAT = Format("octile-trace", 1, "a saved trace")
 
@@ -26,13 +23,8 @@ class Order(NamedTuple):
         return key_of(self.recipe, self.arch)
 
 
-def order_of(plan: Plan, kinds: tuple[Any, ...], gpu: Gpu) -> Order:
-    return Order(plan.name, gpu.label, source_hash(), recipe_of(plan, kinds))
-
-
-def planned_orders(state: Planning) -> list[Order]:
-    kernels = ((launch.plan, flatten(launch.arguments, []), gpu) for launch, gpu in state.launches if launch.programs)
-    return distinct(order_of(*kernel) for kernel in dict.fromkeys(kernels))
+def orders_for(kernels: Iterable[Kernel]) -> list[Order]:
+    return distinct(Order(plan.name, gpu.label, source_hash(), recipe_of(plan, kinds)) for plan, kinds, gpu in kernels)
 
 
 def distinct(orders: Iterable[Order]) -> list[Order]:
@@ -44,7 +36,7 @@ def distinct(orders: Iterable[Order]) -> list[Order]:
 
 
 def write_orders(path: Path, orders: Iterable[Order]) -> None:
-    _FORMAT.write(path, [order._asdict() for order in distinct(orders)])
+    _FORMAT.write(path, [order._asdict() for order in orders])
 
 
 def read_orders(path: Path) -> list[Order]:

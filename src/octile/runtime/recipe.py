@@ -26,7 +26,8 @@ from octile.runtime.plan import Plan
 
 Recipe = dict[str, Any]
 
-_PLAN_FIELDS = tuple(field.name for field in dataclasses.fields(Plan) if field.name not in ("name", "helper"))
+_NOT_IN_BINARY = "name", "helper", "early_up_to"
+_PLAN_FIELDS = tuple(field.name for field in dataclasses.fields(Plan) if field.name not in _NOT_IN_BINARY)
 _FOREIGN = {
     **{kind.__name__: kind for kind in (int, float, tuple)},
     **{str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)},

@@ -23,6 +23,7 @@ def source_hash() -> str:
     return digest.hexdigest()
 
 
+@cache
 def import_kernels() -> None:
     """Import Triton and every kernel. That does not start CUDA."""
     for name in _kernel_files():

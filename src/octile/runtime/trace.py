@@ -12,6 +12,8 @@ from octile.runtime.arguments import flatten
 from octile.runtime.gpu import Gpu
 from octile.runtime.plan import Launch, Plan
 
+Kernel = tuple[Plan, tuple[Any, ...], Gpu]  # with the kinds of its arguments
+
 
 @dataclass(frozen=True)
 class Call:
@@ -28,16 +30,20 @@ class Trace(list[Call]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._kernels: dict[tuple[Plan, tuple[Any, ...], Gpu], None] = {}
+        self._kernels: dict[Kernel, None] = {}  # in the order of their first launches
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the kernels' recipes as JSON, for `octile build --trace`. The file appears whole or not at all."""
         if not self._kernels:
             raise ValueError("this trace has no kernels to save: it is empty, or the reference ran all of its calls")
 
-        from octile.runtime.orders import order_of, write_orders  # only now, because it needs Triton
+        from octile.runtime.orders import orders_for, write_orders  # only now, because it needs Triton
 
-        write_orders(Path(path), [order_of(*kernel) for kernel in self._kernels])
+        write_orders(Path(path), orders_for(self._kernels))
+
+
+def kernels_in(calls: Trace) -> list[Kernel]:
+    return list(calls._kernels)
 
 
 _open_traces: ContextVar[tuple[Trace, ...]] = ContextVar("octile_traces", default=())

@@ -1,0 +1,89 @@
+"""Real packs, loaded by a real driver."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+from support.machine import DEVICE
+from support.packs import binary, norm, orders_of
+from typer.testing import CliRunner
+
+import octile
+from octile.bench import _examples, _rows
+from octile.bench._proof import Origin, check_example, compare
+from octile.bench._start import time_start
+from octile.cli import app
+from octile.ops import replay
+from octile.runtime import registry
+from octile.runtime.gpu import gpu_of
+from octile.runtime.pack import new_entry, read_pack, write_pack
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(bool(torch.version.hip), reason="AMD has no packs")]
+
+PREFILL = _examples.prefill(torch.bfloat16, 128, 2048, packed=False)
+
+
+@pytest.fixture
+def pack_of(empty_runtime, tmp_path):
+    """Run calls, and return a pack built from their trace, and their results."""
+
+    def build(*calls):
+        with octile.trace() as trace:
+            results = [call() for call in calls]
+        trace.save(tmp_path / "trace.json")
+        options = "--arch", gpu_of(DEVICE).label, "--trace", str(tmp_path / "trace.json")
+        result = CliRunner().invoke(app, ["build", str(tmp_path / "pack"), *options])
+        assert result.exit_code == 0, result.output
+        return tmp_path / "pack", results
+
+    return build
+
+
+def test_threads_and_devices_get_the_same_bits_from_a_pack(pack_of, monkeypatch):
+    x = torch.randn(300, 256, dtype=torch.float16)
+
+    def layer(device=DEVICE):
+        y = norm(x.to(device))
+        q = octile.gemm(y, y[:128].T, activation="relu").view(1, 300, 2, 64)
+        return octile.attention(q, q, q, causal=True).cpu()
+
+    pack, (expected,) = pack_of(layer)
+    registry._loaded.clear(), replay.forget()
+    monkeypatch.setattr(registry, "Source", None)
+    octile.load_kernels(pack, strict=True)
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    with ThreadPoolExecutor(8) as threads:
+        results = list(threads.map(layer, [each for each in devices if gpu_of(each) == gpu_of(DEVICE)] * 8))
+    assert all(torch.equal(result, expected) for result in results)
+    assert octile.support(norm, x.to(DEVICE)).precompiled
+    with pytest.raises(RuntimeError, match="Strict mode"):
+        norm(x.to(DEVICE, torch.bfloat16))
+
+
+def test_binary_that_the_driver_refuses_is_a_miss(empty_runtime, tmp_path):
+    x = torch.ones(4, 256, dtype=torch.float16, device=DEVICE)
+    (order,), code = orders_of(partial(norm, x), arch=None), binary("no machine code")
+    write_pack(tmp_path / "pack", [(new_entry(order.name, order.key, order.arch, order.recipe, code, "3.0.0"), code)])
+    octile.load_kernels(tmp_path / "pack")
+    with pytest.warns(UserWarning, match="does not load"):
+        assert torch.equal(norm(x), x)
+
+
+def test_proof_checks_and_races_a_pack(pack_of):
+    case = _rows.rows_case(_rows.RECIPES[0], _rows.against_bandwidth, rows=4096)
+    pack, _ = pack_of(case.prepare(DEVICE).ours, PREFILL.prepare(DEVICE))
+    origins = [Origin(read_pack(pack))]
+    check_example(PREFILL, origins, DEVICE)
+    assert compare(case, Origin(), origins, DEVICE)[0] > 0.5
+
+
+def test_new_process_compiles_nothing(pack_of):
+    pack, _ = pack_of(PREFILL.prepare(DEVICE))
+    assert time_start(pack, "attention")["first call"] > 0
+
+
+def test_doctor_runs_kernels():
+    result = CliRunner().invoke(app, ["doctor"])
+    assert result.exit_code == 0, result.output
+    assert "reference" not in result.stdout

@@ -1,0 +1,86 @@
+"""Packs of make-believe binaries, and a stand-in for the GPU that would load them."""
+
+import json
+
+import pytest
+import torch
+
+import octile
+
+pytest.importorskip("triton")
+
+from octile.ops import replay
+from octile.runtime import gpu, registry, shelf
+from octile.runtime.binary import Binary
+from octile.runtime.compiler import Source
+from octile.runtime.orders import orders_for
+from octile.runtime.pack import MANIFEST, new_entry, write_pack
+from octile.runtime.trace import kernels_in
+
+X = torch.ones(4, 256, dtype=torch.float16)
+
+
+def norm(x=X):
+    return octile.rms_norm(x, x[0])
+
+
+def two_launches(x=X):
+    return octile.gemm(x, x.T, quant=octile.Quant(torch.int8), backend="portable", split_k=2)
+
+
+def traced(*calls, arch="sm_90"):
+    with octile.trace() as trace:
+        for call in calls:
+            assert octile.support(call, arch=arch)
+    return trace
+
+
+def orders_of(*calls, arch="sm_90"):
+    return orders_for(kernels_in(traced(*calls, arch=arch)))
+
+
+def binary(code):
+    return Binary("entry", 128, 0, False, False, "Qi", (), code.encode())
+
+
+def make_pack(path, orders):
+    """Each kernel's code is the folder's name and its own."""
+    binaries = [binary(f"{path.name}:{order.arch}:{order.name}") for order in orders]
+    pairs = zip(orders, binaries, strict=True)
+    write_pack(path, [(new_entry(o.name, o.key, o.arch, o.recipe, code, "3.0.0"), code) for o, code in pairs])
+    return path
+
+
+def edit_json(path, **fields):
+    """Change every kernel of a trace, or of a pack's manifest."""
+    path = path / MANIFEST if path.is_dir() else path
+    document = json.loads(path.read_bytes())
+    path.write_text(json.dumps(document | {"kernels": [kernel | fields for kernel in document["kernels"]]}))
+
+
+@pytest.fixture
+def empty_runtime(monkeypatch, tmp_path):
+    """No packs, no loaded kernels and a cold cache."""
+    monkeypatch.setattr(shelf, "current", shelf.Shelf())
+    monkeypatch.setattr(registry, "_loaded", {})
+    monkeypatch.setenv("OCTILE_CACHE", str(tmp_path / "cache"))
+    for name in ("OCTILE_KERNELS", "OCTILE_STRICT"):
+        monkeypatch.delenv(name, raising=False)
+    replay.forget()
+
+
+@pytest.fixture
+def launched(empty_runtime, monkeypatch):
+    """CPU tensors are on an H100, whose launches each add their code's origin: a pack's name, or "compiled"."""
+    origins = []
+
+    def load(plan, device, loaded):
+        origin = loaded.code.decode().partition(":")[0]
+        if origin == "too-new":
+            raise RuntimeError("the CUDA driver reported CUDA_ERROR_INVALID_IMAGE")
+        return lambda *arguments: origins.append(origin)
+
+    monkeypatch.setattr(gpu, "_installed", lambda device: gpu.NAMED["sm_90"])
+    monkeypatch.setattr(registry, "_load_binary", load)
+    monkeypatch.setattr(Source, "compile", lambda source: binary("compiled"))
+    return origins
