@@ -16,7 +16,7 @@ def test_speculative_queries(backend, store, queries):
     filled(store, [130, queries - 1]).check(store.random_q(2, queries), backend)
 
 
-@pytest.mark.parametrize(("group", "kv_heads"), [(1, 3), (3, 2), (4, 2), (7, 2), (32, 1)])
+@pytest.mark.parametrize(("group", "kv_heads"), [(1, 3), (3, 2), (4, 2), (7, 2), slow_case(32, 1)])
 @pytest.mark.parametrize("queries", [1, 5, slow_case(16)])
 def test_group_sizes(backend, group, kv_heads, queries):
     q = FP16.random_q(2, queries, heads=group * kv_heads)
@@ -47,7 +47,7 @@ def test_mixed_batch_with_gaps(backend, into):
 
 @pytest.mark.parametrize("max_length", [1, slow_case(16), slow_case(17), slow_case(10_000)])
 def test_a_wrong_hint_changes_only_rounding(backend, max_length):
-    paged, q, q_seqs = mixed_batch(FP16, max_length=max_length)
+    paged, q, q_seqs = mixed_batch(FP16, heads=2, max_length=max_length)
     paged.check(q, backend, q_seqs=q_seqs)
 
 

@@ -50,6 +50,7 @@ def test_paged(backend, store, splits, queries):
     filled(store, [300, 0, 17]).check(store.random_q(3, queries), backend, splits=splits, into=True)
 
 
+@too_slow_to_interpret
 @each_count
 def test_mixed_batch(backend, splits):
     paged, q, q_seqs = mixed_batch(FP16, heads=2)
