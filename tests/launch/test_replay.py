@@ -158,6 +158,17 @@ def test_call_that_copies_is_never_replayed(fake):
         assert fake.plans == 1
 
 
+@pytest.mark.parametrize("declared", [False, True])
+def test_tensor_from_elsewhere_stops_replays_unless_it_is_declared_a_constant(fake, monkeypatch, declared):
+    weight = randn(64)
+    if declared:
+        monkeypatch.setattr(replay.recorder, "fixed_addresses", {weight.data_ptr()})
+    function = replay.replayed(lambda x: octile.rms_norm(x, weight))
+    for _ in range(3):
+        assert_as_the_long_way(fake, partial(function, randn(4, 64)))
+    assert fake.operators == (not declared)
+
+
 def test_a_seed_is_drawn_for_every_call_and_the_operator_replays(fake):
     call = partial(octile.attention, *batched_qkv(40, 70), dropout=octile.Dropout(0.1))
     for _ in range(5):  # two to find that the whole call cannot be recorded, and two to record its operator

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from octile.operands.quantizing import Quantizing
+from octile.runtime.launch_log import fixed_addresses
 
 _ones: dict[torch.device, torch.Tensor] = {}
 
@@ -21,4 +22,5 @@ def _one(device: torch.device) -> torch.Tensor:
         # While torch.compile warms up for a CUDA graph, all that this thread allocates belongs to the graph's pool.
         with ThreadPoolExecutor(1) as elsewhere:
             _ones.setdefault(device, elsewhere.submit(torch.tensor, 1.0, dtype=torch.float32, device=device).result())
+        fixed_addresses.add(_ones[device].data_ptr())
     return _ones[device]

@@ -21,6 +21,9 @@ class Logged(NamedTuple):
     pointers: list[Pointer]
 
 
+fixed_addresses = {
+    0
+}  # they mean the same in every call: an empty tensor's, and those of constants that are never freed
 open_log: ContextVar[list[Logged] | None] = ContextVar("octile_launch_log", default=None)
 
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mod
 
 from octile.ops.replay.recording import Builder, Patch, Recording, Step
 from octile.ops.replay.signature import is_operand, span
-from octile.runtime.launch_log import Logged, log_launches
+from octile.runtime.launch_log import Logged, fixed_addresses, log_launches
 
 _aten = torch.ops.aten
 _EMPTY = {_aten.empty, _aten.empty_like, _aten.empty_strided, _aten.new_empty, _aten.new_empty_strided}
@@ -131,7 +131,7 @@ class _Editor:
     def _step(self, logged: Logged) -> Step:
         patches = []
         for position, address, encode in logged.pointers:
-            if address == 0:  # an empty tensor's
+            if address in fixed_addresses:
                 continue
             if address not in self._seen.places:
                 raise _UnrepeatableError
