@@ -3,7 +3,7 @@
 import torch
 
 from octile import trace
-from octile.bench import _timing
+from octile.bench import _launch_timing, _timing
 from octile.bench._report import OURS, Measurement
 from octile.bench._suite import Case, Contender, Trial
 
@@ -16,9 +16,12 @@ class WrongResultError(RuntimeError):
 def measure(case: Case, device: torch.device) -> Measurement:
     """Check and time every contender of `case` on `device`."""
     torch.manual_seed(0)
-    trials = [case.prepare(device) for _ in range(_timing.buffer_sets(case.input_bytes, device))]
+    sets = 1 if case.on_host else _timing.buffer_sets(case.input_bytes, device)
+    trials = [case.prepare(device) for _ in range(sets)]
     checked = trials[0]
     with trace() as calls:
+        checked.ours()
+    for _ in range(2 * case.on_host):  # so that the call that is checked is a replay, like those that are timed
         checked.ours()
     errors = {name: checked.peer_errors.get(name, checked.error)(call()) for name, call in _contenders(checked).items()}
     for name, error in errors.items():
@@ -26,7 +29,10 @@ def measure(case: Case, device: torch.device) -> Measurement:
             raise WrongResultError(
                 f"{name} is wrong on {case.name}: its error is {error:.3g}, and at most {case.tolerance:g} would do"
             )
-    microseconds = _timing.race({name: [_contenders(trial)[name] for trial in trials] for name in errors})
+    if case.on_host:
+        microseconds = _launch_timing.race_on_host(_contenders(checked))
+    else:
+        microseconds = _timing.race({name: [_contenders(trial)[name] for trial in trials] for name in errors})
     return Measurement(case.name, case.work, [call.name for call in calls], microseconds, errors)
 
 

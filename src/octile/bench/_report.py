@@ -36,7 +36,9 @@ class Measurement:
         return min(time for name, time in self.microseconds.items() if name != OURS) / self.microseconds[OURS]
 
     def rate(self, contender: str, unit: Unit) -> float:
-        """Return the contender's throughput."""
+        """Return the contender's throughput, or in µs its time."""
+        if unit == "µs":
+            return self.microseconds[contender]
         return self.work / self.microseconds[contender] / _WORK_PER_MICROSECOND[unit]
 
 

@@ -8,7 +8,7 @@ import torch
 
 Contender = Callable[[], Any]  # returns a tensor, or whatever else its trial's `error` takes
 Check = Callable[[Any], float]  # how far a contender's result lies from the reference's
-Unit = Literal["TFLOP/s", "GB/s"]
+Unit = Literal["TFLOP/s", "GB/s", "µs"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Case:
     tolerance: float
     prepare: Callable[[torch.device], Trial]
     without_peers: Callable[[torch.device], Trial] | None = None  # if the peers are slow to prepare, or need a GPU
+    on_host: bool = False  # the time is the host's for an eager call, and not the GPU's
 
     def prepare_ours(self, device: torch.device) -> Trial:
         """Return a trial that may lack its peers. On the meta device, this must read no values."""

@@ -59,11 +59,12 @@ def _gpu() -> torch.device:
 
 
 def _print_group(group: GroupResult) -> None:
-    contenders = list(group.measurements[0].microseconds)
+    in_time = group.unit == "µs"  # ours already has that column
+    contenders = [name for name in group.measurements[0].microseconds if not (in_time and name == OURS)]
     headers = [f"{OURS}\nµs", *(f"{name}\n{group.unit}" for name in contenders), "ratio"]
     table = Table("case", *(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD)
     for row in group.measurements:
-        rates = (f"{row.rate(name, group.unit):.0f}" for name in contenders)
+        rates = (f"{row.rate(name, group.unit):.{int(in_time)}f}" for name in contenders)
         table.add_row(row.case, f"{row.microseconds[OURS]:.1f}", *rates, f"{row.ratio:.3f}")
     stdout.print(f"{group.name}: {group.title}", style="bold")
     stdout.print(table)
