@@ -6,6 +6,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 OLDEST_TRITON := $(VENV)/triton-3.6
+ARCH ?= sm_90
+PACKS ?= build/packs
+PROVEN_PACKS := $(PACKS)/triton-3.8 $(PACKS)/triton-3.9
 
 # An environment that is used once need not byte-compile all of PyTorch: Python caches the few modules that it imports.
 ifdef CI
@@ -16,6 +19,7 @@ PIP_INSTALL := $(BIN)/pip install
 endif
 
 .PHONY: demo test lint test-library test-interpreter test-oldest-triton
+.PHONY: prove-packs build-packs check-packs $(PROVEN_PACKS)
 
 demo: $(VENV)/installed-transformers
 	$(BIN)/octile demo
@@ -42,6 +46,22 @@ test-interpreter: $(VENV)/installed-dev
 test-oldest-triton: $(VENV)/installed-dev $(OLDEST_TRITON)
 	PYTHONPATH="$(abspath $(OLDEST_TRITON))" $(PYTEST) tests/compile
 
+# Packs built by the newest Tritons give the right results, at the speed of what the installed one compiles.
+prove-packs: build-packs
+	$(MAKE) check-packs
+
+# This half needs no GPU. Its own build is for the disk cache, where the other half finds the kernels to race against.
+build-packs: $(PROVEN_PACKS)
+	$(BIN)/octile build $(PACKS)/installed --arch $(ARCH) --preset benchmarks
+
+$(PROVEN_PACKS): $(PACKS)/%: $(VENV)/installed-dev $(VENV)/%
+	mkdir -p $(PACKS)
+	PYTHONPATH="$(abspath $(VENV)/$*)" $(BIN)/octile build $@ --arch $(ARCH) --preset all --preset benchmarks
+
+check-packs: $(VENV)/installed-dev
+	$(BIN)/octile bench pack $(PROVEN_PACKS)
+	$(BIN)/octile bench start $(lastword $(PROVEN_PACKS))
+
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
@@ -50,5 +70,5 @@ $(VENV)/installed-%: pyproject.toml | $(BIN)/pip
 	$(PIP_INSTALL) --editable '.[$*]'
 	touch $@
 
-$(OLDEST_TRITON): | $(BIN)/pip
-	$(PIP_INSTALL) --no-deps --target $@ 'triton==3.6.*'
+$(VENV)/triton-%: | $(BIN)/pip
+	$(PIP_INSTALL) --no-deps --target $@ 'triton==$*.*'

@@ -98,6 +98,13 @@ def test_trace_of_another_version(in_this_process):
     assert (status, "record it again" in text, "does not fit its kernel" in text) == (1, True, True)
 
 
+def test_preset_for_several_cards(in_this_process, monkeypatch):
+    example = _examples.encoder_attention(torch.float16, 64, [128] * 16)  # which crowds only the smaller card
+    monkeypatch.setitem(_presets.PRESETS, "encoder", lambda has_e4m3: [example])
+    status, text = run(*BUILD, "--arch", "sm_80", "--preset", "encoder", "--processors", "132", "--processors", "78")
+    assert (status, "2 for sm_90, 1 for sm_80" in text) == (0, True)
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def test_presets_plan(arch, monkeypatch):
     monkeypatch.setattr(_presets, "_TOKENS", [1, 1000])

@@ -5,7 +5,7 @@ import torch
 from support.attention import attend, batched_qkv
 from support.machine import needs_hopper, too_slow_to_interpret
 from support.paged import filled, packed_queries
-from support.paged_stores import FP16, INT8_BY_TOKEN, Store
+from support.paged_stores import FP16, Store
 
 import octile
 
@@ -60,12 +60,10 @@ def test_lengths_and_table_widths_need_few_kernels(kernel_backend):
 @pytest.mark.gpu
 @needs_hopper
 @pytest.mark.parametrize(
-    ("store", "page_size"),
-    [(INT8_BY_TOKEN, 3), (Store(dims=(21, 260)), 16), (Store(torch.float32, ("phdsx", "phsd"), dims=(32, 32)), 16)],
-    ids=["phds in small pages", "odd heads", "fp32"],
+    "store", [Store(dims=(21, 260)), Store(torch.float32, ("phdsx", "phsd"), dims=(32, 32))], ids=["odd heads", "fp32"]
 )
-def test_what_hopper_refuses_goes_to_the_portable_kernel(store, page_size):
-    paged, q = filled(store, page_size=page_size), store.random_q(4, 1)
+def test_what_hopper_refuses_goes_to_the_portable_kernel(store):
+    paged, q = filled(store), store.random_q(4, 1)
     with pytest.raises(ValueError, match="hopper"):
         paged.attend(q, "hopper")
     assert traced(paged.attend, q, None).backend == "portable"

@@ -25,7 +25,7 @@ def test_stores(backend, store, queries, lengths):
 @pytest.mark.parametrize("queries", [1, slow_case(CHUNK)])
 def test_page_sizes(backend, name, page_size, queries):
     store = STORES[name]
-    store.skip_if_unsupported(backend, page_size)
+    store.skip_if_unsupported(backend)
     filled(store, [300, page_size], page_size).check(store.random_q(2, queries), backend)
 
 

@@ -15,7 +15,7 @@ DRAWS = 60 if HAS_GPU else 2 if INTERPRETED else 15
 @pytest.mark.parametrize("packed", [False, True], ids=["batched", "packed"])
 def test_random_calls(backend, store, packed):
     rng = random.Random(f"{store.dtype} {packed}")
-    page_sizes = [size for size in (1, 2, 5, 16, 32, 80, 100, 128, 256) if store.runs_on(backend, size)]
+    page_sizes = 1, 2, 5, 16, 32, 80, 100, 128, 256
     for draw in range(DRAWS):
         lengths = [random_length(rng) * rng.choice([1, 1 + 6 * HAS_GPU]) for _ in range(rng.randint(1, 4))]
         queries = [rng.choice([1, rng.randint(0, 18), random_length(rng)]) for _ in lengths]

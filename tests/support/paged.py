@@ -11,7 +11,7 @@ import torch
 import octile
 from support.attention import guarded_outputs
 from support.eight_bit import check_given_outputs, check_new_outputs, default_out_dtype
-from support.eight_bit_oracle import DEQUANTIZED, expect, largest_logit
+from support.eight_bit_oracle import DEQUANTIZED, expect, is_quantized, largest_logit
 from support.gemm_oracle import codes, real_values
 from support.guards import POISON, bits, poisoned_allocations
 from support.machine import DEVICE
@@ -57,7 +57,8 @@ class Filled(NamedTuple):
         options = {"causal": True, "k_seqs": octile.Sequences(starts, self.lengths.cpu())} | options
         q = q.nan_to_num() if isinstance(q, torch.Tensor) else q  # the gaps between sequences
         expected = expect(q, k, v, backend, dtype, **options)
-        if self.store.scales == "channel" and backend != "reference":  # K's scale joins Q, which is rounded again
+        # A scale for each channel joins Q or K, which is rounded again; Hopper's prefill dequantizes both.
+        if (self.store.scales == "channel" and backend != "reference") or (backend == "hopper" and is_quantized(q)):
             rounding = DEQUANTIZED * largest_logit(real_values(q), real_values(k), options.get("scale"))
             return expected._replace(logit_slack=rounding)
         return expected

@@ -51,17 +51,14 @@ class Store(NamedTuple):
     def stored_dtype(self):
         return self.dtype if self.scales else self.float_dtype
 
-    def runs_on(self, backend, page_size=16):
+    def runs_on(self, backend):
         if backend != "hopper":
             return True
-        runs = (*self.dims, page_size) if "phds" in self.layouts else self.dims
-        return (
-            self.dtype.itemsize <= 2 and max(self.dims) <= 256 and not any(n * self.dtype.itemsize % 16 for n in runs)
-        )
+        return self.dtype.itemsize <= 2 and max(self.dims) <= 256 and not any(dim % 8 for dim in self.dims)
 
-    def skip_if_unsupported(self, backend, page_size=16):
-        if not self.runs_on(backend, page_size):
-            pytest.skip("the Hopper kernels take 8 or 16 bits in runs of 16 bytes, and heads of up to 256")
+    def skip_if_unsupported(self, backend):
+        if not self.runs_on(backend):
+            pytest.skip("the Hopper kernels take 8 or 16 bits, and heads that are multiples of 8 up to 256")
 
     def random_q(self, *rows, heads=4):
         return randn(*rows, heads, self.dims[0], dtype=self.float_dtype)

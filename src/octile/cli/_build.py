@@ -25,8 +25,8 @@ _PRESET_NAMES = (*PRESETS, "all", "benchmarks")
 _MOST_JOBS = 16  # by default; each takes most of a gigabyte
 
 
-def _repeated(flag: str, metavar: str, text: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=f"{text} May be repeated.", show_default=False)
+def _repeated(flag: str, metavar: str, text: str, **limits: Any) -> Any:
+    return typer.Option(flag, metavar=metavar, help=f"{text} May be repeated.", show_default=False, **limits)
 
 
 def build(
@@ -34,6 +34,9 @@ def build(
     archs: Annotated[list[str], _repeated("--arch", "ARCH", f"One of: {', '.join(NAMED)}.")],
     presets: Annotated[list[str] | None, _repeated("--preset", "NAME", f"One of: {', '.join(_PRESET_NAMES)}.")] = None,
     traces: Annotated[list[Path] | None, _repeated("--trace", "FILE", "What trace()'s save wrote.")] = None,
+    processors: Annotated[
+        list[int] | None, _repeated("--processors", "N", "Plan presets for a card of this size.", min=1)
+    ] = None,
     modules: Annotated[list[str] | None, _repeated("--import", "MODULE", "Defines hooks that a trace names.")] = None,
     skip_hooks: Annotated[
         bool, typer.Option("--skip-hooks", help="Leave out kernels whose hooks are unknown.")
@@ -52,7 +55,7 @@ def build(
     from octile.runtime.orders import distinct
 
     try:
-        gpus, imports = [named_gpu(arch) for arch in dict.fromkeys(archs)], tuple(modules or ())
+        gpus, imports = _cards(archs, processors or []), tuple(modules or ())
         for preset in presets or ():
             check_choice("--preset", preset, _PRESET_NAMES)
         check_destination(out)
@@ -69,6 +72,11 @@ def build(
         fail(error)
     counts = ", ".join(f"{count} for {arch}" for arch, count in Counter(order.arch for order in orders).items())
     stdout.print(f"Wrote {out} with Triton {release}. Kernels: {counts}", soft_wrap=True)
+
+
+def _cards(archs: list[str], processors: list[int]) -> list[Gpu]:
+    usual = map(named_gpu, dict.fromkeys(archs))
+    return [gpu._replace(processors=count) for gpu in usual for count in processors or [gpu.processors]]
 
 
 def _default_jobs() -> int:

@@ -18,13 +18,13 @@ _stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 def fail(cause: object) -> NoReturn:
     """End the command with an error message."""
-    _stderr.print(f"Error: {cause}", style="red", soft_wrap=True)
+    _stderr.print("\n".join(map(printable, f"Error: {cause}".split("\n"))), style="red", soft_wrap=True)
     raise typer.Exit(1)
 
 
 def warn(message: str) -> None:
     """Print a warning and carry on."""
-    _stderr.print(f"Warning: {message}", style="yellow", soft_wrap=True)
+    _stderr.print(printable(f"Warning: {message}"), style="yellow", soft_wrap=True)
 
 
 def with_progress(items: Iterable[_Item], description: str, total: int | None = None) -> Iterator[_Item]:

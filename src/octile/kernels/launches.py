@@ -4,11 +4,14 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from octile.kernels.parts.attention.encoder import can_fill_padding, suits_encoder
+from octile.kernels.parts.attention.scales import varies
 from octile.kernels.parts.attention.sequences import query_spans
 from octile.kernels.parts.attention.widen import wide_dtype, widen
+from octile.kernels.parts.decode.routing import FEW_QUERIES, route_of
 from octile.kernels.parts.gemm.problem import problem_of
 from octile.kernels.portable.attention import merge, padding, record
 from octile.kernels.portable.attention.compute import in_8_bits
+from octile.kernels.portable.decode import join
 from octile.kernels.portable.rows import plan as rows
 from octile.kernels.portable.second_pass import two_passes
 from octile.operands.calls import AttentionCall, MergeCall
@@ -43,14 +46,29 @@ def _head_by_head(call: _ByHeads, written: Any = None) -> tuple[_ByHeads, list[L
 
 
 def attention_objection(call: AttentionCall, backend: str) -> str | None:
-    return _planner(backend, "attention").objection(call) if backend == "hopper" and not suits_encoder(call) else None
+    if backend != "hopper":
+        return None
+    if suits_encoder(call):
+        return _planner(backend, "attention").objection_to_encoder(call)
+    kernels = (name for name, runs in zip(("decode", "attention"), route_of(call), strict=True) if runs)
+    return next(filter(None, (_planner(backend, name).objection(call) for name in kernels)), None)
 
 
-def _encoder_launch(call: AttentionCall, backend: str, fill_padding: bool, gpu: Gpu) -> Launch:
-    """What Hopper's own encoder kernel cannot take, it leaves to the portable one."""
-    if backend == "hopper" and (why := _planner(backend, "attention").encoder_objection(call)):
-        return _encoder_launch(call, "portable", fill_padding, gpu)._replace(note=f"not Hopper's encoder kernel: {why}")
-    return _planner(backend, "attention").prepare_encoder(call, fill_padding, gpu)
+def _decode_and_prefill(call: AttentionCall, backend: str, gpu: Gpu) -> list[Launch]:
+    route, launches = route_of(call), []
+    if route.decodes:
+        decode = _planner(backend, "decode").prepare(call, gpu)
+        launches = [decode, join.prepare(call, decode, gpu)]
+    if route.decodes and route.prefills:
+        launches[0] = decode._replace(note=f"{decode.plan.name} took the sequences of up to {FEW_QUERIES} queries")
+        call = call._replace(skip_short=max(call.skip_short, FEW_QUERIES))
+    return launches + (_planner(backend, "attention").prepare(call, gpu) if route.prefills else [])
+
+
+def _why_real_queries(call: AttentionCall) -> str | None:
+    if call.hooks.query is not None:
+        return "the query hook takes real values"
+    return "K's scale varies along the head" if varies(call.scales.k, 3) else None
 
 
 def for_attention(call: AttentionCall, backend: str, gpu: Gpu, fill_padding: bool) -> list[Launch]:
@@ -60,13 +78,13 @@ def for_attention(call: AttentionCall, backend: str, gpu: Gpu, fill_padding: boo
     fills_its_own = fill_padding and encoder and not after and can_fill_padding(call)
     before = [padding.prepare(call)] if fill_padding and not fills_its_own else []
     call, narrowing = in_8_bits(first_pass, gpu)
-    if call.hooks.query is not None and call.q.itemsize == 1:
-        call, widening = widen(call, "q", wide_dtype(gpu), "the query hook takes real values")
+    if call.q.itemsize == 1 and (why := _why_real_queries(call)):
+        call, widening = widen(call, "q", wide_dtype(gpu), why)
         before.append(widening)
     if encoder:
-        main = [_encoder_launch(call, backend, fills_its_own, gpu)]
+        main = _planner(backend, "attention").prepare_encoder(call, fills_its_own, gpu)
     else:
-        main = _planner(backend, "attention").prepare(call, gpu)
+        main = _decode_and_prefill(call, backend, gpu)
     return [*before, *narrowing, *main, *after, *record.prepare(call, gpu)]
 
 

@@ -4,6 +4,7 @@ import multiprocessing
 import signal
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 
@@ -41,9 +42,10 @@ def build(orders: Sequence[Order], modules: tuple[str, ...], jobs: int) -> Gener
 
 def _build_in_pool(orders: list[Order], modules: tuple[str, ...], jobs: int) -> Iterator[tuple[Order, Binary]]:
     context = multiprocessing.get_context("spawn")  # a fork would inherit the locks of this process's threads
-    pool = ProcessPoolExecutor(min(jobs, len(orders)), context, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+    pool = ProcessPoolExecutor(min(jobs, len(orders)), context)
     try:
-        futures = {pool.submit(_compile, order, modules): order for order in orders}
+        with _deaf_to_ctrl_c():
+            futures = {pool.submit(_compile, order, modules): order for order in orders}
         for future in as_completed(futures):
             order = futures[future]
             if error := future.exception():
@@ -51,6 +53,16 @@ def _build_in_pool(orders: list[Order], modules: tuple[str, ...], jobs: int) -> 
             yield order, future.result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _deaf_to_ctrl_c() -> Iterator[None]:
+    """Processes that start in this block stay so. They finish their kernel, and only their parent is interrupted."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _source(order: Order, modules: tuple[str, ...]) -> Source:

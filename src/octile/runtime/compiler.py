@@ -104,9 +104,12 @@ class Source:
             backend.load_dialects(context)
             helpers = backend.get_codegen_implementation(options)
             code = self.ast.make_ir(self.target, options, helpers, backend.get_module_map(), context)
-            for lower in stages.values():
-                code = lower(code, metadata)
+            results = {}
+            for stage, lower in stages.items():
+                results[stage] = code = lower(code, metadata)
         descriptors = metadata.get("tensordesc_meta") or ()
+        if "ptx" in results:
+            _check_parameters(results["ptx"], self._formats, metadata)
         return Binary(
             entry=metadata["name"],
             threads=metadata["num_warps"] * self.target.warp_size,
@@ -115,6 +118,21 @@ class Source:
             formats=self._formats,
             descriptors=tuple(Descriptor(tuple(each["block_size"]), each["swizzle"]) for each in descriptors),
             code=bytes(code),
+        )
+
+
+def _check_parameters(ptx: str, formats: str, metadata: dict[str, Any]) -> None:
+    """A binary may be launched under any release, so all must lay out its parameters as the launcher does.
+
+    Each descriptor is followed by its shape and its strides, and the last argument by two unused scratch pointers.
+    """
+    declared = ptx.partition(".entry")[2].partition(")")[0].count(".param ")
+    expected = len(formats) + sum(2 * len(each["block_size"]) for each in metadata.get("tensordesc_meta") or ()) + 2
+    scratch = metadata["global_scratch_size"] or metadata["profile_scratch_size"]
+    if declared != expected or scratch:
+        raise RuntimeError(
+            f"Triton {triton.__version__} gave {metadata['name']} {declared} parameters and {scratch} bytes of scratch, "
+            f"but Octile launches it with {expected} and none"
         )
 
 

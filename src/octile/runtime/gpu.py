@@ -25,7 +25,7 @@ class Gpu(NamedTuple):
 INTERPRETER = Gpu("interpreter", "Triton's interpreter", processors=4, shared_bytes=64 << 10, l2_bytes=1 << 20)
 
 
-# A card of each architecture that packs are built for. Another card differs only in which kernel it picks when.
+# A card of each architecture that packs are built for. One of another size may pick other tilings.
 NAMED = {
     gpu.label: gpu
     for gpu in (

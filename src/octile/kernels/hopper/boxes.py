@@ -17,12 +17,18 @@ def _rows_in(descriptor: gl.tensor) -> int:
 
 
 @gluon.jit
+def allocate_matrices(
+    dtype: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Laid out as TMA and wgmma both want them."""
+    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, WIDTH], dtype)
+    return gl.allocate_shared_memory(dtype, [SLOTS, ROWS, WIDTH], layout)
+
+
+@gluon.jit
 def allocate_boxes(descriptor: gl.tensor, SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
     """Room for SLOTS copies, each as a matrix whose columns are the box's last axis."""
-    ROWS: gl.constexpr = _rows_in(descriptor)
-    WIDTH: gl.constexpr = descriptor.block_shape[-1]
-    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, WIDTH], descriptor.dtype)
-    return gl.allocate_shared_memory(descriptor.dtype, [SLOTS, ROWS, WIDTH], layout)
+    return allocate_matrices(descriptor.dtype, SLOTS, _rows_in(descriptor), descriptor.block_shape[-1])
 
 
 @gluon.constexpr_function

@@ -54,6 +54,18 @@ def clipped(tensor: torch.Tensor, rows: int, widths: tuple[int, ...]) -> Clipped
     return Clipped(chunks, Int64(batch_bytes), Int64(row_bytes), Const(False))
 
 
+def clipped_panels(panels: torch.Tensor, rows: int) -> Clipped:
+    """An interleaved `[heads, panels, rows, width]` tensor. A panel is a chunk, set back to its column 0."""
+    heads, count, length, width = panels.shape
+    head, panel, row, _ = panels.stride()
+    offsets = [panels.storage_offset() + i * (panel - width) for i in range(count)]
+    views = [
+        panels.as_strided((1, heads, length, (i + 1) * width), (0, head, row, 1), x) for i, x in enumerate(offsets)
+    ]
+    each = [clipped(view, rows, (width,)) for view in views]
+    return each[0]._replace(chunks=tuple(one.chunks[0] for one in each))
+
+
 def column_major(tensor: torch.Tensor, rows: int, widths: tuple[int, ...]) -> Clipped:
     batches, heads, length, dim = tensor.shape
     batch_bytes, head_bytes, column_bytes = byte_strides(tensor.mT)

@@ -9,5 +9,6 @@ RELEASE = tuple(map(int, triton.__version__.split(".")[:2]))
 
 barrier = gl.barrier if RELEASE >= (3, 7) else gl.thread_barrier
 copy_async = async_copy.async_load if RELEASE >= (3, 8) else async_copy.async_copy_global_to_shared
+reinterpreted = getattr(gl.shared_memory_descriptor, "reinterpret" if RELEASE >= (3, 9) else "_reinterpret")
 tma_load = tma.async_load if RELEASE >= (3, 8) else tma.async_copy_global_to_shared
 tma_store = tma.async_store if RELEASE >= (3, 8) else tma.async_copy_shared_to_global

@@ -10,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.parts.rounding import ROUNDER
 from octile.operands.quantizing import Quantizing
 from octile.runtime.arguments import Const, Int64
 
@@ -22,7 +23,6 @@ LARGEST_CODE = {
     **{dtype: torch.finfo(dtype).max for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)},
     **{dtype: torch.finfo(dtype).max for dtype in (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)},
 }
-_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer, ties to even, in the lowest bits
 
 
 class Quantizer(NamedTuple):
@@ -120,7 +120,7 @@ def encode(
             else:
                 x = tl.clamp(x, -LIMIT, LIMIT, tl.PropagateNan.ALL)
         if dtype.is_int():
-            x = x.to(tl.int32) if quantizer.truncate else (x + _ROUNDER).to(tl.int32, bitcast=True)
+            x = x.to(tl.int32) if quantizer.truncate else (x + ROUNDER).to(tl.int32, bitcast=True)
         return x.to(dtype)
 
 

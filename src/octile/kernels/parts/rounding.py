@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer, ties to even, in the lowest bits
 _WHOLE = tl.constexpr(2.0**23)  # from here up every fp32 is an integer
 # Four at a time. With its sign bit flipped and 0x64 above it, a byte is the fp16 of its value plus 1,152.
 _INT8_TO_FP16 = tl.constexpr(

@@ -66,6 +66,15 @@ def rows_of_program(heads: tl.tensor, length: tl.tensor, ROWS: tl.constexpr) -> 
 
 
 @triton.jit
+def column_offsets(tensor: Strided, columns: tl.tensor) -> tl.tensor:
+    if tensor.panel_width:
+        within = (columns % tensor.panel_width).to(tl.int64) * tensor.column
+        return (columns // tensor.panel_width).to(tl.int64) * tensor.panel + within
+    else:
+        return columns.to(tl.int64) * tensor.column
+
+
+@triton.jit
 def row_pointers(tensor: Strided, batch: tl.tensor, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """Where rows begin. Offsets are 64-bit: any one product may pass 2³¹."""
     base = tensor.pointer + tl.cast(batch, tl.int64) * tensor.batch + tl.cast(head, tl.int64) * tensor.head
@@ -76,8 +85,4 @@ def row_pointers(tensor: Strided, batch: tl.tensor, head: tl.tensor, rows: tl.te
 def block_pointers(
     tensor: Strided, batch: tl.tensor, head: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
-    pointers = row_pointers(tensor, batch, head, rows)[:, None]
-    if tensor.panel_width:
-        pointers += (columns // tensor.panel_width).to(tl.int64)[None, :] * tensor.panel
-        columns %= tensor.panel_width
-    return pointers + columns.to(tl.int64)[None, :] * tensor.column
+    return row_pointers(tensor, batch, head, rows)[:, None] + column_offsets(tensor, columns)[None, :]

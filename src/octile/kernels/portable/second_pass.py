@@ -15,6 +15,7 @@ import triton.language as tl
 from octile.kernels.parts.attention.sequences import Spans, in_sequence
 from octile.kernels.parts.gemm.matrix import Matrix, elements, matrix
 from octile.kernels.parts.gemm.problem import is_column_major
+from octile.kernels.parts.overlap import FEW_PROGRAMS, await_previous_kernel
 from octile.kernels.parts.quant import (
     LARGEST_CODE,
     Quantizer,
@@ -24,7 +25,6 @@ from octile.kernels.parts.quant import (
     quantizer_of,
     store_scale,
 )
-from octile.kernels.portable.overlap import FEW_PROGRAMS, await_previous_kernel
 from octile.operands.quantizing import Quantizing
 from octile.runtime.arguments import Const
 from octile.runtime.gpu import gpu_of

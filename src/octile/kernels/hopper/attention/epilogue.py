@@ -33,6 +33,13 @@ class Outputs(NamedTuple):
 
 
 @gluon.jit
+def conclusion(peak: gl.tensor, shares: gl.tensor, terms: Terms, tile: Tile, row: gl.tensor) -> gl.tuple:
+    """`conclude`, from each thread's share of the totals."""
+    total = gl.convert_layout(gl.sum(shares, 1), peak.type.layout, assert_trivial=True)
+    return conclude(peak, total, terms, tile, row + gl.arange(0, ROWS, peak.type.layout))
+
+
+@gluon.jit
 def finish(
     outputs: Outputs,
     staging: gl.tuple,
@@ -47,10 +54,9 @@ def finish(
 ) -> None:
     """Normalize the output and start its store, which drains under the next tile."""
     row = tile.row + GROUP * ROWS
-    total = gl.convert_layout(gl.sum(shares, 1), peak.type.layout, assert_trivial=True)
     rows = row + gl.arange(0, ROWS, peak.type.layout)
     in_rows = (rows >= 0) & (rows < tile.row_end)
-    total, lse = conclude(peak, total, terms, tile, rows)
+    total, lse = conclusion(peak, shares, terms, tile, row)
     total, acc = output_divisor(total, terms, tile), _times_channels(acc, terms.v_scale, tile, config.v_dim)
     if len(outputs.quantizer) == 0:
         results = [times_rows(chunk, normalizer(total)) for chunk in acc]

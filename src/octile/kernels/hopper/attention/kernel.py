@@ -3,7 +3,7 @@
     scheduler ──tiles──► loader ──K, V──► consumers ──► output
         └─────────────tiles, Q───────────────┘
 
-The scheduler and the loader are a warp each, and each consumer is a warpgroup.
+The scheduler is a warp, as is the loader unless it reads a paged cache. Each consumer is a warpgroup.
 """
 
 from triton.experimental import gluon
@@ -12,23 +12,29 @@ from triton.experimental.gluon import language as gl
 from octile.kernels.hopper.attention.consumer import consume
 from octile.kernels.hopper.attention.epilogue import Outputs
 from octile.kernels.hopper.attention.loader import KeysAndValues, load
+from octile.kernels.hopper.attention.paged import allocate_for_cache
 from octile.kernels.hopper.attention.scheduler import schedule
 from octile.kernels.hopper.attention.shared import Channels, Config
 from octile.kernels.hopper.clipped import Clipped, allocate
 from octile.kernels.hopper.mailbox import make_mailbox
+from octile.kernels.hopper.registers import FEWEST_REGISTERS
 from octile.kernels.hopper.ring import make_barriers, make_ring
 from octile.kernels.parts.attention.terms import Terms
 from octile.kernels.parts.attention.tiles import Tile, Work
 
 _TILE_FIELDS = gl.constexpr(len(Tile._fields))
 _TILES_IN_FLIGHT = gl.constexpr(4)  # the consumers hold two, and the loader can be two short ones ahead
+_FEWEST_REGISTERS = gl.constexpr(FEWEST_REGISTERS)
 
 
 @gluon.jit
 def _make_channels(q: Clipped, source: KeysAndValues, config: Config) -> Channels:
     queries = [make_ring(allocate(q, config.q_stages), 1) for _ in (0,) * config.groups]
-    k = make_ring(allocate(source.k, config.k_stages), config.groups)
-    v = make_ring(allocate(source.v, config.v_stages), config.groups)
+    if config.loader_warps == 1:
+        keys, values = allocate(source.k, config.k_stages), allocate(source.v, config.v_stages)
+    else:
+        keys, values = allocate_for_cache(source, queries[0].buffers[0].dtype, config)
+    k, v = make_ring(keys, config.groups), make_ring(values, config.groups)
     return Channels(
         make_mailbox(_TILE_FIELDS, _TILES_IN_FLIGHT, config.groups), make_barriers(1, 1).index(0), queries, k, v
     )
@@ -56,8 +62,8 @@ def attention_kernel(
                 (load, (channels, source, config)),
                 (schedule, (channels, q, work, counter, config)),
             ],
-            [4, 1, 1],
-            [MAIN, HELPER, HELPER],
+            [4, config.loader_warps, 1],
+            [MAIN, HELPER, _FEWEST_REGISTERS if config.loader_warps == 4 else HELPER],
         )
     else:
         gl.warp_specialize(

@@ -10,15 +10,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from octile.kernels.hopper.attention.shared import Channels, Config, last_block
+from octile.kernels.hopper.attention.shared import Channels, Config, last_block, nearly_done
 from octile.kernels.hopper.clipped import Place, load_into, moved, place_of
 from octile.kernels.hopper.mailbox import read
 from octile.kernels.hopper.ring import acquire
 from octile.kernels.parts.attention.mask import origin
 from octile.kernels.parts.attention.pages import PAGE, first_page
 from octile.kernels.parts.attention.tiles import Tile
-
-_LOOKAHEAD = gl.constexpr(3)  # steps: enough to claim the next tile and find its sequence
 
 
 class KeysAndValues(NamedTuple):
@@ -51,10 +49,9 @@ def load_dense(channels: Channels, source: KeysAndValues, config: Config) -> Non
     while more:
         tile = Tile(*read(acquire(channels.tiles, tiles)))
         k = place_of(source.k, tile.kv_batch, tile.kv_head, tile.k_start, tile.key_end)
-        last = last_block(tile, config.block_n)
-        nearly_done = gl.minimum(tile.key + _LOOKAHEAD * config.block_n, last)
+        last, asking = last_block(tile, config.block_n), nearly_done(tile, config.block_n)
         for key in range(last, tile.key - 1, -config.block_n):
-            mbarrier.arrive(channels.tile_wanted, pred=key == nearly_done)
+            mbarrier.arrive(channels.tile_wanted, pred=key == asking)
             load_into(channels.k, steps, source.k, moved(k, key))
             load_into(channels.v, steps, source.v, owed)
             owed = _place_of_values(source, tile, key)

@@ -8,8 +8,8 @@ from octile.kernels.hopper.attention.shared import Channels, Config
 from octile.kernels.hopper.clipped import Clipped, load_into, moved, place_of
 from octile.kernels.hopper.fragments import ROWS
 from octile.kernels.hopper.mailbox import post
-from octile.kernels.hopper.overlap import await_previous_kernel
 from octile.kernels.parts.attention.tiles import Tile, Work, locate
+from octile.kernels.parts.overlap import await_previous_kernel
 
 
 @gluon.jit

@@ -7,6 +7,8 @@ from triton.experimental.gluon import language as gl
 
 from octile.kernels.parts.attention.tiles import Tile
 
+_LOOKAHEAD = gl.constexpr(3)  # steps: enough to claim the next tile and find its sequence
+
 
 class Config(NamedTuple):
     block_m: int  # 64 rows for each consumer
@@ -25,6 +27,7 @@ class Config(NamedTuple):
     take_turns: bool
     registers: int  # for each thread of a consumer
     helper_registers: int  # and of the scheduler and the loader
+    loader_warps: int
 
 
 class Channels(NamedTuple):
@@ -41,3 +44,9 @@ class Channels(NamedTuple):
 def last_block(tile: Tile, BLOCK_N: gl.constexpr) -> gl.tensor:
     """The first key of a tile's last block, where its steps begin. A tile that sees no key has one masked block."""
     return tile.key + gl.maximum(tile.key_end - tile.key - 1, 0) // BLOCK_N * BLOCK_N
+
+
+@gluon.jit
+def nearly_done(tile: Tile, BLOCK_N: gl.constexpr) -> gl.tensor:
+    """The block at which a loader asks for the next tile."""
+    return gl.minimum(tile.key + _LOOKAHEAD * BLOCK_N, last_block(tile, BLOCK_N))

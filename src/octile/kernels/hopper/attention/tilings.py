@@ -1,10 +1,11 @@
 """How the Hopper attention kernel shares out registers and shared memory, for each head size and mix of features."""
 
 from functools import cache
+from typing import NamedTuple
 
 from octile.kernels.hopper.attention.shared import Config
 from octile.kernels.hopper.fragments import ROWS
-from octile.kernels.hopper.renames import RELEASE
+from octile.kernels.hopper.registers import FEWEST_REGISTERS
 from octile.kernels.parts.attention.problem import Problem
 from octile.runtime.gpu import Gpu
 
@@ -13,10 +14,16 @@ _CHUNKS = {32: (32,), 64: (64,), 96: (64, 32), 128: (128,), 192: (128, 64), 256:
 WIDEST_HEAD = max(_CHUNKS)
 WIDEST_FP8_VALUES = 128
 ROOMY_PROGRAMS = 4  # of the encoder kernel that a processor holds, with two stages each
-_FRAGMENT_REGISTERS = 208  # of a consumer's 240; the others hold addresses, counts and the softmax's state
-_HOLDING_REGISTERS = 200  # Q is not worth the last few
+_BOOKKEEPING_REGISTERS = 32  # of a consumer's hold addresses, counts and the softmax's state
+_HEADROOM = 8  # Q is not worth the last few
 _SMALL_BYTES = 2048  # for barriers and the mailbox
 _STAGING_BYTES = 16 << 10, 8 << 10  # for each consumer
+
+
+class _Roles(NamedTuple):
+    registers: int
+    helper_registers: int
+    loader_warps: int
 
 
 @cache
@@ -36,26 +43,44 @@ def staged_chunks(problem: Problem, config: Config) -> tuple[int, ...]:
     return widths if sum(widths) <= room else (min(*widths, room),)
 
 
+def _ring_bytes(problem: Problem) -> tuple[int, int]:
+    """Of an element of K and of V. A cache's codes are widened on their way in."""
+    return (2, 2) if problem.paged else (problem.dtypes[1].itemsize, problem.dtypes[2].itemsize)
+
+
+def _roles(problem: Problem) -> _Roles:
+    """With two consumers."""
+    if not problem.paged:
+        return _Roles(240, FEWEST_REGISTERS, 1)
+    return _Roles(216, 56, 4) if problem.dtypes[1].itemsize > 1 else _Roles(208, 72, 4)
+
+
+def _room(problem: Problem) -> int:
+    """A consumer's registers for fragments."""
+    return _roles(problem).registers - _BOOKKEEPING_REGISTERS
+
+
 def _is_promoted(problem: Problem) -> bool:
-    return problem.dtypes[2].itemsize == 1
+    return _ring_bytes(problem)[1] == 1
 
 
 def _registers(problem: Problem, block_n: int) -> int:
     """For each thread: the output, a block's scores, the last block's weights, and what the features need."""
-    output, weights = sum(chunks(problem.v_dim)) // 2, block_n * problem.dtypes[2].itemsize // 8
+    output, weights = sum(chunks(problem.v_dim)) // 2, block_n * _ring_bytes(problem)[1] // 8
     by_score = max(problem.bytes_by_score, 2) * block_n // 8 if problem.bytes_by_score else 0
     features = by_score + problem.dropout * 32 + problem.key_scales * block_n // 8
     return output * (1 + _is_promoted(problem)) + block_n // 2 + weights + features
 
 
 def _shared_bytes(problem: Problem, config: Config) -> int:
-    key_bytes = sum(query_chunks(problem)) * problem.dtypes[1].itemsize
-    value_bytes = sum(chunks(problem.v_dim)) * problem.dtypes[2].itemsize
+    key_bytes = sum(query_chunks(problem)) * _ring_bytes(problem)[0]
+    value_bytes = sum(chunks(problem.v_dim)) * _ring_bytes(problem)[1]
     rings = (config.q_stages * config.block_m + config.k_stages * config.block_n) * key_bytes
     rings += config.v_stages * config.block_n * value_bytes
     staging = ROWS.value * sum(staged_chunks(problem, config)) * problem.out_dtype.itemsize
     bias = ROWS.value * config.block_n * problem.bias_bytes
-    return rings + config.groups * (staging + bias + problem.key_scales * config.block_n * 4) + _SMALL_BYTES
+    small = _SMALL_BYTES * (1 + problem.paged)
+    return rings + config.groups * (staging + bias + problem.key_scales * config.block_n * 4) + small
 
 
 def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
@@ -64,8 +89,8 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
     small_head = max(problem.dim, problem.v_dim) <= 64
     # With small heads the exponentials take as long as the products, and a third warpgroup keeps both units busy.
     three = small_head and not (short or problem.bytes_by_score or problem.dropout or problem.dtypes[0].itemsize == 1)
-    three &= RELEASE < (3, 9)  # from 3.9 on, the loop spills with a third of the registers
-    spare = _HOLDING_REGISTERS - _registers(problem, block_n)
+    three &= not problem.paged
+    spare = _room(problem) - _HEADROOM - _registers(problem, block_n)
     held = (
         0 if three else sum(sum(widths[: i + 1]) * problem.dtypes[0].itemsize / 8 <= spare for i in range(len(widths)))
     )
@@ -85,8 +110,7 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
             staging_bytes=staging_bytes,
             held_chunks=held,
             take_turns=three or problem.alibi,  # otherwise two fall into step by themselves
-            registers=160 if three else 240,
-            helper_registers=32 if three else 24,
+            **(_Roles(160, 32, 1) if three else _roles(problem))._asdict(),
         )
         for staging_bytes in _STAGING_BYTES
         for q_stages in ((1,) if held == len(widths) else (2, 1))
@@ -96,7 +120,7 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
 
 def configure(problem: Problem, short: bool, gpu: Gpu) -> Config:
     """The widest step that fits. That never depends on `short`, so a sequence meets the same blocks in any batch."""
-    fitting = [block_n for block_n in (128, 64) if _registers(problem, block_n) <= _FRAGMENT_REGISTERS]
+    fitting = [block_n for block_n in (128, 64) if _registers(problem, block_n) <= _room(problem)]
     widths = [*fitting, 32]  # where even that spills, it still runs
     layouts = (config for block_n in widths for config in _layouts(problem, block_n, short))
     return next(config for config in layouts if _shared_bytes(problem, config) <= gpu.shared_bytes)
@@ -105,9 +129,10 @@ def configure(problem: Problem, short: bool, gpu: Gpu) -> Config:
 def configure_encoder(problem: Problem, crowded: bool) -> Config:
     """If there are many programs they shrink until five fit on a processor, unless features need the registers."""
     lean = not (problem.bytes_by_score or problem.dropout or problem.query_hook)
+    wide = problem.dim > 64
     return Config(
         block_m=ROWS.value,
-        block_n=64,
+        block_n=ROWS.value,
         dim=problem.dim,
         v_dim=problem.v_dim,
         column_major_v=False,
@@ -115,11 +140,12 @@ def configure_encoder(problem: Problem, crowded: bool) -> Config:
         clears_output=True,
         groups=1,
         q_stages=1,
-        k_stages=1 if crowded else 2,
-        v_stages=1 if crowded else 2,
+        k_stages=1 if crowded or wide else 2,
+        v_stages=1 if crowded or wide else 2,
         staging_bytes=_STAGING_BYTES[0],
         held_chunks=0,
         take_turns=False,
-        registers=168 if not lean else 96 if crowded else 128,
+        registers=255 if wide else 168 if not lean else 96 if crowded else 128,
         helper_registers=0,
+        loader_warps=0,
     )

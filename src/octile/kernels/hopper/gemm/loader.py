@@ -8,9 +8,9 @@ from octile.kernels.hopper.boxes import bytes_in
 from octile.kernels.hopper.gemm.shared import Channels, Config, Operands
 from octile.kernels.hopper.gemm.tiled import load_block
 from octile.kernels.hopper.mailbox import post
-from octile.kernels.hopper.overlap import await_previous_kernel
 from octile.kernels.hopper.ring import reserve
 from octile.kernels.parts.gemm.tiles import Grid, locate
+from octile.kernels.parts.overlap import await_previous_kernel
 
 
 @gluon.jit

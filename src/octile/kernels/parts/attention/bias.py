@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from octile.kernels.parts.attention.block import Block
+from octile.kernels.parts.attention.softmax import as_column
 from octile.kernels.parts.attention.tiles import Tile
 from octile.kernels.parts.strided import VECTOR_BYTES, is_aligned, row_pointers, strided
 from octile.operands.calls import AttentionCall
@@ -48,11 +49,12 @@ def elements_of(array: ByScore, tile: Tile, block: Block) -> tl.tuple:
     """Pointers to a block's elements, and which of them lie in the tile's rows and in the tensor."""
     first = block.key if array.packed else tile.k_start + block.key
     columns = first // array.vector * array.vector + block.columns  # the rounding only tells the compiler
+    head = as_column(tile.head)
     if array.one_row:
-        starts, in_rows = row_pointers(array.tensor, tile.batch, tile.head, 0), tile.row_end > 0
+        starts, in_rows = row_pointers(array.tensor, tile.batch, head, 0), tile.row_end > 0
     else:
         rows = block.row + block.rows
-        starts = row_pointers(array.tensor, tile.batch, tile.head, tile.q_start + rows)
+        starts = row_pointers(array.tensor, tile.batch, head, tile.q_start + rows)
         in_rows = (rows >= 0) & (rows < tile.row_end)
     return starts + columns.to(tl.int64) * array.tensor.column, in_rows & (columns < array.columns)
 

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from octile.kernels.parts.attention.block import Block
+from octile.kernels.parts.attention.softmax import as_column
 from octile.kernels.parts.attention.tiles import Tile
 from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const, Int64
@@ -75,7 +76,7 @@ def stream_of(dropout: Dropout, tile: Tile) -> Stream:
     """A first draw hashes the offset, the sequence and the head into two words, and leaves two for the position."""
     k0, k1 = _words(dropout.seed)
     low, high = _words(dropout.offset)
-    c2, c3, _, _ = _philox(Stream(k0, k1, tile.sequence.to(tl.uint32), tile.head.to(tl.uint32)), low, high)
+    c2, c3, _, _ = _philox(Stream(k0, k1, tile.sequence.to(tl.uint32), as_column(tile.head).to(tl.uint32)), low, high)
     return Stream(k0, k1, c2, c3)
 
 

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from octile.kernels.parts.attention.sequences import span_of, start_of
 from octile.kernels.parts.attention.tiles import Sequence, Work, work_of
+from octile.kernels.parts.division import divisor, quotient
 from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const
 from octile.runtime.gpu import Gpu
@@ -23,7 +24,9 @@ _LOOPED_PROGRAMS = 64  # for each processor. With fewer, the longest sequences w
 
 class Deal(NamedTuple):
     parts: Any
-    stretches: Any  # of rows that a program visits: its sequence, and perhaps the padding after it and before it
+    by_parts: Any  # Divisors
+    by_heads: Any
+    fills_padding: Any
 
 
 def _longest(call: AttentionCall) -> int:
@@ -35,7 +38,7 @@ def _longest(call: AttentionCall) -> int:
 
 
 def suits_encoder(call: AttentionCall) -> bool:
-    short = _longest(call) <= _LONGEST and call.q.shape[3] <= WIDEST_HEAD
+    short = call.splits is None and _longest(call) <= _LONGEST and call.q.shape[3] <= WIDEST_HEAD
     return call.encoder and (short or call.panels is not None or call.int8_probs)
 
 
@@ -52,14 +55,16 @@ def deal_of(call: AttentionCall, fill_padding: bool, gpu: Gpu) -> tuple[Deal, in
     """And the number of programs, and the form's name."""
     items = call.sequences * call.q.shape[1]
     parts = 1 if items >= _LOOPED_PROGRAMS * gpu.processors else max(triton.cdiv(_longest(call), TILE_ROWS), 1)
-    return Deal(parts, Const(3 if fill_padding else 1)), items * parts, "looped" if parts == 1 else "unrolled"
+    deal = Deal(parts, divisor(parts), divisor(call.q.shape[1]), Const(fill_padding))
+    return deal, items * parts, "looped" if parts == 1 else "unrolled"
 
 
 @triton.jit
 def share_of_program(work: Work, deal: Deal) -> tl.tuple:
     """The number of its sequence, its head and its part."""
-    item = tl.program_id(0) // deal.parts
-    return item // work.heads, item % work.heads, tl.program_id(0) % deal.parts
+    item = quotient(tl.program_id(0), deal.by_parts)
+    number = quotient(item, deal.by_heads)
+    return number, item - number * work.heads, tl.program_id(0) - item * deal.parts
 
 
 @triton.jit
@@ -81,3 +86,12 @@ def stretch_of(work: Work, sequence: Sequence, index: tl.tensor) -> Sequence:
             before = tl.where(number == 0, before, 0)
         start, length = tl.where(index == 1, after, 0), tl.where(index == 1, end - after, before)
     return Sequence(number, batch, batch, start, length, start, tl.where(index > 0, 0, length), sequence.shift)
+
+
+@triton.jit
+def stretches_of(work: Work, deal: Deal, sequence: Sequence) -> tl.tensor:
+    """How many of `stretch_of` a program must visit."""
+    if deal.fills_padding:
+        return tl.where(stretch_of(work, sequence, 1).q_length | stretch_of(work, sequence, 2).q_length != 0, 3, 1)
+    else:
+        return 1

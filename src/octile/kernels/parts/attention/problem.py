@@ -16,6 +16,7 @@ class Problem(NamedTuple):
     dim: int
     v_dim: int
     packed: bool
+    paged: bool
     causal: bool
     window: bool
     softcap: bool
@@ -59,6 +60,7 @@ def problem_of(call: AttentionCall) -> Problem:
         call.q.shape[3],
         call.v.shape[3],
         call.packed,
+        paged=call.pages is not None,
         causal=call.right == 0,
         window=call.left is not None or bool(call.right),
         softcap=call.softcap is not None,

@@ -4,6 +4,7 @@
 |---|---|
 | Q's; K's for a whole head or page | each row of scores, inside the softmax's multiply-add if nothing comes between |
 | K's for each token | each column of scores |
+| K's for each channel, in a cache | Q's columns; or K itself, where it is widened anyway |
 | V's for a whole head | the output's divisor |
 | V's for each channel | the output's columns |
 | V's for each token | each column of weights; or V itself, where it is widened anyway |
@@ -15,13 +16,17 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.parts.attention.lookup import pages_of, rows_in, table_of
+from octile.kernels.parts.attention.softmax import as_column
 from octile.kernels.parts.attention.tiles import Tile
 from octile.kernels.parts.strided import row_pointers, strided
+from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const
 
 
 class Scale(NamedTuple):
     tensor: Any
+    table: Any  # if it lies in pages
     by_token: Any
     by_channel: Any
     by_page: Any  # it is by token, but the same all through each block of keys
@@ -35,7 +40,15 @@ def varies(scale: torch.Tensor | None, axis: int) -> bool:
 def scale_of(scale: torch.Tensor | None, by_page: bool = False) -> Scale | tuple[()]:
     if scale is None:
         return ()
-    return Scale(strided(scale), Const(by_page or varies(scale, 2)), Const(varies(scale, 3)), Const(by_page))
+    return Scale(strided(scale), (), Const(by_page or varies(scale, 2)), Const(varies(scale, 3)), Const(by_page))
+
+
+def key_and_value_scales(call: AttentionCall) -> list[Scale | tuple[()]]:
+    scales = [scale_of(call.scales.k, by_page=call.pages_keys), scale_of(call.scales.v)]
+    for index, by_token in enumerate(() if call.pages is None else (call.pages.k_scale, call.pages.v_scale)):
+        if by_token is not None:
+            scales[index] = Scale(strided(by_token), table_of(call), Const(True), Const(False), Const(False))
+    return scales
 
 
 @triton.jit
@@ -65,8 +78,9 @@ def of_keys(scale: Scale, tile: Tile, key: tl.tensor, offsets: tl.tensor) -> tl.
         return tl.cast(1, tl.float32)
     else:
         keys = key if scale.by_page else key + offsets
-        pointers = row_pointers(scale.tensor, tile.kv_batch, tile.kv_head, tile.k_start + keys)
-        return tl.load(pointers, keys < tile.key_end, 0.0).to(tl.float32)
+        pages = pages_of(scale.table, tile, keys)
+        rows, present = rows_in(scale.table, tile, keys, pages)
+        return tl.load(row_pointers(scale.tensor, pages, tile.kv_head, rows), present, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -75,5 +89,7 @@ def of_channels(scale: Scale, tile: Tile, columns: tl.tensor, DIM: tl.constexpr)
     if len(scale) == 0 or not scale.by_channel:
         return tl.cast(1, tl.float32)
     else:
-        pointers = row_pointers(scale.tensor, tile.kv_batch, tile.kv_head, 0) + columns * scale.tensor.column
-        return tl.load(pointers, (columns < DIM) & (tile.key < tile.key_end), 0.0).to(tl.float32)
+        first = row_pointers(scale.tensor, tile.kv_batch, as_column(tile.kv_head), 0)
+        return tl.load(first + columns * scale.tensor.column, (columns < DIM) & (tile.key < tile.key_end), 0.0).to(
+            tl.float32
+        )

@@ -21,6 +21,7 @@ class Spans(NamedTuple):
     lengths: Any  # Indices or None
     skipped: Any  # a sequence no longer than this counts as empty; or None
     rows: Any  # of the tensor
+    longest: Any = None  # a longer sequence counts as empty too
 
 
 def spans_of(seqs: Sequences, tensor: torch.Tensor, skip_short: int = 0) -> Spans:
@@ -47,11 +48,14 @@ def start_of(spans: Spans, sequence: tl.tensor) -> tl.tensor:
 def span_of(spans: Spans, sequence: tl.tensor, PACKED: tl.constexpr) -> tl.tuple:
     """A sequence's first row and its length."""
     start = start_of(spans, sequence)
-    length = (_read(spans.starts, sequence + 1, start, spans.rows) if PACKED else spans.rows) - start
+    FOLLOWED: tl.constexpr = PACKED and spans.starts is not None  # a paged cache's keys have no starts
+    length = (_read(spans.starts, sequence + 1, start, spans.rows) if FOLLOWED else spans.rows) - start
     if spans.lengths is not None:
         length = _read(spans.lengths, sequence, 0, length)
     if spans.skipped is not None:
         length = tl.where(length > spans.skipped, length, 0)
+    if spans.longest is not None:
+        length = tl.where(length <= spans.longest, length, 0)
     return start, length
 
 

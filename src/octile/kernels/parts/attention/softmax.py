@@ -33,6 +33,12 @@ def finite_peak(peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def relative_weight(logit: tl.tensor, peak: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """`factor` only tells the logits' base."""
+    return _exp(logit - finite_peak(peak)) if factor is None else tl.exp2(logit - finite_peak(peak))
+
+
+@triton.jit
 def softmax_step(
     scores: tl.tensor, largest: tl.tensor, factor: tl.tensor, lift: tl.tensor, peak: tl.tensor, SLACK: tl.constexpr
 ) -> tl.tuple:
@@ -45,15 +51,11 @@ def softmax_step(
     if lift is not None:
         logit -= lift
     new_peak = tl.where(logit > peak + SLACK, logit, peak) if SLACK else tl.maximum(peak, logit)
-    offset = finite_peak(new_peak)
-    if factor is None:
-        return _exp(scores - offset[:, None]), _exp(peak - offset), new_peak
-    else:
-        return (
-            tl.exp2(scores * as_column(tl.cast(factor, tl.float32)) - offset[:, None]),
-            tl.exp2(peak - offset),
-            new_peak,
-        )
+    offset = finite_peak(new_peak)[:, None]
+    weights = (
+        _exp(scores - offset) if factor is None else tl.exp2(scores * as_column(tl.cast(factor, tl.float32)) - offset)
+    )
+    return weights, relative_weight(peak, new_peak, factor), new_peak
 
 
 @triton.jit

@@ -12,7 +12,7 @@ from octile.kernels.parts.attention.block import Block, split_keys
 from octile.kernels.parts.attention.by_head import by_head, load_by_head
 from octile.kernels.parts.attention.dropout import dropout_of, stream_of
 from octile.kernels.parts.attention.mask import Window, hide, in_window, is_cut
-from octile.kernels.parts.attention.scales import of_kv_head, of_rows, scale_of, varies
+from octile.kernels.parts.attention.scales import key_and_value_scales, of_kv_head, of_rows, scale_of, varies
 from octile.kernels.parts.attention.scaling import apply_scaling, scaling_of, scores_per_logit
 from octile.kernels.parts.attention.softmax import add_sink, as_column, log_sum_exp, natural, softmax_step
 from octile.kernels.parts.attention.tiles import Tile
@@ -68,10 +68,11 @@ def terms_of(call: AttentionCall, gpu: Gpu, fp8_unit: float | None) -> Terms:
     kept = 1 - call.dropout.p if call.dropout else 1.0
     divisor = kept / scales.v_factor if abs(scales.v_factor) >= torch.finfo(torch.float32).tiny else math.inf
     divides = call.dropout is not None or scales.v is not None or divisor != 1
+    k_scale, v_scale = key_and_value_scales(call)
     return Terms(
         scale_of(scales.q),
-        scale_of(scales.k, by_page=call.pages_keys),
-        scale_of(scales.v),
+        k_scale,
+        v_scale,
         scaling,
         by_score(call.bias, call),
         by_head(call.alibi, scores_per_logit(scaling)),
@@ -136,7 +137,7 @@ def apply_terms(
     if len(terms.slopes) > 0:
         of_register, of_thread = split_keys(block)
         ahead = of_register.to(tl.float32) + (of_thread - (block.row + tile.shift + block.rows)).to(tl.float32)
-        scores -= head.slope * tl.abs(ahead)
+        scores -= as_column(head.slope) * tl.abs(ahead)
     scores = hook_scores(scores, terms.variant, tile, block)
     if len(terms.bias) > 0 and terms.bias.is_mask:
         scores = hide(scores, bias != 0)

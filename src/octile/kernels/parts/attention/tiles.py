@@ -51,7 +51,7 @@ class Tile(NamedTuple):
 
     sequence: Any
     batch: Any
-    head: Any
+    head: Any  # when decoding, one for each row
     kv_batch: Any
     kv_head: Any
     q_start: Any
@@ -97,10 +97,10 @@ def first_seen(work: Work, sequence: Sequence) -> tl.tensor:
 
 @triton.jit
 def tile_at(
-    work: Work, sequence: Sequence, head: tl.tensor, row: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+    work: Work, sequence: Sequence, head: tl.tensor, row: tl.tensor, height: tl.tensor, BLOCK_N: tl.constexpr
 ) -> Tile:
     number, batch, kv_batch, q_start, q_length, k_start, k_length, shift = sequence
-    row_end = tl.minimum(row + BLOCK_M, q_length)
+    row_end = tl.minimum(row + height, q_length)
     key, key_end = keys_to_visit(work.window, shift, row, row_end, k_length, BLOCK_N)
     kv_head = head // work.heads_per_kv
     return Tile(number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)

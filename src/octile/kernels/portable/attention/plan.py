@@ -7,14 +7,15 @@ import torch
 import triton
 
 from octile.kernels.parts.attention.encoder import TILE_ROWS, WIDEST_HEAD, deal_of, encoder_work
+from octile.kernels.parts.attention.lookup import in_pages, table_of
 from octile.kernels.parts.attention.problem import Problem, has_column_major_v, problem_of
 from octile.kernels.parts.attention.scales import varies
 from octile.kernels.parts.attention.terms import Terms, terms_of
 from octile.kernels.parts.attention.tiles import work_of
 from octile.kernels.parts.attention.widen import wide_dtype
-from octile.kernels.parts.quant import quantizer_of
 from octile.kernels.parts.strided import Strided, in_panels, is_aligned, strided
 from octile.kernels.portable.attention.kernel import attention_kernel, encoder_kernel
+from octile.kernels.portable.attention.output import results_of
 from octile.kernels.portable.attention.tile import Config, Operands
 from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const, Int64
@@ -49,10 +50,14 @@ def _tiling(problem: Problem, width: int, encoder: bool, gpu: Gpu) -> _Tiling:
     return tiling._replace(block_n=max(tiling.block_n, 2 * _NARROWEST)) if problem.int8_probs else tiling
 
 
+def padded_dims(problem: Problem) -> list[int]:
+    narrowest = _NARROWEST * (2 if problem.dtypes[0].itemsize == 1 else 1)
+    return [max(triton.next_power_of_2(dim), narrowest) for dim in (problem.dim, problem.v_dim)]
+
+
 @cache
 def choose(problem: Problem, family: str, gpu: Gpu) -> Plan:
-    encoder, narrowest = family.startswith("encoder"), _NARROWEST * (2 if problem.dtypes[0].itemsize == 1 else 1)
-    padded = [max(triton.next_power_of_2(dim), narrowest) for dim in (problem.dim, problem.v_dim)]
+    encoder, padded = family.startswith("encoder"), padded_dims(problem)
     block_m, block_n, warps, stages = _tiling(problem, max(padded), encoder, gpu)
     early = encoder and gpu.arch == 90
     sizes = block_m, block_n, problem.dim, problem.v_dim, *padded
@@ -64,24 +69,21 @@ def choose(problem: Problem, family: str, gpu: Gpu) -> Plan:
 def _weights_dtype(call: AttentionCall, gpu: Gpu) -> torch.dtype:
     """Every float holds V's codes exactly. fp16 is the more precise, but has no range for weights that carry scales."""
     dtype = next((x.dtype for x in (call.v, call.q) if x.itemsize > 1), torch.float16)
-    return wide_dtype(gpu) if varies(call.scales.v, 2) and dtype == torch.float16 else dtype
+    by_token = varies(call.scales.v, 2) or (call.pages is not None and call.pages.v_scale is not None)
+    return wide_dtype(gpu) if by_token and dtype == torch.float16 else dtype
 
 
-def _operands(call: AttentionCall, gpu: Gpu) -> Operands:
+def operands_of(call: AttentionCall, gpu: Gpu) -> Operands:
+    tensors: list[Strided | None]
     if call.panels is not None:
-        tensors: list[Strided | None] = list(map(in_panels, call.panels))
+        tensors = list(map(in_panels, call.panels[:3]))
+    elif call.pages is not None:
+        tensors = [strided(call.q, is_aligned(call.q)), in_pages(call.pages.k), in_pages(call.pages.v)]
     else:
-        aligned = all(map(is_aligned, (call.q, call.k, call.out)))
-        tensors = [
-            strided(call.q, aligned),
-            strided(call.k, aligned),
-            _values(call, aligned),
-            strided(call.out, aligned),
-        ]
-    results = quantizer_of(call.quant, call.out.dtype) or (), strided(call.lse) or ()
-    return Operands._make(
-        (*tensors, *results, call.probs_scale if call.int8_probs else None, Const(ELEMENTS[_weights_dtype(call, gpu)]))
-    )
+        aligned = is_aligned(call.q) and is_aligned(call.k)
+        tensors = [strided(call.q, aligned), strided(call.k, aligned), _values(call, aligned)]
+    unit = call.probs_scale if call.int8_probs else None
+    return Operands._make((*tensors, table_of(call), unit, Const(ELEMENTS[_weights_dtype(call, gpu)])))
 
 
 def _values(call: AttentionCall, aligned: bool) -> Strided | None:
@@ -98,10 +100,11 @@ def _terms(call: AttentionCall, gpu: Gpu) -> Terms:
 def prepare(call: AttentionCall, gpu: Gpu) -> list[Launch]:
     plan = choose(problem_of(call), "attention_portable", gpu)
     work = work_of(call, gpu, plan.config.block_m)
-    return [Launch(plan, work.items, (_operands(call, gpu), work, _terms(call, gpu)))]
+    return [Launch(plan, work.items, (operands_of(call, gpu), results_of(call), work, _terms(call, gpu)))]
 
 
-def prepare_encoder(call: AttentionCall, fill_padding: bool, gpu: Gpu) -> Launch:
+def prepare_encoder(call: AttentionCall, fill_padding: bool, gpu: Gpu) -> list[Launch]:
     deal, programs, form = deal_of(call, fill_padding, gpu)
     plan = choose(problem_of(call), f"encoder_portable_{form}", gpu)
-    return Launch(plan, programs, (_operands(call, gpu), encoder_work(call, gpu), _terms(call, gpu), deal))
+    arguments = operands_of(call, gpu), results_of(call), encoder_work(call, gpu), _terms(call, gpu), deal
+    return [Launch(plan, programs, arguments)]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from octile.kernels.parts.overlap import await_previous_kernel
 from octile.kernels.parts.quant import Quantizer, dynamic_scale, encode, magnitudes, store_scale
 from octile.kernels.parts.strided import Strided, block_pointers
 from octile.kernels.portable.cache.heads import Indices, Rows, Tables, load_indices, load_piece, load_rotated
@@ -39,8 +40,7 @@ class Slots(NamedTuple):
 @triton.jit
 def cache_kernel(q: Move, k: Move, v: Move, slots: Slots, tables: Tables, tokens: tl.tensor, config: Config) -> None:
     if config.starts_early:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+        await_previous_kernel()
     block = tl.program_id(0)
     if config.has_q:
         if block < q.programs:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from octile.kernels.parts.overlap import await_previous_kernel
 from octile.kernels.parts.quant import dynamic_scale, encode, magnitudes, smoothing, static_scale, store_scale
 from octile.kernels.parts.strided import Strided
-from octile.kernels.portable.overlap import await_previous_kernel
 from octile.kernels.portable.rows.meeting import MAXIMUM, MEAN, VARIANCE, meet
 from octile.kernels.portable.rows.tiles import Config, Grid, Tile, columns_of, groups_of, load, locate, store, zeros
 

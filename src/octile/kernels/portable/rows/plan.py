@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from octile.kernels.parts import activations
+from octile.kernels.parts.overlap import FEW_PROGRAMS
 from octile.kernels.parts.quant import quant_name, quantizer_of
 from octile.kernels.parts.strided import VECTOR_BYTES, Strided
-from octile.kernels.portable.overlap import FEW_PROGRAMS
 from octile.kernels.portable.rows.kernel import Operands, rows_kernel
 from octile.kernels.portable.rows.meeting import MOST_SECTIONS, empty_board
 from octile.kernels.portable.rows.tiles import Config, Grid

@@ -1,0 +1,1 @@
+"""What the decode kernels of both families share."""

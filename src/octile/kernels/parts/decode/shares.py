@@ -1,0 +1,147 @@
+"""How the decode kernels share out a batch, whatever its lengths turn out to be.
+
+A tile is a few query tokens times the heads that share a KV head. Lay all tiles' blocks of keys end to end, and cut
+that line into equal shares. Each goes to a team, which has a program for every KV head. So a long sequence is spread
+over many teams and short ones share one, and the grid never depends on a length. Each program works the cuts out for
+itself, which is quicker than a launch to do so.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from octile.kernels.parts.attention.mask import end_key
+from octile.kernels.parts.attention.tiles import Sequence, Tile, Work, first_seen, sequence_of, tile_at
+from octile.kernels.parts.decode.routing import most_queries
+from octile.operands.calls import AttentionCall
+from octile.runtime.arguments import Const
+
+_LEAST_SHARE = tl.constexpr(2)  # blocks
+_MOST_SPLITS = 256
+
+
+class Teams(NamedTuple):
+    count: Any
+    head_tiles: Any  # programs for each KV head
+    head_bits: Any  # a tile's row r is head `r % 2**head_bits` of its token
+    tokens: Any  # in a tile
+    one_head: Any  # hooks are promised a scalar
+
+
+class Share(NamedTuple):
+    """A program's stretch of the line. Places on the line are int64."""
+
+    team: Any
+    head: Any  # the first in its tiles
+    size: Any
+    end: Any
+
+
+class Cursor(NamedTuple):
+    place: Any
+    sequence: Any  # the one that holds it
+    sequence_place: Any  # where that begins
+
+
+class Piece(NamedTuple):
+    """A tile whose keys are cut down to a share."""
+
+    tile: Any
+    is_first: Any
+    last_team: Any
+
+
+def tile_rows(call: AttentionCall, fewest: int, most: int) -> int:
+    """One of two heights, so that varying batches compile little: for one token, and for as many as decoding takes."""
+    heads = triton.next_power_of_2(call.q.shape[1] // call.k.shape[1])
+    heights = [min(max(tokens * heads, fewest), most) for tokens in (1, 16)]
+    return heights[most_queries(call) * heads > heights[0]]
+
+
+def teams_of(call: AttentionCall, rows: int, programs: int) -> tuple[Teams, int]:
+    """Teams for tiles of so many rows, and how many programs they make up. `programs` are what would fill the GPU."""
+    kv_heads, one_head = call.k.shape[1], any(call.hooks[:3])
+    group = call.q.shape[1] // kv_heads
+    heads = 1 if one_head else min(triton.next_power_of_2(group), rows)
+    head_tiles, tokens = triton.cdiv(group, heads), rows // heads
+    count = max(programs // (kv_heads * head_tiles), 1)
+    if call.splits is not None:
+        count = min(call.splits, _MOST_SPLITS) * call.sequences * triton.cdiv(most_queries(call), tokens)
+    teams = Teams(count, head_tiles, heads.bit_length() - 1, tokens, Const(one_head))
+    return teams, count * kv_heads * head_tiles if call.sequences else 0
+
+
+@triton.jit
+def _extent(work: Work, teams: Teams, sequence: Sequence, BLOCK_N: tl.constexpr) -> tl.tuple:
+    """A sequence's tiles, and the places that each takes: its blocks, and one for the cost of starting."""
+    keys = end_key(work.window, sequence.q_length - 1 + sequence.shift, sequence.k_length) - first_seen(work, sequence)
+    blocks = (tl.maximum(keys, 0) + BLOCK_N - 1) // BLOCK_N
+    return (sequence.q_length + teams.tokens - 1) // teams.tokens, blocks + 1
+
+
+@triton.jit
+def _places(work: Work, teams: Teams, numbers: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+    tiles, each = _extent(work, teams, sequence_of(work, tl.minimum(numbers, work.sequences - 1)), BLOCK_N)
+    return tl.where(numbers < work.sequences, tl.cast(tiles, tl.int64) * each, 0)
+
+
+@triton.jit
+def find_share(work: Work, teams: Teams, lanes: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
+    """This program's share, and a cursor at its start. `lanes` counts from 0: so many sequences are read at once."""
+    width = work.heads // work.heads_per_kv * teams.head_tiles
+    team, member = tl.program_id(0) // width, tl.program_id(0) % width
+    head = member // teams.head_tiles * work.heads_per_kv + (member % teams.head_tiles << teams.head_bits)
+
+    total = tl.cast(0, tl.int64)
+    for first in range(0, work.sequences, lanes.shape[0]):
+        total += tl.sum(_places(work, teams, first + lanes, BLOCK_N), 0)
+    size = tl.maximum((total + teams.count - 1) // teams.count, _LEAST_SHARE)
+    begin = tl.minimum(team * size, total)
+
+    first, passed, passed_places = 0, 0, tl.cast(0, tl.int64)
+    while (passed == first) & (first < work.sequences):
+        places = _places(work, teams, first + lanes, BLOCK_N)
+        is_passed = passed_places + tl.cumsum(places, 0) <= begin
+        passed += tl.sum(is_passed.to(tl.int32), 0)
+        passed_places += tl.sum(tl.where(is_passed, places, 0), 0)
+        first += lanes.shape[0]
+    return Share(team, head, size, tl.minimum(begin + size, total)), Cursor(begin, passed, passed_places)
+
+
+@triton.jit
+def has_more(work: Work, share: Share, cursor: Cursor) -> tl.tensor:
+    return (cursor.place < share.end) & (cursor.sequence < work.sequences)
+
+
+@triton.jit
+def take_piece(work: Work, teams: Teams, share: Share, cursor: Cursor, BLOCK_N: tl.constexpr) -> tl.tuple:
+    """The piece at the cursor, and the cursor after it. A sequence with no queries gives a tile with no rows."""
+    sequence = sequence_of(work, cursor.sequence)
+    tiles, each = _extent(work, teams, sequence, BLOCK_N)
+    index = (cursor.place - cursor.sequence_place) // each
+    tile_place = cursor.sequence_place + index * each
+    stop = tl.where(tiles > 0, tl.minimum(tile_place + each, share.end), cursor.place)
+
+    whole = tile_at(work, sequence, share.head, index.to(tl.int32) * teams.tokens, teams.tokens, BLOCK_N)
+    key = whole.key + (cursor.place - tile_place).to(tl.int32) * BLOCK_N
+    key_end = tl.minimum(whole.key + (stop - tile_place).to(tl.int32) * BLOCK_N, whole.key_end)
+    number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, _, _ = whole
+    tile = Tile(number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)
+    piece = Piece(tile, cursor.place == tile_place, ((tile_place + each - 1) // share.size).to(tl.int32))
+
+    done = stop == cursor.sequence_place + tl.cast(tiles, tl.int64) * each
+    return piece, Cursor(stop, cursor.sequence + done.to(tl.int32), tl.where(done, stop, cursor.sequence_place))
+
+
+@triton.jit
+def by_rows(work: Work, teams: Teams, tile: Tile, offsets: tl.tensor) -> tl.tuple:
+    """The tile with a head for each of its rows, each row's token, and which rows are real."""
+    number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end = tile
+    tokens = row + (offsets >> teams.head_bits)
+    real = tokens < row_end
+    if not teams.one_head:
+        heads, last = head + (offsets & (1 << teams.head_bits) - 1), (kv_head + 1) * work.heads_per_kv - 1
+        head, real = tl.minimum(heads, last), real & (heads <= last)
+    tile = Tile(number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)
+    return tile, tokens, real

@@ -1,0 +1,1 @@
+"""Attention for a few queries over many keys, in plain Triton."""
