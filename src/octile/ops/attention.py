@@ -14,6 +14,7 @@ from octile.operands.sequences import Sequences
 from octile.operands.variant import Variant
 from octile.ops.attention_checks import new_output
 from octile.ops.attention_features import Features
+from octile.ops.attention_growth import growing_keys
 from octile.ops.attention_operator import attention_into, attention_new
 from octile.ops.backends import check_backend
 from octile.ops.dropout_arguments import dropout_arguments
@@ -22,7 +23,7 @@ from octile.ops.layouts import INTERLEAVED, check_layout, check_rank, lse_shape
 from octile.ops.library import guard_written
 from octile.ops.paged_arguments import NOT_PAGED, PagedArguments
 from octile.ops.quant_results import new_result, out_tensors, quant_arguments, written_result
-from octile.ops.replay import replayed
+from octile.ops.replay import replayed_with
 from octile.ops.score_arguments import score_arguments
 from octile.ops.sequence_checks import index_tensors, sequence_names
 from octile.ops.variant_arguments import variant_arguments
@@ -47,7 +48,7 @@ def attention(
 def attention(
     q: _Operand, k: _Operand, v: _Operand, *, quant: Quant, return_lse: Literal[True], **options: Any
 ) -> tuple[Quantized, _Tensor]: ...
-@replayed  # type: ignore[misc]
+@replayed_with(growing_keys)  # type: ignore[misc]
 def attention(
     q: torch.Tensor | Quantized,
     k: torch.Tensor | Quantized,

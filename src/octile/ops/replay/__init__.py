@@ -2,6 +2,7 @@
 
 Checks and plans depend only on a call's signature, and on how its tensors overlap. So the second call with a signature
 is recorded, and later ones just allocate, put their own addresses into the recorded arguments, and launch.
+A length that is new at every call would defeat that, and `growth` is for those.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from torch import _C
 from torch.autograd import forward_ad
 
 from octile.operands import checks
+from octile.ops.replay.growth import Family, Growth, family_of
 from octile.ops.replay.recorder import can_record, record
 from octile.ops.replay.recording import Recording
 from octile.ops.replay.signature import describe, overlaps, span
@@ -22,6 +24,7 @@ from octile.runtime.trace import is_tracing
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Key = tuple[Any, ...]
+_FindGrowth = Callable[[tuple[Any, ...], dict[str, Any]], Growth | None]  # takes a call's arguments and keywords
 _MOST_SIGNATURES = 4096
 _MOST_LAYOUTS = 16  # for one signature; views that slide past each other would otherwise be recorded at every call
 
@@ -37,9 +40,10 @@ class _Recordings:
 
 _worth_recording: dict[_Key, bool] = {}  # for each signature that has been seen
 _recorded: dict[_Key, _Recordings] = {}
+_families: dict[_Key, Family] = {}
 
 
-def replayed(function: _Function) -> _Function:
+def replayed(function: _Function, find_growth: _FindGrowth | None = None) -> _Function:
     """Decorate a public function or an operator's body. Its work on a GPU must depend on its arguments alone."""
 
     @wraps(function)
@@ -59,6 +63,12 @@ def replayed(function: _Function) -> _Function:
         key = tuple(described)
         known = _recorded.get(key)
         if known is None:
+            growth = find_growth and find_growth(args, keywords)
+            if growth and (family := _family(described, tensors, growth)):
+                if family.recording:
+                    return family.recording.replay(tensors, addresses, keywords, growth.length)
+                if family.can_learn_from(growth.length, addresses):
+                    return family.learn(growth.length, partial(function, *args, **keywords), tensors, keywords)
             if key not in _worth_recording:
                 return _run_first(partial(function, *args, **keywords), key, tensors)
             if not _worth_recording.get(key):
@@ -78,10 +88,16 @@ def replayed(function: _Function) -> _Function:
     return cast(_Function, call)
 
 
+def replayed_with(find_growth: _FindGrowth) -> Callable[[_Function], _Function]:
+    """`replayed`, for a function that can say of some calls that a length of theirs may grow."""
+    return lambda function: replayed(function, find_growth)
+
+
 def forget() -> None:
     """Make every call take the long way again."""
     _worth_recording.clear()
     _recorded.clear()
+    _families.clear()
 
 
 def _is_watched() -> bool:
@@ -98,12 +114,23 @@ def _is_watched() -> bool:
     )
 
 
+def _needs_gradients(tensors: list[torch.Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def _family(signature: list[Any], tensors: list[torch.Tensor], growth: Growth) -> Family | None:
+    """That of a call, unless the call must take the long way."""
+    if _needs_gradients(tensors) or checks.checks_values(tensors[0].device):
+        return None
+    key = family_of(signature, tensors, growth)
+    return _families.get(key) or _remember(_families, key, Family(growth.length))
+
+
 def _run_first(call: Callable[[], Any], key: _Key, tensors: list[torch.Tensor]) -> Any:
     """Recording is slow, so a signature that never comes again is spared it, as is one that launches nothing."""
     with log_launches() as log:
         result = call()
-    needs_gradients = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    _remember(_worth_recording, key, bool(log) and not needs_gradients)
+    _remember(_worth_recording, key, bool(log) and not _needs_gradients(tensors))
     return result
 
 

@@ -54,7 +54,7 @@ class _Watcher(TorchDispatchMode):
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         super().__init__()
         self.given, self.sources = len(tensors), list(tensors)
-        self.allocators: dict[int, Callable[[], torch.Tensor]] = {}
+        self.allocators: dict[int, partial[torch.Tensor]] = {}
         # Arguments with one address overlap, so in any replay they will again have one.
         self.places = {tensor.data_ptr(): (source, 0) for source, tensor in enumerate(tensors)}
         self.written: list[int] = []  # addresses
@@ -95,7 +95,7 @@ class _Watcher(TorchDispatchMode):
             self.places.setdefault(view.data_ptr(), (place[0], place[1] + view.data_ptr() - base.data_ptr()))
 
 
-def _allocator(packet: Any, args: Any, like: Any) -> Callable[[], torch.Tensor] | None:
+def _allocator(packet: Any, args: Any, like: Any) -> partial[torch.Tensor] | None:
     """What makes another such tensor, if this one owes nothing to any other's values."""
     if packet in _EMPTY:
         return partial(torch.empty_strided, tuple(like.shape), like.stride(), dtype=like.dtype, device=like.device)
@@ -110,7 +110,7 @@ class _Editor:
 
     def __init__(self, seen: _Watcher, keywords: dict[str, Any]) -> None:
         self._seen, self._keywords = seen, keywords
-        self._allocations: list[Callable[[], torch.Tensor]] = []
+        self._allocations: list[partial[torch.Tensor]] = []
         self._numbers = {source: source for source in range(seen.given)}
 
     def recording(self, log: list[Logged], result: Any) -> Recording:
@@ -119,7 +119,7 @@ class _Editor:
         steps = list(map(self._step, log))
         return Recording(self._allocations, steps, self._written(), self._builder(result))
 
-    def _allocate(self, allocator: Callable[[], torch.Tensor]) -> int:
+    def _allocate(self, allocator: partial[torch.Tensor]) -> int:
         self._allocations.append(allocator)
         return self._seen.given + len(self._allocations) - 1
 

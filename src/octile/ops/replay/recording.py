@@ -1,6 +1,7 @@
 """What one call did, in a form that can do it again to other tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,27 +24,32 @@ class Step(NamedTuple):
     programs: int
     values: list[Any]
     patches: list[Patch]
+    multiples: Sequence[tuple[int, int]] = ()  # the value at each position is so many times a length that grows
 
 
 class Recording(NamedTuple):
     """It holds no tensor."""
 
-    allocations: list[Callable[[], torch.Tensor]]
+    allocations: list[partial[torch.Tensor]]
     steps: list[Step]
     written: list[int]  # sources that are the caller's
     result: Builder
 
-    def replay(self, sources: list[torch.Tensor], addresses: list[int], keywords: dict[str, Any]) -> Any:
+    def replay(
+        self, sources: list[torch.Tensor], addresses: list[int], keywords: dict[str, Any], length: int = 0
+    ) -> Any:
         """Both lists start with the call's own tensors, and grow."""
         allocations, steps, written, result = self
         for allocate in allocations:
             tensor = allocate()
             sources.append(tensor)
             addresses.append(tensor.data_ptr())
-        for launch, programs, values, patches in steps:
+        for launch, programs, values, patches, multiples in steps:
             values = values.copy()
             for position, source, offset, encode in patches:
                 values[position] = encode(addresses[source] + offset)
+            for position, factor in multiples:
+                values[position] = factor * length
             launch(programs, values)
         if written:
             torch.autograd.graph.increment_version([sources[source] for source in written])
