@@ -1,83 +1,17 @@
 """Tiny random models give eager attention's results on Octile, or an error that names what is missing."""
 
-import copy
+from itertools import product
 
 import pytest
 import torch
 from support.machine import DEVICE
+from tiny_models import DECODERS, LENGTH, MODELS, SPANS, assert_close, padding_mask, tokens, transformers, twins
 
 import octile
+from octile.compat.transformers import register
 
-transformers = pytest.importorskip("transformers")
-
-LENGTH = 12
-SIZES = {
-    "vocab_size": 50,
-    "hidden_size": 128,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": None,
-    "initializer_range": 0.1,  # large enough for a wrong mask to show
-}
-GROUPED = {"num_key_value_heads": 2, "head_dim": 32}
-ENCODERS = {
-    "bert": {},
-    "modernbert": {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
-}
-DECODERS = {
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "llama": GROUPED,
-    "mistral": GROUPED | {"sliding_window": 4},
-    "gemma3_text": GROUPED | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
-}
-MODELS = ENCODERS | DECODERS
-SPANS = {
-    "none": None,
-    "full": [(0, 12), (0, 12), (0, 12)],
-    "right": [(0, 12), (0, 7), (0, 1)],
-    "left": [(0, 12), (5, 12), (11, 12)],
-    "both": [(2, 9), (0, 0), (6, 7)],
-}
-
-
-@pytest.fixture(autouse=True)
-def _registered():
-    from octile.compat.transformers import register
-
-    register()
-    with torch.no_grad():
-        yield
-
-
-def twins(kind, auto_class=transformers.AutoModel, **options):
-    """Return one random model twice: on Octile, and on eager attention."""
-    config = transformers.AutoConfig.for_model(kind, **SIZES | MODELS.get(kind, {}) | options)
-    ours, eager = (
-        auto_class.from_config(copy.deepcopy(config), attn_implementation=name).to(DEVICE).eval()
-        for name in ("octile", "eager")
-    )
-    ours.load_state_dict(eager.state_dict())
-    return ours, eager
-
-
-def tokens(length=LENGTH):
-    return torch.randint(3, 50, (3, length), device=DEVICE)
-
-
-def padding_mask(padding):
-    if SPANS[padding] is None:
-        return None
-    return torch.tensor([[int(a <= i < b) for i in range(LENGTH)] for a, b in SPANS[padding]], device=DEVICE)
-
-
-def assert_close(actual, expected, mask=None):
-    """Compare the rows of real tokens; what padding's rows hold is not defined."""
-    rows = ... if mask is None else mask.bool()
-    assert actual.isfinite().all()
-    torch.testing.assert_close(actual[rows], expected[rows], atol=2e-4, rtol=2e-4)
+T5 = {"d_kv": 32, "d_ff": 32, "num_layers": 2, "num_decoder_layers": 2, "decoder_start_token_id": 0}
+GENERATION = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
 
 
 @pytest.mark.parametrize("padding", SPANS)
@@ -91,13 +25,11 @@ def test_forward(kind, padding):
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
-@pytest.mark.parametrize("padding", ["full", "left"])
-@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize(("kind", "padding"), [*product(DECODERS, ["full", "left"]), ("llama", "right")])
 def test_generate(kind, padding, cache):
-    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
     ids, mask = tokens(), padding_mask(padding)
     actual, expected = (
-        torch.stack(model.generate(ids, attention_mask=mask, cache_implementation=cache, **options).logits)
+        torch.stack(model.generate(ids, attention_mask=mask, cache_implementation=cache, **GENERATION).logits)
         for model in twins(kind, transformers.AutoModelForCausalLM)
     )
     assert_close(actual, expected)
@@ -105,7 +37,7 @@ def test_generate(kind, padding, cache):
 
 @pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # transformers 5.17 has no other name for it
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
-@pytest.mark.parametrize("padding", ["none", "left", "right", "both"])
+@pytest.mark.parametrize("padding", ["none", "left", "right", "both", "holes"])
 @pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
 def test_prefill_in_chunks(kind, padding, static):
     ours, eager = twins(kind)
@@ -124,6 +56,11 @@ def test_cross_attention_pads_only_the_keys(padding, length):
     sizes = {"decoder_attention_heads": 4, "encoder_layers": 1, "decoder_layers": 1, "init_std": 0.1}
     inputs = {"input_ids": tokens(), "attention_mask": padding_mask(padding), "decoder_input_ids": tokens(length)}
     assert_close(*(model(**inputs).last_hidden_state for model in twins("bart", **sizes)))
+
+
+def test_padded_positions_that_see_a_token_are_as_in_eager_attention():
+    ids, mask = tokens(), padding_mask("right")
+    assert_close(*(model(ids, mask).last_hidden_state for model in twins("llama")))
 
 
 def test_decoder_made_bidirectional():
@@ -148,6 +85,7 @@ def test_layers_that_get_no_mask():
     ],
 )
 def test_keywords_decide_without_a_mask(module_causal, options, expected):
+    register()
     module = torch.nn.Module()
     module.is_causal = module_causal
     v = torch.arange(4.0)[:, None].expand(1, 1, 4, 32)  # equal scores give the mean of the visible positions
@@ -162,40 +100,37 @@ def test_autocast():
     torch.testing.assert_close(actual, expected, atol=0.03, rtol=0.03)
 
 
+@pytest.mark.parametrize("padding", ["none", "right", "holes"])
+def test_t5(padding):
+    models = twins("t5", transformers.AutoModelForSeq2SeqLM, **T5)
+    inputs = {"input_ids": tokens(), "attention_mask": padding_mask(padding)}
+    decoder = {"decoder_input_ids": tokens(), "decoder_attention_mask": padding_mask(padding)}
+    with octile.trace() as calls:
+        assert_close(*(model(**inputs, **decoder).logits for model in models), padding_mask(padding))
+    assert len(calls) == 6
+    for cache in ("dynamic", "static"):
+        results = (model.generate(**inputs, cache_implementation=cache, **GENERATION) for model in models)
+        assert_close(*(torch.stack(result.logits) for result in results))
+
+
+def test_dropout_follows_the_models_mode():
+    ours, _ = twins("bert", hidden_dropout_prob=0.0)
+    ids = tokens()
+    assert torch.equal(ours(ids).last_hidden_state, ours(ids).last_hidden_state)
+    assert not torch.equal(ours.train()(ids).last_hidden_state, ours(ids).last_hidden_state)
+
+
 @pytest.mark.parametrize(
-    ("kind", "options", "inputs", "message"),
+    ("options", "message"),
     [
-        ("bert", {}, {"attention_mask": torch.tensor([[1, 0, 1, 1]])}, "attention_mask with holes"),
-        ("llama", {}, {"attention_mask": torch.tensor([[0, 1, 0, 1]])}, "attention_mask with holes"),
-        ("llama", {}, {"attention_mask": torch.zeros(1, 1, 4, 4)}, "4-D attention_mask"),
-        ("llama", {"use_cache": False}, {"position_ids": torch.tensor([[0, 1, 0, 1]])}, "packed_sequence"),
-        ("llama", {}, {"cu_seq_lens_q": torch.tensor([0, 2, 4])}, "cu_seq_lens_q"),
-        ("llama", {}, {"output_attentions": torch.tensor(True)}, "output_attentions"),
-        ("gemma2", GROUPED, {}, "softcap"),
-        ("gpt_oss", GROUPED | {"num_local_experts": 4}, {}, "attention sinks"),
-        ("t5", {}, {"decoder_input_ids": torch.tensor([[1]])}, "position_bias"),
-        ("llama4_text", GROUPED | {"intermediate_size_mlp": 32, "attention_chunk_size": 2}, {}, "chunked_overlay"),
+        ({"output_attentions": True}, "output_attentions"),
+        ({"block_indices": torch.zeros(1)}, "sparse attention"),
+        ({"sinks": torch.zeros(1, 2, 4, 1)}, "a sink for each query"),
+        ({"attention_mask": torch.ones(1, 4)}, "not 4-D"),
+        ({"cu_seq_lens_q": torch.tensor([0, 4])}, "cu_seq_lens_k"),
     ],
 )
-def test_what_cannot_be_honoured_is_named(kind, options, inputs, message):
-    ours, _ = twins(kind, **options)
+def test_what_cannot_be_honoured_is_named(options, message):
+    register()
     with pytest.raises(ValueError, match=message):
-        ours(tokens(4)[:1], **{name: value.to(DEVICE) for name, value in inputs.items()})
-
-
-def test_dropout_is_refused():
-    ours, _ = twins("bert")
-    with pytest.raises(ValueError, match=r"dropout=0\.1"):
-        ours.train()(tokens())
-
-
-@pytest.mark.parametrize("keyword", ["or_mask_function", "and_mask_function"])
-def test_overlays_are_refused(keyword):
-    def first_key(batch, head, query, key):
-        return key == 0
-
-    config = transformers.MistralConfig(attn_implementation="octile")
-    with pytest.raises(ValueError, match=r"the mask pattern \w+_masks"):
-        transformers.masking_utils.create_sliding_window_causal_mask(
-            config, torch.empty(1, 4, 0), None, None, **{keyword: first_key}
-        )
+        transformers.AttentionInterface()["octile"](torch.nn.Module(), *torch.randn(3, 1, 2, 4, 8), **options)

@@ -1,14 +1,16 @@
-"""Turn transformers' description of a mask into a window and lengths, with no dense mask in between."""
+"""Turn transformers' description of a mask into a window and lengths. Only what those cannot say is made dense."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
 
 from octile import Sequences
+from octile.compat._transformers_pattern import Predicate, pattern_of
 
 Window = tuple[int | None, int | None]
+UNLIMITED: Window = (None, None)
 
 
 class Mask(NamedTuple):
@@ -16,9 +18,11 @@ class Mask(NamedTuple):
 
     window: Window
     shape: tuple[int, int, int, int]  # of the dense mask that this stands for: [B, 1, Sq, Sk]
-    key_starts: torch.Tensor | None = None
-    key_lengths: torch.Tensor | None = None
-    query_lengths: torch.Tensor | None = None
+    q_seqs: Sequences | None = None
+    k_seqs: Sequences | None = None
+    bias: torch.Tensor | None = None
+    align: str = "bottom_right"
+    packed: bool = False  # the sequences lie in the B × S tokens of the whole batch
 
     @property
     def ndim(self) -> int:
@@ -29,14 +33,6 @@ class Mask(NamedTuple):
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
         """PyTorch calls this when a model uses the mask as a tensor."""
         refuse("a model that applies the mask itself, outside transformers' attention interface")
-
-    @property
-    def q_seqs(self) -> Sequences | None:
-        return None if self.query_lengths is None else Sequences(lengths=self.query_lengths)
-
-    @property
-    def k_seqs(self) -> Sequences | None:
-        return None if self.key_lengths is None else Sequences(self.key_starts, self.key_lengths)
 
 
 def refuse(feature: str) -> NoReturn:
@@ -51,66 +47,100 @@ def build_mask(
     kv_length: int,
     q_offset: int | torch.Tensor = 0,
     kv_offset: int = 0,
-    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    mask_function: Predicate = masking_utils.causal_mask_function,
     attention_mask: torch.Tensor | Mask | None = None,
-    local_size: int | None = None,
+    use_vmap: bool = False,
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> Mask:
     """The mask interface. The offsets are the first query's and the first key's positions in the whole text."""
     if isinstance(attention_mask, Mask):  # with a static cache, `generate` builds it ahead of the model
         return attention_mask
-    window = _window_of(mask_function, local_size)
     shape = (batch_size, 1, q_length, kv_length)
-    ignores_position = window == (None, None)
-    first_query = q_offset - kv_offset  # a static cache keeps it on the device
-    ends_align = isinstance(first_query, int) and first_query + q_length == kv_length
-    if attention_mask is None and (ignores_position or ends_align):
-        return Mask(window, shape)
-
-    keys = torch.arange(kv_length, device=device)
-    is_token = torch.ones(batch_size, kv_length, dtype=torch.bool, device=device)
-    if attention_mask is not None:
-        is_token = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)[:, keys + kv_offset]
-    if ignores_position:  # the queries may belong to another text, so the padding says nothing about them
-        return Mask(window, shape, *_token_spans(is_token))
-
-    # A window counts from the bottom right, so each row's queries must end where its keys do.
-    if window[1] != 0 and first_query + q_length < kv_length:
-        refuse("a two-sided window over keys that run past the last query")
-    starts, lengths = _token_spans(is_token & (keys < first_query + q_length))
-    return Mask(window, shape, starts, lengths, (starts + lengths - first_query).clamp(min=0))
-
-
-def _window_of(predicate: Callable[..., Any], size: int | None) -> Window:
-    """Return the window that equals one of transformers' mask predicates."""
-    windows: dict[Callable[..., Any], Window] = {
-        masking_utils.causal_mask_function: (None, 0),
-        masking_utils.bidirectional_mask_function: (None, None),
-    }
-    if size is not None:
-        windows[masking_utils.sliding_window_causal_mask_function(size)] = (size - 1, 0)
-        windows[masking_utils.sliding_window_bidirectional_mask_function(size)] = (size, size)
-    for known, window in windows.items():
-        if predicate is known or _spell(predicate) == _spell(known):
-            return window
-    refuse(f"the mask pattern {_spell(predicate)}")
+    is_token = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    if is_token is not None and is_token.shape[1] != kv_length:
+        is_token = is_token[:, kv_offset : kv_offset + kv_length]
+    mask = _without_scores(mask_function, shape, q_offset - kv_offset, is_token, device)
+    if mask is not None:
+        return mask
+    dense = masking_utils.sdpa_mask(
+        batch_size=batch_size,
+        q_length=q_length,
+        kv_length=kv_length,
+        q_offset=q_offset,
+        kv_offset=kv_offset,
+        mask_function=mask_function,
+        attention_mask=attention_mask,
+        allow_is_causal_skip=False,
+        use_vmap=use_vmap,
+        device=device,
+    )
+    return Mask(UNLIMITED, shape, bias=dense)
 
 
-def _spell(predicate: Callable[..., Any]) -> str:
-    """Spell out how a predicate was put together, as in `and_masks(sliding_window_overlay, causal_mask_function)`.
+def _without_scores(
+    predicate: Predicate,
+    shape: tuple[int, int, int, int],
+    first_query: int | torch.Tensor,
+    is_token: torch.Tensor | None,
+    device: torch.device | str,
+) -> Mask | None:
+    """The mask, unless it takes a value for each score. A static cache keeps `first_query` on the device."""
+    if (pattern := pattern_of(predicate)) is None:
+        return None
+    batch, _, queries, keys = shape
+    mask = Mask((pattern.left, pattern.right), shape)
+    end = first_query + queries  # a window counts from the bottom right, so the keys must end where the queries do
+    on_device = isinstance(end, torch.Tensor)
+    ends_align = not on_device and end == keys
+    if pattern.documents is not None:
+        whole_rows = ends_align and is_token is None and pattern.documents.shape == (batch, queries) == (batch, keys)
+        return _packed(mask, pattern.documents) if whole_rows and not is_tracing(pattern.documents) else None
+    if ends_align or mask.window == UNLIMITED:
+        return mask if is_token is None else _padded(mask, is_token, None)
+    if pattern.right != 0 or (not on_device and end > keys):
+        return None
+    if is_token is not None:
+        return _padded(mask, is_token, end)
+    lengths = end.expand(batch) if isinstance(end, torch.Tensor) else torch.full((batch,), end, device=device)
+    return mask._replace(k_seqs=Sequences(lengths=lengths))
 
-    Packing, chunks and image overlays are announced nowhere else: they arrive as closures round the plain predicate.
-    """
-    name = getattr(predicate, "__qualname__", repr(predicate)).partition(".<locals>")[0]
-    captured = [cell.cell_contents for cell in getattr(predicate, "__closure__", None) or ()]
-    parts = [_spell(part) for value in captured if isinstance(value, tuple) for part in value if callable(part)]
-    return f"{name}({', '.join(parts)})" if parts else name
+
+def _padded(mask: Mask, is_token: torch.Tensor, end: int | torch.Tensor | None) -> Mask:
+    """No query sees a key from `end` on."""
+    is_token = is_token.bool()
+    queries = mask.shape[2]
+    starts = is_token.view(torch.uint8).argmax(dim=1)
+    if queries > 1 and not is_tracing(is_token) and (spans := _as_spans(mask, is_token, starts, end)) is not None:
+        return spans
+    # There may be padding after `starts`, and a decode step must not wait to see. So the kernel reads the flags too.
+    lengths = None if end is None else (end - starts).clamp(min=0)
+    return Mask(mask.window, mask.shape, None, Sequences(starts, lengths), is_token[:, None, None])
 
 
-def _token_spans(is_token: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return where each row's one run of tokens starts, and its length."""
-    runs = is_token[:, 0] + (is_token[:, 1:] & ~is_token[:, :-1]).sum(dim=1)
-    if (runs > 1).any():
-        refuse("an attention_mask with holes (padding between two tokens of a row)")
-    return is_token.int().argmax(dim=1), is_token.sum(dim=1)
+def _as_spans(mask: Mask, is_token: torch.Tensor, starts: torch.Tensor, end: int | torch.Tensor | None) -> Mask | None:
+    """The mask as starts and lengths alone, if they can say it. This waits for the device."""
+    _, _, queries, keys = mask.shape
+    is_token = is_token if end is None else is_token[:, : int(end)]
+    width, lengths = is_token.shape[1], is_token.sum(dim=1)
+    stops = starts + lengths
+    late_tokens = is_token & (torch.arange(width, device=is_token.device) >= stops[:, None])
+    has_holes, is_full, pads_right = torch.stack([late_tokens.any(), is_token.all(), (stops < width).any()]).tolist()
+    if has_holes:
+        return None
+    if is_full and width == keys:
+        return mask
+    mask = mask._replace(k_seqs=Sequences(starts, lengths))
+    if mask.window == UNLIMITED or not pads_right:
+        return mask
+    # The keys now end before the queries do. If both begin together, the window can count from there instead.
+    return mask._replace(q_seqs=Sequences(starts), align="top_left") if width == queries else None
+
+
+def _packed(mask: Mask, documents: torch.Tensor) -> Mask | None:
+    """The mask as packed sequences, if each document makes one run. This waits for the device."""
+    steps = documents.diff(dim=1, prepend=documents[:, :1] - 1).flatten()
+    if (steps < 0).any():
+        return None
+    seqs = Sequences(torch.nn.functional.pad(steps, (0, 1), value=1).nonzero()[:, 0])
+    return mask._replace(q_seqs=seqs, k_seqs=seqs, packed=True)

@@ -1,25 +1,23 @@
 """Octile as an attention back end of Hugging Face transformers."""
 
+import math
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from octile import attention
-from octile.compat._transformers_mask import Mask, build_mask, refuse
+from octile import Dropout, Sequences, attention
+from octile.compat._autocast import autocast
+from octile.compat._transformers_mask import UNLIMITED, Mask, build_mask, refuse
 
 __all__ = ["register"]
 
-# Keywords by which a model asks for more than plain attention.
+# Keywords by which a model asks for what no kernel does.
 _UNSUPPORTED = {
-    "softcap": "a soft cap on the scores",
-    "s_aux": "attention sinks",
-    "sinks": "attention sinks",
-    "position_bias": "a position bias",
-    "cu_seq_lens_q": "packed batches",
-    "cu_seq_lens_k": "packed batches",
+    "sinks": "a sink for each query",
     "indices": "sparse attention",
     "block_indices": "sparse attention",
+    "read_index": "continuous batching",
 }
 
 
@@ -28,7 +26,7 @@ def register() -> None:
 
     >>> from transformers import AutoModel, BertConfig
     >>> register()
-    >>> model = AutoModel.from_config(BertConfig(num_hidden_layers=1), attn_implementation="octile")
+    >>> model = AutoModel.from_config(BertConfig(num_hidden_layers=1, vocab_size=99), attn_implementation="octile")
     """
     AttentionInterface.register("octile", _attend)
     AttentionMaskInterface.register("octile", build_mask)  # without it, transformers drops the padding silently
@@ -42,27 +40,48 @@ def _attend(
     attention_mask: Mask | torch.Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
+    *,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
+    position_bias: torch.Tensor | None = None,
+    cu_seq_lens_q: torch.Tensor | None = None,
+    cu_seq_lens_k: torch.Tensor | None = None,
+    output_attentions: bool | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """The attention interface: `[B, H, S, D]` in, `[B, S, H, D]` out, and no attention weights."""
     for keyword, feature in _UNSUPPORTED.items():
         if options.get(keyword) is not None:
             refuse(f"{feature} (`{keyword}`)")
-    if dropout:
-        refuse(f"dropout={dropout}, which `model.eval()` turns off")
-    if options.get("output_attentions"):
+    if output_attentions:
         refuse("output_attentions=True")
 
-    shape = (query.shape[0], 1, query.shape[2], key.shape[2])
-    mask = _implied_mask(module, shape, options) if attention_mask is None else attention_mask
+    mask = attention_mask
     if not isinstance(mask, Mask):
-        refuse(f"a ready-made {len(mask.shape)}-D attention_mask, here of shape {list(mask.shape)}")
-    if mask.key_lengths is not None and mask.shape[-1] != shape[-1]:
-        refuse(f"a mask over {mask.shape[-1]} keys in a layer that has {shape[-1]}")
+        shape = (query.shape[0], 1, query.shape[2], key.shape[2])
+        mask = _implied_mask(module, shape, options) if mask is None else _ready_made_mask(mask, shape)
+    elif mask.k_seqs is not None and mask.shape[3] != key.shape[2]:
+        refuse(f"a mask over {mask.shape[3]} keys in a layer that has {key.shape[2]}")
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        mask = _with_boundaries(mask, cu_seq_lens_q, cu_seq_lens_k)
 
-    q, k, v = (_autocast(tensor).transpose(1, 2) for tensor in (query, key, value))
-    out = attention(q, k, v, q_seqs=mask.q_seqs, k_seqs=mask.k_seqs, scale=scaling, window=mask.window)
-    return out, None
+    # A decode step is bound by the host, and each keyword costs it time: pass only those that are on.
+    terms: dict[str, Any] = {}
+    if mask.k_seqs is not None:
+        terms |= {"q_seqs": mask.q_seqs, "k_seqs": mask.k_seqs, "align": mask.align}
+    if mask.bias is not None or position_bias is not None:
+        terms["bias"] = _joined_bias(mask, position_bias)
+    if softcap is not None or s_aux is not None:
+        terms |= {"softcap": softcap, "sinks": s_aux}
+    if dropout:
+        terms["dropout"] = Dropout(dropout)
+
+    query, key, value = autocast(query, key, value)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if not mask.packed:
+        return attention(q, k, v, scale=scaling, window=mask.window, **terms), None
+    out = attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), scale=scaling, window=mask.window, **terms)
+    return out.unflatten(0, q.shape[:2]), None
 
 
 def _implied_mask(module: torch.nn.Module, shape: tuple[int, int, int, int], options: dict[str, Any]) -> Mask:
@@ -75,7 +94,39 @@ def _implied_mask(module: torch.nn.Module, shape: tuple[int, int, int, int], opt
     return Mask((reach, 0 if causal else reach), shape)
 
 
-def _autocast(tensor: torch.Tensor) -> torch.Tensor:
-    """Cast as SDPA would: under autocast, rotary embeddings leave Q and K in fp32 beside a 16-bit V."""
-    device = tensor.device.type
-    return tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor
+def _ready_made_mask(mask: Any, shape: tuple[int, int, int, int]) -> Mask:
+    """The caller's or the model's own. It says everything, so nothing is causal unless it is."""
+    if not isinstance(mask, torch.Tensor):
+        refuse(f"an attention_mask that is a {type(mask).__name__}")
+    if mask.ndim != 4:
+        refuse(f"a ready-made attention_mask of shape {list(mask.shape)}, which is not 4-D")
+    return Mask(UNLIMITED, shape, bias=mask)
+
+
+def _with_boundaries(mask: Mask, q_starts: torch.Tensor | None, k_starts: torch.Tensor | None) -> Mask:
+    """The mask, with no query seeing outside its own sequence. The starts count the tokens of the whole batch."""
+    if q_starts is None or k_starts is None:
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k go together; give both, or neither")
+    if mask.bias is None and (mask.packed or mask.k_seqs is None):
+        return Mask(mask.window, mask.shape, Sequences(q_starts), Sequences(k_starts), packed=True)
+    batch, _, queries, keys = mask.shape
+    if queries != keys:
+        raise ValueError(f"cu_seq_lens_q conflicts with a mask of {queries} queries over {keys} keys; give only one")
+    tokens = torch.arange(batch * keys, device=q_starts.device).view(batch, 1, keys, 1)
+    same = torch.bucketize(tokens, q_starts, right=True) == torch.bucketize(tokens, k_starts, right=True).mT
+    return mask._replace(bias=_both(same, mask.bias))
+
+
+def _joined_bias(mask: Mask, position_bias: torch.Tensor | None) -> torch.Tensor | None:
+    if mask.packed:
+        refuse("a position_bias in a packed batch")
+    return position_bias if mask.bias is None else _both(mask.bias, position_bias)
+
+
+def _both(a: torch.Tensor, b: torch.Tensor | None) -> torch.Tensor:
+    """One bias that does the work of two. Each holds floats to add, or bools that are true where a key is visible."""
+    if b is None:
+        return a
+    if a.dtype != torch.bool:
+        return a + b
+    return a & b if b.dtype == torch.bool else torch.where(a, b, -math.inf)

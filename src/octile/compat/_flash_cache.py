@@ -1,0 +1,170 @@
+"""`flash_attn_with_kvcache`. A cache with no block table is a paged one too: each batch entry is one long page."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from octile import PagedCache, Rotary, Sequences, attention, paged_attention, rotate
+from octile.compat._flash_calls import Window, check_axes, check_indices
+from octile.operands import checks
+
+
+def flash_attn_with_kvcache(
+    q: torch.Tensor,
+    k_cache: torch.Tensor,
+    v_cache: torch.Tensor,
+    k: torch.Tensor | None = None,
+    v: torch.Tensor | None = None,
+    rotary_cos: torch.Tensor | None = None,
+    rotary_sin: torch.Tensor | None = None,
+    cache_seqlens: int | torch.Tensor | None = None,
+    cache_batch_idx: torch.Tensor | None = None,
+    cache_leftpad: torch.Tensor | None = None,
+    block_table: torch.Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: torch.Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Append k and v to a cache in place, and attend to all of it.
+
+    Args:
+        q: `[B, Sq, H, D]`. It is not changed.
+        k_cache: `[entries, capacity, Hk, D]` or, with a `block_table`, `[blocks, block_size, Hk, D]`.
+        v_cache: Likewise.
+        k: `[B, new, Hk, D]`, stored from position `cache_seqlens` on.
+        v: Likewise.
+        rotary_cos: `[positions, r / 2]`. It rotates k at its positions, and q from `cache_seqlens` on. With neither
+            `causal` nor a window, every query is at `cache_seqlens` itself.
+        rotary_sin: Likewise.
+        cache_seqlens: An int or `[B]`: the positions in use before k, left padding included. By default, all.
+        cache_batch_idx: `[B]`: each sequence's entry in the cache.
+        cache_leftpad: `[B]`: the position of each sequence's first key.
+        block_table: `[B, width]`: each sequence's blocks.
+        num_splits: `attention`'s `splits`; 0 chooses.
+
+    Returns:
+        The output, like q, or `(output, lse)` with an LSE of `[B, H, Sq]`.
+
+    >>> k_cache, v_cache = torch.zeros(2, 3, 100, 8, 64)
+    >>> q, k, v = torch.randn(3, 3, 1, 8, 64)
+    >>> out = flash_attn_with_kvcache(q, k_cache, v_cache, k, v, cache_seqlens=40)
+    >>> torch.equal(k_cache[:, 40:41], k)
+    True
+    """
+    check_axes("q", q, "B", "Sq", "H", "D")
+    checks.check_int("num_splits", num_splits, least=0)
+    cache = _Cache(q.shape[0], k_cache, v_cache, cache_batch_idx, block_table)
+    _check_companions(k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, cache_seqlens=cache_seqlens)
+    for name, tensor in (("k", k), ("v", v)):
+        if tensor is not None:
+            check_axes(name, tensor, "B", "new", "Hk", "D")
+            checks.check_shape(name, tensor, (q.shape[0], (tensor if k is None else k).shape[1], *tensor.shape[2:]))
+    new = 0 if k is None else k.shape[1]
+    used = cache.used(cache_seqlens, new)
+    padding = (
+        None if cache_leftpad is None else cache.per_sequence("cache_leftpad", cache_leftpad, used, "cache_seqlens")
+    )
+
+    if k is not None and v is not None:
+        positions, rotary = _run_from(used, new), None
+        if rotary_cos is not None and rotary_sin is not None:
+            rotary_at = partial(Rotary, rotary_cos, rotary_sin, interleaved=rotary_interleaved)
+            in_order = causal or tuple(window_size) != (-1, -1)
+            q_positions = _run_from(used, q.shape[1]) if in_order else used[:, None].expand(q.shape[:2])
+            q = rotate(q.flatten(0, 1), rotary_at(q_positions.flatten())).view(q.shape)
+            rotary = rotary_at(positions.flatten())
+        cache.pages.write(k.flatten(0, 1), v.flatten(0, 1), cache.slots(positions).flatten(), rotary=rotary)
+        used = used + new
+    return cache.reader(q, padding, used)(
+        scale=softmax_scale,
+        causal=causal,
+        window=window_size,
+        softcap=softcap or None,
+        alibi=alibi_slopes,
+        splits=num_splits or None,
+        return_lse=bool(return_softmax_lse),
+    )
+
+
+_NEEDS = {"k": ("v", "cache_seqlens"), "v": ("k",), "rotary_cos": ("rotary_sin", "k"), "rotary_sin": ("rotary_cos",)}
+
+
+def _check_companions(**given: Any) -> None:
+    for name, needed in _NEEDS.items():
+        for other in needed:
+            if given[name] is not None and given[other] is None:
+                raise ValueError(f"{name} needs {other}, which is None")
+
+
+def _run_from(first: torch.Tensor, count: int) -> torch.Tensor:
+    """`[B, count]` consecutive positions."""
+    return first[:, None] if count == 1 else first[:, None] + torch.arange(count, device=first.device)
+
+
+class _Cache:
+    """Where each sequence's positions lie."""
+
+    def __init__(self, batch: int, k: torch.Tensor, v: torch.Tensor, entries: Any, blocks: Any) -> None:
+        check_axes("k_cache", k, "entries", "capacity", "Hk", "D")
+        check_axes("v_cache", v, "entries", "capacity", "Hk", "D")
+        if entries is not None and blocks is not None:
+            raise ValueError("cache_batch_idx conflicts with block_table; pass block_table[cache_batch_idx] instead")
+        self.batch, self.pages, self.page_size = batch, PagedCache(k, v), k.shape[1]
+        self.table: torch.Tensor | None = blocks
+        if entries is not None:
+            self.table = self.per_sequence("cache_batch_idx", entries, k.shape[0] - 1, "k_cache's last entry")[:, None]
+        elif blocks is not None:
+            check_indices("block_table", blocks, "B", "width")
+            checks.check_shape("block_table", blocks, (batch, blocks.shape[1]))
+        elif k.shape[0] < batch:
+            raise ValueError(f"k_cache has {k.shape[0]} entries but q has {batch}; share them with cache_batch_idx")
+        self.capacity = self.page_size * (1 if self.table is None else self.table.shape[1])
+
+    def used(self, cache_seqlens: Any, new: int) -> torch.Tensor:
+        """How many positions each sequence has, with room for the new keys after them."""
+        name, positions = "cache_seqlens", self.capacity if cache_seqlens is None else cache_seqlens
+        most, why = self.capacity - new, "the cache's capacity, less the new keys"
+        if isinstance(positions, torch.Tensor):
+            return self.per_sequence(name, positions, most, why)
+        checks.check_int(name, positions)
+        if not 0 <= positions <= most:
+            raise ValueError(f"{name} is {positions}, but must be from 0 to {most}: {why}")
+        return self.pages.k.new_full((self.batch,), positions, dtype=torch.int32)
+
+    def per_sequence(self, name: str, values: torch.Tensor, most: int | torch.Tensor, why: str) -> torch.Tensor:
+        check_indices(name, values, "B")
+        checks.check_shape(name, values, (self.batch,))
+        checks.check_same_device({"k_cache": self.pages.k, name: values})
+        readable = not torch.compiler.is_compiling() and checks.checks_values(values.device)
+        if readable and ((values < 0) | (values > most)).any():
+            limit = most.tolist() if isinstance(most, torch.Tensor) else most
+            raise ValueError(f"{name} is {values.tolist()}, but each must be from 0 to {limit}: {why}")
+        return values
+
+    def slots(self, positions: torch.Tensor) -> torch.Tensor:
+        """Of `[B, n]` positions. One outside the cache gets −1, and not a slot of some other sequence."""
+        inside = positions.long().clamp(0, self.capacity - 1)
+        if self.table is None:
+            pages = torch.arange(self.batch, device=positions.device)[:, None]
+        else:
+            pages = self.table.gather(1, inside // self.page_size)
+        return torch.where(inside == positions, torch.add(inside % self.page_size, pages, alpha=self.page_size), -1)
+
+    def reader(self, q: torch.Tensor, padding: torch.Tensor | None, used: torch.Tensor) -> Callable[..., Any]:
+        """Attention to the positions from `padding` up to `used`, waiting for its options."""
+        k, v = self.pages.k, self.pages.v
+        lengths = used if padding is None else used - padding
+        if self.table is None:
+            return partial(attention, q, k[: self.batch], v[: self.batch], k_seqs=Sequences(padding, lengths))
+        if padding is None:
+            return partial(paged_attention, q, self.pages, self.table, lengths)
+        # A paged sequence starts with a page. Pages of one token let it start anywhere.
+        tokens = PagedCache(k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None])
+        return partial(paged_attention, q, tokens, self.slots(_run_from(padding, self.capacity)), lengths)
