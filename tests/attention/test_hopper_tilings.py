@@ -9,9 +9,8 @@ from support.machine import needs_hopper
 from support.tolerance import assert_same_bits
 
 import octile
-from octile.kernels.hopper.renames import RELEASE
 
-pytestmark = [pytest.mark.gpu, needs_hopper, pytest.mark.skipif(RELEASE >= (3, 9), reason="there is one tiling")]
+pytestmark = [pytest.mark.gpu, needs_hopper]
 
 
 def check_both_tilings(monkeypatch, qkv, **options):

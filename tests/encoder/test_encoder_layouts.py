@@ -76,6 +76,12 @@ def test_mask_and_hooks_on_8_bits(backend):
     E4M3_BY_HEAD.check(E4M3_BY_HEAD.fused(sum(LENGTHS)), seqs, backend, causal=True, **options)
 
 
+def test_query_hook_on_interleaved_codes(backend):
+    encoder = Encoder("interleaved", INT8, "token", 32 if backend == "hopper" else 64, out_dtype=torch.half)
+    variant = random_variant(len(LENGTHS), ["query"])
+    encoder.check(encoder.fused(sum(LENGTHS)), back_to_back(LENGTHS), backend, variant=variant)
+
+
 def test_compute(backend):
     FP16.check(FP16.fused(sum(LENGTHS)), hinted(back_to_back(LENGTHS), HINTS["unrolled"]), backend, compute=INT8)
 

@@ -2,8 +2,6 @@
 
 import hashlib
 import threading
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +17,7 @@ from octile.runtime.arguments import Aligned, Box, Const, Counters, Float64, Int
 from octile.runtime.binary import Binary, Descriptor
 from octile.runtime.gpu import Gpu
 from octile.runtime.plan import Plan
+from octile.runtime.sources import source_hash
 
 ELEMENTS = {
     torch.float16: gl.float16,
@@ -88,7 +87,7 @@ class Source:
         with _compiling:
             constants = {path: _identity(value) for path, value in self._constants.items()}
         kernel = _identity(self.ast.fn), self.ast.signature, constants, self._hints
-        parts = triton.__version__, _package_digest(), kernel, self.target, self.options, self._launch
+        parts = triton.__version__, source_hash(), kernel, self.target, self.options, self._launch
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def compile(self) -> Binary:
@@ -98,7 +97,9 @@ class Source:
         stages: dict[str, Any] = {}
         backend.add_stages(stages, options, self.ast.language)
         metadata = {"target": self.target, **vars(options)}
-        with _compiling:
+        with _compiling, triton.knobs.nvidia.scope():
+            if self.target.arch == 90:  # Triton 3.9 would take CUDA 13's, which adds 50 moves to attention's main loop
+                triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
             context = ir.context()
             ir.load_dialects(context)
             backend.load_dialects(context)
@@ -131,13 +132,13 @@ def _check_parameters(ptx: str, formats: str, metadata: dict[str, Any]) -> None:
     scratch = metadata["global_scratch_size"] or metadata["profile_scratch_size"]
     if declared != expected or scratch:
         raise RuntimeError(
-            f"Triton {triton.__version__} gave {metadata['name']} {declared} parameters and {scratch} bytes of scratch, "
+            f"Triton {triton.__version__} gave {metadata['name']} {declared} parameters and {scratch} scratch bytes, "
             f"but Octile launches it with {expected} and none"
         )
 
 
 def _identity(value: Any) -> Any:
-    """Our own functions are covered by the package's digest, and a user's by Triton's hash."""
+    """Our own functions are covered by `source_hash`, and a user's by Triton's hash."""
     if not isinstance(value, JITFunction):
         return value
     return (value.__module__, value.__name__) if value.__module__.startswith("octile.") else value.cache_key
@@ -157,10 +158,3 @@ def _keeps_constants(kind: tuple[Any, ...]) -> bool:
     if len(nested) == len(kind) - 1 or not any(map(_holds_const, nested)):
         return True
     return kind[-1] is None or isinstance(kind[-1], Const)
-
-
-@cache
-def _package_digest() -> str:
-    """Any edit to the package is a new key."""
-    files = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

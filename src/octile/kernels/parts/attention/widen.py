@@ -1,7 +1,7 @@
 """Dequantizing an operand into a 16-bit temporary, for a kernel that cannot take its codes."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -55,19 +55,20 @@ def _choose(dim: int) -> Plan:
     return Plan("widen", widen_kernel, Config(_BLOCK_ELEMENTS // columns, dim, columns), warps=4, helper=True)
 
 
+def _launch(codes: torch.Tensor, scale: torch.Tensor | None, out: torch.Tensor, note: str) -> Launch:
+    batches, heads, rows, dim = codes.shape
+    plan, source = _choose(dim), strided(codes, is_aligned(codes), VECTOR_BYTES // 2)
+    programs = batches * heads * triton.cdiv(rows, plan.config.rows)
+    return Launch(plan, programs, (source, scale_of(scale), strided(out, True), heads, rows), note)
+
+
 def widen(call: AttentionCall, name: str, dtype: torch.dtype, why: str) -> tuple[AttentionCall, Launch]:
     """The same call with the operand `name` in `dtype`, and the launch that makes it so."""
-    codes = getattr(call, name)
-    batches, heads, rows, dim = codes.shape
-    out, plan = padded_like(codes, dtype), _choose(dim)
-    arguments = (
-        strided(codes, is_aligned(codes), VECTOR_BYTES // 2),
-        scale_of(getattr(call.scales, name)),
-        strided(out, True),
-        heads,
-        rows,
-    )
-    launch = Launch(
-        plan, batches * heads * triton.cdiv(rows, plan.config.rows), arguments, f"{name} was dequantized: {why}"
-    )
-    return call._replace(**{name: out}, scales=call.scales._replace(**{name: None})), launch  # type: ignore[arg-type]
+    codes, scale = getattr(call.panels or call, name), getattr(call.scales, name)
+    out = padded_like(codes, dtype)
+    changes: dict[str, Any] = {name: out, "scales": call.scales._replace(**{name: None})}
+    if call.panels is not None:  # heads pass for batch entries, and their panels for heads
+        scale = None if scale is None else scale.transpose(0, 1)[..., :1].expand(codes.shape)
+        stand_in = out.new_empty(()).expand(getattr(call, name).shape)
+        changes |= {name: stand_in, "panels": call.panels._replace(**{name: out})}
+    return call._replace(**changes), _launch(codes, scale, out, f"{name} was dequantized: {why}")
