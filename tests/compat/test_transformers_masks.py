@@ -6,7 +6,6 @@ from support.machine import DEVICE
 from tiny_models import GROUPED, LENGTH, assert_close, padding_mask, tokens, transformers, twins
 
 import octile
-from octile.compat._transformers_mask import build_mask
 
 DOCUMENTS = [5, 7, 12, 1, 2, 9]  # three rows of LENGTH
 
@@ -88,13 +87,13 @@ def test_overlay_is_honoured(keyword):
 
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
-def test_decode_steps_mask_reads_no_value(static, padded):
+def test_decode_step_reads_no_value(biases, static, padded):
     """Reading a meta tensor raises."""
-    offset = torch.tensor(9, device="meta") if static else 9
-    is_token = torch.ones(3, 10, dtype=torch.bool, device="meta") if padded else None
-    sizes = {"batch_size": 3, "q_length": 1, "kv_length": 20 if static else 10}
-    mask = build_mask(**sizes, q_offset=offset, attention_mask=is_token, device="meta")
-    assert (mask.k_seqs is not None) == (static or padded)
+    ours, ids, mask = twins("llama")[0].to("meta"), tokens().to("meta"), padding_mask("left").to("meta")
+    cache = transformers.StaticCache(ours.config, 20) if static else transformers.DynamicCache(config=ours.config)
+    ours(ids[:, :-1], None, None, cache)
+    ours(ids[:, -1:], mask if padded else None, None, cache)
+    assert biases[2:] == [(3, 1, 1, 20 if static else LENGTH) if padded else None] * 2
 
 
 @pytest.mark.gpu

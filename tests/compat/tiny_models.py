@@ -31,7 +31,8 @@ DECODERS = {
     "mistral": GROUPED | {"sliding_window": 4},
     "gemma3_text": GROUPED | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
     "gemma2": GROUPED | {"sliding_window": 5, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 32},
-    "gpt_oss": GROUPED | {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "gpt_oss": GROUPED
+    | {"sliding_window": 5, "num_local_experts": 2, "experts_implementation": "eager", "num_experts_per_tok": 2},
 }
 MODELS = ENCODERS | DECODERS
 SPANS = {

@@ -7,6 +7,7 @@ import torch
 from transformers import masking_utils
 
 Predicate = Callable[..., Any]
+_DYNAMO_READS_CLOSURES = torch.__version__ >= "2.14"
 
 
 class Pattern(NamedTuple):
@@ -23,6 +24,8 @@ def pattern_of(predicate: Predicate, packed: bool = False) -> Pattern | None:
         return Pattern(right=0)
     if predicate is masking_utils.bidirectional_mask_function:
         return Pattern()
+    if torch.compiler.is_compiling() and not _DYNAMO_READS_CLOSURES:
+        return None
     maker, captured = _origin(predicate)
     if maker == "sliding_window_overlay" and captured["sliding_window"] > 0:
         return Pattern(left=captured["sliding_window"] - 1)  # the size counts the query's own position
