@@ -1,27 +1,32 @@
-"""`octile demo` and `octile bench embeddings`, on a tiny random model and on MiniLM."""
+"""The commands that run a model, on tiny random ones and on MiniLM."""
 
+import json
 import re
 import shutil
 import sys
 
+import numpy as np
 import pytest
+import torch
+from support.tiny_models import (
+    CALIBRATION,
+    FLOAT_ERROR,
+    TEXTS,
+    error,
+    mean_vectors,
+    new_decoder,
+    new_encoder,
+    new_reranker,
+    require_hub,
+    saved,
+    texts,
+)
 from typer.testing import CliRunner
 
 from octile.cli import app
-from octile.cli._embedder import DEFAULT_MODEL
-
-transformers = pytest.importorskip("transformers")
-huggingface_hub = pytest.importorskip("huggingface_hub")
-
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cat", "dog", "sofa", "the"]
-TINY = {
-    "vocab_size": len(WORDS),
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_attention_heads": 2,
-    "num_hidden_layers": 2,
-    "max_position_embeddings": 16,
-}
+from octile.cli._eval import rank_correlation
+from octile.cli._models import DEFAULT_ENCODER
+from octile.models import Decoder, Encoder
 
 
 def octile(*arguments):
@@ -33,24 +38,31 @@ def assert_fails(result, message):
     assert message in result.stderr
 
 
-def save_model(folder, config):
-    transformers.AutoModel.from_config(config).save_pretrained(folder)
-    transformers.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)}).save_pretrained(folder)
-    return folder
+def output_of(*arguments):
+    result = octile(*arguments)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+def file_of(path, lines):
+    path.write_text("".join(f"{line}\n" for line in lines))
+    return path
 
 
 @pytest.fixture
 def tiny(tmp_path):
-    return save_model(tmp_path / "model", transformers.BertConfig(**TINY))
+    return saved(new_encoder(), tmp_path / "model")
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
+def llama(tmp_path):
+    return saved(new_decoder(), tmp_path / "llama")
+
+
+@pytest.fixture
 def minilm():
-    try:  # one request, where loading the model would retry for a long time
-        huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(DEFAULT_MODEL, "config.json"), timeout=5)
-    except Exception as error:
-        pytest.skip(f"cannot reach the Hugging Face hub: {error}")
-    return DEFAULT_MODEL
+    require_hub()
+    return DEFAULT_ENCODER
 
 
 @pytest.mark.usefixtures("minilm")
@@ -60,7 +72,7 @@ def test_demo_pairs_up_the_paraphrases():
     rows = re.split(r"(?m)^ *-?\d\.\d{3} ", result.stdout)[1:]
     for first, second in (("cat", "kitten"), ("Shares", "stock"), ("model", "neural")):
         assert any(first in row and second in row for row in rows[:3])
-    assert re.search(r"Kernels that ran:\n +6 × \S", result.stdout)
+    assert sum(map(int, re.findall(r"(\d+) × gemm_\w*int8", result.stdout))) == 24
 
 
 @pytest.mark.parametrize(("model", "layers"), [("tiny", 2), ("minilm", 6)])
@@ -81,8 +93,8 @@ def test_sentences_are_printed_as_typed(tiny):
 
 
 def test_long_sentences_are_cut_with_a_warning(tiny):
-    result = octile("demo", "cat " * 14, "cat " * 14 + "dog", "", "--model", tiny)
-    assert "cutting 1 of 3 sentences to the model's limit of 16 tokens" in result.stderr
+    result = octile("demo", "cat " * 46, "cat " * 46 + "dog", "", "--model", tiny)
+    assert "Warning: cutting 1 of 3 texts to the limit of 48 tokens" in result.stderr
     assert "1.000" in result.stdout
 
 
@@ -117,6 +129,79 @@ def test_missing_tokenizer(tiny):
 
 
 @pytest.mark.parametrize("kind", ["mpnet", "deberta-v2"])
-def test_model_with_attention_of_its_own(tmp_path, kind):
-    folder = save_model(tmp_path, transformers.AutoConfig.for_model(kind, **TINY))
-    assert_fails(octile("demo", "cat", "dog", "--model", folder), "transformers' attention interface")
+def test_other_architectures(tmp_path, kind):
+    folder, pairs = saved(new_encoder(kind), tmp_path), file_of(tmp_path / "pairs.csv", ["cat,dog,1"])
+    assert_fails(octile("demo", "--model", folder), f"model_type is '{kind}'")
+    assert_fails(octile("quantize", folder, tmp_path / "out"), f"model_type is '{kind}'")
+    assert_fails(octile("bench", "embeddings", pairs, "--model", folder), "transformers' attention interface")
+
+
+def test_embed_gives_a_row_for_each_line(tiny, tmp_path):
+    lines = [TEXTS[0], "", TEXTS[1]]
+    (tmp_path / "texts").write_bytes(("\ufeff" + "\r\n".join(lines) + "\r\n\r\n").encode())
+    printed = torch.tensor(list(map(json.loads, output_of("embed", tmp_path / "texts", "--model", tiny).splitlines())))
+    assert error(printed, mean_vectors(new_encoder(), lines)) < FLOAT_ERROR
+    assert "Wrote 3 × 256" in output_of("embed", tmp_path / "texts", "--model", tiny, "-o", tmp_path / "out.npy")
+    assert np.array_equal(np.load(tmp_path / "out.npy"), printed.numpy())
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (b"\n \n", [], "holds no text"),
+        ("caf\xe9".encode("cp1252"), [], "is not UTF-8 text"),
+        ("cat".encode("utf-16-le"), [], "is not UTF-8 text"),
+        (b"cat", ["-o", "texts"], "--output would overwrite the texts"),
+        (b"cat", ["-o", "missing/out.npy"], "cannot write missing/out.npy"),
+        (b"cat", ["--calibration", "texts"], "give weights"),
+    ],
+)
+def test_embed_refuses(monkeypatch, tmp_path, content, options, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "texts").write_bytes(content)
+    assert_fails(octile("embed", "texts", *options), message)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [content]
+
+
+def test_generate(llama):
+    first, second = Decoder.from_pretrained(llama, weights="int8", kv="int8").generate(["cat", ""], max_new_tokens=3)
+    options = "--model", llama, "--max-new-tokens", 3, "--weights", "int8", "--kv", "int8"
+    assert output_of("generate", "cat", "", *options) == f"cat{first}\n\n{second}\n"
+
+
+def test_quantize_and_then_perplexity(llama, tmp_path):
+    calibration, text = file_of(tmp_path / "calibration", CALIBRATION), file_of(tmp_path / "text", texts(90))
+    assert "in int8 to" in output_of("quantize", llama, tmp_path / "int8", "--calibration", calibration)
+    assert_fails(octile("quantize", llama, tmp_path / "int8"), "already exists")
+
+    command = "eval", "perplexity", text, "--window", 32, "--windows", 2, "--kv", "int8", "--model"
+    assert_fails(octile(*command, tmp_path / "int8"), "name the unquantized model with --baseline")
+    fresh = output_of(*command, llama, "--calibration", calibration)
+    stored = output_of(*command, tmp_path / "int8", "--baseline", llama)
+    ours, plain = map(float, re.findall(r"Perplexity (\S+):", fresh))
+    assert [ours, plain] == list(map(float, re.findall(r"Perplexity (\S+):", stored)))
+    assert plain == round(Decoder.from_pretrained(llama).perplexity(text.read_text(), window=32, windows=2), 2)
+    assert float(re.search(r"Change in 8 bits: (\S+)%", fresh)[1]) == pytest.approx(100 * (ours / plain - 1), abs=0.03)
+
+
+@pytest.mark.parametrize("reranks", [False, True])
+def test_spearman_of_a_models_own_scores_is_100(tmp_path, reranks):
+    folder = saved(new_reranker() if reranks else new_encoder(), tmp_path)
+    encoder, firsts, seconds = Encoder.from_pretrained(folder), texts(*range(6)), texts(*[4] * 6, seed=2)
+    cosines = torch.cosine_similarity(encoder.encode(firsts), encoder.encode(seconds))
+    scores = encoder.score(zip(firsts, seconds, strict=True)) if reranks else cosines
+    rows = [f"{a},{b},{score}" for a, b, score in zip(firsts, seconds, scores.tolist(), strict=True)]
+    clean = output_of("eval", "spearman", file_of(tmp_path / "clean.csv", rows), "--model", folder)
+    assert re.search(r"(?m)^Spearman \S+: .* in int8 .*\nSpearman 100.00: ", clean)
+    assert ("Cosine between their embeddings: mean" in clean) != reranks
+    sheet = ["a;b;score", *(row.replace(",", ";").replace(".", ",") for row in rows), ";;"]
+    assert output_of("eval", "spearman", file_of(tmp_path / "sheet.csv", sheet), "--model", folder) == clean
+
+
+def test_equal_scores(tmp_path):
+    assert_fails(octile("eval", "spearman", file_of(tmp_path / "pairs.csv", ["a,b,2", "c,d,2"])), "every score")
+
+
+def test_ties_share_a_rank():
+    correlation = rank_correlation(torch.tensor([5.0, 1.0, 5.0, 90.0]), torch.tensor([2.0, 1.0, 3.0, 4.0]))
+    assert correlation == pytest.approx(4.5 / (4.5 * 5) ** 0.5)  # ranks 2.5, 1, 2.5, 4 against 2, 1, 3, 4

@@ -2,7 +2,7 @@
 
 import typer
 
-from octile.cli import _accuracy, _bench, _bench_packs, _build, _demo, _doctor, _embeddings, _kernels
+from octile.cli import _accuracy, _bench, _bench_packs, _build, _demo, _doctor, _embeddings, _eval, _kernels, _run
 
 __all__ = ["app"]
 
@@ -13,6 +13,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(_demo.demo)
+app.command()(_run.embed)
+app.command()(_run.generate)
+app.command()(_run.quantize)
 app.command()(_doctor.doctor)
 app.command()(_build.build)
 app.command()(_kernels.kernels)
@@ -20,4 +23,5 @@ _bench.app.command()(_bench_packs.pack)
 _bench.app.command()(_bench_packs.start)
 _bench.app.command()(_embeddings.embeddings)
 _bench.app.command()(_accuracy.accuracy)
+app.add_typer(_eval.app, name="eval")
 app.add_typer(_bench.app, name="bench")

@@ -12,14 +12,15 @@ from octile import trace
 from octile.bench._accuracy import MODES, Comparison
 from octile.bench._capture import Capture, read_capture, write_capture
 from octile.bench._files import check_writable
-from octile.cli._models import default_device, device_name, fail_without_extra
+from octile.cli._models import DEFAULT_DECODER, default_device, device_name, model_command
 from octile.cli._recorder import TOKENS, record
 from octile.cli._terminal import fail, print_kernels, stdout, warn, with_progress
+from octile.cli._texts import read_text
 
-_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_MODEL_HELP = f"A causal language model: its Hugging Face name, or a folder. By default {_DEFAULT_MODEL}."
+_MODEL_HELP = f"A causal language model: its Hugging Face name, or a folder. By default {DEFAULT_DECODER}."
 
 
+@model_command
 def accuracy(
     text: Annotated[Path | None, typer.Argument(help=f"A UTF-8 file, whose first {TOKENS:,} tokens are read.")] = None,
     model: Annotated[str | None, typer.Option(help=_MODEL_HELP)] = None,
@@ -29,25 +30,20 @@ def accuracy(
 ) -> None:
     """Measure each 8-bit mode's error against fp32 attention, on a language model's real Q, K and V."""
     device = default_device()
-    try:
-        if load is not None:
-            for name, value in {"a text": text, "--model": model, "--every": every, "--save": save}.items():
-                if value is not None:
-                    fail(f"--load takes Q, K and V as they were saved, so it cannot go with {name}")
-            capture = read_capture(load)
-        elif text is not None:
-            capture = _capture(text, model or _DEFAULT_MODEL, every or 1, save, device)
-        else:
-            fail("give a text file, or --load and a file that --save wrote")
-    except ValueError as error:
-        fail(error)
-    except ImportError as error:
-        fail_without_extra(error)
+    if load is not None:
+        for name, value in {"a text": text, "--model": model, "--every": every, "--save": save}.items():
+            if value is not None:
+                fail(f"--load takes Q, K and V as they were saved, so it cannot go with {name}")
+        capture = read_capture(load)
+    elif text is not None:
+        capture = _capture(text, model or DEFAULT_DECODER, every or 1, save, device)
+    else:
+        fail("give a text file, or --load and a file that --save wrote")
     _print_errors(capture, device)
 
 
 def _capture(text: Path, model: str, layer_step: int, save: Path | None, device: torch.device) -> Capture:
-    content = _read_text(text)
+    content = read_text(text, "; a file that --save wrote goes after --load")
     if save is not None:
         check_writable(save)
         if save.exists() and save.samefile(text):
@@ -57,18 +53,6 @@ def _capture(text: Path, model: str, layer_step: int, save: Path | None, device:
         write_capture(capture, save)
         stdout.print(f"Wrote {save}", soft_wrap=True)
     return capture
-
-
-def _read_text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error}); a file that --save wrote goes after --load") from error
-    if not text.strip():
-        raise ValueError(f"{path} holds no text")
-    return text
 
 
 def _print_errors(capture: Capture, device: torch.device) -> None:

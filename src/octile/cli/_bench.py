@@ -13,7 +13,7 @@ from octile.bench._files import check_writable
 from octile.bench._measure import WrongResultError, measure
 from octile.bench._report import OURS, GroupResult, describe_run, write_report
 from octile.bench._suite import Suite
-from octile.cli._terminal import fail, print_kernels, stdout, with_progress
+from octile.cli._terminal import fail, fail_without_extra, print_kernels, stdout, with_progress
 
 app = typer.Typer(help="Measure Octile against its peers.", no_args_is_help=True)
 
@@ -44,6 +44,10 @@ def _run(suite: Suite, group_names: list[str], path: Path) -> None:
             measurements = [measure(case, device) for case in with_progress(group.cases, group.title)]
         except WrongResultError as error:
             fail(error)
+        except ModuleNotFoundError as error:
+            if not str(error.name).startswith("transformers"):
+                raise
+            fail_without_extra(error)
         results.append(GroupResult(group.name, group.title, group.unit, measurements))
         _print_group(results[-1])
     report = describe_run(suite.name, device, results)

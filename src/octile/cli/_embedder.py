@@ -1,17 +1,13 @@
 """Sentence embeddings from a transformers encoder: the mean of its token vectors, scaled to length 1."""
 
 from collections.abc import Sequence
-from typing import Annotated
 
 import torch
-import typer
 
 from octile import trace
-from octile.cli._models import default_device, device_name, import_transformers, load_pretrained, load_tokenizer
+from octile.cli._models import DEFAULT_ENCODER, default_device, describe_run, import_transformers, load_pretrained
 from octile.cli._terminal import fail, warn, with_progress
-
-DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-ModelOption = Annotated[str, typer.Option("--model", help="A text encoder: its Hugging Face name, or a folder.")]
+from octile.models._source import load_tokenizer
 
 _BATCH_SIZE = 64
 
@@ -27,11 +23,11 @@ class Embedder:
         config = load_pretrained(self._transformers.AutoConfig, name)
         self._tokenizer = load_tokenizer(name)
         if self._tokenizer.pad_token is None or not hasattr(config, "max_position_embeddings"):
-            fail(f"{name} is a {config.model_type} model; this command takes a text encoder such as {DEFAULT_MODEL}")
+            fail(f"{name} is a {config.model_type} model; this command takes a text encoder such as {DEFAULT_ENCODER}")
         self._token_limit = min(self._tokenizer.model_max_length, config.max_position_embeddings)
 
     def __str__(self) -> str:
-        return f"{self._name} in {str(self._dtype).removeprefix('torch.')} on {device_name(self._device)}"
+        return describe_run(self._name, self._dtype, self._device)
 
     def with_octile(self, sentences: Sequence[str]) -> tuple[torch.Tensor, list[str]]:
         """Return the embeddings with Octile's attention, and the name of every kernel that it launched."""

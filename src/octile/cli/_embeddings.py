@@ -1,24 +1,15 @@
 """`octile bench embeddings`: how closely a model on Octile agrees with the same model on transformers' attention."""
 
-from pathlib import Path
-from typing import Annotated
-
-import typer
-
-from octile.cli._embedder import DEFAULT_MODEL, Embedder, ModelOption
+from octile.cli._embedder import Embedder
+from octile.cli._models import DEFAULT_ENCODER, EncoderOption, PairsArgument, model_command
 from octile.cli._pairs import read_pairs
-from octile.cli._terminal import fail, print_kernels, stdout
+from octile.cli._terminal import print_kernels, stdout
 
 
-def embeddings(
-    pairs: Annotated[Path, typer.Argument(help="A UTF-8 CSV file whose rows are: sentence, sentence, score.")],
-    model: ModelOption = DEFAULT_MODEL,
-) -> None:
+@model_command
+def embeddings(pairs: PairsArgument, model: EncoderOption = DEFAULT_ENCODER) -> None:
     """Compare Octile's embeddings of a file's sentences with transformers' own, in fp32."""
-    try:
-        sentences = [sentence for pair in read_pairs(pairs) for sentence in pair]
-    except ValueError as error:
-        fail(error)
+    sentences = [sentence for pair in read_pairs(pairs) for sentence in (pair.first, pair.second)]
     sentences.sort(key=len)  # so that a batch holds little padding
     embedder = Embedder(model)
     ours, kernels = embedder.with_octile(sentences)

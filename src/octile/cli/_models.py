@@ -1,51 +1,102 @@
-"""What the commands that run a transformers model share: the optional import, loading, and the device."""
+"""What the commands that run a model share: their options, the optional import, and how they report."""
 
+import sys
+import warnings
+from collections.abc import Callable
+from enum import Enum
+from functools import wraps
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Annotated, Any, ParamSpec
 
 import torch
+import typer
 
-from octile.cli._terminal import fail
+from octile.cli._terminal import fail, fail_without_extra, warn, with_progress
+from octile.cli._texts import read_lines
+from octile.models._model import chosen_device
+from octile.models._progress import showing_progress
+from octile.models._smoothing import Format
+from octile.models._source import Source, loading
+
+_Arguments = ParamSpec("_Arguments")
+
+DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Bits(str, Enum):
+    int8 = "int8"
+    fp8 = "fp8"
+
+
+PairsArgument = Annotated[Path, typer.Argument(help="A UTF-8 CSV file whose rows are: sentence, sentence, score.")]
+EncoderOption = Annotated[str, typer.Option("--model", help="A text encoder: its Hugging Face name, or a folder.")]
+DecoderOption = Annotated[str, typer.Option("--model", help="A language model: its Hugging Face name, or a folder.")]
+WeightsOption = Annotated[Bits | None, typer.Option("--weights", help="Quantize the layers' weights and inputs.")]
+KvOption = Annotated[Bits | None, typer.Option("--kv", help="Keep the cache in 8 bits.")]
+CalibrationOption = Annotated[
+    Path | None, typer.Option("--calibration", help="Texts for SmoothQuant: a UTF-8 file with one on each line.")
+]
+DeviceOption = Annotated[str | None, typer.Option("--device", help="Such as cpu or cuda:1; by default a GPU, if any.")]
+
+
+def model_command(command: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    """Show a model's progress, its warnings and its refusals as every command's are."""
+
+    @wraps(command)
+    def run(*args: _Arguments.args, **keywords: _Arguments.kwargs) -> None:
+        try:
+            with warnings.catch_warnings(), showing_progress(with_progress):
+                warnings.showwarning = lambda message, *_, **__: warn(str(message))
+                import_transformers()
+                command(*args, **keywords)
+        except ValueError as error:
+            fail(error)
+        except ImportError as error:
+            fail_without_extra(error)
+        except torch.OutOfMemoryError as error:
+            fail(error)
+
+    return run
+
+
+def loading_options(weights: Bits | Format | None, calibration: Path | None, device: str | None) -> dict[str, Any]:
+    """The keywords of `from_pretrained`."""
+    texts = None if calibration is None else read_lines(calibration)
+    return {"weights": weights and Bits(weights).value, "calibration": texts, "device": device}
+
+
+def eight_bit_default(source: Source) -> Format | None:
+    """The `weights` for a command whose point is 8 bits."""
+    return None if source.quantization else "int8"
 
 
 def default_device() -> torch.device:
-    """Return the GPU if there is one."""
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return chosen_device(None)
 
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
 
 
-def fail_without_extra(error: ImportError) -> NoReturn:
-    fail(f"this command needs Octile's `transformers` extra: pip install 'transformers>=5.17' ({error})")
+def describe_run(model: str, precision: torch.dtype | str, device: torch.device) -> str:
+    return f"{model} in {str(precision).removeprefix('torch.')} on {device_name(device)}"
 
 
 def import_transformers() -> Any:
     """Import it late: it is optional, and takes seconds that the other commands should not pay."""
-    try:
-        import transformers
+    import transformers
 
-        from octile.compat.transformers import register
-    except ImportError as error:
-        fail_without_extra(error)
+    from octile.compat.transformers import register
+
     register()
     transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     return transformers
 
 
 def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
-    """Load a model, its configuration or its tokenizer, from the hub or a folder."""
-    try:
+    """Load one of transformers' own models, or its configuration."""
+    with loading(name):
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:  # the hub, safetensors and tokenizers each raise their own kinds
-        source = "folder" if Path(name).is_dir() else "hub (there is no folder of that name)"
-        fail(f"cannot load the model {name} from the {source}: {error}")
-
-
-def load_tokenizer(name: str) -> Any:
-    tokenizer = load_pretrained(import_transformers().AutoTokenizer, name)
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what transformers makes of no files
-        fail(f"{name} has no tokenizer files")
-    return tokenizer

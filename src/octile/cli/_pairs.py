@@ -5,26 +5,32 @@ import io
 import itertools
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from octile.cli._terminal import warn
+from octile.cli._texts import read_text
 
 _Row = tuple[int, list[str]]  # line number, cells
 
 _SCORE = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 
 
-def read_pairs(path: Path) -> list[tuple[str, str]]:
-    """Return the sentences of a file whose rows are: sentence, sentence, score.
+class Pair(NamedTuple):
+    first: str
+    second: str
+    score: float
+
+
+def read_pairs(path: Path) -> list[Pair]:
+    """Return the pairs of a file whose rows are: sentence, sentence, score.
 
     Commas, semicolons or tabs divide the cells. Empty rows, and headings above the first pair, are skipped.
     """
+    text = read_text(path, "; save it as a UTF-8 CSV file")
     try:
-        text = path.read_text(encoding="utf-8-sig")
         readings = [_rows(text, delimiter) for delimiter in ",;\t"]
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from error
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise ValueError(f"{path} is not a UTF-8 CSV file ({error}); save it as one") from error
+    except csv.Error as error:
+        raise ValueError(f"{path} is not a CSV file: {error}") from error
     rows = max(readings, key=lambda rows: sum(map(_is_pair, rows)))
     headings = list(itertools.takewhile(_is_heading, rows))
     rows = rows[len(headings) :]
@@ -34,7 +40,16 @@ def read_pairs(path: Path) -> list[tuple[str, str]]:
         raise ValueError(f"{path}, line {line}: expected sentence, sentence, score, but found {cells}")
     for line, cells in headings:  # one of them may be a pair that lost its score
         warn(f"{path}, line {line}: taking {cells} for a heading")
-    return [(first, second) for _, (first, second, *_) in rows]
+    _check_decimal_marks(path, rows)
+    return [Pair(first, second, float(score.replace(",", "."))) for _, (first, second, score, *_) in rows]
+
+
+def _check_decimal_marks(path: Path, rows: list[_Row]) -> None:
+    """Where scores have both marks, one of them may divide thousands."""
+    points, commas = ([(line, cells[2]) for line, cells in rows if mark in cells[2]] for mark in ".,")
+    if points and commas:
+        line, score = min(commas, points, key=len)[0]
+        raise ValueError(f"{path}, line {line}: the score {score} has another decimal mark than others; use only one")
 
 
 def _rows(text: str, delimiter: str) -> list[_Row]:

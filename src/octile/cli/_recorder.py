@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from octile.bench._capture import CAPTURE_DTYPE, Capture
-from octile.cli._models import import_transformers, load_pretrained, load_tokenizer
+from octile.cli._models import import_transformers, load_pretrained
 from octile.cli._terminal import fail, warn
+from octile.models._source import load_tokenizer
 
 TOKENS = 1_024
 

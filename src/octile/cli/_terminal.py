@@ -18,8 +18,12 @@ _stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 def fail(cause: object) -> NoReturn:
     """End the command with an error message."""
-    _stderr.print("\n".join(map(printable, f"Error: {cause}".split("\n"))), style="red", soft_wrap=True)
+    _stderr.print(printable(f"Error: {cause}", allowed="\n"), style="red", soft_wrap=True)
     raise typer.Exit(1)
+
+
+def fail_without_extra(error: ImportError) -> NoReturn:
+    fail(f"this command needs Octile's `transformers` extra: pip install 'transformers>=5.17' ({error})")
 
 
 def warn(message: str) -> None:
@@ -37,9 +41,9 @@ def working(description: str) -> AbstractContextManager[object]:
     return _stderr.status(description) if _stderr.is_terminal else nullcontext()
 
 
-def printable(text: str) -> str:
+def printable(text: str, allowed: str = "") -> str:
     """Spell out the control characters in text from a file, which a terminal would obey."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+    return "".join(each if each.isprintable() or each in allowed else ascii(each)[1:-1] for each in text)
 
 
 def print_kernels(names: Iterable[str]) -> None:

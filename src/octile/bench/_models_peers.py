@@ -1,0 +1,108 @@
+"""transformers' own BERT and Llama layers in bf16 with SDPA, on our weights.
+
+Each kind of module is compiled once for a shape, and serves every layer, so that the suite compiles in seconds.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from octile.models._bert import BertShape
+from octile.models._llama_shape import LlamaShape
+
+Tensors = Mapping[str, torch.Tensor]
+Runner = Callable[..., torch.Tensor]  # takes a module and its arguments
+
+DTYPE = torch.bfloat16
+ROPE_BASE = 500_000.0
+
+
+def eagerly(module: torch.nn.Module, *args: Any, **keywords: Any) -> Any:
+    return module(*args, **keywords)
+
+
+def compiled(module: torch.nn.Module, *args: Any, **keywords: Any) -> Any:
+    return _compiled_forward(type(module))(module, *args, **keywords)
+
+
+@cache
+def _compiled_forward(kind: type[torch.nn.Module]) -> Any:
+    return torch.compile(kind.forward, fullgraph=True, dynamic=False)
+
+
+def _filled(build: Callable[[], torch.nn.Module], tensors: Tensors, prefix: str) -> torch.nn.Module:
+    with torch.device("meta"):
+        module = build()
+    module.load_state_dict({name: tensors[f"{prefix}.{name}"].to(DTYPE) for name in module.state_dict()}, assign=True)
+    return module.eval().requires_grad_(False)
+
+
+def bert(shape: BertShape, tensors: Tensors, ids: torch.Tensor, kept: torch.Tensor) -> Callable[[Runner], torch.Tensor]:
+    """`ids` and `kept` are `[B, S]`. The mask is made beforehand, in the additive form that SDPA need not convert."""
+    from transformers.models.bert import BertConfig, modeling_bert
+
+    config = BertConfig(
+        vocab_size=shape.vocabulary,
+        hidden_size=shape.width,
+        num_attention_heads=shape.heads,
+        intermediate_size=shape.mlp_width,
+        max_position_embeddings=shape.positions,
+        attn_implementation="sdpa",
+    )
+    embeddings = _filled(lambda: modeling_bert.BertEmbeddings(config), tensors, "embeddings")
+    layers = [
+        _filled(lambda: modeling_bert.BertLayer(config), tensors, shape.layer_name(i)) for i in range(shape.layers)
+    ]
+    types, positions = torch.zeros_like(ids), torch.arange(ids.shape[1], device=ids.device)[None]
+    mask = torch.zeros_like(ids, dtype=DTYPE).masked_fill_(~kept, torch.finfo(DTYPE).min)[:, None, None]
+
+    def forward(run: Runner) -> torch.Tensor:
+        hidden = run(embeddings, ids, types, positions)
+        for layer in layers:
+            hidden = run(layer, hidden, mask)
+        return hidden
+
+    return forward
+
+
+class StaticCache(NamedTuple):
+    """One layer's, `[B, H, S, D]`. It is transformers' own less the counter, so that every replay is the same step."""
+
+    keys: torch.Tensor
+    values: torch.Tensor
+    positions: torch.Tensor
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.keys.index_copy_(2, self.positions, keys), self.values.index_copy_(2, self.positions, values)
+
+
+def llama(
+    shape: LlamaShape, tensors: Tensors, embedded: torch.Tensor, caches: Sequence[StaticCache]
+) -> Callable[..., torch.Tensor]:
+    """`embedded` is `[B, S, width]`. The rotary tables' rows are looked up beforehand."""
+    from transformers.models.llama import LlamaConfig, modeling_llama
+
+    config = LlamaConfig(
+        hidden_size=shape.width,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        head_dim=shape.dim,
+        intermediate_size=shape.mlp_width,
+        rms_norm_eps=shape.eps,
+        rope_parameters={"rope_type": "default", "rope_theta": ROPE_BASE},
+        attn_implementation="sdpa",
+    )
+    names = map(shape.layer_name, range(shape.layers))
+    layers = [_filled(lambda: modeling_llama.LlamaDecoderLayer(config, layer_idx=0), tensors, name) for name in names]
+    norm = _filled(lambda: modeling_llama.LlamaRMSNorm(shape.width, shape.eps), tensors, "model.norm")
+    rotation = modeling_llama.LlamaRotaryEmbedding(config).to(embedded.device)(embedded, caches[0].positions[None])
+
+    def forward(run: Runner, mask: torch.Tensor | None = None) -> torch.Tensor:
+        hidden = embedded
+        for layer, layer_cache in zip(layers, caches, strict=True):
+            hidden = run(layer, hidden, mask, None, layer_cache, position_embeddings=rotation)
+        return run(norm, hidden)
+
+    return forward

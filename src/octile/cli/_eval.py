@@ -1,0 +1,132 @@
+"""`octile eval`: what 8 bits cost a model, on your own data."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from octile.cli._models import (
+    DEFAULT_DECODER,
+    DEFAULT_ENCODER,
+    Bits,
+    CalibrationOption,
+    DecoderOption,
+    DeviceOption,
+    EncoderOption,
+    KvOption,
+    PairsArgument,
+    describe_run,
+    eight_bit_default,
+    loading_options,
+    model_command,
+)
+from octile.cli._pairs import Pair, read_pairs
+from octile.cli._terminal import stdout
+from octile.cli._texts import read_text
+from octile.models import Decoder, Encoder
+from octile.models._model import chosen_device
+from octile.models._source import Source
+
+app = typer.Typer(help="Measure a model in 8 bits beside the unquantized one.", no_args_is_help=True)
+
+_Weights = Annotated[Bits | None, typer.Option("--weights", help="By default int8, or as a quantized model is stored.")]
+_Baseline = Annotated[str | None, typer.Option("--baseline", help="The unquantized model, if --model is quantized.")]
+_BaselineDevice = Annotated[
+    str | None, typer.Option("--baseline-device", help="Run the unquantized model elsewhere; cpu gives fp32.")
+]
+
+
+@app.command()
+@model_command
+def spearman(
+    pairs: PairsArgument,
+    model: EncoderOption = DEFAULT_ENCODER,
+    weights: _Weights = None,
+    calibration: CalibrationOption = None,
+    device: DeviceOption = None,
+    baseline: _Baseline = None,
+    baseline_device: _BaselineDevice = None,
+) -> None:
+    """Correlate a file's scores with an encoder's cosines, or with a reranker's logits."""
+    rows = read_pairs(pairs)
+    scores = torch.tensor([row.score for row in rows], dtype=torch.float64)
+    if len(scores.unique()) < 2:
+        raise ValueError(f"every score in {pairs} is {rows[0].score:g}, so there is no order to compare with")
+    embeddings = []
+    for name, options in _runs(model, loading_options(weights, calibration, device), baseline, baseline_device):
+        encoder = Encoder.from_pretrained(name, **options)
+        similarities, vectors = _similarities(encoder, rows)
+        embeddings.append(vectors)
+        _print(f"Spearman {100 * rank_correlation(similarities, scores):.2f}", name, options, encoder)
+    ours, plain = embeddings
+    if ours is not None and plain is not None and ours.shape == plain.shape:
+        cosines = torch.cosine_similarity(ours, plain)
+        stdout.print(f"Cosine between their embeddings: mean {cosines.mean():.4f}, lowest {cosines.min():.4f}")
+    stdout.print(f"{len(rows):,} pairs")
+
+
+@app.command()
+@model_command
+def perplexity(
+    text: Annotated[Path, typer.Argument(help="A UTF-8 file.")],
+    model: DecoderOption = DEFAULT_DECODER,
+    window: Annotated[int, typer.Option(min=2, help="How many tokens run together.")] = 512,
+    windows: Annotated[int, typer.Option(min=1, help="How many windows to take from the start, at most.")] = 8,
+    weights: _Weights = None,
+    kv: KvOption = None,
+    calibration: CalibrationOption = None,
+    device: DeviceOption = None,
+    baseline: _Baseline = None,
+    baseline_device: _BaselineDevice = None,
+) -> None:
+    """Measure a language model's perplexity on the start of a text."""
+    content = read_text(text).rstrip()
+    asked = loading_options(weights, calibration, device) | {"kv": kv and kv.value}
+    figures = []
+    for name, options in _runs(model, asked, baseline, baseline_device):
+        decoder = Decoder.from_pretrained(name, **options)
+        figures.append(decoder.perplexity(content, window=window, windows=windows))
+        _print(f"Perplexity {figures[-1]:.2f}", name, options, decoder)
+        del decoder  # the GPU need not hold both
+    stdout.print(f"Change in 8 bits: {figures[0] / figures[1] - 1:+.2%}")
+
+
+def _runs(
+    model: str, options: dict[str, Any], baseline: str | None, baseline_device: str | None
+) -> list[tuple[str, dict[str, Any]]]:
+    """Each model's name, and how to load it: in 8 bits, and then unquantized."""
+    baseline = baseline or model
+    if Source(baseline).quantization:
+        raise ValueError(f"{baseline} is quantized; name the unquantized model with --baseline")
+    weights = options["weights"] or eight_bit_default(Source(model))
+    plain_device = chosen_device(baseline_device or options["device"])
+    return [(model, options | {"weights": weights}), (baseline, {"device": plain_device})]
+
+
+def _print(figure: str, name: str, options: dict[str, Any], model: Encoder | Decoder) -> None:
+    precision = (options["weights"] or "8 bits") if "weights" in options else model.dtype
+    notes = ", calibrated" if options.get("calibration") else ""
+    notes += f", with the cache in {options['kv']}" if options.get("kv") else ""
+    stdout.print(f"{figure}: {describe_run(name, precision, model.device)}{notes}", soft_wrap=True)
+
+
+def _similarities(encoder: Encoder, rows: list[Pair]) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """One for each pair; and the embeddings, unless the model is a reranker."""
+    if encoder._is_reranker:
+        logits = encoder.score([(row.first, row.second) for row in rows]).cpu()
+        if logits.ndim > 1:
+            raise ValueError(f"the model gives {logits.shape[1]} logits for a pair, and a ranking takes one")
+        return logits, None
+    embeddings = encoder.encode([text for row in rows for text in (row.first, row.second)]).cpu()
+    return torch.cosine_similarity(embeddings[0::2], embeddings[1::2]), embeddings
+
+
+def rank_correlation(a: torch.Tensor, b: torch.Tensor) -> float:
+    """Spearman's coefficient. Equal values share the mean of their ranks."""
+
+    def ranks(values: torch.Tensor) -> torch.Tensor:
+        _, kinds, counts = values.unique(return_inverse=True, return_counts=True)
+        return (counts.cumsum(0) - counts.double() / 2)[kinds].where(values.isfinite(), torch.nan)
+
+    return torch.corrcoef(torch.stack([ranks(a), ranks(b)]))[0, 1].item()

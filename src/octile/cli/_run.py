@@ -1,0 +1,98 @@
+"""`octile embed`, `octile generate` and `octile quantize`."""
+
+import io
+import json
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from octile.bench._files import check_writable
+from octile.cli._models import (
+    DEFAULT_DECODER,
+    DEFAULT_ENCODER,
+    Bits,
+    CalibrationOption,
+    DecoderOption,
+    DeviceOption,
+    EncoderOption,
+    KvOption,
+    WeightsOption,
+    loading_options,
+    model_command,
+)
+from octile.cli._terminal import printable, stdout, working
+from octile.cli._texts import read_lines
+from octile.models import Decoder, Encoder
+from octile.models._source import Source, check_new_folder
+from octile.runtime.files import write_whole
+
+_LAYOUT = "\n\t\xa0\u200c\u200d"  # unprintable characters that belong in a text: spaces and joiners
+
+
+@model_command
+def embed(
+    texts: Annotated[Path, typer.Argument(help="A UTF-8 file with one text on each line.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write a NumPy .npy file instead.")] = None,
+    model: EncoderOption = DEFAULT_ENCODER,
+    weights: WeightsOption = None,
+    calibration: CalibrationOption = None,
+    device: DeviceOption = None,
+) -> None:
+    """Embed each line of a file, and print each embedding as a JSON array."""
+    lines = read_lines(texts)
+    options = loading_options(weights, calibration, device)
+    if output is not None:
+        check_writable(output)
+        if output.exists() and any(output.samefile(path) for path in (texts, calibration) if path):
+            raise ValueError(f"--output would overwrite the texts in {output}")
+    embeddings = Encoder.from_pretrained(model, **options).encode(lines).cpu().numpy()
+    if output is None:
+        for row in embeddings:
+            print(json.dumps([float(str(value)) for value in row]))  # the shortest digits that give this fp32 back
+    else:
+        content = io.BytesIO()
+        np.save(content, embeddings)
+        write_whole(output, content.getvalue())
+        stdout.print(f"Wrote {len(embeddings):,} × {embeddings.shape[1]} values to {output}", soft_wrap=True)
+
+
+@model_command
+def generate(
+    prompts: Annotated[list[str], typer.Argument(help="One or more prompts, each in quotes.")],
+    model: DecoderOption = DEFAULT_DECODER,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The longest continuation.")] = 64,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest token.")] = 0.0,
+    chat: Annotated[bool, typer.Option("--chat", help="Send each prompt as a message, in the chat template.")] = False,
+    weights: WeightsOption = None,
+    kv: KvOption = None,
+    calibration: CalibrationOption = None,
+    device: DeviceOption = None,
+) -> None:
+    """Continue each prompt with a language model."""
+    decoder = Decoder.from_pretrained(model, kv=kv and kv.value, **loading_options(weights, calibration, device))
+    texts = decoder.generate(prompts, max_new_tokens=max_new_tokens, temperature=temperature, chat=chat)
+    shown = texts if chat else [prompt + text for prompt, text in zip(prompts, texts, strict=True)]
+    print("\n\n".join(printable(text, allowed=_LAYOUT) for text in shown))
+
+
+@model_command
+def quantize(
+    model: Annotated[str, typer.Argument(help="An encoder or a language model: its Hugging Face name, or a folder.")],
+    folder: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    weights: Annotated[Bits, typer.Option(help="For the layers' weights and inputs.")] = Bits.int8,
+    calibration: CalibrationOption = None,
+    device: DeviceOption = None,
+) -> None:
+    """Save a model in 8 bits, in the compressed-tensors format."""
+    options = loading_options(weights, calibration, device)
+    check_new_folder(folder)
+    source = Source(model)
+    source.check([*Encoder._MODEL_TYPES, *Decoder._MODEL_TYPES])
+    kind = Encoder if source.model_type in Encoder._MODEL_TYPES else Decoder
+    quantized = kind.from_pretrained(model, **options)
+    with working("Saving"):
+        quantized.save_pretrained(folder)
+    megabytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
+    stdout.print(f"Wrote {model} in {weights.value} to {folder} ({megabytes:,.1f} MB)", soft_wrap=True)

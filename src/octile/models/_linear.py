@@ -1,0 +1,152 @@
+"""An 8-bit stand-in for `torch.nn.Linear`, and the call that puts it into any module."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from octile import Quant, Quantized, gemm, quantize
+from octile.models._smoothing import ChannelMaxima, Format, format_dtype, smoothing_factors
+from octile.operands.checks import check_type
+
+
+class Linear(nn.Module):
+    """A copy of a `torch.nn.Linear` in 8 bits, with a scale for each output channel and for each token.
+
+    It maps `[..., in_features]` to `[..., out_features]`, in the input's dtype. It is forward-only.
+
+    Args:
+        linear: The layer to copy, on any device. It is not changed.
+        weights: `"int8"` or `"fp8"`, for the weight and the input alike.
+        smooth: `[in_features]`, positive. The input is multiplied by these factors, and the weight divided.
+
+    >>> layer = Linear(torch.nn.Linear(64, 32), weights="int8")
+    >>> layer.weight.dtype, layer(torch.randn(4, 10, 64)).shape
+    (torch.int8, torch.Size([4, 10, 32]))
+    """
+
+    codes: torch.Tensor
+    scale: torch.Tensor
+    bias: torch.Tensor | None
+    smooth: torch.Tensor | None
+
+    @torch.no_grad()
+    def __init__(self, linear: nn.Linear, *, weights: Format = "int8", smooth: torch.Tensor | None = None) -> None:
+        super().__init__()
+        check_type("linear", linear, nn.Linear, "a torch.nn.Linear")
+        check_type("smooth", smooth, torch.Tensor, "a tensor", optional=True)
+        self.out_features, self.in_features = linear.weight.shape
+        if smooth is not None:
+            if smooth.shape != (self.in_features,) or not (smooth.isfinite() & (smooth > 0)).all():
+                raise ValueError(f"smooth must hold {self.in_features} finite positive factors, one for each input")
+            smooth = smooth.to(linear.weight.device, torch.float32, copy=True)
+        quant = Quant(format_dtype("weights", weights), smooth=None if smooth is None else 1 / smooth)
+        weight = quantize(linear.weight, quant)
+        self.register_buffer("codes", weight.data)
+        self.register_buffer("scale", torch.as_tensor(weight.scale))
+        self.register_buffer("bias", None if linear.bias is None else linear.bias.to(torch.float32, copy=True))
+        self.register_buffer("smooth", smooth)
+
+    @property
+    def weight(self) -> Quantized:
+        """`[out_features, in_features]`, after smoothing."""
+        return Quantized(self.codes, self.scale)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        rows = quantize(x.reshape(-1, x.shape[-1]), Quant(self.codes.dtype, smooth=self.smooth))
+        return gemm(rows, self.weight.T, bias=self.bias, out_dtype=x.dtype).view(*x.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, dtype={self.codes.dtype}"
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        """Follow a module to another device, but not to another dtype: `half()` would expand fp8 codes."""
+
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            changed = fn(tensor)
+            return changed if changed.dtype == tensor.dtype else tensor.to(changed.device)
+
+        return super()._apply(move, recurse)
+
+
+@torch.no_grad()
+def swap_linears(
+    module: nn.Module,
+    *,
+    weights: Format = "int8",
+    calibration: Iterable[Any] | None = None,
+    skip: Collection[str] = (),
+) -> list[str]:
+    """Replace every `torch.nn.Linear` inside `module` with a `Linear`, and return their names.
+
+    Subclasses of `torch.nn.Linear` are left alone, since they may compute something else.
+
+    Args:
+        module: It is changed in place, or on an error not at all.
+        weights: `"int8"` or `"fp8"`.
+        calibration: Inputs that the module is run on first, for SmoothQuant. Each is one argument, a tuple of
+            arguments, or a mapping of keywords such as a tokenizer returns.
+        skip: Names of layers to leave alone, such as `"lm_head"`; `*` is a wildcard.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 10))
+    >>> swap_linears(model, calibration=[torch.randn(100, 64)], skip=["2"])
+    ['0']
+    """
+    check_type("module", module, nn.Module, "a torch.nn.Module")
+    format_dtype("weights", weights)
+    if isinstance(module, nn.Linear):
+        raise TypeError("module is itself a torch.nn.Linear, which cannot be replaced in place; use Linear(module)")
+    layers = _chosen_layers(module, skip)
+    distinct = set(layers.values())  # a layer that has two names stays one layer
+    factors = {} if calibration is None else _calibrate(module, distinct, calibration)
+    copies = {layer: Linear(layer, weights=weights, smooth=factors.get(layer)) for layer in distinct}
+    for name, layer in layers.items():
+        parent, _, child = name.rpartition(".")
+        setattr(module.get_submodule(parent), child, copies[layer].train(layer.training))
+    _leave_fast_paths(module)
+    return list(layers)
+
+
+def _chosen_layers(module: nn.Module, skip: Collection[str]) -> dict[str, nn.Linear]:
+    if isinstance(skip, str):
+        raise TypeError(f"skip must be a list of names, such as [{skip!r}], not one string")
+    layers = {name: each for name, each in module.named_modules(remove_duplicate=False) if type(each) is nn.Linear}
+    for pattern in skip:
+        if not any(fnmatchcase(name, pattern) for name in layers):
+            raise ValueError(f"skip names {pattern!r}, which matches no torch.nn.Linear in the module")
+    return {name: each for name, each in layers.items() if not any(fnmatchcase(name, pattern) for pattern in skip)}
+
+
+def _calibrate(module: nn.Module, layers: set[nn.Linear], inputs: Iterable[Any]) -> dict[nn.Linear, torch.Tensor]:
+    """Return the smoothing factors of the layers that the inputs reach."""
+    seen = {layer: ChannelMaxima() for layer in layers}
+
+    def observe(layer: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        seen[layer].observe(*args, *keywords.values())
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(observe, with_kwargs=True))
+        for item in inputs:
+            if isinstance(item, Mapping):
+                module(**item)
+            else:
+                module(*(item if isinstance(item, tuple) else [item]))
+    maxima = {layer: each.values for layer, each in seen.items() if each.values is not None}
+    if layers and not maxima:
+        raise ValueError("calibration reached no linear layer; give at least one input, or None")
+    if not all(values.isfinite().all() for values in maxima.values()):
+        raise ValueError("calibration gave a linear layer an input that is not finite")
+    return {layer: smoothing_factors(values, layer.weight.abs().amax(0)) for layer, values in maxima.items()}
+
+
+def _leave_fast_paths(module: nn.Module) -> None:
+    """PyTorch's own encoder would hand its layers' weights to one fused operator, and never call them."""
+    for each in module.modules():
+        if isinstance(each, nn.TransformerEncoderLayer):
+            each.activation_relu_or_gelu = 0
+        elif isinstance(each, nn.TransformerEncoder):
+            each.use_nested_tensor = False

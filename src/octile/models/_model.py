@@ -1,0 +1,125 @@
+"""What encoders and decoders share: the way from a checkpoint to a network in 8 bits, and back to a folder."""
+
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from octile.models import _compressed
+from octile.models._progress import tracked
+from octile.models._projection import Projection, Site
+from octile.models._quantizing import quantize_sites
+from octile.models._smoothing import ChannelMaxima, Format, format_dtype
+from octile.models._source import Source, load_tokenizer, loading, write_folder
+from octile.models._tokens import Tokens, batches, checked_texts
+from octile.models._weights import Weights
+
+Device = torch.device | str | int | None
+
+_CALIBRATION_BATCH_TOKENS = 4_096
+
+
+def chosen_device(device: Device) -> torch.device:
+    """By default the current GPU, if there is one."""
+    try:
+        return torch.empty(
+            0, device=("cuda" if torch.cuda.is_available() else "cpu") if device is None else device
+        ).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"cannot use the device {device!r}: {error}") from error
+
+
+class Model(ABC):
+    """Attributes:
+    device: Where the model runs.
+    dtype: Of whatever is not in 8 bits: fp32 on the CPU, and 16 bits on a GPU.
+    tokenizer: transformers' tokenizer.
+    """
+
+    _MODEL_TYPES: ClassVar[tuple[str, ...]]
+    _HEADS: ClassVar[tuple[str, ...]]  # the linear layers outside the stack, as compressed-tensors matches names
+
+    @torch.no_grad()
+    def __init__(
+        self, name: str | os.PathLike[str], weights: Format | None, calibration: Iterable[str] | None, device: Device
+    ) -> None:
+        codes = None if weights is None else format_dtype("weights", weights)
+        texts = None if calibration is None else _calibration_texts(calibration, codes)
+        self.device = chosen_device(device)
+        self._source = source = Source(name)
+        source.check(self._MODEL_TYPES)
+        self._quantization = source.quantization
+        if self._quantization and codes is not None:
+            if texts is not None or _compressed.weight_dtypes(self._quantization) != {codes}:
+                raise ValueError(f"{source.name} is quantized already; load it without weights and calibration")
+            codes = None
+        with loading(source.name):
+            self._configure()
+        self.tokenizer = load_tokenizer(source.name)
+        self.dtype = torch.float32 if self.device.type == "cpu" else self._gpu_dtype()
+        with loading(source.name):
+            self._weights = Weights(source.read_tensors(), self.device, self.dtype)
+            _compressed.check_tensors(self._weights.tensors, bool(self._quantization))
+        if codes is not None:
+            quantize_sites(self._weights, self._sites(), codes, {} if texts is None else self._calibrate(texts))
+            self._quantization = _compressed.describe(codes, self._weights.tensors, self._HEADS)
+        self._network = self._build()
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write the model and its tokenizer to a new or empty folder, which appears whole or not at all.
+
+        8-bit weights are stored as they are, in the compressed-tensors format.
+        """
+        settings = self._source.settings | ({"quantization_config": self._quantization} if self._quantization else {})
+        files = self._source.files | {"config.json": json.dumps(settings, indent=2).encode() + b"\n"}
+        write_folder(Path(folder), files, self._weights.for_saving())
+
+    def _calibrate(self, texts: list[str]) -> dict[Site, torch.Tensor]:
+        """Run the texts through the float network, and return the maxima of each GEMM's input."""
+        network = self._build()
+        projections: dict[Site, Projection] = network.projections
+        observers = {site: ChannelMaxima() for site in projections}
+        for site, projection in projections.items():
+            projection.observer = observers[site]
+        for batch in tracked(batches(self._tokenize(texts), _CALIBRATION_BATCH_TOKENS), "Calibrating"):
+            self._read(network, batch)
+        maxima = {site: observer.values for site, observer in observers.items() if observer.values is not None}
+        for site, values in maxima.items():
+            if not values.isfinite().all():
+                raise ValueError(f"during calibration in {self.dtype}, the input of {site.names[0]} was not finite")
+        return maxima
+
+    @abstractmethod
+    def _configure(self) -> None:
+        """Read the source's small files, and refuse what cannot be run."""
+
+    @abstractmethod
+    def _gpu_dtype(self) -> torch.dtype: ...
+
+    @abstractmethod
+    def _sites(self) -> Sequence[Site]:
+        """The GEMMs that are quantized."""
+
+    @abstractmethod
+    def _build(self) -> Any:
+        """A network on the weights as they are now."""
+
+    @abstractmethod
+    def _tokenize(self, texts: list[str]) -> list[Tokens]: ...
+
+    @abstractmethod
+    def _read(self, network: Any, batch: list[Tokens]) -> torch.Tensor:
+        """Run a network's layers over a batch, and return each token's vector."""
+
+
+def _calibration_texts(calibration: Iterable[str], codes: torch.dtype | None) -> list[str]:
+    texts = [text for text in checked_texts("calibration", calibration) if text.strip()]
+    if codes is None:
+        raise ValueError("calibration serves only to quantize the weights; give weights as 'int8' or 'fp8' too")
+    if not texts:
+        raise ValueError("calibration holds no text; give some, or None")
+    return texts

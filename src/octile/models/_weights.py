@@ -1,0 +1,107 @@
+"""A checkpoint's tensors, under their stored names. A network is built from them, and holds no copy of its own."""
+
+import math
+from collections.abc import Collection, Sequence
+
+import torch
+
+from octile import Quant, Quantized
+from octile.models._compressed import BLOCK
+from octile.models._projection import Projection, Site
+from octile.models._smoothing import FORMATS
+
+
+class Weights:
+    """Each tensor is checked, and moves to the device, when it is first asked for."""
+
+    def __init__(self, tensors: dict[str, torch.Tensor], device: torch.device, dtype: torch.dtype) -> None:
+        self.tensors, self.device, self.dtype = tensors, device, dtype
+        self._stored_dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
+
+    def stored(self, name: str, *shape: int) -> torch.Tensor:
+        """A tensor as it is, wherever it is."""
+        if name not in self.tensors:
+            raise ValueError(f"the checkpoint has no tensor {name}")
+        tensor = self.tensors[name]
+        if shape and tensor.shape != shape:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
+        return tensor
+
+    def floats(self, name: str, *shape: int) -> torch.Tensor:
+        """A matrix in the network's dtype; or in fp32 a vector, or scales, whose shape is not given."""
+        tensor = self.stored(name, *shape)
+        if not tensor.is_floating_point() or tensor.itemsize == 1:
+            raise ValueError(f"{name} is {tensor.dtype}, but must be a float of 16 bits or more")
+        self.tensors[name] = tensor.to(self.device, self.dtype if len(shape) == 2 else torch.float32)
+        return self.tensors[name]
+
+    def projection(self, site: Site) -> Projection:
+        layers = list(zip(site.names, site.outputs, strict=True))
+        dtypes = {self.stored(f"{name}.weight", rows, site.inputs).dtype for name, rows in layers}
+        bias = _joined([self.floats(f"{name}.bias", rows) for name, rows in layers], site) if site.bias else None
+        if dtypes.isdisjoint(FORMATS.values()):
+            matrices = [self.floats(f"{name}.weight", rows, site.inputs) for name, rows in layers]
+            return Projection(self._fused(matrices, site).T, bias, None, self.dtype)
+        _check_alike(site, dtypes)
+        scales, blocks = zip(*(self._weight_scale(name, rows, site) for name, rows in layers), strict=True)
+        _check_alike(site, set(blocks))
+        codes = self._fused([self.tensors[f"{name}.weight"].to(self.device) for name in site.names], site)
+        weight = Quantized(codes, _joined(scales, site), blocks[0])
+        return Projection(weight.T, bias, self._input_quant(site, weight), self.dtype)
+
+    def for_saving(self) -> dict[str, torch.Tensor]:
+        """Copies on the CPU, each back in the dtype that it was read in if that is smaller and loses nothing."""
+        copies = {}
+        for name, tensor in self.tensors.items():
+            tensor, stored = tensor.to("cpu", copy=True).contiguous(), self._stored_dtypes.get(name, tensor.dtype)
+            if stored.itemsize < tensor.itemsize and torch.equal(tensor.to(stored).to(tensor.dtype), tensor):
+                tensor = tensor.to(stored)
+            copies[name] = tensor
+        return copies
+
+    def _fused(self, matrices: list[torch.Tensor], site: Site) -> torch.Tensor:
+        """Join the matrices, and keep views of the result in their place."""
+        fused = _joined(matrices, site)
+        views = fused.unflatten(0, (-1, len(matrices))).unbind(1) if site.interleaved else fused.split(site.outputs)
+        self.tensors.update({f"{name}.weight": view for name, view in zip(site.names, views, strict=True)})
+        return fused
+
+    def _weight_scale(self, name: str, rows: int, site: Site) -> tuple[torch.Tensor, tuple[int, int] | None]:
+        """A layer's scales and their block, in a form that can be joined to its neighbours'."""
+        scale = self.floats(f"{name}.weight_scale")
+        if scale.numel() == 1 or scale.shape == (rows, 1):
+            return scale.reshape(-1, 1).expand(rows, 1).contiguous(), None
+        if scale.shape != (math.ceil(rows / BLOCK), math.ceil(site.inputs / BLOCK)):
+            raise ValueError(
+                f"{name}.weight_scale has shape {list(scale.shape)}, which is not one scale for a weight of "
+                f"{[rows, site.inputs]}, nor one for each row, nor one for each block of {BLOCK} × {BLOCK}"
+            )
+        each_row = scale.repeat_interleave(BLOCK, 0)[:rows]
+        if site.inputs <= BLOCK:
+            return each_row, None
+        if site.interleaved or any(outputs % BLOCK for outputs in site.outputs[:-1]):  # joining breaks up the blocks
+            return each_row, (1, BLOCK)
+        return scale, (BLOCK, BLOCK)
+
+    def _input_quant(self, site: Site, weight: Quantized) -> Quant:
+        if weight.block is not None:
+            return Quant(weight.dtype, group=BLOCK)
+        first = site.names[0]
+        if (
+            f"{first}.input_scale" in self.tensors
+        ):  # they saw the same input, so their scales differ by rounding at most
+            scales = [self.floats(f"{name}.input_scale").flatten() for name in site.names]
+            return Quant(weight.dtype, scale=torch.cat(scales).max())
+        is_smoothed = f"{first}.input_smooth" in self.tensors
+        return Quant(weight.dtype, smooth=self.floats(f"{first}.input_smooth", site.inputs) if is_smoothed else None)
+
+
+def _check_alike(site: Site, kinds: Collection[object]) -> None:
+    if len(kinds) > 1:
+        raise ValueError(f"{' and '.join(site.names)} run as one GEMM, so they must be quantized in the same way")
+
+
+def _joined(parts: Sequence[torch.Tensor], site: Site) -> torch.Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    return torch.stack(list(parts), dim=1).flatten(0, 1) if site.interleaved else torch.cat(list(parts))

@@ -1,0 +1,177 @@
+"""`Encoder` against transformers."""
+
+import json
+
+import pytest
+import torch
+from support.tiny_models import (
+    CALIBRATION,
+    ERRORS,
+    FLOAT_ERROR,
+    MAX_TOKENS,
+    TEXTS,
+    edit_json,
+    error,
+    mean_vectors,
+    new_decoder,
+    new_encoder,
+    new_reranker,
+    saved,
+    texts,
+    token_vectors,
+    tokenizer,
+)
+
+from octile import trace
+from octile.models import Encoder
+
+
+@pytest.fixture(scope="module")
+def bert():
+    return new_encoder()
+
+
+@pytest.fixture
+def folder(bert, tmp_path):
+    return saved(bert, tmp_path)
+
+
+def add_modules(folder, kinds, **pooling):
+    modules = [
+        {"path": f"{index}_{kind}", "type": f"sentence_transformers.models.{kind}"} for index, kind in enumerate(kinds)
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    edit_json(folder / "1_Pooling" / "config.json", **pooling)
+
+
+@pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "camembert"])
+def test_families(tmp_path, family):
+    model = new_encoder(family)
+    embeddings = Encoder.from_pretrained(saved(model, tmp_path)).encode([*TEXTS, ""])
+    assert embeddings.dtype == torch.float32
+    assert error(embeddings, mean_vectors(model, [*TEXTS, ""])) < FLOAT_ERROR
+
+
+@pytest.mark.parametrize(("weights", "calibration"), [("int8", None), ("int8", CALIBRATION), ("fp8", None)])
+def test_eight_bits(bert, folder, weights, calibration):
+    encoder = Encoder.from_pretrained(folder, weights=weights, calibration=calibration)
+    with trace() as calls:
+        embeddings = encoder.encode(TEXTS)
+    assert 1e-3 < error(embeddings, mean_vectors(bert)) < ERRORS[weights]
+    assert (
+        sum(call.name.startswith("gemm") and {"fp8": "e4m3"}.get(weights, weights) in call.name for call in calls) == 8
+    )
+
+
+def test_calibration_tames_an_outlier(tmp_path):
+    model = new_encoder(num_hidden_layers=1)
+    model.embeddings.LayerNorm.bias[7] = 100
+    for name in ("query", "key", "value"):
+        model.encoder.layer[0].attention.self.get_submodule(name).weight[:, 7] /= 100
+    model.encoder.layer[0].attention.output.dense.bias[7] -= 100  # so that it does not swamp the result
+    plain, calibrated = (
+        error(
+            Encoder.from_pretrained(saved(model, tmp_path), weights="int8", calibration=calibration).encode(TEXTS),
+            mean_vectors(model),
+        )
+        for calibration in (None, CALIBRATION)
+    )
+    assert calibrated < plain / 3
+
+
+def test_batches_change_nothing(folder):
+    encoder = Encoder.from_pretrained(folder)
+    assert error(encoder.encode(iter(TEXTS), batch_tokens=25), encoder.encode(TEXTS)) < FLOAT_ERROR
+    assert encoder.encode([]).shape == (0, 256)
+
+
+@pytest.mark.parametrize(
+    ("settings", "pool"),
+    [
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}, lambda x: x[0]),
+        ({"pooling_mode_max_tokens": True}, lambda x: x.amax(0)),
+        ({"pooling_mode_mean_sqrt_len_tokens": True}, lambda x: x.sum(0) / len(x) ** 0.5),
+        ({"pooling_mode": "cls"}, lambda x: x[0]),
+    ],
+)
+def test_the_models_own_pooling(bert, folder, settings, pool):
+    add_modules(folder, ["Transformer", "Pooling"], **settings)
+    expected = torch.stack([pool(token_vectors(bert, text)) for text in TEXTS])
+    assert error(Encoder.from_pretrained(folder).encode(TEXTS), expected) < FLOAT_ERROR
+
+
+@pytest.mark.parametrize(("family", "labels"), [("bert", 1), ("roberta", 3)])
+def test_reranking(tmp_path, family, labels):
+    model, pairs = new_reranker(family, labels), [(TEXTS[0], TEXTS[1]), ("", "cat"), (TEXTS[3], TEXTS[2])]
+    expected = model(**tokenizer()(pairs, padding=True, return_tensors="pt")).logits.squeeze(1)
+    encoder = Encoder.from_pretrained(saved(model, tmp_path))
+    torch.testing.assert_close(encoder.score(pairs).cpu(), expected, atol=FLOAT_ERROR, rtol=0)
+    assert encoder.score([]).shape == (0, *expected.shape[1:])
+    with pytest.raises(ValueError, match=r"pairs\[1\] has 3 texts"):
+        encoder.score([("a", "b"), ("a", "b", "c")])
+    with pytest.raises(TypeError, match=r"pairs\[0\] must be a list of strings"):
+        encoder.score(("ab", "cd"))
+
+
+@pytest.mark.parametrize(("family", "limit"), [("bert", MAX_TOKENS), ("roberta", MAX_TOKENS - 1)])
+def test_long_texts_are_cut(tmp_path, family, limit):
+    encoder, (long,) = Encoder.from_pretrained(saved(new_encoder(family), tmp_path)), texts(100)
+    with pytest.warns(UserWarning, match=f"cutting 1 of 2 texts to the limit of {limit} tokens"):
+        cut, short = encoder.encode([long, " ".join(long.split()[: limit - 2])])
+    assert error(cut, short) < 1e-3
+
+
+def test_bad_arguments(folder):
+    encoder = Encoder.from_pretrained(folder)
+    for call, kind, message in (
+        (lambda: encoder.encode("cat"), TypeError, "texts must be a list of strings, not str"),
+        (lambda: encoder.encode(["cat", None]), TypeError, r"texts\[1\] must be a string"),
+        (lambda: encoder.encode(["\udc80"]), ValueError, r"texts\[0\] is not valid Unicode"),
+        (lambda: encoder.encode(["cat"], batch_tokens=0), ValueError, "batch_tokens must be a positive int"),
+        (lambda: encoder.score([("a", "b")]), ValueError, "has no head for sequence classification"),
+        (lambda: Encoder.from_pretrained(folder, weights="int4"), ValueError, "weights must be 'int8' or 'fp8'"),
+        (lambda: Encoder.from_pretrained(folder, calibration=["cat"]), ValueError, "give weights"),
+        (lambda: Encoder.from_pretrained(folder, weights="int8", calibration=[" "]), ValueError, "holds no text"),
+        (lambda: Encoder.from_pretrained(folder, device="gpu"), ValueError, "cannot use the device 'gpu'"),
+    ):
+        with pytest.raises(kind, match=message):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"position_embedding_type": "relative_key"}, "position_embedding_type is 'relative_key'"),
+        ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
+        ({"is_decoder": True}, "is_decoder is True"),
+        ({"intermediate_size": 128}, r"intermediate.dense.weight has shape \[256, 256\], but config.json implies"),
+        ({"num_hidden_layers": 3}, "has no tensor encoder.layer.2"),
+    ],
+)
+def test_configs_are_refused_by_name(folder, change, message):
+    edit_json(folder / "config.json", **change)
+    with pytest.raises(ValueError, match=message):
+        Encoder.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "pooling", "message"),
+    [
+        (["Transformer", "Pooling", "Dense"], {"pooling_mode": "mean"}, "modules.json is 'Dense'"),
+        (["Transformer", "Pooling"], {"pooling_mode_lasttoken": True}, "pooling mode is 'lasttoken'"),
+    ],
+)
+def test_other_poolings_are_refused(folder, kinds, pooling, message):
+    add_modules(folder, kinds, **pooling)
+    with pytest.raises(ValueError, match=message):
+        Encoder.from_pretrained(folder)
+
+
+def test_a_decoder_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="model_type is 'llama', and Octile supports only 'bert'"):
+        Encoder.from_pretrained(saved(new_decoder(), tmp_path))
+
+
+def test_a_token_outside_the_vocabulary(tmp_path):
+    with pytest.raises(ValueError, match="gave token 63, but the model's vocab_size is 32"):
+        Encoder.from_pretrained(saved(new_encoder(vocab_size=32), tmp_path)).encode(["w54"])

@@ -1,0 +1,110 @@
+"""`Linear` and `swap_linears`."""
+
+import copy
+
+import pytest
+import torch
+from support.tiny_models import ERRORS, TEXTS, error, logits_of, new_decoder, tokenizer
+from torch import nn
+
+from octile import trace
+from octile.models import Linear, swap_linears
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 10))
+
+
+@pytest.mark.parametrize("weights", ["int8", "fp8"])
+@pytest.mark.parametrize("leading", [(), (5,), (2, 3, 4)])
+def test_any_leading_axes(device, weights, leading):
+    linear, x = nn.Linear(256, 256, device=device).bfloat16(), torch.randn(*leading, 256, device=device).bfloat16()
+    y = Linear(linear, weights=weights)(x)
+    assert y.dtype == torch.bfloat16
+    assert error(y, linear(x)) < ERRORS[weights] / 3
+
+
+def test_no_rows_and_no_bias():
+    assert Linear(nn.Linear(8, 4, bias=False))(torch.empty(2, 0, 8)).shape == (2, 0, 4)
+
+
+def test_a_cast_leaves_the_codes_and_the_state_dict_restores_them():
+    layer, x = Linear(nn.Linear(64, 32), weights="fp8"), torch.randn(3, 64)
+    other = Linear(nn.Linear(64, 32), weights="fp8").half()
+    other.load_state_dict(layer.state_dict())
+    assert other.weight.dtype == torch.float8_e4m3fn
+    assert torch.equal(other(x), layer(x))
+    assert other.to("meta", torch.bfloat16).weight.device.type == "meta"
+
+
+def test_calibration_tames_an_outlier():
+    model, x = mlp(), torch.randn(200, 64)
+    x[:, 3] *= 300
+    model[0].weight[:, 3] /= 300
+    plain, calibrated = copy.deepcopy(model), copy.deepcopy(model)
+    swap_linears(plain)
+    swap_linears(calibrated, calibration=[x[:50], (x[50:100],), {"input": x[:0]}])
+    assert error(calibrated(x[100:]), model(x[100:])) < error(plain(x[100:]), model(x[100:])) / 5
+
+
+def test_a_transformers_model():
+    model = new_decoder()
+    expected = logits_of(model)
+    batch = {"input_ids": tokenizer()(TEXTS[1], return_tensors="pt").input_ids}
+    names = swap_linears(model, calibration=[batch], skip=["lm_head", "*.0.mlp.*"])
+    assert (len(names), type(model.lm_head)) == (11, nn.Linear)
+    assert 1e-3 < error(logits_of(model), expected) < ERRORS["int8"]
+
+
+def test_pytorchs_own_encoder_calls_the_new_layers():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 2, 64, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 5, 64), torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
+    expected = model(x)
+    assert swap_linears(model) == ["layers.0.linear1", "layers.0.linear2"]
+    with trace() as calls:
+        assert error(model(x, src_key_padding_mask=padding)[0], expected[0]) < 0.02
+    assert len(calls) == 4
+
+
+def test_a_shared_layer_stays_shared():
+    model = nn.Sequential(*[nn.Linear(8, 8)] * 2)
+    assert swap_linears(model) == ["0", "1"]
+    assert model[0] is model[1]
+
+
+@pytest.mark.usefixtures("_forget_compiled_functions")
+def test_compiles_without_a_graph_break():
+    model, x = mlp(), torch.randn(3, 64)
+    swap_linears(model, calibration=[x])
+    assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"weights": "int4"}, ValueError, "weights must be 'int8' or 'fp8'"),
+        ({"skip": ["head"]}, ValueError, "skip names 'head', which matches no"),
+        ({"skip": "0"}, TypeError, "skip must be a list of names"),
+        ({"calibration": []}, ValueError, "calibration reached no linear layer"),
+        ({"calibration": [torch.full((1, 64), torch.inf)]}, ValueError, "not finite"),
+        ({"calibration": [torch.ones(1, 63)]}, RuntimeError, "cannot be multiplied"),
+    ],
+)
+def test_an_error_changes_nothing(options, kind, message):
+    model = mlp()
+    with pytest.raises(kind, match=message):
+        swap_linears(model, **options)
+    assert (type(model[0]), len(model[0]._forward_pre_hooks)) == (nn.Linear, 0)
+
+
+def test_other_mistakes():
+    with pytest.raises(TypeError, match=r"use Linear\(module\)"):
+        swap_linears(nn.Linear(8, 8))
+    with pytest.raises(ValueError, match="smooth must hold 8 finite positive factors"):
+        Linear(nn.Linear(8, 8), smooth=torch.zeros(8))
