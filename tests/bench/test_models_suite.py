@@ -55,9 +55,7 @@ def test_one_compilation_serves_every_layer_and_both_formats(monkeypatch):
     graphs = []
     compile_to = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
     monkeypatch.setattr(torch, "compile", compile_to)
-    monkeypatch.setattr(
-        _models_peers, "_compiled_forward", functools.cache(_models_peers._compiled_forward.__wrapped__)
-    )
+    monkeypatch.setattr(_models_peers, "_compiled", functools.cache(_models_peers._compiled.__wrapped__))
     for bits in ("int8", "fp8"):
         measure(llama_case(LLAMA, bits, 2, 20, decodes=False), CPU)
     assert len(graphs) == 2  # a layer, and the final norm

@@ -15,10 +15,11 @@ CLEAN = '"Yes, café.","A ""quote""",2.5\nOne; two,,4\n'
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         "My pairs\n\nfirst,second,score\n" + CLEAN + ",,\n\n",
         CLEAN.replace("\n", ",\n"),
+        CLEAN + "Total,,6.5\n,Average:,3.25\n",
         'Yes, café.;"A ""quote""";2,5\n"One; two";;4\n',
         'Yes, café.\t"A ""quote"""\t2.5\nOne; two\t\t4',
     ],
-    ids=["clean", "windows", "headings", "empty column", "semicolons", "tabs"],
+    ids=["clean", "windows", "headings", "empty column", "totals", "semicolons", "tabs"],
 )
 def test_spellings(tmp_path, text):
     path = tmp_path / "pairs.csv"

@@ -21,7 +21,7 @@ from octile.models._smoothing import FORMATS
 from octile.models._tokens import Packed, Tokens, pack
 
 _PEER = "transformers"
-_TOLERANCES = {"int8": 0.08, "fp8": 0.2}  # about twice what the 8-bit roundings come to
+_TOLERANCES = {"int8": 0.08, "fp8": 0.15}  # about three times what the 8-bit roundings come to
 
 
 def llama_shape(layers: int, heads: int, kv_heads: int, dim: int, mlp_width: int) -> LlamaShape:

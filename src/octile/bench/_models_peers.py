@@ -24,18 +24,19 @@ def eagerly(module: torch.nn.Module, *args: Any, **keywords: Any) -> Any:
 
 
 def compiled(module: torch.nn.Module, *args: Any, **keywords: Any) -> Any:
-    return _compiled_forward(type(module))(module, *args, **keywords)
+    return _compiled(type(module).forward)(module, *args, **keywords)
 
 
 @cache
-def _compiled_forward(kind: type[torch.nn.Module]) -> Any:
-    return torch.compile(kind.forward, fullgraph=True, dynamic=False)
+def _compiled(forward: Runner) -> Any:
+    return torch.compile(forward, fullgraph=True, dynamic=False)
 
 
 def _filled(build: Callable[[], torch.nn.Module], tensors: Tensors, prefix: str) -> torch.nn.Module:
     with torch.device("meta"):
         module = build()
-    module.load_state_dict({name: tensors[f"{prefix}.{name}"].to(DTYPE) for name in module.state_dict()}, assign=True)
+    state = {name: tensors[f"{prefix}.{name}"].to(DTYPE).contiguous() for name in module.state_dict()}
+    module.load_state_dict(state, assign=True)
     return module.eval().requires_grad_(False)
 
 

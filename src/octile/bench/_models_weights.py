@@ -25,9 +25,13 @@ class _RandomWeights(Weights):
 def random_network(
     build: Callable[[Weights], _Network], shape: Any, codes: torch.dtype, dtype: torch.dtype, device: torch.device
 ) -> tuple[_Network, dict[str, torch.Tensor]]:
-    """Return the network in 8 bits, and its float tensors. It is smoothed, so it runs a calibrated one's kernels."""
+    """Return the network in 8 bits, and its float tensors.
+
+    It is smoothed wherever that takes work at run time, so it runs the kernels of a calibrated one.
+    """
     weights = _RandomWeights({}, device, dtype)
     build(weights)
     floats, sites = dict(weights.tensors), shape.sites()
-    quantize_sites(weights, sites, codes, {site: torch.ones(site.inputs, device=device) for site in sites})
+    maxima = {site: torch.ones(site.inputs, device=device) for site in sites if site.source is None}
+    quantize_sites(weights, sites, codes, maxima)
     return build(weights), floats

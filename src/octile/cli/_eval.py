@@ -53,8 +53,9 @@ def spearman(
     scores = torch.tensor([row.score for row in rows], dtype=torch.float64)
     if len(scores.unique()) < 2:
         raise ValueError(f"every score in {pairs} is {rows[0].score:g}, so there is no order to compare with")
+    asked = loading_options(calibration, device, weights=weights)
     embeddings = []
-    for name, options in _runs(model, loading_options(weights, calibration, device), baseline, baseline_device):
+    for name, options in _runs(model, asked, baseline, baseline_device):
         encoder = Encoder.from_pretrained(name, **options)
         similarities, vectors = _similarities(encoder, rows)
         embeddings.append(vectors)
@@ -82,7 +83,7 @@ def perplexity(
 ) -> None:
     """Measure a language model's perplexity on the start of a text."""
     content = read_text(text).rstrip()
-    asked = loading_options(weights, calibration, device) | {"kv": kv and kv.value}
+    asked = loading_options(calibration, device, weights=weights, kv=kv)
     figures = []
     for name, options in _runs(model, asked, baseline, baseline_device):
         decoder = Decoder.from_pretrained(name, **options)

@@ -60,10 +60,10 @@ def model_command(command: Callable[_Arguments, None]) -> Callable[_Arguments, N
     return run
 
 
-def loading_options(weights: Bits | Format | None, calibration: Path | None, device: str | None) -> dict[str, Any]:
+def loading_options(calibration: Path | None, device: str | None, **formats: Bits | None) -> dict[str, Any]:
     """The keywords of `from_pretrained`."""
     texts = None if calibration is None else read_lines(calibration)
-    return {"weights": weights and Bits(weights).value, "calibration": texts, "device": device}
+    return {"calibration": texts, "device": device} | {name: bits and bits.value for name, bits in formats.items()}
 
 
 def eight_bit_default(source: Source) -> Format | None:

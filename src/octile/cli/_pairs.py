@@ -13,6 +13,7 @@ from octile.cli._texts import read_text
 _Row = tuple[int, list[str]]  # line number, cells
 
 _SCORE = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_SUMMARY = re.compile(r"((grand )?total|sum|average|mean|count):?", re.IGNORECASE)
 
 
 class Pair(NamedTuple):
@@ -24,7 +25,7 @@ class Pair(NamedTuple):
 def read_pairs(path: Path) -> list[Pair]:
     """Return the pairs of a file whose rows are: sentence, sentence, score.
 
-    Commas, semicolons or tabs divide the cells. Empty rows, and headings above the first pair, are skipped.
+    Commas, semicolons or tabs divide the cells. Empty rows, headings above the pairs and totals below are skipped.
     """
     text = read_text(path, "; save it as a UTF-8 CSV file")
     try:
@@ -34,6 +35,9 @@ def read_pairs(path: Path) -> list[Pair]:
     rows = max(readings, key=lambda rows: sum(map(_is_pair, rows)))
     headings = list(itertools.takewhile(_is_heading, rows))
     rows = rows[len(headings) :]
+    while rows and _is_summary(rows[-1]):
+        line, cells = rows.pop()
+        warn(f"{path}, line {line}: taking {cells} for a total")
     if not rows:
         raise ValueError(f"{path} has no row of the form: sentence, sentence, score")
     for line, cells in itertools.filterfalse(_is_pair, rows):
@@ -61,6 +65,11 @@ def _rows(text: str, delimiter: str) -> list[_Row]:
 def _is_pair(row: _Row) -> bool:
     _, cells = row
     return len(cells) >= 3 and _SCORE.fullmatch(cells[2]) is not None and not any(cells[3:])
+
+
+def _is_summary(row: _Row) -> bool:
+    _, cells = row
+    return _is_pair(row) and _SUMMARY.fullmatch(cells[0] + cells[1]) is not None
 
 
 def _is_heading(row: _Row) -> bool:

@@ -42,7 +42,7 @@ def embed(
 ) -> None:
     """Embed each line of a file, and print each embedding as a JSON array."""
     lines = read_lines(texts)
-    options = loading_options(weights, calibration, device)
+    options = loading_options(calibration, device, weights=weights)
     if output is not None:
         check_writable(output)
         if output.exists() and any(output.samefile(path) for path in (texts, calibration) if path):
@@ -71,7 +71,7 @@ def generate(
     device: DeviceOption = None,
 ) -> None:
     """Continue each prompt with a language model."""
-    decoder = Decoder.from_pretrained(model, kv=kv and kv.value, **loading_options(weights, calibration, device))
+    decoder = Decoder.from_pretrained(model, **loading_options(calibration, device, weights=weights, kv=kv))
     texts = decoder.generate(prompts, max_new_tokens=max_new_tokens, temperature=temperature, chat=chat)
     shown = texts if chat else [prompt + text for prompt, text in zip(prompts, texts, strict=True)]
     print("\n\n".join(printable(text, allowed=_LAYOUT) for text in shown))
@@ -86,7 +86,7 @@ def quantize(
     device: DeviceOption = None,
 ) -> None:
     """Save a model in 8 bits, in the compressed-tensors format."""
-    options = loading_options(weights, calibration, device)
+    options = loading_options(calibration, device, weights=weights)
     check_new_folder(folder)
     source = Source(model)
     source.check([*Encoder._MODEL_TYPES, *Decoder._MODEL_TYPES])

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 
-def read_text(path: Path, hint: str = "; save it as that") -> str:
+def read_text(path: Path, hint: str = "; save it as UTF-8") -> str:
     """`hint` ends the message for a file that is not UTF-8."""
     try:
         text = path.read_text(encoding="utf-8-sig")

@@ -113,7 +113,7 @@ class Decoder(Model):
         runs = [ids[start : start + window] for start in range(0, len(ids) - 1, window)][:windows]
         if not runs:
             raise ValueError(f"the text has {len(ids)} tokens, and perplexity takes at least two")
-        loss = sum(self._network.loss(run) for run in tracked(runs, "Scoring"))
+        loss = torch.stack([self._network.loss(run) for run in tracked(runs, "Scoring")]).sum()
         return float(torch.exp(loss / sum(len(run) - 1 for run in runs)))
 
     def _as_message(self, text: str) -> str:

@@ -34,10 +34,12 @@ def chosen_device(device: Device) -> torch.device:
 
 
 class Model(ABC):
-    """Attributes:
-    device: Where the model runs.
-    dtype: Of whatever is not in 8 bits: fp32 on the CPU, and 16 bits on a GPU.
-    tokenizer: transformers' tokenizer.
+    """A loaded model.
+
+    Attributes:
+        device: Where it runs.
+        dtype: Of whatever is not in 8 bits: fp32 on the CPU, and 16 bits on a GPU.
+        tokenizer: transformers' tokenizer.
     """
 
     _MODEL_TYPES: ClassVar[tuple[str, ...]]
