@@ -48,10 +48,7 @@ def _head_by_head(call: _ByHeads, written: Any = None) -> tuple[_ByHeads, list[L
 def attention_objection(call: AttentionCall, backend: str) -> str | None:
     if backend != "hopper":
         return None
-    if suits_encoder(call):
-        return _planner(backend, "attention").objection_to_encoder(call)
-    kernels = (name for name, runs in zip(("decode", "attention"), route_of(call), strict=True) if runs)
-    return next(filter(None, (_planner(backend, name).objection(call) for name in kernels)), None)
+    return import_module("octile.kernels.hopper.attention.objections").objection(call)
 
 
 def _decode_and_prefill(call: AttentionCall, backend: str, gpu: Gpu) -> list[Launch]:

@@ -15,7 +15,7 @@ from octile.kernels.parts.strided import VECTOR_BYTES, column_offsets
 
 ABSENT = gl.constexpr(-VECTOR_BYTES)  # an offset, as aligned as the real ones
 _VECTOR_BITS = gl.constexpr(8 * VECTOR_BYTES)
-ACROSS = 8
+_LINE_VECTORS = 8  # in a cache line
 _HELD_BYTES = 128  # by each thread, on their way through its registers
 
 
@@ -42,7 +42,7 @@ def offsets_of(rows: Rows, pages: gl.tensor, head: gl.tensor, numbers: gl.tensor
 def _layout(height: int, width: int, bits: int, by_rows: bool, warps: int) -> gl.BlockedLayout:
     """Neighbouring threads read neighbouring memory: along a row if it is contiguous, and otherwise down the rows."""
     vector = VECTOR_BYTES * 8 // bits
-    across = min(width // vector, ACROSS) if by_rows else 32 // min(height, 32)
+    across = min(width // vector, _LINE_VECTORS) if by_rows else 32 // min(height, 32)
     down = min(max(height * across // 32, 1), warps)
     return gl.BlockedLayout(
         [max(height * across // 32 // down, 1), vector], [32 // across, across], [down, warps // down], [1, 0]
@@ -75,6 +75,8 @@ def _block(rows: Rows, offsets: gl.tensor, FIRST: gl.constexpr, WIDTH: gl.conste
     """Pointers to some columns of the rows, which of them may be read, and the columns."""
     columns = FIRST + gl.arange(0, WIDTH, gl.SliceLayout(0, offsets.type.layout))[None, :]
     pointers = rows.tensor.pointer + offsets + column_offsets(rows.tensor, columns)
+    if rows.whole_vectors:  # Triton 3.8 no longer works this out
+        pointers = gl.multiple_of(pointers, [16, 16])
     return pointers, (offsets >= 0) & (columns < rows.dim), columns
 
 

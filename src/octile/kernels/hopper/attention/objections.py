@@ -4,13 +4,22 @@ import torch
 
 from octile.kernels.hopper.attention.tilings import WIDEST_FP8_VALUES, WIDEST_HEAD
 from octile.kernels.hopper.hooks import needs_layouts
+from octile.kernels.parts.attention.encoder import suits_encoder
 from octile.kernels.parts.attention.lookup import in_whole_vectors
 from octile.kernels.parts.attention.problem import has_column_major_v
 from octile.kernels.parts.attention.scales import varies
+from octile.kernels.parts.decode.routing import route_of
 from octile.operands.calls import PANEL_WIDTH, AttentionCall
 
 
-def operand_objection(call: AttentionCall) -> str | None:
+def objection(call: AttentionCall) -> str | None:
+    """Of the kernels that the call would be routed to."""
+    if suits_encoder(call):
+        return _encoder_objection(call)
+    return _prefill_objection(call) if route_of(call).prefills else _operand_objection(call)
+
+
+def _operand_objection(call: AttentionCall) -> str | None:
     """What none of them takes."""
     if torch.float32 in (call.q.dtype, call.v.dtype):
         return f"{'q' if call.q.dtype == torch.float32 else 'v'} is torch.float32, and it takes 16 bits and 8"
@@ -45,7 +54,7 @@ def why_wide_values(call: AttentionCall) -> str | None:
     return None
 
 
-def prefill_objection(call: AttentionCall) -> str | None:
+def _prefill_objection(call: AttentionCall) -> str | None:
     if call.int8_probs:
         return "int8 probabilities take two sweeps of the keys, and it makes one"
     if call.probs_scale is not None and (why := why_wide_values(call)):
@@ -55,14 +64,14 @@ def prefill_objection(call: AttentionCall) -> str | None:
         del copied["k"], copied["v"]
     elif has_column_major_v(call) or call.v.itemsize == 1:
         del copied["v"]
-    return operand_objection(call) or _tma_objection(**copied)
+    return _operand_objection(call) or _tma_objection(**copied)
 
 
-def encoder_objection(call: AttentionCall) -> str | None:
+def _encoder_objection(call: AttentionCall) -> str | None:
     if call.panels is not None and call.panels.q.shape[1] > 1:
         if call.hooks.query is not None:
             return "variant.query needs a head in one piece, and TMA copies it by panels"
         if call.panels.q.stride(1) < PANEL_WIDTH:
             return "qkv's panels overlap"
     copied = (call.q, call.k, call.v, call.out) if call.panels is None else call.panels
-    return operand_objection(call) or _tma_objection(**dict(zip(("q", "k", "v", "out"), copied, strict=True)))
+    return _operand_objection(call) or _tma_objection(**dict(zip(("q", "k", "v", "out"), copied, strict=True)))

@@ -6,7 +6,6 @@ from typing import Any
 from octile.kernels.hopper.attention.encoder import Sources, encoder_kernel
 from octile.kernels.hopper.attention.epilogue import Outputs
 from octile.kernels.hopper.attention.kernel import attention_kernel
-from octile.kernels.hopper.attention.objections import encoder_objection, prefill_objection
 from octile.kernels.hopper.attention.shared import Config
 from octile.kernels.hopper.attention.sources import from_cache, from_tensors, in_reach
 from octile.kernels.hopper.attention.tilings import (
@@ -19,7 +18,7 @@ from octile.kernels.hopper.attention.tilings import (
 )
 from octile.kernels.hopper.clipped import clipped, clipped_panels
 from octile.kernels.hopper.fragments import ROWS
-from octile.kernels.hopper.registers import launch_registers
+from octile.kernels.hopper.registers import FEWEST_REGISTERS, launch_registers
 from octile.kernels.parts.attention.encoder import deal_of, encoder_work
 from octile.kernels.parts.attention.problem import Problem, problem_of
 from octile.kernels.parts.attention.terms import terms_of
@@ -36,15 +35,11 @@ _FP8_UNIT = 1 / 256  # of the weights, relative to the running maximum: the top 
 _SHORT = 1536  # under this mean length, tiles of 192 rows waste more on their edges than they gain
 
 
-objection, objection_to_encoder = prefill_objection, encoder_objection
-
-
 @cache
 def _plan(problem: Problem, config: Config) -> Plan:
     name = problem.kernel_name("attention_hopper", config.block_m, config.block_n)
-    registers = (
-        launch_registers(config.groups, config.registers, config.helper_registers) if config.loader_warps < 4 else 128
-    )
+    scheduler = (FEWEST_REGISTERS,) if config.loader_warps == 4 else ()  # otherwise it is in the loader's group
+    registers = launch_registers(config.groups, config.registers, config.helper_registers, *scheduler)
     return Plan(name, attention_kernel, config, warps=4, registers=registers, starts_early=True)
 
 

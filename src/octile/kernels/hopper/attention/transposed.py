@@ -9,14 +9,19 @@ from typing import NamedTuple
 
 import torch
 import triton
-import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
+from octile.kernels.hopper.fragments import column_numbers, row_numbers
 from octile.kernels.parts.attention.pages import PAGE, Paging, page_of_program, paging_of
 from octile.kernels.parts.attention.tiles import Work
+from octile.kernels.parts.overlap import await_previous_kernel
 from octile.kernels.parts.strided import VECTOR_BYTES, Strided, block_pointers, is_aligned, strided
 from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Aligned
 from octile.runtime.plan import Launch, Plan
+
+_PAGE_BITS = PAGE.value.bit_length() - 1
 
 
 class Config(NamedTuple):
@@ -24,22 +29,37 @@ class Config(NamedTuple):
     columns: int
 
 
-@triton.jit
-def transpose_kernel(v: Strided, pages: tl.tensor, work: Work, paging: Paging, config: Config) -> None:
+@gluon.constexpr_function
+def _layout(columns: int, by_keys: bool) -> gl.DistributedLinearLayout:
+    """A thread holds 16 keys of a few columns, and transposes them by itself. Only its registers' order differs."""
+    keys = [[1 << bit, 0] for bit in range(_PAGE_BITS)]
+    across = [[0, 1 << bit] for bit in range(8) if 1 << bit < columns]
+    held, spread = across[:-4], across[-4:]
+    registers = keys[:4] + held if by_keys else held + keys[:4]
+    threads = spread[:2] + keys[4:] + spread[2:]  # a warp reads whole sectors, and writes whole lines
+    return gl.DistributedLinearLayout(registers, threads[:5], threads[5:], [], [PAGE.value, columns])
+
+
+@gluon.jit
+def transpose_kernel(v: Strided, pages: gl.tensor, work: Work, paging: Paging, config: Config) -> None:
+    await_previous_kernel()
     sequence, head, key = page_of_program(work, paging)
     if key < sequence.k_length:
-        places, columns = tl.arange(0, PAGE), tl.arange(0, config.columns)
+        by_columns: gl.constexpr = _layout(config.columns, False)
+        places = gl.arange(0, PAGE, gl.SliceLayout(1, by_columns))
+        columns = gl.arange(0, config.columns, gl.SliceLayout(0, by_columns))
         keys = key + (places & ~14 | (places & 2) << 2 | (places & 12) >> 1)
-        in_head = (columns < config.dim)[None, :]
         pointers = block_pointers(v, sequence.kv_batch, head, sequence.k_start + keys, columns)
-        codes = tl.load(pointers, (keys < sequence.k_length)[:, None] & in_head, 0)
-        pages += tl.program_id(0).to(tl.int64) * (config.dim * PAGE)
-        tl.store(pages + columns[None, :] * PAGE + places[:, None], codes, in_head)
+        codes = gl.load(pointers, (keys < sequence.k_length)[:, None] & (columns < config.dim)[None, :], 0)
+        codes = gl.convert_layout(codes, _layout(config.columns, True), assert_trivial=True)
+        pages += gl.program_id(0).to(gl.int64) * (config.dim * PAGE)
+        gl.store(pages + column_numbers(codes) * PAGE + row_numbers(codes), codes, column_numbers(codes) < config.dim)
 
 
 @cache
 def _choose(dim: int) -> Plan:
-    return Plan("transpose_v", transpose_kernel, Config(dim, triton.next_power_of_2(dim)), warps=4, helper=True)
+    config = Config(dim, max(triton.next_power_of_2(dim), 16))
+    return Plan("transpose_v", transpose_kernel, config, warps=4, starts_early=True, helper=True)
 
 
 def transposed(call: AttentionCall, work: Work) -> tuple[torch.Tensor, Paging, Launch]:

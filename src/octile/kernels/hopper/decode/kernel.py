@@ -1,4 +1,4 @@
-"""The decode kernel. A program is one warp for each 16 rows of a tile, and streams its share of one KV head.
+"""The decode kernel. A program is one warp for a tile of 8 rows, or for each 16, and streams its share of one KV head.
 
 With so few rows the work is all in moving K and V. Warps that never wait for each other, and each keep a few blocks
 on their way, leave the memory no idle moment.
@@ -10,15 +10,20 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from octile.kernels.hopper.decode.products import (
     add_values,
+    by_column,
+    first_rows,
     for_codes,
     fp16_unit,
     operand_layout,
     parts_of,
     result_layout,
     scores_of,
-    zero_sums,
+    zero_output,
+    zero_scores,
 )
 from octile.kernels.hopper.decode.stream import (
+    BALLAST_BYTES,
+    PLAIN,
     Config,
     Operands,
     Stages,
@@ -27,8 +32,7 @@ from octile.kernels.hopper.decode.stream import (
     start_stream,
     token_scales,
 )
-from octile.kernels.hopper.fragments import column_numbers
-from octile.kernels.hopper.gather import row_each
+from octile.kernels.hopper.fragments import column_numbers, row_numbers
 from octile.kernels.parts.attention.bias import load_bias
 from octile.kernels.parts.attention.block import Block
 from octile.kernels.parts.attention.dropout import apply_dropout
@@ -41,19 +45,24 @@ from octile.kernels.parts.decode.shares import Piece, Share, Teams, by_rows, fin
 from octile.kernels.parts.overlap import await_previous_kernel
 from octile.kernels.parts.strided import block_pointers
 
+_SEQUENCES_EACH = gl.constexpr(8)  # whose lengths a thread reads at once
+
 
 @gluon.jit
 def decode_kernel(
     operands: Operands, work: Work, teams: Teams, partials: Partials, terms: Terms, config: Config
 ) -> None:
     stages = allocate_stages(operands, terms, config)
+    ballast = gl.allocate_shared_memory(gl.int8, [config.ballast, BALLAST_BYTES], PLAIN)
     await_previous_kernel(ADMITS_NEXT=False)
-    share, cursor = find_share(work, teams, row_each(64 * gl.num_warps()), config.block_n)
+    layout: gl.constexpr = gl.BlockedLayout([_SEQUENCES_EACH], [32], [gl.num_warps()], [0])
+    share, cursor = find_share(work, teams, gl.arange(0, _SEQUENCES_EACH * 32 * gl.num_warps(), layout), config.block_n)
     while has_more(work, share, cursor):
         piece, cursor = take_piece(work, teams, share, cursor, config.block_n)
         if piece.tile.row_end > 0:
             _attend(stages, operands, work, teams, partials, terms, share, piece, config)
     async_copy.wait_group(0)
+    ballast._keep_alive()
 
 
 @gluon.jit
@@ -61,8 +70,9 @@ def _load_queries(
     operands: Operands, k: gl.tensor, work: Work, teams: Teams, terms: Terms, tile: Tile, config: Config
 ) -> gl.tuple:
     """Q as operands, and what each row of its products is in units of."""
+    ROWS: gl.constexpr = 16 * gl.num_warps()
     layout: gl.constexpr = operand_layout(0, gl.num_warps(), 2 * parts_of(k.dtype, k.layout))
-    tile, tokens, real = by_rows(work, teams, tile, gl.arange(0, config.block_m, gl.SliceLayout(1, layout)))
+    tile, tokens, real = by_rows(work, teams, tile, gl.arange(0, ROWS, gl.SliceLayout(1, layout)))
     dims = gl.arange(0, config.padded_dim, gl.SliceLayout(0, layout))
     pointers = block_pointers(operands.q, tile.batch, tile.head, tile.q_start + tokens, dims)
     q = gl.load(pointers, real[:, None] & (dims < config.dim)[None, :], 0.0)
@@ -70,7 +80,7 @@ def _load_queries(
     if k.dtype.primitive_bitwidth == 8:
         return for_codes(q.to(gl.float32) * of_channels(terms.k_scale, tile, dims[None, :], config.dim))
     else:
-        return (q,), gl.full([config.block_m], 1.0, gl.float32, gl.SliceLayout(1, result_layout(gl.num_warps())))
+        return (q,), gl.full([ROWS], 1.0, gl.float32, gl.SliceLayout(1, result_layout(gl.num_warps())))
 
 
 @gluon.jit
@@ -85,22 +95,23 @@ def _attend(
     piece: Piece,
     config: Config,
 ) -> None:
-    layout: gl.constexpr = result_layout(gl.num_warps())
+    no_scores = first_rows(zero_scores(config.block_n), config.block_m)
+    layout: gl.constexpr = no_scores.type.layout
     PARTS: gl.constexpr = parts_of(stages.v.dtype, stages.v.layout)
     pages = start_stream(stages, operands, terms, piece.tile)
     q, q_unit = _load_queries(operands, stages.k, work, teams, terms, piece.tile, config)
     tile, tokens, real = by_rows(work, teams, piece.tile, gl.arange(0, config.block_m, gl.SliceLayout(1, layout)))
     head, row = head_of(terms, tile, tokens), tile.row & -16
 
-    acc = [zero_sums(config.padded_v_dim // PARTS) for _ in (0,) * PARTS]
-    total = gl.zeros_like(q_unit)
+    acc = [zero_output(config.padded_v_dim // PARTS, config.block_m) for _ in (0,) * PARTS]
+    total = gl.zeros_like(tokens).to(gl.float32)
     peak, unit, stage = total - float("inf"), total + 1, 0
     reach = total
     for key in range(tile.key, tile.key_end, config.block_n):
-        block = Block(row, key, (tokens - row)[:, None], column_numbers(zero_sums(config.block_n)))
+        block = Block(row, key, (tokens - row)[:, None], column_numbers(no_scores))
         bias = load_bias(terms.bias, tile, block)
         pages = advance_stream(stages, stage, operands, terms, tile, key, pages)
-        products = scores_of(q, stages.k.index(stage)) * q_unit[:, None]
+        products = first_rows(scores_of(q, stages.k.index(stage)) * q_unit[:, None], config.block_m)
         key_scales = token_scales(stages.k_scales, stage, terms.k_scale, layout)
         scores, largest = apply_terms(products, key_scales, bias, terms, work.window, tile, head, block)
         weights, shrink, peak = weigh(scores, largest, peak, key_scales, terms, head)
@@ -113,8 +124,9 @@ def _attend(
         stage = gl.where(stage == config.stages - 1, 0, stage + 1)
 
     records = store_softmax(partials, work, share, piece, tile, tokens, real, peak, total)
+    first_sums, units, stored = by_column(records), by_column(unit), by_column(real)
     for part in gl.static_range(PARTS):
-        gl.store(records[:, None] + PARTS * column_numbers(acc[part]) + part, acc[part] * unit[:, None], real[:, None])
+        gl.store(first_sums + PARTS * row_numbers(acc[part]) + part, acc[part] * units, stored)
 
 
 @gluon.jit

@@ -1,6 +1,9 @@
 """Decoding's two products, on `mma.sync`: it takes 16 rows where wgmma takes 64, and both operands from registers.
 
-That is where 8-bit codes become fp16, which holds them all exactly. A block of codes is read as if it were 16-bit
+P·V is computed transposed, so that the tile's rows lie along the instruction's short side, of 8. A tile of 8 rows then
+pays for no padding, but in Q·K.
+
+Registers are where 8-bit codes become fp16, which holds them all exactly. A block of codes is read as if it were 16-bit
 pairs, because only those can be transposed on the way. Widening parts each pair, so the block becomes two: its even
 columns and its odd ones. Q and the output are tuples, with one entry for each.
 """
@@ -18,6 +21,11 @@ _FP16_TOP = gl.constexpr(2.0**14)
 @gluon.constexpr_function
 def result_layout(warps: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([2, 0], [warps, 1], [16, 8])
+
+
+@gluon.constexpr_function
+def _transposed_layout(warps: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([2, 0], [1, warps], [16, 8])
 
 
 @gluon.constexpr_function
@@ -55,15 +63,14 @@ def _parting(dtype: gl.dtype) -> str:
 
 
 @gluon.jit
-def _right_operands(buffer: gl.shared_memory_descriptor, TRANSPOSED: gl.constexpr) -> gl.tuple:
-    layout: gl.constexpr = operand_layout(1, gl.num_warps())
+def _transposed_operands(buffer: gl.shared_memory_descriptor, layout: gl.constexpr) -> gl.tuple:
     if parts_of(buffer.dtype, buffer.layout) == 1:
-        values = (buffer.permute((1, 0)) if TRANSPOSED else buffer).load(layout)
+        values = buffer.permute((1, 0)).load(layout)
         return (values if values.dtype.primitive_bitwidth == 16 else widened(values, gl.float16, True),)
     else:
         WIDTH: gl.constexpr = buffer.shape[1] // 2
         pairs = reinterpreted(buffer, gl.int16, [buffer.shape[0], WIDTH], buffer_layout(WIDTH, 16))
-        codes = (pairs.permute((1, 0)) if TRANSPOSED else pairs).load(layout)
+        codes = pairs.permute((1, 0)).load(layout)
         return gl.inline_asm_elementwise(_parting(buffer.dtype), "=r,=r,r", [codes], (gl.float16, gl.float16), True, 2)
 
 
@@ -85,23 +92,48 @@ def for_codes(q: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def zero_sums(WIDTH: gl.constexpr) -> gl.tensor:
-    return gl.zeros([16 * gl.num_warps(), WIDTH], gl.float32, result_layout(gl.num_warps()))
+def zero_scores(KEYS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([16 * gl.num_warps(), KEYS], gl.float32, result_layout(gl.num_warps()))
+
+
+@gluon.jit
+def first_rows(x: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
+    """All of them, or the upper of each thread's two."""
+    return x if x.shape[0] == ROWS else x.reshape([2, ROWS, x.shape[1]]).permute(1, 2, 0).split()[0]
 
 
 @gluon.jit
 def scores_of(q: gl.tuple, k: gl.shared_memory_descriptor) -> gl.tensor:
-    keys, scores = _right_operands(k, True), zero_sums(k.shape[0])
+    keys, scores = _transposed_operands(k, operand_layout(1, gl.num_warps())), zero_scores(k.shape[0])
     for i in gl.static_range(len(q)):
         scores = mma_v2(q[i], keys[i], scores)
     return scores
 
 
 @gluon.jit
+def zero_output(WIDTH: gl.constexpr, ROWS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([WIDTH, ROWS], gl.float32, _transposed_layout(gl.num_warps()))
+
+
+@gluon.jit
+def _turned(x: gl.tensor) -> gl.tensor:
+    """Rows become columns, in the order that keeps each in its warp: warps take turns at runs of 8, not of 16."""
+    RUNS: gl.constexpr = x.shape[0] // gl.num_warps() // 8
+    return x.reshape([gl.num_warps(), RUNS, 8, x.shape[1]]).permute(3, 1, 0, 2).reshape([x.shape[1], x.shape[0]])
+
+
+@gluon.jit
+def by_column(values: gl.tensor) -> gl.tensor:
+    """One value for each of the tile's rows, where the output holds that row."""
+    return gl.convert_layout(_turned(values[:, None]), _transposed_layout(gl.num_warps()))
+
+
+@gluon.jit
 def add_values(acc: gl.tuple, shrink: gl.tensor, weights: gl.tensor, v: gl.shared_memory_descriptor) -> gl.tuple:
-    values = _right_operands(v, False)
-    p = gl.convert_layout(weights.to(values[0].dtype), operand_layout(0, gl.num_warps()), assert_trivial=True)
+    layout: gl.constexpr = _transposed_layout(gl.num_warps())
+    values, factors = _transposed_operands(v, gl.DotOperandLayout(0, layout, 2)), by_column(shrink)
+    p = gl.convert_layout(_turned(weights.to(values[0].dtype)), gl.DotOperandLayout(1, layout, 2), assert_trivial=True)
     added: gl.tuple = ()
     for i in gl.static_range(len(acc)):
-        added += (mma_v2(p, values[i], acc[i] * shrink[:, None]),)
+        added += (mma_v2(values[i], p, acc[i] * factors),)
     return added

@@ -15,6 +15,9 @@ from octile.kernels.parts.attention.terms import Terms
 from octile.kernels.parts.attention.tiles import Tile
 from octile.kernels.parts.strided import row_pointers
 
+BALLAST_BYTES = gl.constexpr(256)
+PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
 
 class Config(NamedTuple):
     block_m: int
@@ -23,6 +26,7 @@ class Config(NamedTuple):
     dim: int
     padded_dim: int
     padded_v_dim: int
+    ballast: int  # unused shared memory, in units of BALLAST_BYTES
 
 
 class Operands(NamedTuple):
@@ -51,7 +55,7 @@ def _allocate_rows(rows: Rows, STAGES: gl.constexpr, KEYS: gl.constexpr, WIDTH: 
 @gluon.jit
 def _allocate_scales(scale: Scale, STAGES: gl.constexpr, KEYS: gl.constexpr) -> gl.tensor:
     if len(scale) > 0 and scale.by_token:
-        return gl.allocate_shared_memory(gl.float32, [STAGES, KEYS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+        return gl.allocate_shared_memory(gl.float32, [STAGES, KEYS], PLAIN)
     else:
         return 0
 

@@ -53,7 +53,7 @@ def pages_of(table: PageTable, tile: Tile, keys: tl.tensor) -> tl.tensor:
         return tile.kv_batch
     else:
         entries = tile.sequence.to(tl.int64) * table.sequence + quotient(keys, table.by_page_size) * table.entry
-        return tl.load(table.pointer + entries, keys < tile.key_end, -1, eviction_policy="evict_last")
+        return tl.load(table.pointer + entries, keys < tile.key_end, -1)
 
 
 @triton.jit

@@ -53,10 +53,10 @@ class Piece(NamedTuple):
 
 
 def tile_rows(call: AttentionCall, fewest: int, most: int) -> int:
-    """One of two heights, so that varying batches compile little: for one token, and for as many as decoding takes."""
+    """One of three heights, so that varying batches compile little: for one token, for 16 rows, and for 16 tokens."""
     heads = triton.next_power_of_2(call.q.shape[1] // call.k.shape[1])
-    heights = [min(max(tokens * heads, fewest), most) for tokens in (1, 16)]
-    return heights[most_queries(call) * heads > heights[0]]
+    heights = [min(max(rows, fewest), most) for rows in (heads, 16, 16 * heads)]
+    return next((rows for rows in heights if rows >= most_queries(call) * heads), heights[-1])
 
 
 def teams_of(call: AttentionCall, rows: int, programs: int) -> tuple[Teams, int]:

@@ -22,7 +22,6 @@ from octile.runtime.gpu import Gpu
 from octile.runtime.plan import Launch, Plan
 
 _BLOCK_ELEMENTS = 1024
-_DEPTH = 8
 _MANY_PIECES = 16  # for each tile
 
 
@@ -77,9 +76,9 @@ def join_kernel(
     groups = tl.cdiv(work.heads, heads_each)
     item, first = tl.program_id(0) // groups, tl.program_id(0) % groups * heads_each
     heads = tl.minimum(first + tl.arange(0, config.rows), tl.minimum(first + heads_each, work.heads) - 1)
+    sequence = sequence_of(work, item // parts)  # the decode kernel has already waited for whatever wrote this
     if config.starts_early:
         await_previous_kernel()
-    sequence = sequence_of(work, item // parts)
     for token in range(item % parts, sequence.q_length, parts):
         tile, rows = tile_at(work, sequence, heads, token, 1, 1), token + 0 * heads
         acc, peak, total = _joined(partials, work, terms, tile, heads_each == 1, config)
@@ -88,16 +87,19 @@ def join_kernel(
 
 
 @cache
-def _choose(v_dim: int, width: int, gpu: Gpu) -> Plan:
-    config = Config(min(_BLOCK_ELEMENTS // width, 16), _DEPTH, v_dim, gpu.platform == "cuda", gpu.arch == 90)
-    return Plan("decode_join", join_kernel, config, warps=4, starts_early=config.starts_early, helper=True)
+def _choose(v_dim: int, width: int, many: bool, gpu: Gpu) -> Plan:
+    """Latency is all. Many pieces are read in one round of loads, and with few, all programs are resident at once."""
+    depth, warps = (17, 4) if many else (3, 2)  # 8 rows of 17 take a piece from each of an H100's processors
+    config = Config(min(_BLOCK_ELEMENTS // width, 16), depth, v_dim, gpu.platform == "cuda", gpu.arch == 90)
+    return Plan("decode_join", join_kernel, config, warps=warps, starts_early=config.starts_early, helper=True)
 
 
 def prepare(call: AttentionCall, decode: Launch, gpu: Gpu) -> Launch:
     work, teams, partials, terms = Decoding(*decode.arguments[1:])
     terms = terms._replace(q_scale=(), k_scale=(), bias=(), slopes=(), variant=(), dropout=())
-    plan, parts = _choose(call.v.shape[3], decode.plan.config.padded_v_dim, gpu), most_queries(call)
-    tiles = call.sequences * triton.cdiv(parts, teams.tokens)
-    heads_each = 1 if teams.count >= _MANY_PIECES * tiles else plan.config.rows
+    parts = most_queries(call)
+    many = teams.count >= _MANY_PIECES * call.sequences * triton.cdiv(parts, teams.tokens)
+    plan = _choose(call.v.shape[3], decode.plan.config.padded_v_dim, many, gpu)
+    heads_each = 1 if many else plan.config.rows
     programs = call.sequences * parts * triton.cdiv(work.heads, heads_each)
     return Launch(plan, programs, (results_of(call), work, partials, terms, parts, heads_each))
