@@ -5,6 +5,7 @@ import json
 from typing import NamedTuple
 
 _MAGIC = b"octile-kernel 1\n"
+_FORMATS = "QTCiqfd"
 
 
 class Descriptor(NamedTuple):
@@ -36,6 +37,21 @@ def parse_binary(data: bytes) -> Binary | None:
     if data[:checksum_end] != _MAGIC + hashlib.sha256(body).digest():
         return None
     header, _, code = body.partition(b"\n")
-    *fields, descriptors = json.loads(header)
-    described = tuple(Descriptor(tuple(box), swizzle) for box, swizzle in descriptors)
-    return Binary._make((*fields, described, code))
+    try:
+        *fields, descriptors = json.loads(header)
+        binary = Binary._make((*fields, tuple(Descriptor(tuple(box), swizzle) for box, swizzle in descriptors), code))
+    except (ValueError, TypeError, RecursionError):
+        return None
+    return binary if _can_launch(binary) else None
+
+
+def _can_launch(binary: Binary) -> bool:
+    """A checksum shows that a header is as it was written, not that it was written rightly."""
+    boxes = (number for box, swizzle in binary.descriptors for number in (*box, swizzle))
+    return (
+        tuple(map(type, binary[:-2])) == (str, int, int, bool, bool, str)
+        and binary.entry.isidentifier()
+        and set(binary.formats) <= set(_FORMATS)
+        and binary.formats.count("T") == len(binary.descriptors)
+        and all(type(number) is int and 0 <= number < 2**31 for number in (binary.threads, binary.shared_bytes, *boxes))
+    )

@@ -51,6 +51,12 @@ class Pack:
         data = read_whole(self.path / entry.file, MOST_KERNEL_BYTES)
         if hashlib.sha256(data).hexdigest() != entry.checksum or (binary := parse_binary(data)) is None:
             raise ValueError(f"{self.path / entry.file} does not match its checksum")
+        if (binary.threads, binary.shared_bytes, binary.formats) != (
+            entry.threads,
+            entry.shared_bytes,
+            entry.arguments,
+        ):
+            raise ValueError(f"{self.path / entry.file} is not the kernel that {MANIFEST} describes")
         return binary
 
     def state(self, entry: Entry) -> str:
@@ -66,7 +72,11 @@ class Pack:
 
 def read_pack(path: Path) -> Pack:
     """Only the manifest is read. A kernel's file is checked when it is needed."""
-    if not (path / MANIFEST).exists():
+    try:
+        found = (path / MANIFEST).exists()
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    if not found:
         cause = f"it has no {MANIFEST}" if path.is_dir() else "it is not a folder" if path.exists() else "it is missing"
         raise ValueError(f"{path} is not a kernel pack: {cause}")
     return Pack(path.resolve(), {entry.key: entry for entry in _FORMAT.read(path / MANIFEST, _entry)})

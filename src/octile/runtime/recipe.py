@@ -49,12 +49,31 @@ def follow(name: str, recipe: Recipe, hooks: Mapping[str, JITCallable]) -> tuple
     try:
         fields = {field: _decode(recipe[field], hooks) for field in _PLAN_FIELDS}
         plan, kinds = Plan(name, **fields), _decode(recipe["arguments"], hooks)
-        if not isinstance(plan.kernel, JITCallable) or recipe_of(plan, kinds) != recipe:
+        if not _is_well_formed(plan, kinds) or recipe_of(plan, kinds) != recipe:
             raise ValueError("it is not as Octile writes one")
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(f"the recipe of {name} cannot be read: {cause}") from error
     return plan, kinds
+
+
+def _is_well_formed(plan: Plan, kinds: Any) -> bool:
+    """The compiler calls a tuple's class and walks its items. A jit function in such a place has items without end."""
+    numbers = plan.warps, plan.stages, plan.registers or 0
+    typed = isinstance(plan.kernel, JITCallable) and isinstance(plan.config, tuple) and isinstance(kinds, tuple)
+    return typed and all(type(number) is int for number in numbers) and _is_kind(kinds)
+
+
+def _is_kind(kind: Any) -> bool:
+    """Whether it has the structure of what `flatten` returns."""
+    if isinstance(kind, Box):
+        return all(type(size) is int for size in kind.shape)
+    if not isinstance(kind, tuple):
+        return kind is None or isinstance(kind, (Const, type, torch.dtype))
+    head, *items = kind
+    if head is arguments.Aligned:
+        return len(items) == 2 and type(items[0]) is int and _is_kind(items[1])
+    return issubclass(head, tuple) and all(map(_is_kind, items))
 
 
 def hooks_in(encoded: Any) -> Iterator[tuple[str, str]]:
