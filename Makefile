@@ -7,6 +7,8 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 OLDEST_TRITON := $(VENV)/triton-3.6
 ARCH ?= sm_90
+STRESS ?= random_cases sanitizers repeats
+JOBS ?= auto
 PACKS ?= build/packs
 PROVEN_PACKS := $(PACKS)/triton-3.8 $(PACKS)/triton-3.9
 
@@ -18,7 +20,7 @@ else
 PIP_INSTALL := $(BIN)/pip install
 endif
 
-.PHONY: demo test lint test-library test-interpreter test-oldest-triton
+.PHONY: demo test lint test-library test-interpreter test-oldest-triton stress
 .PHONY: prove-packs build-packs check-packs $(PROVEN_PACKS)
 
 demo: $(VENV)/installed-transformers
@@ -45,6 +47,11 @@ test-interpreter: $(VENV)/installed-dev
 
 test-oldest-triton: $(VENV)/installed-dev $(OLDEST_TRITON)
 	PYTHONPATH="$(abspath $(OLDEST_TRITON))" $(PYTEST) tests/compile
+
+# This needs an NVIDIA GPU; docs/testing.md describes it.
+stress: $(VENV)/installed-dev
+	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "make stress needs a GPU")'
+	$(BIN)/pytest -n $(JOBS) --dist worksteal $(STRESS:%=tests/stress/%.py)
 
 # Packs built by the newest Tritons give the right results, at the speed of what the installed one compiles.
 prove-packs: build-packs

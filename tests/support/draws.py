@@ -32,7 +32,7 @@ def random_packed(rng, **sizes):
         return starts[-1] + rng.choice([2, 70]), sequences(starts, lengths)
 
     (queries, q_seqs), (keys, k_seqs) = side(), side()
-    qkv = [in_random_order(rng, x) for x in packed_qkv(queries, keys, **random_heads(rng), **sizes)]
+    qkv = [in_random_order(rng, x) for x in packed_qkv(queries, keys, **random_heads(rng) | sizes)]
     return qkv, {"q_seqs": q_seqs, "k_seqs": k_seqs}
 
 
@@ -47,6 +47,6 @@ def random_batched(rng, padded=True, **sizes):
 
     (queries, q_seqs), (keys, k_seqs) = side(), side()
     layout = rng.choice(["bshd", "bhsd"])
-    qkv = batched_qkv(queries, keys, batch=batch, kv_batch=kv_batch, **random_heads(rng), **sizes)
+    qkv = batched_qkv(queries, keys, batch=batch, kv_batch=kv_batch, **random_heads(rng) | sizes)
     qkv = [in_random_order(rng, x if layout == "bshd" else x.transpose(1, 2)) for x in qkv]
     return qkv, {"layout": layout, "q_seqs": q_seqs, "k_seqs": k_seqs}

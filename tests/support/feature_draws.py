@@ -42,16 +42,24 @@ def draw_bias(rng, mix, shape):
     return column_major(bias, -2) if mix.bias_form == "transposed" else bias
 
 
-def draw_call(rng, mix, dtype):
-    (q, k, v), options = FORMS[mix.form](rng, dim=mix.dims[0], v_dim=mix.dims[1], dtype=dtype)
+def draw_call(rng, mix, dtype, **sizes):
+    (q, k, v), options = FORMS[mix.form](rng, dim=mix.dims[0], v_dim=mix.dims[1], dtype=dtype, **sizes)
     layout, count = options.get("layout", "bshd"), sequence_count((q, k, v), options)
     batch, heads, rows, _ = as_bhsd(q, layout).shape
     if mix.form == "packed":
         shape = heads, rows, options["k_seqs"].lengths.max().item() + rng.choice([2, 9])
     else:
         shape = batch, heads, rows, as_bhsd(k, layout).shape[2]
+    options |= draw_features(rng, mix, count, shape)
+    if mix.column_major_v:
+        v = column_major(v, -2 if layout == "bhsd" else -3)
+    return (q, k, v), options
 
-    options |= {"causal": "causal" in mix.mask, "align": rng.choice(["bottom_right", "top_left"])}
+
+def draw_features(rng, mix, count, shape):
+    """The options for `count` sequences, whose full bias has this shape."""
+    heads = shape[-3]
+    options = {"causal": "causal" in mix.mask, "align": rng.choice(["bottom_right", "top_left"])}
     options["scale"] = rng.choice([None, rng.uniform(0.1, 2) * mix.dims[0] ** -0.5])
     if "window" in mix.mask:
         options["window"] = random_length(rng), 1 + random_length(rng)
@@ -70,6 +78,4 @@ def draw_call(rng, mix, dtype):
         options["dropout"] = octile.Dropout(rng.uniform(0.05, 0.7), rng.getrandbits(64), rng.getrandbits(64), record)
     if mix.skip_short:
         options["skip_short"] = rng.choice([1, 3, 16])
-    if mix.column_major_v:
-        v = column_major(v, -2 if layout == "bhsd" else -3)
-    return (q, k, v), options
+    return options

@@ -136,10 +136,11 @@ def naive_attention(
     sinks=None,
     dropout=None,
     skip_short=0,
+    splits=None,
     weigh=weighted_sum,
     **scoring,
 ):
-    """A dropout without a seed takes its bytes from its record."""
+    """A dropout without a seed takes its bytes from its record. `splits` changes only a kernel's rounding."""
     packed, q_dtype = q.ndim == 3, q.dtype
     out = q.new_zeros((*q.shape[:-1], v.shape[-1]), dtype=dtype)
     spread = torch.zeros_like(out)

@@ -1,0 +1,126 @@
+"""Values that break attention kernels, through every entry point."""
+
+import math
+
+import pytest
+import torch
+from attention8.test_8bit_probabilities import with_logits
+from pitfalls.entry_points import decode, each_cross_entry, each_entry, encoder
+from support.attention import assert_attention, batched_qkv, check_both_kinds_of_output, one_hot_values, ragged
+from support.eight_bit import MIXES
+from support.eight_bit_oracle import relative_error
+from support.gemm_oracle import real_values
+from support.guards import bits
+from support.machine import DEVICE, too_slow_to_interpret
+from support.oracle import naive_attention
+from support.paged import filled, packed_queries
+from support.paged_stores import FP16
+from support.quant_oracle import E4M3
+from support.tolerance import assert_near, assert_same_bits
+
+import octile
+
+
+@each_cross_entry
+def test_causal_rows_before_the_only_key(backend, entry):
+    q, k, v = batched_qkv(34, 1, heads=1)
+    out, lse = entry(q, k, v, backend, causal=True)
+    assert (out[:, :33] == 0).all()
+    assert lse[..., :33].isneginf().all()
+    assert_near(out[:, 33], v[:, 0])
+
+
+def test_an_encoders_rows_that_a_mask_leaves_empty(backend):
+    mask = torch.ones(8, 8, dtype=torch.bool, device=DEVICE).tril(-3)
+    qkv = batched_qkv(8, 8, heads=1)
+    assert_attention(encoder(*qkv, backend, bias=mask), *qkv, bias=mask)
+
+
+@each_entry
+def test_very_low_scores_give_the_mean_of_v(backend, entry):
+    q, k, v = batched_qkv(8, 8, heads=1)
+    out, _ = entry(q.fill_(64), k.fill_(-64), v, backend, causal=True)  # every score is −32,768
+    assert_near(out[:, -1], v.float().mean(1))
+
+
+@each_entry
+def test_lowest_float_as_a_mask(fastest_backend, entry):
+    queries = 136 if entry is encoder else 2
+    q, k, v = batched_qkv(queries, 136, heads=1)
+    bias = torch.zeros(queries, 136, device=DEVICE)
+    bias[0] = bias[:, :128] = torch.finfo(bias.dtype).min
+    out, lse = entry(q, k, v, fastest_backend, bias=bias)
+    assert out.isfinite().all()
+    assert not lse.isnan().any()
+    assert_attention((out[:, 1:], lse[..., 1:]), q[:, 1:], k[:, 128:], v[:, 128:])
+
+
+@each_entry
+def test_window_edge(backend, entry):
+    out, lse = entry(*one_hot_values(6, 6), backend, window=(3, 0))
+    assert_near(out[0, -1, 0, :6], [0, 0, 0.25, 0.25, 0.25, 0.25])
+    assert_near(lse[0, 0, -1], math.log(4))
+
+
+@pytest.mark.parametrize("splits", [1, 3], ids=["prefill", "decode"])
+def test_sequences_with_queries_and_no_keys(backend, splits):
+    q_lengths, k_lengths = [1, 2, 1, 2], [0, 2, 0, 2]
+    qkv, seqs = ragged(q_lengths, k_lengths, heads=1)
+    check_both_kinds_of_output(qkv, backend, **seqs, causal=True, splits=splits)
+    q, q_seqs = packed_queries(FP16, q_lengths, heads=1)
+    filled(FP16, k_lengths, kv_heads=1).check(q, backend, q_seqs=q_seqs, splits=splits)
+
+
+@pytest.mark.parametrize("dim", [40, 72, 80, 96, 160])
+@pytest.mark.parametrize("entry", [decode, encoder])
+def test_odd_head_sizes(fastest_backend, entry, dim):
+    qkv = batched_qkv(7, 7, dim=dim)
+    assert_attention(entry(*qkv, fastest_backend, causal=True), *qkv, causal=True)
+
+
+@each_cross_entry
+@too_slow_to_interpret
+def test_weak_fp8_probabilities_do_not_underflow(backend, entry):
+    qkv = with_logits([8] + [0] * 8192, E4M3, values=1)
+    out, _ = entry(*qkv, backend, scale=1.0)
+    torch.testing.assert_close(out, torch.ones_like(out), atol=0.02, rtol=0)
+
+
+def test_fp8_sums_of_one_sign_in_dense_decode(gpu_backend):
+    def error(keys):
+        q, k, v = MIXES["e4m3 by tensor"].batched(4, keys, batch=2, heads=2)
+        bits(v.data).bitwise_and_(0x7F)
+        return relative_error(decode(q, k, v, gpu_backend)[0], naive_attention(*map(real_values, (q, k, v))).out)
+
+    assert error(2**17) <= 2 * max(error(2**12), 2**-9)  # which is the output's rounding
+
+
+@each_cross_entry
+def test_scales_of_k_and_v_reach_the_result(fastest_backend, entry):
+    """The logits are 0 and ln 3, and the values are 4 and 8."""
+    q, k, v = batched_qkv(1, 2, heads=1)
+    k[:, 0], k[:, 1], v[:, 0], v[:, 1] = 0, 4, 8, 16
+    k, v = octile.Quantized(k.to(E4M3), 0.25), octile.Quantized(v.to(E4M3), 0.5)
+    out, lse = entry(q.fill_(1), k, v, fastest_backend, scale=math.log(3) / 64)
+    assert_near(out / 7, 1)
+    assert_near(lse, math.log(4))
+
+
+@each_entry
+def test_codes_of_a_row_of_zeros_and_of_values_that_would_truncate(fastest_backend, entry):
+    """Each query sees its own key alone, so it quantizes that key's value."""
+    q, k, v = (x.zero_() for x in batched_qkv(2, 2, heads=1))
+    v[0, 1, 0, :3] = v.new_tensor([127, 0.9, -0.9])
+    out, _ = entry(q, k, v, fastest_backend, window=(0, 0), quant=octile.Quant(torch.int8))
+    assert out.data[0].tolist() == [[0] * 64, [127, 1, -1] + [0] * 61]
+    assert (out.scale.isfinite() & (out.scale > 0)).all()
+
+
+@each_entry
+def test_each_call_without_a_seed_drops_other_weights(fastest_backend, entry):
+    qkv, results = one_hot_values(8, 8), []
+    for _ in range(2):
+        torch.manual_seed(3)
+        results.append(tuple(entry(*qkv, fastest_backend, dropout=octile.Dropout(0.5))[0] for _ in range(2)))
+    assert not torch.equal(*results[0])
+    assert_same_bits(*results)

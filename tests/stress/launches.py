@@ -1,0 +1,169 @@
+"""Calls that between them launch every kernel: `python -m stress.launches FAMILY...`, from `tests`.
+
+Each family takes a back end and a size, and yields calls. Size 1 is for a sanitizer, and 8 fills a GPU. Every tensor
+has an allocation of its own with no guards, so that a sanitizer sees the first byte past it.
+"""
+
+import sys
+from functools import partial
+
+import torch
+from support.attention import back_to_back, batched_qkv, ragged, sequences
+from support.eight_bit import INT8, MIXES
+from support.encoder import HINTS, TENSORRT, hinted, in_layout
+from support.features import random_sinks, random_slopes
+from support.machine import DEVICE
+from support.paged import dealt_pages
+from support.quant import PER_ROW, Form
+from support.quant_oracle import E4M3
+from support.tensors import indices, randn
+
+import octile
+
+MOST = 2**31 - 1
+BAD_INDICES = [-2, 10_000_000, MOST, -MOST - 1]
+
+
+def bad_sequences(tokens):
+    """Four packed sequences each: wrong starts, and wrong lengths."""
+    yield sequences([-40, tokens + 1, 30, MOST, -MOST], [60, 60, 60, 60])
+    yield sequences([0, 10, 20, 30, tokens], BAD_INDICES)
+
+
+def prefill(backend, size, bad):
+    lengths = [150 * size, 0, 270 * size, 33]
+    qkv, _ = ragged(lengths, lengths, heads=2 * size, kv_heads=size, dim=128)
+    good = sequences(back_to_back(lengths).starts.tolist(), lengths)
+    attend = partial(octile.attention, *qkv, causal=True, return_lse=True, splits=1, backend=backend)
+    yield partial(attend, q_seqs=good)
+    for seqs in bad_sequences(len(qkv[0])) if bad else ():
+        yield partial(attend, q_seqs=seqs, k_seqs=good)
+        yield partial(attend, q_seqs=good, k_seqs=seqs)
+
+
+def prefill_features(backend, size, bad):
+    heads, queries, keys = 2 * size, 140 * size, 270 * size
+    record = torch.zeros(1, heads, queries, keys, dtype=torch.uint8, device=DEVICE)
+    terms = {"bias": randn(queries, keys), "alibi": random_slopes(heads), "sinks": random_sinks(heads), "softcap": 4.0}
+    attend = partial(octile.attention, *batched_qkv(queries, keys, heads=heads), **terms, splits=1, backend=backend)
+    attend = partial(attend, window=(200, 9), dropout=octile.Dropout(0.2, 7, record=record), return_lse=True)
+    for start, length in [(5, keys - 5), *bad * [(-9, MOST), (keys + 1, 9), (9, keys)]]:
+        yield partial(attend, k_seqs=sequences([start], [length]))
+
+
+def prefill_in_8_bits(backend, size, bad):
+    sizes, attend = (140 * size, 270 * size), partial(octile.attention, causal=True, return_lse=True, backend=backend)
+    for name in ("e4m3 by tensor", "int8 by token"):
+        yield partial(attend, *MIXES[name].batched(*sizes, heads=2 * size))
+    qkv = batched_qkv(*sizes, heads=2 * size)
+    yield partial(attend, *qkv, compute=INT8, quant=PER_ROW.quant(128 * size))
+
+
+def encoder(backend, size, bad):
+    lengths, heads = [130, 0, 70, 9] * size**2, 2 * size
+    seqs = sequences(back_to_back(lengths).starts.tolist(), lengths)
+    attend = partial(octile.packed_attention, return_lse=True, backend=backend)
+    plain = partial(attend, randn(sum(lengths), 3, heads, 64))
+    codes = in_layout(TENSORRT.fused(sum(lengths), heads=heads), "interleaved")
+    options = TENSORRT._replace(form=Form(static="float")).options(heads)  # each result then has its own scale
+    for each in (seqs, *(bad_sequences(sum(lengths)) if bad else ())):
+        yield partial(plain, hinted(each, HINTS["unrolled"]))
+        yield partial(attend, codes, hinted(each, HINTS["looped"]), **options)
+
+
+def random_cache(dtype, pages, page_size, heads, **layouts):
+    cache = octile.PagedCache.empty(pages, page_size, heads, 128, dtype=dtype, device=DEVICE, **layouts)
+    for codes in (cache.k, cache.v):
+        codes.copy_(randn(*codes.shape) * (1 if dtype == torch.half else 30))
+    for scale in () if dtype == torch.half else (cache.k_scale, cache.v_scale):
+        scale.uniform_(0.01, 0.03)
+    return cache
+
+
+def paged(queries, backend, size, bad):
+    lengths = [300 * size, 0, 17, 90] * size
+    q = randn(len(lengths), queries, 4 * size, 128)
+    for dtype, page_size, layout in ((torch.half, 16, "phsd"), (INT8, 16, "phsd"), (E4M3, 5, "phds")):
+        table, pages, _ = dealt_pages(lengths, page_size)
+        cache = random_cache(dtype, pages, page_size, size, v_layout=layout)
+        attend = partial(octile.paged_attention, q, cache, causal=True, return_lse=True, backend=backend)
+        yield partial(attend, table.int(), indices(lengths))
+        if bad:
+            yield partial(attend, indices([*BAD_INDICES, pages])[table % 5], indices(lengths))
+            yield partial(attend, table.clamp(0, pages - 1).int(), indices(BAD_INDICES))
+
+
+def dense_decode(backend, size, bad):
+    qkv = batched_qkv(3, 300 * size, batch=4, heads=4 * size, kv_heads=size)
+    attend = partial(octile.attention, *qkv, causal=True, splits=3, return_lse=True, backend=backend)
+    yield partial(attend, k_seqs=sequences([0, 7, 0, 9], [300 * size, 150, 0, 1]))
+    if bad:
+        yield partial(attend, k_seqs=sequences(BAD_INDICES, [100] * 4))
+        yield partial(attend, k_seqs=sequences([0, 7, 0, 9], BAD_INDICES))
+
+
+def int8_matrix(rows, columns):
+    return octile.Quantized(randn(rows, columns).mul(30).to(INT8), torch.rand(rows, 1, device=DEVICE) / 100)
+
+
+def gemm(backend, size, bad):
+    m, n, k = 200 * size, 288 * size, 400 * size
+    multiply, weight = partial(octile.gemm, backend=backend), randn(n, k).T
+    yield partial(multiply, randn(m, k), weight, randn(m, n), bias=randn(n), activation="gelu", split_k=1)
+    yield partial(multiply, randn(m, k), weight, split_k=3)
+    yield partial(multiply, randn(5, k), weight, split_k=2)
+
+
+def gemm_in_8_bits(backend, size, bad):
+    m, n, k = 200 * size, 288 * size, 400 * size
+    multiply, weight = partial(octile.gemm, backend=backend), int8_matrix(n, k).T
+    for form in (PER_ROW, Form(group=48)):  # on Hopper a cooperative launch, and two passes
+        yield partial(multiply, int8_matrix(m, k), weight, quant=form.quant(n))
+    yield partial(multiply, randn(m, k), weight)
+    yield partial(multiply, randn(m, k).to(E4M3), randn(n, k).to(E4M3).T)
+
+
+def merge(backend, size, bad):
+    outs, lses = ([randn(*shape, dtype=torch.float32) for _ in range(3)] for shape in ((2, 45, 3, 72), (2, 3, 45)))
+    yield partial(octile.merge_attention, outs, lses, sinks=random_sinks(3), backend=backend)
+
+
+def cache(backend, size, bad):
+    q, k, v = randn(4, 6, 128), randn(4, 2, 128), randn(4, 2, 128)
+    for values in [[79, 1, 0, 17], *bad * [BAD_INDICES, [80, -1, 80, -1]]]:  # as slots, and as positions
+        rotary = octile.Rotary(randn(80, 32), randn(80, 32), indices(values))
+        yield partial(octile.rotate, k, rotary, backend=backend)
+        for dtype in (torch.half, INT8):
+            write = partial(octile.PagedCache.write, random_cache(dtype, 5, 16, 2), backend=backend)
+            yield partial(write, k, v, indices(values), rotary=rotary, q=q)
+
+
+def rows(backend, size, bad):
+    x, wide = randn(9, 578), randn(3, 70_000)  # several programs share a wide row, and meet
+    yield partial(octile.quantize, x, Form(E4M3, group=48).quant(289), activation="swiglu", backend=backend)
+    yield partial(octile.rms_norm, x, randn(578), residual=randn(9, 578), quant=PER_ROW.quant(578), backend=backend)
+    yield partial(octile.layer_norm, wide, randn(70_000), quant=PER_ROW.quant(70_000), backend=backend)
+
+
+_ON_BOTH = {
+    **{x.__name__: x for x in (prefill, prefill_features, prefill_in_8_bits, encoder, dense_decode)},
+    **{"paged_decode": partial(paged, 1), "paged_prefill": partial(paged, 150)},
+    **{"gemm": gemm, "gemm_in_8_bits": gemm_in_8_bits},
+}
+FAMILIES = {
+    **{f"{name}-{backend}": partial(x, backend) for backend in ("hopper", "portable") for name, x in _ON_BOTH.items()},
+    **{f"{x.__name__}-portable": partial(x, "portable") for x in (merge, cache, rows)},
+}
+
+
+def launch(name):
+    torch.manual_seed(0)
+    for call in FAMILIES[name](size=1, bad=True):
+        call()
+        torch.cuda.synchronize()
+    print(f"launched {name}")
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        launch(name)

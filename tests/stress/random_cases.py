@@ -1,0 +1,23 @@
+"""Seeded random cases of every operation match the oracles, in poisoned outputs between guards."""
+
+import os
+
+import pytest
+from stress import attention_cases, cache_cases, matrix_cases
+from stress.variants import CASES_EACH
+from support.machine import GPU_BACKENDS
+
+SEED = os.environ.get("STRESS_SEED", "0")
+FAMILIES = [*attention_cases.FAMILIES, *matrix_cases.FAMILIES, *cache_cases.FAMILIES]
+VARIANTS = [variant for family in FAMILIES for variant in family.variants(SEED)]
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300, method="thread")]
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.name)
+def test_variant(variant, record_property):
+    failures = variant.failures(variant.backend if variant.backend in GPU_BACKENDS else "portable", SEED)
+    record_property("cases", (CASES_EACH, len(failures)))
+    if failures:
+        summary = f"{len(failures)} of {CASES_EACH} cases of {variant.traits} are wrong"
+        pytest.fail("\n".join([summary, *failures[:3]]), pytrace=False)
