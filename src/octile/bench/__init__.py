@@ -3,7 +3,19 @@
 A suite is one module that builds a `Suite` out of cases; listing it here makes it an `octile bench` command.
 """
 
-from octile.bench import _decode, _encoder, _features, _fused, _gemm, _launch, _models, _prefill, _prefill8, _rows
+from octile.bench import (
+    _decode,
+    _encoder,
+    _features,
+    _fused,
+    _gemm,
+    _launch,
+    _models,
+    _prefill,
+    _prefill8,
+    _rows,
+    _transformers,
+)
 from octile.bench._report import Report, read_report
 
 __all__ = ["Report", "read_report"]
@@ -19,4 +31,5 @@ _SUITES = (
     _fused.SUITE,
     _launch.SUITE,
     _models.SUITE,
+    _transformers.SUITE,
 )

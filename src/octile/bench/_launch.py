@@ -109,6 +109,11 @@ SUITE = Suite(
         ),
         Group("int8", "int8 GEMM with scales", "µs", [_product(Recipe("int8", torch.int8, torch.int8), INT_MM)]),
         Group("rows", "A norm", "µs", [_case("rms_norm 16×4096", _rms_norm)]),
-        Group("miss", "Calls that cannot be replayed", "µs", [_case("a new length on every call", _new_lengths)]),
+        Group(
+            "growing",
+            "A cache that grows by a key at each call",
+            "µs",
+            [_case("a new length on every call", _new_lengths)],
+        ),
     ],
 )

@@ -66,7 +66,7 @@ def widen(call: AttentionCall, name: str, dtype: torch.dtype, why: str) -> tuple
     """The same call with the operand `name` in `dtype`, and the launch that makes it so."""
     codes, scale = getattr(call.panels or call, name), getattr(call.scales, name)
     out = padded_like(codes, dtype)
-    changes: dict[str, Any] = {name: out, "scales": call.scales._replace(**{name: None})}
+    changes: dict[str, Any] = {name: out, "scales": call.scales._replace(**{name: None})}  # type: ignore[arg-type]
     if call.panels is not None:  # heads pass for batch entries, and their panels for heads
         scale = None if scale is None else scale.transpose(0, 1)[..., :1].expand(codes.shape)
         stand_in = out.new_empty(()).expand(getattr(call, name).shape)
