@@ -11,7 +11,7 @@ import pytest
 import torch
 from support.fake_driver import FakeDriver
 from support.machine import HAS_GPU
-from support.mutations import damaged, mutated
+from support.mutations import damaged, outcomes, spoiled
 from support.packs import X, edit_json, make_pack, orders_of, traced, two_launches
 
 import octile
@@ -30,24 +30,6 @@ BINARY = Binary("entry", 128, 4096, True, False, "TQiqfdC", (Descriptor((1, 64, 
 def attention():
     q = X.view(1, 4, 4, 64)
     return octile.attention(q, q, q, softcap=2.0, quant=octile.Quant(torch.int8))
-
-
-def spoiled(seed, data):
-    rng = random.Random(seed)
-    return damaged(rng, data) if seed % 4 == 0 else json.dumps(mutated(rng, json.loads(data))).encode()
-
-
-def outcomes(read):
-    """What `read` returned for each seed, or "refused"."""
-    found = set()
-    for seed in SEEDS:
-        try:
-            found.add(read(seed))
-        except ValueError:
-            found.add("refused")
-        except Exception as error:
-            pytest.fail(f"seed {seed} raised {error!r}")
-    return found
 
 
 def with_checksum(body):
@@ -78,7 +60,7 @@ def test_manifest(tmp_path):
         assert hit or warned or order.key not in pack.entries
         return "hit" if hit else "miss"
 
-    assert outcomes(read) == {"hit", "miss", "refused"}
+    assert outcomes(read, SEEDS) == {"hit", "miss", "refused"}
 
 
 def test_an_entry_that_names_another_kernels_file_is_damaged(tmp_path):
@@ -95,7 +77,7 @@ def test_trace(tmp_path):
         path.write_bytes(spoiled(seed, sound))
         return read_for_building(path)
 
-    assert outcomes(read) == {"read", "refused"}
+    assert outcomes(read, SEEDS) == {"read", "refused"}
 
 
 def test_a_function_where_a_tuple_or_its_class_belongs():
@@ -138,7 +120,7 @@ def test_a_kernels_header_under_a_right_checksum_is_a_miss_or_loads(monkeypatch)
         return "miss" if binary is None else type(DriverKernel(binary, 0)).__name__
 
     try:
-        assert outcomes(read) == {"miss", "DriverKernel"}  # the disk cache expects not even a ValueError
+        assert outcomes(read, SEEDS) == {"miss", "DriverKernel"}  # the disk cache expects not even a ValueError
     finally:
         FakeDriver.forget()
 

@@ -1,6 +1,10 @@
 """Seeded damage to JSON documents and to bytes, for fuzzing the readers of files."""
 
 import copy
+import json
+import random
+
+import pytest
 
 ODD_VALUES = [
     *(None, True, 0, -1, 3, 2**31, 2**64, -(10**400), 0.5, float("nan"), float("inf")),
@@ -37,3 +41,22 @@ def damaged(rng, data):
     run = data[start:end]
     middle = rng.choice([b"", run * 2, rng.randbytes(len(run)), bytes(len(run))])
     return data[:start] if rng.random() < 0.2 else data[:start] + middle + data[end:]
+
+
+def spoiled(seed, data):
+    """A JSON file's bytes, with its values or its text changed."""
+    rng = random.Random(seed)
+    return damaged(rng, data) if seed % 4 == 0 else json.dumps(mutated(rng, json.loads(data))).encode()
+
+
+def outcomes(read, seeds):
+    """What `read` returned for each seed, or "refused"."""
+    found = set()
+    for seed in seeds:
+        try:
+            found.add(read(seed))
+        except ValueError:
+            found.add("refused")
+        except Exception as error:
+            pytest.fail(f"seed {seed} raised {error!r}")
+    return found
