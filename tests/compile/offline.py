@@ -53,10 +53,10 @@ def instructions(binary):
     return {int(address, 16): text for address, text in re.findall(r"/\*([0-9a-f]{4,6})\*/\s+(.*?);", listing)}
 
 
-def main_loops(binary):
-    """The instructions of each innermost loop that holds a wgmma."""
+def main_loops(binary, product="GMMA"):
+    """The instructions of each innermost loop that holds such a product: by default, a wgmma."""
     code = instructions(binary)
-    products = [address for address, text in code.items() if "GMMA" in text]
+    products = [address for address, text in code.items() if product in text]
     # Retries of a barrier's wait lie after the last exit, and jump back without closing a loop.
     last_exit = max(address for address, text in code.items() if "EXIT" in text)
     jumps = [(re.search(r"BRA.*0x([0-9a-f]+)", text), end) for end, text in code.items() if end < last_exit]

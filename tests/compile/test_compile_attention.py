@@ -152,9 +152,9 @@ def test_sizes_and_strides_never_recompile(backend):
         batch, heads, key_length = draw.randint(1, 5), draw.choice([1, 2, 16]), draw.randint(1, 200)
         q = torch.empty(batch, length, heads, 64, dtype=torch.float16)
         k, v = torch.empty(batch, key_length, 2, 1, 64, dtype=torch.float16).unbind(2)
-        (launch,) = launches_of(
+        launches = launches_of(
             lambda: octile.attention(q, k, v, window=(length, length % 3), backend=backend),  # noqa: B023
             SM_90,
         )
-        keys.add(source_of(launch, SM_90).key())
-    assert len(keys) <= 2  # Hopper has tiles for short sequences and for long ones
+        keys.update(source_of(launch, SM_90).key() for launch in launches)
+    assert len(keys) <= 6  # tiles for long sequences, short ones and decoding, and the kernels that join its pieces

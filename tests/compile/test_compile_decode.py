@@ -1,0 +1,48 @@
+"""The kernels that read a paged cache compile for each GPU, and Hopper's decode loop comes out as it was written."""
+
+import pytest
+import torch
+from offline import SM_90, assert_fast_loops, compile_call, compile_launch, count, each_gpu, launches_of, main_loops
+
+import octile
+
+_PROCESSOR_BYTES, _DRIVER_BYTES = 228 << 10, 1 << 10
+
+
+def paged(backend, dtype, queries=1, dim=128, layouts=(None, None), **options):
+    cache = octile.PagedCache.empty(4, 16, 2, dim, dtype=dtype, k_layout=layouts[0], v_layout=layouts[1])
+    q = torch.zeros(1, queries, 8, dim, dtype=torch.bfloat16)
+    table, lengths = torch.zeros(1, 4, dtype=torch.int32), torch.tensor([50], dtype=torch.int32)
+    return lambda: octile.paged_attention(q, cache, table, lengths, causal=True, backend=backend, **options)
+
+
+@each_gpu
+def test_portable(gpu):
+    binaries = compile_call(
+        paged("portable", torch.int8, window=(9, 0), quant=octile.Quant(torch.int8, group=128)), gpu
+    )
+    assert [binary.entry for binary in binaries] == ["decode_kernel", "join_kernel"]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        pytest.param(paged("hopper", torch.bfloat16), id="bf16"),
+        pytest.param(paged("hopper", torch.int8), id="int8"),
+        pytest.param(paged("hopper", torch.float8_e4m3fn, queries=4, dim=64), id="e4m3 in 16 rows"),
+        pytest.param(paged("hopper", torch.bfloat16, queries=16, layouts=("phdsx", "phds")), id="columns in 64 rows"),
+    ],
+)
+def test_hopper_decode_streams_whole_vectors_on_evenly_filled_processors(call):
+    decode, _ = launches_of(call, SM_90)
+    binary = compile_launch(decode, SM_90)
+    assert _PROCESSOR_BYTES // (binary.shared_bytes + _DRIVER_BYTES) == decode.programs // SM_90.processors
+    (loop,) = main_loops(binary, "HMMA")
+    assert count(loop, r"LDGSTS\.E\.BYPASS\.128") > 0
+    assert count(loop, r"\b(STL|LDL)|LDG\.E\.[US](8|16)") == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
+def test_hopper_prefill_over_pages(dtype):
+    (binary,) = compile_call(paged("hopper", dtype, queries=40), SM_90)
+    assert_fast_loops(binary)
