@@ -54,3 +54,17 @@ def test_other_files_are_refused(tmp_path, text):
     path.write_text(text)
     with pytest.raises(ValueError, match="is not a report"):
         read_report(path)
+
+
+@pytest.mark.parametrize(
+    ("group", "message"),
+    [
+        (dataclasses.replace(GROUP, title=None), "'title' is None"),
+        (dataclasses.replace(GROUP, measurements=[]), "has no measurements"),
+        (dataclasses.replace(GROUP, measurements=[dataclasses.replace(FAST, microseconds={"octile": 1})]), "a peer"),
+    ],
+)
+def test_a_group_that_has_no_ratio_is_refused(tmp_path, group, message):
+    write_report(dataclasses.replace(REPORT, groups=[group]), tmp_path / "report.json")
+    with pytest.raises(ValueError, match=message):
+        read_report(tmp_path / "report.json")

@@ -7,17 +7,19 @@ import statistics
 from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from octile._version import VERSION
 from octile.bench._suite import Unit
-from octile.runtime.files import write_whole
+from octile.runtime.files import MOST_JSON_BYTES, read_whole, typed, write_whole
 
 OURS = "octile"
 
 _FORMAT_VERSION = 1
 _WORK_PER_MICROSECOND = {"TFLOP/s": 1e6, "GB/s": 1e3}
+_LEAST_MICROSECONDS, _MOST_MICROSECONDS = 1e-3, 1e12
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,11 @@ class GroupResult:
     def mean_ratio(self) -> float:
         """The geometric mean of the ratios."""
         return statistics.geometric_mean(measurement.ratio for measurement in self.measurements)
+
+    @property
+    def peers(self) -> list[str]:
+        """The names of the other contenders."""
+        return list(dict.fromkeys(name for row in self.measurements for name in row.microseconds if name != OURS))
 
     @property
     def worst(self) -> Measurement:
@@ -97,15 +104,30 @@ def write_report(report: Report, path: Path) -> None:
 
 def read_report(path: str | os.PathLike[str]) -> Report:
     """Read a file that `octile bench` wrote. Any other file, or another version of the format, raises ValueError."""
+    content = read_whole(Path(path), MOST_JSON_BYTES)
     try:
-        fields = json.loads(Path(path).read_bytes())
-        version = fields.pop("version")
-        if version == _FORMAT_VERSION:
-            groups = [
-                GroupResult(**group | {"measurements": [Measurement(**row) for row in group["measurements"]]})
-                for group in fields["groups"]
-            ]
-            return Report(**fields | {"groups": groups})
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise ValueError(f"{path} is not a report of `octile bench`: {error!r}") from error
-    raise ValueError(f"{path} has format version {version!r}, and this Octile reads version {_FORMAT_VERSION}")
+        fields = json.loads(content)
+        if (version := typed(fields, "version", int)) == _FORMAT_VERSION:
+            suite, date, card = (typed(fields, name, str) for name in ("suite", "date", "card"))
+            groups = list(map(_group_of, typed(fields, "groups", list)))
+            return Report(suite, date, card, typed(fields, "versions", dict), groups)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"{path} is not a report of `octile bench`: {error}") from error
+    raise ValueError(f"{path} has format version {version}, and this Octile reads version {_FORMAT_VERSION}")
+
+
+def _group_of(fields: Any) -> GroupResult:
+    name, title, unit = (typed(fields, field, str) for field in ("name", "title", "unit"))
+    if not (rows := typed(fields, "measurements", list)):
+        raise ValueError(f"the group {name!r} has no measurements")
+    return GroupResult(name, title, unit, list(map(_measurement_of, rows)))
+
+
+def _measurement_of(fields: Any) -> Measurement:
+    case, times = typed(fields, "case", str), typed(fields, "microseconds", dict)
+    if OURS not in times or len(times) < 2:
+        raise ValueError(f"the case {case!r} needs a time for {OURS} and one for a peer")
+    for name, time in times.items():
+        if type(time) not in (int, float) or not _LEAST_MICROSECONDS <= time <= _MOST_MICROSECONDS:
+            raise ValueError(f"{name!r} cannot have taken {time!r:.40} µs on {case!r}")
+    return Measurement(**fields)

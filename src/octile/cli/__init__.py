@@ -2,7 +2,19 @@
 
 import typer
 
-from octile.cli import _accuracy, _bench, _bench_packs, _build, _demo, _doctor, _embeddings, _eval, _kernels, _run
+from octile.cli import (
+    _accuracy,
+    _bench,
+    _bench_packs,
+    _build,
+    _chart,
+    _demo,
+    _doctor,
+    _embeddings,
+    _eval,
+    _kernels,
+    _run,
+)
 
 __all__ = ["app"]
 
@@ -23,5 +35,6 @@ _bench.app.command()(_bench_packs.pack)
 _bench.app.command()(_bench_packs.start)
 _bench.app.command()(_embeddings.embeddings)
 _bench.app.command()(_accuracy.accuracy)
+_bench.app.command()(_chart.chart)
 app.add_typer(_eval.app, name="eval")
 app.add_typer(_bench.app, name="bench")
