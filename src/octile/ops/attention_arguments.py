@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from octile.ops.attention_features import FEATURES_SCHEMA, Features, gathered_features
-from octile.ops.eight_bit_arguments import EIGHT_BIT_SCHEMA, EightBitArguments, Names, operand_names
+from octile.ops.attention_operands import Names, operand_names
+from octile.ops.eight_bit_arguments import EIGHT_BIT_SCHEMA, EightBitArguments
 from octile.ops.paged_arguments import NOT_PAGED, PAGED_SCHEMA, PagedArguments
 from octile.ops.quant_arguments import QUANT_SCHEMA, QuantArguments
 

@@ -10,7 +10,7 @@ from octile.operands.page_layouts import extents_of
 from octile.operands.quantized import EIGHT_BIT, FP8, FP8_FNUZ
 from octile.operands.sequences import Sequences
 from octile.ops.attention_arguments import NO_EIGHT_BIT, Arguments
-from octile.ops.eight_bit_arguments import check_mix, check_paged_mix
+from octile.ops.attention_operands import check_mix, check_paged_mix
 from octile.ops.layouts import INTERLEAVED, as_bhs, as_bhsd, lse_shape, token_rows_as_bhsd, token_rows_shape
 from octile.ops.paged_arguments import PagedArguments, stand_in
 from octile.ops.quant_arguments import QuantArguments

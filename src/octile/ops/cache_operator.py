@@ -8,8 +8,8 @@ from octile.operands import checks
 from octile.operands.cache_call import Entries, Rotation, WriteCall
 from octile.operands.page_layouts import STATIC, as_panels, as_token_scales, static_strides
 from octile.ops import rotary_arguments as rotary
+from octile.ops.attention_operands import Operand
 from octile.ops.backends import choose_memory_bound, run_kernels
-from octile.ops.eight_bit_arguments import Operand
 from octile.ops.formats import check_format
 from octile.ops.library import define
 from octile.ops.overlap import check_writable

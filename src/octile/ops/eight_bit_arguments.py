@@ -1,4 +1,4 @@
-"""Attention's 8-bit operands and options as torch operators take them, and their way from there to a back end."""
+"""Attention's 8-bit scales and options as torch operators take them, and their way from there to a back end."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,8 @@ import torch
 from octile.operands import checks
 from octile.operands.calls import MAX_SCALE, AttentionCall, Scales
 from octile.operands.page_layouts import static_strides
-from octile.operands.quantized import EIGHT_BIT, Quantized
+from octile.operands.quantized import EIGHT_BIT
+from octile.ops.attention_operands import Operand, operand_names
 from octile.ops.layouts import INTERLEAVED, bhsd_strides
 
 EIGHT_BIT_SCHEMA = (
@@ -15,39 +16,7 @@ EIGHT_BIT_SCHEMA = (
     "Tensor? v_scale=None, float? v_factor=None, ScalarType? compute=None, float? probs_scale=None"
 )
 _COMPUTE_DTYPES = (torch.int8, torch.float8_e4m3fn)
-_MIXES = ("", "qkv", "qk", "kv")
 _FP32 = torch.finfo(torch.float32)
-
-
-class Names(NamedTuple):
-    """What the caller knows the three operands and their scales as."""
-
-    operands: tuple[str, str, str]
-    scales: tuple[str, str, str]
-
-
-_DENSE = Names(("q", "k", "v"), ("q.scale", "k.scale", "v.scale"))
-_FUSED = Names(("qkv", "qkv", "qkv"), ("qkv.scale", "qkv.scale", "qkv.scale"))
-_PAGED = Names(("q", "cache.k", "cache.v"), ("q.scale", "cache.k_scale", "cache.v_scale"))
-
-
-def operand_names(encoder: bool, paged: bool) -> Names:
-    return _FUSED if encoder else _PAGED if paged else _DENSE
-
-
-class Operand(NamedTuple):
-    """A tensor, or the codes of a `Quantized` with its scale as a tensor or as a number."""
-
-    data: torch.Tensor
-    scale: torch.Tensor | None = None
-    factor: float | None = None
-
-    @property
-    def quantized(self) -> bool:
-        return self.scale is not None or self.factor is not None
-
-    def __str__(self) -> str:
-        return f"a Quantized of {self.data.dtype}" if self.quantized else str(self.data.dtype)
 
 
 class EightBitArguments(NamedTuple):
@@ -94,57 +63,10 @@ class EightBitArguments(NamedTuple):
         return call
 
 
-def operand_of(name: str, value: Any) -> Operand:
-    if isinstance(value, torch.Tensor):
-        return Operand(value)
-    checks.check_type(name, value, Quantized, "a tensor or an octile.Quantized")
-    if value.block is not None:
-        raise ValueError(
-            f"{name}.block is {value.block}, but attention takes no blocks; give a scale that broadcasts to the data"
-        )
-    if not isinstance(value.scale, torch.Tensor):
-        checks.check_number(f"{name}.scale", value.scale)
-    return scaled_operand(value.data, value.scale)
-
-
-def scaled_operand(data: torch.Tensor, scale: torch.Tensor | float | None) -> Operand:
-    if scale is None or isinstance(scale, torch.Tensor):
-        return Operand(data, scale)
-    return Operand(data, None, scale * 1.0)
-
-
 def eight_bit_arguments(q: Operand, k: Operand, v: Operand, compute: Any, probs_scale: Any) -> EightBitArguments:
     checks.check_type("compute", compute, torch.dtype, "a torch.dtype", optional=True)
     checks.check_number("probs_scale", probs_scale, optional=True)
     return EightBitArguments(q.scale, q.factor, k.scale, k.factor, v.scale, v.factor, compute, probs_scale)
-
-
-def check_mix(q: Operand, k: Operand, v: Operand) -> None:
-    mix = ""
-    for name, operand in (("q", q), ("k", k), ("v", v)):
-        check_operand_dtype(name, operand)
-        mix += name * operand.quantized
-    if mix not in _MIXES:
-        raise TypeError(f"q is {q}, k is {k} and v is {v}, but the Quantized must be all three, q and k, or k and v")
-    if mix != "kv" and k.data.dtype != q.data.dtype:
-        raise TypeError(f"k is {k} but q is {q}; they must have one dtype")
-    if not mix and v.data.dtype != q.data.dtype:
-        raise TypeError(f"v is {v} but q is {q}; they must have one dtype")
-
-
-def check_paged_mix(q: Operand, k: Operand) -> None:
-    """The cache has checked its v against its k."""
-    check_operand_dtype("q", q)
-    if (q.quantized or not k.quantized) and q.data.dtype != k.data.dtype:
-        others = ", or q must hold floats" if k.quantized else ""
-        raise TypeError(f"q is {q} but cache.k is {k.data.dtype}; they must have one dtype{others}")
-
-
-def check_operand_dtype(name: str, operand: Operand) -> None:
-    dtype = operand.data.dtype
-    if dtype in EIGHT_BIT and not operand.quantized:
-        raise TypeError(f"{name} is a plain tensor of {dtype}; give it a scale with octile.Quantized({name}, scale)")
-    checks.check_dtype(name, dtype, EIGHT_BIT if operand.quantized else checks.FLOATS)
 
 
 def _checked_factor(name: str, factor: float | None) -> float:

@@ -9,8 +9,9 @@ from octile.operands.checks import check_choice
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
 from octile.operands.sequences import Sequences
-from octile.ops.attention import attend, with_defaults
-from octile.ops.eight_bit_arguments import Operand, check_operand_dtype, operand_of
+from octile.ops.attend import attend
+from octile.ops.attention import with_defaults
+from octile.ops.attention_operands import Operand, check_operand_dtype, operand_of
 from octile.ops.layouts import INTERLEAVED
 from octile.ops.replay import replayed
 

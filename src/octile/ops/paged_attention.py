@@ -8,8 +8,9 @@ from octile.operands.checks import check_type
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
 from octile.operands.sequences import Sequences
-from octile.ops.attention import attend, with_defaults
-from octile.ops.eight_bit_arguments import operand_of
+from octile.ops.attend import attend
+from octile.ops.attention import with_defaults
+from octile.ops.attention_operands import operand_of
 from octile.ops.layouts import check_layout, check_rank
 from octile.ops.paged_arguments import PagedArguments
 from octile.ops.paged_cache import PagedCache, operands_of

@@ -10,9 +10,9 @@ from octile.operands.page_layouts import PANEL_BYTES, STATIC, Extents, pages_sha
 from octile.operands.quantized import EIGHT_BIT
 from octile.operands.rotary import Rotary
 from octile.ops import cache_checks
+from octile.ops.attention_operands import Operand, scaled_operand
 from octile.ops.backends import check_backend
 from octile.ops.cache_operator import side_arguments, write_cache
-from octile.ops.eight_bit_arguments import Operand, scaled_operand
 from octile.ops.library import guard_written
 from octile.ops.replay import replayed
 from octile.ops.rotary_arguments import rotary_arguments
