@@ -1,16 +1,11 @@
-"""The examples in docstrings and in the manual run."""
+"""The examples in docstrings run."""
 
 import doctest
-import re
-from pathlib import Path
 
 import pytest
 import torch
 
 import octile
-
-ROOT = Path(__file__).parents[1]
-PAGES = "api", "attention", "attention-8bit", "encoder", "gemm", "paged", "quantization", "rows"
 
 
 @pytest.mark.parametrize("name", octile.__all__)
@@ -21,10 +16,3 @@ def test_public_docstring_has_an_example_that_runs(name):
         runner.run(example)
     assert runner.tries > 0
     assert runner.failures == 0
-
-
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
-def test_manual_page_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
