@@ -23,6 +23,11 @@ def capped(x):
     return tl.minimum(x, 1.0)
 
 
+@triton.jit
+def against_zeros(x):
+    return tl.maximum(x, tl.zeros(x.shape, tl.float32))
+
+
 LEAKY = leaky, lambda x: torch.maximum(x, 0.25 * x)
 CAPPED = capped, lambda x: x.clamp(max=1)
 RECIPE = same(torch.half, scalars="value", bias=True)
@@ -31,6 +36,15 @@ RECIPE = same(torch.half, scalars="value", bias=True)
 def test_each_function_gets_its_own_kernel(backend):
     for activation in (LEAKY, CAPPED):
         check_gemm(backend, **RECIPE.but(activation=activation).arguments(*RAGGED))
+
+
+def test_a_function_that_makes_a_tensor_is_left_to_the_portable_kernel(general_backend):
+    activation = against_zeros, torch.relu
+    check_gemm(general_backend, **RECIPE.but(activation=activation).arguments(*RAGGED))
+    a = torch.empty(256, 256, dtype=torch.half)
+    found = octile.support(octile.gemm, a, a.T, activation=activation, arch="sm_90")
+    assert found.backend == "portable"
+    assert "tl.zeros" in found.reason
 
 
 def test_reference_needs_the_pytorch_twin():

@@ -8,6 +8,8 @@ import torch
 
 _ROUNDS = 11
 _CALLS = 200  # too few launches to fill the driver's queue, which would make the host wait
+_ROUND_SECONDS = 0.1  # a call as long as a whole model's step is repeated less
+_BATCH = 10  # calls between two readings of the clock
 
 
 def race_on_host(contenders: Mapping[str, Callable[[], object]]) -> dict[str, float]:
@@ -15,10 +17,16 @@ def race_on_host(contenders: Mapping[str, Callable[[], object]]) -> dict[str, fl
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(_ROUNDS):
         for name, call in contenders.items():
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(_CALLS):
-                call()
-            samples[name].append((time.perf_counter() - start) * 1e6 / _CALLS)
+            samples[name].append(_microseconds_each(call))
     torch.cuda.synchronize()
     return {name: statistics.median(microseconds) for name, microseconds in samples.items()}
+
+
+def _microseconds_each(call: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start, calls, seconds = time.perf_counter(), 0, 0.0
+    while calls < _CALLS and seconds < _ROUND_SECONDS:
+        for _ in range(_BATCH):
+            call()
+        calls, seconds = calls + _BATCH, time.perf_counter() - start
+    return seconds * 1e6 / calls

@@ -120,7 +120,7 @@ class Bert:
             qkv = layer.qkv(x).unflatten(1, (3, self.shape.heads, -1))
             update = layer.out(joined_heads(packed_attention(qkv, batch.seqs, quant=layer.out.static_quant)))
             x, hidden = self._add_and_norm(update, hidden, layer.attention_norm, layer.up.quant)
-            update = layer.down(layer.up(x, activation=self.shape.activation, quant=layer.down.quant))
+            update = layer.down(layer.up.activated(x, self.shape.activation, layer.down))
             norm = layer.mlp_norm
         return self._add_and_norm(update, hidden, norm, None)[1]
 

@@ -64,7 +64,7 @@ class Llama:
             x, hidden = self._add_and_norm(update, hidden, layer.attention_norm, layer.qkv.quant)
             update = layer.out(joined_heads(self._attend(layer, layer.qkv(x), cache, rotary, step)))
             x, hidden = self._add_and_norm(update, hidden, layer.mlp_norm, layer.gate_up.quant)
-            update = layer.down(layer.gate_up(x, activation="swiglu", quant=layer.down.static_quant))
+            update = layer.down(layer.gate_up.activated(x, "swiglu", layer.down))
         result: torch.Tensor = self._add_and_norm(update, hidden, self._final_norm, None)[0]
         return result
 

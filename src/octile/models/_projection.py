@@ -51,6 +51,16 @@ class Projection:
             epilogue.setdefault("out_dtype", self.dtype)
         return gemm(x, self.weight, bias=self.bias, **epilogue)
 
+    def activated(self, x: Activation, activation: str, reader: "Projection") -> Any:
+        """The result after an activation, in the form that `reader` wants.
+
+        A dynamic scale is left to `quantize`, and the activation with it. There it hides under the memory's traffic,
+        where in an 8-bit GEMM's epilogue it would keep the tensor cores waiting.
+        """
+        if reader.quant is None or reader.static_quant is not None:
+            return self(x, activation=activation, quant=reader.quant)
+        return quantize(self(x), reader.quant, activation=activation)
+
 
 def joined_heads(attended: Activation) -> Activation:
     """Attention's result as `[tokens, heads * dim]`. A quantized one has its heads joined already."""

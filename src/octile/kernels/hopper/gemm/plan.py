@@ -20,6 +20,7 @@ from octile.kernels.hopper.gemm.tilings import (
     out_block,
     piece_widths,
 )
+from octile.kernels.hopper.hooks import needs_layouts
 from octile.kernels.hopper.registers import launch_registers
 from octile.kernels.parts.gemm.cost import Candidate, Estimate, cheapest, second_pass_cycles
 from octile.kernels.parts.gemm.epilogue import terms_of
@@ -44,6 +45,8 @@ def objection(call: GemmCall, gpu: Gpu) -> str | None:
         return f"a is {call.a.data.dtype}, and it takes 16-bit and 8-bit operands"
     if call.config.unit == "simt":
         return 'it runs on tensor cores, and config.unit is "simt"'
+    if call.activation and call.activation.kernel and (function := needs_layouts(call.activation.kernel)):
+        return f"the activation calls {function}, which would need a layout in a Gluon kernel"
     if call.sizes[3] == 0:
         return "K is 0, and TMA cannot describe an empty matrix"
     for name, data in (("a", call.a.data), ("b", call.b.data)):
