@@ -20,16 +20,21 @@ def attention(x, queries=1, keys=1, dim=1, v_dim=1):
     return partial(octile.attention, x(1, queries, 1, dim), x(1, keys, 1, dim), x(1, keys, 1, v_dim))
 
 
+def attention_with_lse_out(x, **sizes):
+    return partial(attention(x, **sizes), lse_out=x(1, 1, sizes.get("queries", 1), dtype=torch.float32))
+
+
 def packed_attention(x, tokens=1, dim=1):
     return partial(octile.packed_attention, x(tokens, 3, 1, dim))
 
 
 def paged_attention(x, keys=1, dim=1):
-    def call():
-        cache = octile.PagedCache(x(1, 1, 1, dim), x(1, 1, 1, dim))
-        return octile.paged_attention(x(1, 1, 1, dim), cache, x(1, keys, dtype=torch.int32), x(1, dtype=torch.int32))
+    q, table, lengths = x(1, 1, 1, dim), x(1, keys, dtype=torch.int32), x(1, dtype=torch.int32)
+    return lambda: octile.paged_attention(q, octile.PagedCache(q, q), table, lengths)
 
-    return call
+
+def empty_cache(x, page_size=1, dim=1, v_dim=1):
+    return partial(octile.PagedCache.empty, 1, page_size, 1, dim, v_dim=v_dim, dtype=torch.half, device=x().device)
 
 
 def write(x, tokens):
@@ -57,6 +62,10 @@ def layer_norm(x, width):
     return partial(octile.layer_norm, x(1, width), x(width))
 
 
+def norm_that_keeps(x, width):
+    return partial(rms_norm(x, width), keep=x(1, width))
+
+
 LIMITS = [
     *((attention, name, HEAD) for name in ("dim", "v_dim")),
     *((attention, name, TOKENS) for name in ("queries", "keys")),
@@ -67,11 +76,30 @@ LIMITS = [
     *((operation, "width", WIDTH) for operation in (quantize, rms_norm, layer_norm)),
 ]
 each_limit = pytest.mark.parametrize(("operation", "name", "limit"), LIMITS)
+OTHER_WAYS_TO_ALLOCATE = [
+    *((attention_with_lse_out, "queries", TOKENS), (attention_with_lse_out, "v_dim", HEAD)),
+    *((empty_cache, "dim", HEAD), (empty_cache, "v_dim", HEAD), (norm_that_keeps, "width", WIDTH)),
+]
 
 
-@each_limit
+def assert_refused_at_once(call, *mentions):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert_refused(call, {}, *mentions)
+    assert not [event.name for event in profile.events() if "empty" in event.name]
+
+
+@pytest.mark.parametrize(("operation", "name", "limit"), LIMITS + OTHER_WAYS_TO_ALLOCATE)
 def test_one_more_is_refused(operation, name, limit):
-    assert_refused(operation(partial(of_one_value, DEVICE), **{name: limit + 1}), {}, str(limit))
+    assert_refused_at_once(operation(partial(of_one_value, DEVICE), **{name: limit + 1}), str(limit))
+
+
+def test_what_no_memory_could_hold_is_refused():
+    x = partial(of_one_value, DEVICE)
+    q, few = x(2**20, 2**20, 64, 128), x(1, 1, 1, 128)
+    assert_refused_at_once(partial(octile.attention, q, few, few), "tiles")
+    assert_refused_at_once(partial(octile.attention, q, few, few, out=q, return_lse=True), "tiles")
+    assert_refused_at_once(partial(octile.merge_attention, [q], [x(1, dtype=torch.float32)]), "lses")
+    assert_refused_at_once(empty_cache(x, page_size=2**50), "pages")
 
 
 @each_limit

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from octile.operands.checks import check_choice, check_int, check_number, check_positive, check_type
-from octile.ops.attention_checks import new_output
+from octile.ops.attention_arguments import gathered
+from octile.ops.attention_checks import checked_inputs, new_output
 from octile.ops.attention_features import Features
 from octile.ops.attention_operands import Operand
 from octile.ops.attention_operator import attention_into, attention_new
@@ -84,6 +85,9 @@ def attend(
         values, out_scale, lse_out = attention_new(*common, out_dtype, bool(return_lse), *optional)
         out = new_result(values, out_scale, quant_args, *inputs)
     else:
+        allocates = out is None or (lse_out is None and return_lse)
+        if allocates and not torch.compiler.is_compiling():  # while compiling, the operator's own checks come first
+            checked_inputs(gathered((*common, *optional), own=0)[0])
         if out is None:
             values, out_scale = new_output(q.data, v.data, paged, layout, quant_args, out_dtype)
             zero_scale = out_scale.fill_(torch.finfo(quant_args.scale_dtype).tiny)
@@ -91,7 +95,7 @@ def attend(
         if lse_out is None and return_lse:
             lse_out = q.data.new_full(lse_shape(q.data, layout), -math.inf, dtype=torch.float32)
         attention_into(*common, *out_tensors(out, quant_args), lse_out, *optional)
-        out = written_result(out, quant_args, *inputs)
+        out = written_result(out, quant, quant_args, *inputs)
         if lse_out is not None:
             guard_written(lse_out, *inputs)
     return (out, lse_out) if return_lse else out

@@ -17,6 +17,8 @@ from octile.ops.quant_arguments import QuantArguments
 from octile.ops.sequence_checks import as_one_sequence, check_sequence_shapes, count_packed, sequence_names
 
 _OUTPUTS = (*checks.FLOATS, *FP8, *FP8_FNUZ)
+_MAX_TILES = 2**30  # kernels number them in int32
+_LEAST_TILE_ROWS = 32
 
 
 def new_output(
@@ -76,8 +78,19 @@ def _check_sizes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
             raise ValueError(f"{name} has {tensor.shape[2]} tokens, but may have at most {MAX_ROWS}")
 
 
+def _check_tile_count(q: torch.Tensor, sequences: int) -> None:
+    """Symbolic sizes wait for run time, or every compiled graph would get a guard on their product."""
+    batches, heads, rows, _ = q.shape
+    tiles = heads * (batches * -(-rows // _LEAST_TILE_ROWS) + sequences)
+    if isinstance(tiles, int) and tiles >= _MAX_TILES:
+        raise ValueError(
+            f"q has {heads} heads and {batches * rows} tokens in {sequences} sequences, which may take "
+            f"{tiles} tiles, but must take fewer than {_MAX_TILES}; split the call"
+        )
+
+
 def _check_outputs(args: Arguments, out: torch.Tensor, scale: torch.Tensor | None, lse: torch.Tensor | None) -> None:
-    checks.check_same_device({**args.tensors(), "out": out, "lse_out": lse})
+    checks.check_same_device({args.names.operands[0]: args.q, "out": out, "lse_out": lse})
     checks.check_dtype("out", out.dtype, _OUTPUTS if args.quant.dtype is None else (args.quant.dtype,))
     checks.check_shape("out", out, _output_shape(args.q, args.v, args.paged, args.layout, args.quant))
     if args.layout == INTERLEAVED and args.quant.group is not None:
@@ -110,23 +123,20 @@ def _keys_and_values(
     return stand_in(pages.k, pages.table), stand_in(pages.v, pages.table), pages
 
 
-def checked_call(
-    args: Arguments, out: torch.Tensor, out_scale: torch.Tensor | None, lse: torch.Tensor | None
-) -> AttentionCall:
+def checked_inputs(args: Arguments) -> AttentionCall:
+    """Check every limit, before there is an output. q stands in for that until `with_outputs`."""
     _check_operands(args)
-    _check_outputs(args, out, out_scale, lse)
+    checks.check_same_device(args.tensors())
     q, packed = as_bhsd(args.q, args.layout), args.q.ndim == 3 or args.layout == INTERLEAVED
     q_seqs, k_seqs, sequences = _checked_sequences(args, packed, q.shape[0])
     k, v, pages = _keys_and_values(args, q, sequences)
     _check_sizes(q, k, v)
-    panels = Panels(args.q, args.k, args.v, out) if args.layout == INTERLEAVED else None
-    quant = args.quant.quantizing(out_scale, q.shape[1] * v.shape[3])
-    out = as_bhsd(out, args.layout) if quant is None or panels else token_rows_as_bhsd(out, q.shape[1], v.shape[3])
+    _check_tile_count(q, sequences)
+    panels = Panels(args.q, args.k, args.v, args.q) if args.layout == INTERLEAVED else None
 
     scale = q.shape[3] ** -0.5 if args.scale is None else args.scale
     left, right = (bound if 0 <= bound < MAX_ROWS else None for bound in (args.left, args.right))
-    lse = None if lse is None else as_bhs(lse)
-    problem = q, k, v, out, lse, q_seqs, k_seqs, packed, sequences, scale, left, right, args.bottom_right, quant
+    problem = q, k, v, q, None, q_seqs, k_seqs, packed, sequences, scale, left, right, args.bottom_right, None
     splits = None if args.splits is None else min(args.splits, MAX_ROWS)
     call = AttentionCall(
         *problem, encoder=args.encoder, max_length=args.max_length, panels=panels, pages=pages, splits=splits
@@ -136,3 +146,14 @@ def checked_call(
     if args.eight_bit is not NO_EIGHT_BIT:
         call = args.eight_bit.added_to(call, args.layout, args.q.ndim)
     return as_one_sequence(call) if packed and q_seqs.starts is None else call
+
+
+def with_outputs(
+    call: AttentionCall, args: Arguments, out: torch.Tensor, scale: torch.Tensor | None, lse: torch.Tensor | None
+) -> AttentionCall:
+    _check_outputs(args, out, scale, lse)
+    heads, dim = call.q.shape[1], call.v.shape[3]
+    panels = None if call.panels is None else call.panels._replace(out=out)
+    quant = args.quant.quantizing(scale, heads * dim)
+    out = as_bhsd(out, args.layout) if quant is None or panels else token_rows_as_bhsd(out, heads, dim)
+    return call._replace(out=out, lse=None if lse is None else as_bhs(lse), quant=quant, panels=panels)

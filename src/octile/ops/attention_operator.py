@@ -8,7 +8,7 @@ from octile.operands import checks
 from octile.operands.calls import AttentionCall
 from octile.operands.quantized import EIGHT_BIT
 from octile.ops.attention_arguments import NO_EIGHT_BIT, OPTIONAL_SCHEMA, SCHEMA, Arguments, gathered
-from octile.ops.attention_checks import checked_call, new_output
+from octile.ops.attention_checks import checked_inputs, new_output, with_outputs
 from octile.ops.backends import choose_backend, run_kernels
 from octile.ops.formats import check_format
 from octile.ops.layouts import lse_shape
@@ -20,20 +20,6 @@ from octile.reference import attention as reference
 from octile.reference.quant import fill_zero_scales
 from octile.runtime.plan import short_name
 from octile.runtime.trace import record
-
-_MAX_TILES = 2**30  # kernels number them in int32
-_LEAST_TILE_ROWS = 32
-
-
-def _check_tile_count(call: AttentionCall) -> None:
-    """For run time only: on symbolic sizes, it would put a guard on their product into every compiled graph."""
-    batches, heads, rows, _ = call.q.shape
-    tiles = heads * (batches * -(-rows // _LEAST_TILE_ROWS) + call.sequences)
-    if tiles >= _MAX_TILES:
-        raise ValueError(
-            f"q has {heads} heads and {batches * rows} tokens in {call.sequences} sequences, which may take "
-            f"{tiles} tiles, but must take fewer than {_MAX_TILES}; split the call"
-        )
 
 
 def _objection(call: AttentionCall, backend: str) -> str | None:
@@ -55,7 +41,6 @@ def _check_formats(args: Arguments, call: AttentionCall) -> None:
 
 
 def _run(args: Arguments, call: AttentionCall, fill_padding: bool) -> None:
-    _check_tile_count(call)
     _check_formats(args, call)
     if call.quant is None and call.out.dtype in EIGHT_BIT:
         call = call._replace(quant=saturating_cast(call.out.device))
@@ -79,9 +64,10 @@ def _run(args: Arguments, call: AttentionCall, fill_padding: bool) -> None:
 
 def _prepare_new(*arguments: Any) -> tuple[Arguments, AttentionCall, tuple[torch.Tensor, ...]]:
     args, (out_dtype, return_lse) = gathered(arguments, own=2)
+    call = checked_inputs(args)
     out, scale = new_output(args.q, args.v, args.paged, args.layout, args.quant, out_dtype)
     lse = args.q.new_empty(lse_shape(args.q, args.layout) if return_lse else (0,), dtype=torch.float32)
-    return args, checked_call(args, out, scale, lse if return_lse else None), (out, scale, lse)
+    return args, with_outputs(call, args, out, scale, lse if return_lse else None), (out, scale, lse)
 
 
 def _run_new(*arguments: Any) -> tuple[torch.Tensor, ...]:
@@ -92,12 +78,12 @@ def _run_new(*arguments: Any) -> tuple[torch.Tensor, ...]:
 
 def _describe_into(*arguments: Any) -> None:
     args, outputs = gathered(arguments, own=3)
-    checked_call(args, *outputs)
+    with_outputs(checked_inputs(args), args, *outputs)
 
 
 def _run_into(*arguments: Any) -> None:
     args, (out, scale, lse) = gathered(arguments, own=3)
-    call = checked_call(args, out, scale, lse)
+    call = with_outputs(checked_inputs(args), args, out, scale, lse)
     inputs = args.tensors()
     record = inputs.pop("dropout.record", None)
     args.quant.check_writable(out, scale, inputs)

@@ -34,11 +34,15 @@ def checked_pages(name: str, tensor: Any, layout: Any) -> Extents:
         wanted = PAGE_LAYOUTS[layout] + (f" with X = {width}" if layout == "phdsx" else "")
         raise ValueError(f"{name} must be {wanted} for {name}_layout={layout!r}, but has shape {list(tensor.shape)}")
     extents = extents_of(tensor, layout)
+    check_extents(name, extents)
+    return extents
+
+
+def check_extents(name: str, extents: Extents) -> None:
     if extents.pages < 1 or extents.heads < 1 or not 1 <= extents.page_size <= MAX_ROWS:
         raise ValueError(f"{name} has {_described(extents)}, but needs at least one of each, and pages of at most 2²⁹")
     if not 1 <= extents.dim <= MAX_HEAD_DIM:
         raise ValueError(f"{name}'s head size is {extents.dim}, but must be from 1 to {MAX_HEAD_DIM}")
-    return extents
 
 
 def check_pair(k: torch.Tensor, v: torch.Tensor, k_extents: Extents, v_extents: Extents) -> None:

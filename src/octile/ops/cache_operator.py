@@ -96,6 +96,7 @@ def _checked_call(args: _Arguments) -> WriteCall:
     tokens = args.slots.shape[0]
     k = _checked_entries("k", args.k, args.scale_layout, tokens)
     v = _checked_entries("v", args.v, args.scale_layout, tokens)
+    rotary.check_head_count("k", k.x)
     if args.rotation is not None:
         rotary.check_rotation(args.rotation, "k", k.x)
     if args.q is not None:
@@ -121,8 +122,6 @@ def _run(*arguments: Any) -> None:
     args = _gathered(arguments)
     call, device = _checked_call(args), args.slots.device
     _check_overlaps(args)
-    for name, x in _given({"k": call.k.x, "q": call.q}).items():
-        rotary.check_head_count(name, x)
     check_format("cache.k", call.k.pages.dtype, device, args.backend)
     check_format("cache.v", call.v.pages.dtype, device, args.backend)
     if checks.checks_values(device):

@@ -90,7 +90,7 @@ def gemm(
         values, scale = gemm_new(*factors, *terms, *options, out_dtype)
         return new_result(values, scale, quant_args, *factors, *terms)
     gemm_into(*factors, *terms, *options, *out_tensors(out, quant_args))
-    return written_result(out, quant_args, *factors, *terms)
+    return written_result(out, quant, quant_args, *factors, *terms)
 
 
 def _factor(name: str, operand: Any) -> tuple[Any, ...]:

@@ -20,10 +20,27 @@ def define(schema: str, run: Callable[..., Any], describe: Callable[..., Any]) -
     name = schema.partition("(")[0]
     packet, _, overload = name.partition(".")
     operator = getattr(getattr(torch.ops.octile, packet), overload or "default")
-    kernel = _counting_writes(replayed(run), written_positions(operator))
+    if positions := written_positions(operator):
+        _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # `guard_written` does that part
+        kernel = _counting_writes(replayed(_unseen_by_autograd(run, positions)), positions)
+    else:
+        kernel = replayed(run)
     _library.impl(name, plannable(kernel, run, describe), "CompositeExplicitAutograd")
     torch.library.register_fake(f"octile::{name}", plannable(describe, run, describe), lib=_library)
     return operator
+
+
+def _unseen_by_autograd(run: Callable[..., Any], positions: list[int]) -> Callable[..., Any]:
+    """Or the reference's steps would join the caller's graph, which a kernel's never do."""
+
+    def run_unseen(*arguments: Any) -> Any:
+        for tensor in _written(arguments, positions):
+            if tensor.requires_grad:
+                _allow_writes(tensor)
+        with torch._C._AutoDispatchBelowAutograd():
+            return run(*arguments)
+
+    return run_unseen
 
 
 def _counting_writes(run: Callable[..., Any], positions: list[int]) -> Callable[..., Any]:
@@ -31,11 +48,20 @@ def _counting_writes(run: Callable[..., Any], positions: list[int]) -> Callable[
 
     def run_and_count(*arguments: Any) -> Any:
         result = run(*arguments)
-        written = tuple(arguments[position] for position in positions if position < len(arguments))
-        torch.autograd.graph.increment_version(_tensors_among(written))
+        torch.autograd.graph.increment_version(_written(arguments, positions))
         return result
 
-    return run_and_count if positions else run
+    return run_and_count
+
+
+def _written(arguments: tuple[Any, ...], positions: list[int]) -> list[torch.Tensor]:
+    return _tensors_among(tuple(arguments[position] for position in positions if position < len(arguments)))
+
+
+def _allow_writes(tensor: torch.Tensor) -> None:
+    """PyTorch forbids writing to a view from `split` or `no_grad`, for the sake of a gradient that we never give."""
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled() and tensor._is_view():
+        torch._C._autograd._set_creation_meta(tensor, torch._C._autograd.CreationMeta.DEFAULT)
 
 
 def define_forward_only(schema: str, run: Callable[..., Any], describe: Callable[..., Any]) -> Any:
@@ -51,12 +77,12 @@ def needs_guard(*inputs: Any) -> bool:
 
 def guard_written(out: torch.Tensor, *inputs: Any) -> None:
     """Tie a caller's `out` to the inputs, so that a backward pass through it raises and does not skip it in silence."""
-    if not needs_guard(*inputs):
+    if not needs_guard(out, *inputs) or not out.is_floating_point():
         return
-    if out.is_floating_point() and out.itemsize == 1:  # PyTorch cannot add fp8
-        out.copy_(out.float() + _depend_on(_tensors_among(inputs), torch.float32))
-    else:
-        out.add_(_depend_on(_tensors_among(inputs), out.dtype))
+    _allow_writes(out)
+    dtype = torch.float32 if out.itemsize == 1 else out.dtype  # PyTorch cannot add fp8
+    # Not `add_`: until it is read, a view whose base has just gained a history passes for a leaf.
+    out.copy_(out.to(dtype) + _depend_on(_tensors_among((out, *inputs)), dtype))
 
 
 def _tensors_among(values: tuple[Any, ...]) -> list[torch.Tensor]:

@@ -69,7 +69,7 @@ def merge_attention(
     lse = new_lse(outs, layout)
     merge_into(*arguments, *out_tensors(out, quant_args), lse)
     guard_written(lse, *inputs)
-    return written_result(out, quant_args, *inputs), lse
+    return written_result(out, quant, quant_args, *inputs), lse
 
 
 def _parts(name: str, parts: Any) -> list[torch.Tensor]:

@@ -44,27 +44,34 @@ class _Arguments(NamedTuple):
         return shape if self.quant.dtype is None else token_rows_shape(shape, self.layout)
 
 
-def _gathered(*flat: Any) -> _Arguments:
+def _checked(*flat: Any) -> _Arguments:
     own = len(_Arguments._fields) - 1
-    return _Arguments._make((*flat[:own], QuantArguments(*flat[own:])))
-
-
-def _check(args: _Arguments, out: torch.Tensor, scale: torch.Tensor | None, lse: torch.Tensor) -> None:
-    outs, lses, sinks, layout, _, quant = args
+    args = _Arguments._make((*flat[:own], QuantArguments(*flat[own:])))
+    outs, lses, sinks, layout, _, _ = args
     if len(outs) != len(lses):
         raise ValueError(f"outs has {len(outs)} parts but lses has {len(lses)}; each output needs its LSE")
-    checks.check_same_device({**_named(outs, lses), "sinks": sinks, "out": out, "lse": lse})
+    checks.check_same_device({**_named(outs, lses), "sinks": sinks})
     checks.check_dtype("outs[0]", outs[0].dtype, checks.FLOATS)
-    checks.check_dtype("out", out.dtype, checks.FLOATS if quant.dtype is None else (quant.dtype,))
-    checks.check_shape("out", out, args.output_shape)
-    quant.check(out.shape, out, scale)
     for index, part in enumerate(outs):
         checks.check_dtype(f"outs[{index}]", part.dtype, (outs[0].dtype,))
         checks.check_shape(f"outs[{index}]", part, outs[0].shape)
-    for name, part in {**_named([], lses), "lse": lse}.items():
-        checks.check_dtype(name, part.dtype, (torch.float32,))
-        checks.check_shape(name, part, lse_shape(outs[0], layout))
-    check_sinks(sinks, lse.shape[-2])
+    for name, part in _named([], lses).items():
+        _check_lse(name, part, args)
+    check_sinks(sinks, lse_shape(outs[0], layout)[-2])
+    return args
+
+
+def _check_lse(name: str, lse: torch.Tensor, args: _Arguments) -> None:
+    checks.check_dtype(name, lse.dtype, (torch.float32,))
+    checks.check_shape(name, lse, lse_shape(args.outs[0], args.layout))
+
+
+def _check_outputs(args: _Arguments, out: torch.Tensor, scale: torch.Tensor | None, lse: torch.Tensor) -> None:
+    checks.check_same_device({"outs[0]": args.outs[0], "out": out, "lse": lse})
+    checks.check_dtype("out", out.dtype, checks.FLOATS if args.quant.dtype is None else (args.quant.dtype,))
+    checks.check_shape("out", out, args.output_shape)
+    args.quant.check(out.shape, out, scale)
+    _check_lse("lse", lse, args)
 
 
 def _run(args: _Arguments, out: torch.Tensor, scale: torch.Tensor | None, lse: torch.Tensor) -> None:
@@ -89,33 +96,37 @@ def _run(args: _Arguments, out: torch.Tensor, scale: torch.Tensor | None, lse: t
     run_kernels(launches.for_merge(call), out.device, choice)
 
 
-def _new_results(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    args = _gathered(*arguments)
+def _new_results(args: _Arguments) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     out = args.outs[0].new_empty(args.output_shape, dtype=args.quant.dtype)
     results = out, args.quant.new_scale(out, out.shape), new_lse(args.outs, args.layout)
-    _check(args, *results)
+    _check_outputs(args, *results)
     return results
 
 
 def _run_new(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    results = _new_results(*arguments)
-    _run(_gathered(*arguments), *results)
+    args = _checked(*arguments)
+    results = _new_results(args)
+    _run(args, *results)
     return results
 
 
 def _describe_into(*arguments: Any) -> None:
-    _check(_gathered(*arguments[:-3]), *arguments[-3:])
+    _check_outputs(_checked(*arguments[:-3]), *arguments[-3:])
 
 
 def _run_into(*arguments: Any) -> None:
-    args, (out, scale, lse) = _gathered(*arguments[:-3]), arguments[-3:]
-    _check(args, out, scale, lse)
+    args, (out, scale, lse) = _checked(*arguments[:-3]), arguments[-3:]
+    _check_outputs(args, out, scale, lse)
     args.quant.check_writable(out, scale, {**_named(args.outs, args.lses), "sinks": args.sinks})
     _run(args, out, scale, lse)
 
 
 _SCHEMA = f"Tensor[] outs, Tensor[] lses, Tensor? sinks, str layout, str? backend, {QUANT_SCHEMA}"
-merge_new = define_forward_only(f"merge_attention({_SCHEMA}) -> (Tensor, Tensor, Tensor)", _run_new, _new_results)
+merge_new = define_forward_only(
+    f"merge_attention({_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    _run_new,
+    lambda *arguments: _new_results(_checked(*arguments)),
+)
 merge_into = define(
     f"merge_attention.out({_SCHEMA}, Tensor(a!) out, Tensor(b!)? out_scale, Tensor(c!) lse) -> ()",
     _run_into,

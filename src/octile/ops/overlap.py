@@ -9,8 +9,7 @@ import torch
 def check_writable(name: str, output: torch.Tensor, inputs: Mapping[str, torch.Tensor | None]) -> None:
     if output.numel() == 0:
         return
-    if output.requires_grad and torch.is_grad_enabled() and _is_leaf_or_its_view(output):
-        raise ValueError(f"{name} is a leaf that requires grad, or a view of one; write it under torch.no_grad()")
+    check_not_leaf(name, output)
     if _overlaps_itself(output):
         raise ValueError(
             f"{name} overlaps itself (shape {list(output.shape)}, strides {list(output.stride())}); "
@@ -19,6 +18,11 @@ def check_writable(name: str, output: torch.Tensor, inputs: Mapping[str, torch.T
     for input_name, tensor in inputs.items():
         if tensor is not None and tensor.numel() and _may_overlap(output, tensor):
             raise ValueError(f"{name} overlaps {input_name}; it needs memory of its own")
+
+
+def check_not_leaf(name: str, output: torch.Tensor) -> None:
+    if output.requires_grad and torch.is_grad_enabled() and _is_leaf_or_its_view(output):
+        raise ValueError(f"{name} is a leaf that requires grad, or a view of one; write it under torch.no_grad()")
 
 
 def same_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -30,7 +34,7 @@ def same_elements(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
-    return tensor.is_leaf or (tensor._base is not None and tensor._base.is_leaf)
+    return (tensor if tensor._base is None else tensor._base).is_leaf
 
 
 def _axes(tensor: torch.Tensor) -> list[tuple[int, int]]:

@@ -93,9 +93,11 @@ class PagedCache:
         for name, size in {"pages": pages, "page_size": page_size, "heads": heads, "dim": dim, "v_dim": v_dim}.items():
             checks.check_positive(name, size)
         checks.check_dtype("dtype", dtype, cache_checks.CACHE_DTYPES)
-        extents = Extents(pages, page_size, heads, dim)
+        extents, v_extents = Extents(pages, page_size, heads, dim), Extents(pages, page_size, heads, v_dim)
+        cache_checks.check_extents("k", extents)
+        cache_checks.check_extents("v", v_extents)
         k, k_layout = _zeroed("k", extents, k_layout, dtype, device)
-        v, v_layout = _zeroed("v", Extents(pages, page_size, heads, v_dim), v_layout, dtype, device)
+        v, v_layout = _zeroed("v", v_extents, v_layout, dtype, device)
         if dtype in EIGHT_BIT and k_scale is None and v_scale is None and scale_layout != STATIC:
             scale_layout = "hs" if scale_layout is None else scale_layout
             shape = token_scales_shape(extents, scale_layout)
@@ -143,7 +145,7 @@ class PagedCache:
         values = side_arguments(v, cached_v, self.v_layout, self.scale_layout)
         write_cache(*keys, *values, self.scale_layout, slots, q, backend, *rotation)
         if q is not None:
-            guard_written(q, q, *rotation)
+            guard_written(q, *rotation)
 
 
 def operands_of(cache: PagedCache) -> tuple[Operand, Operand]:

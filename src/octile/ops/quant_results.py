@@ -8,6 +8,7 @@ from octile.operands import checks
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
 from octile.ops.library import guard_written, needs_guard
+from octile.ops.overlap import check_not_leaf
 from octile.ops.quant_arguments import QuantArguments
 
 Result = torch.Tensor | Quantized
@@ -57,12 +58,12 @@ def new_result(out: torch.Tensor, scale: torch.Tensor, quant: QuantArguments, *i
     return Quantized(out, scale)
 
 
-def written_result(out: Result, quant: QuantArguments, *inputs: Any) -> Result:
+def written_result(out: Result, request: Quant | None, quant: QuantArguments, *inputs: Any) -> Result:
     """Complete a caller's `out`, once an `.out` operator has run. `inputs` are its other arguments."""
     written = out if isinstance(out, torch.Tensor) else out.scale
-    if isinstance(written, torch.Tensor) and written is not quant.static_scale:
+    if isinstance(written, torch.Tensor) and (request is None or written is not request.scale):
         if quant.static_scale is not None:
-            written.copy_(quant.static_scale)
+            written.detach().copy_(quant.static_scale.detach())
         guard_written(written, *inputs, *quant)
     return out
 
@@ -85,3 +86,5 @@ def _check_out(out: Any, quant: Quant) -> None:
         checks.check_dtype("out.scale", out.scale.dtype, (dtype,))
         if out.scale.numel() != 1:
             raise ValueError(f"out.scale must have one element for a static scale, not shape {list(out.scale.shape)}")
+        if out.scale is not quant.scale:
+            check_not_leaf("out.scale", out.scale)

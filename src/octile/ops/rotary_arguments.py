@@ -32,11 +32,13 @@ def check_heads(name: str, x: torch.Tensor) -> None:
         raise ValueError(f"{name} must be [tokens, heads, dim], but has shape {list(x.shape)}")
     if not 1 <= x.shape[2] <= MAX_HEAD_DIM:
         raise ValueError(f"{name}'s head size is {x.shape[2]}, but must be from 1 to {MAX_HEAD_DIM}")
+    check_head_count(name, x)
 
 
 def check_head_count(name: str, x: torch.Tensor) -> None:
-    """For run time only: on symbolic sizes, it would put a guard on their product into every compiled graph."""
-    if x.shape[0] * x.shape[1] > _MAX_HEADS:
+    """Symbolic sizes wait for run time, or every compiled graph would get a guard on their product."""
+    heads = x.shape[0] * x.shape[1]
+    if isinstance(heads, int) and heads > _MAX_HEADS:
         raise ValueError(
             f"{name} has {x.shape[0]} tokens of {x.shape[1]} heads, but may have {_MAX_HEADS} heads in all"
         )

@@ -47,7 +47,6 @@ def _describe(x: torch.Tensor, backend: str | None, *rotary: Any) -> torch.Tenso
 
 def _run(x: torch.Tensor, backend: str | None, *rotary: Any) -> torch.Tensor:
     out, rotation = _describe(x, backend, *rotary), Rotation(*rotary)
-    arguments.check_head_count("x", x)
     if checks.checks_values(x.device):
         arguments.check_positions(rotation)
     choice = choose_memory_bound(backend, x.device, (x.dtype, rotation.cos.dtype, rotation.sin.dtype))

@@ -12,7 +12,7 @@ from octile.ops.hooks import hook_key
 from octile.ops.library import guard_written
 from octile.ops.quant_results import new_result, quant_arguments
 from octile.ops.replay import replayed
-from octile.ops.rows_arguments import RowsArguments, check_x
+from octile.ops.rows_arguments import RowsArguments, check_inputs, check_x
 from octile.ops.rows_operator import flattened, rows_into, rows_new
 from octile.reference.activations import ACTIVATIONS
 
@@ -113,6 +113,8 @@ def _call(x: torch.Tensor, quant: Quant | None, backend: str | None, keep: torch
     if keep is None:
         out, scale, total = rows_new(*flat)
     else:  # an operator that writes to an argument cannot have a backward pass, not even one that raises
+        if not torch.compiler.is_compiling():  # while compiling, the operator's own checks come before any allocation
+            check_inputs(args)
         out, scale, total = args.new_outputs()
         rows_into(*flat, out, scale, total, keep)
         for written in (out if quant is None else scale, total, keep):
