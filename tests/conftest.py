@@ -62,6 +62,17 @@ def huge_buffer():
 
 
 @pytest.fixture
+def _checked(device, monkeypatch):
+    """Index values are checked: on a GPU by request, and on the CPU whatever the variable says."""
+    monkeypatch.setenv("OCTILE_CHECK", "0" if device.type == "cpu" else "1")
+
+
+@pytest.fixture
+def _unchecked(monkeypatch):
+    monkeypatch.delenv("OCTILE_CHECK", raising=False)
+
+
+@pytest.fixture
 def _forget_compiled_functions():
     yield
     torch.compiler.reset()

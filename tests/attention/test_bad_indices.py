@@ -52,16 +52,6 @@ def bad_call(request, culprit):
     return bad_arguments(request.param, culprit)
 
 
-@pytest.fixture
-def _checked(device, monkeypatch):
-    monkeypatch.setenv("OCTILE_CHECK", "0" if device.type == "cpu" else "1")
-
-
-@pytest.fixture
-def _unchecked(monkeypatch):
-    monkeypatch.delenv("OCTILE_CHECK", raising=False)
-
-
 @pytest.mark.usefixtures("_checked")
 def test_checked_values_raise_before_anything_is_written(backend, bad_call, culprit):
     (q, k, v), options = bad_call

@@ -20,16 +20,6 @@ BAD_SLOTS = [-2, 16 * PAGES, INT32_MAX, -INT32_MAX - 1]
 BAD_POSITIONS = [-1, 4, INT32_MAX]
 
 
-@pytest.fixture
-def _checked(device, monkeypatch):
-    monkeypatch.setenv("OCTILE_CHECK", "0" if device.type == "cpu" else "1")
-
-
-@pytest.fixture
-def _unchecked(monkeypatch):
-    monkeypatch.delenv("OCTILE_CHECK", raising=False)
-
-
 checked, unchecked = pytest.mark.usefixtures("_checked"), pytest.mark.usefixtures("_unchecked")
 decode_and_chunk = pytest.mark.parametrize("queries", [1, CHUNK])
 
