@@ -7,6 +7,7 @@ import torch
 
 from octile import Quant, layer_norm, packed_attention
 from octile.models._compressed import check_option
+from octile.models._numbers import check_divides, check_whole, checked_head_size
 from octile.models._projection import Activation, Projection, Site, joined_heads
 from octile.models._tokens import Packed
 from octile.models._weights import Weights
@@ -47,6 +48,10 @@ class BertShape:
             ("add_cross_attention", False),
         ):
             check_option(name, getattr(config, name, supported), [supported])
+        check_divides(config, "num_attention_heads", "hidden_size")
+        checked_head_size(config)
+        if config.model_type != "bert":  # positions are numbered from the one after it
+            check_whole("pad_token_id", config.pad_token_id, 0, config.max_position_embeddings - 2)
         return BertShape(
             layers=config.num_hidden_layers,
             width=config.hidden_size,

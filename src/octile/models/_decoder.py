@@ -11,11 +11,12 @@ from octile.models._compressed import cache_dtype
 from octile.models._language_model import LanguageModel
 from octile.models._llama import Llama
 from octile.models._model import Device, Model
+from octile.models._numbers import check_whole
 from octile.models._progress import tracked
 from octile.models._projection import Site
 from octile.models._smoothing import Format, format_dtype
 from octile.models._tokens import Tokens, batches, checked_texts, tokenize
-from octile.operands.checks import check_number, check_positive, check_type
+from octile.operands.checks import INT64_MAX, check_number, check_positive, check_type
 
 _BATCH_TOKENS = 32_768
 
@@ -139,10 +140,15 @@ class Decoder(Model):
     def _configure(self) -> None:
         self._shape = _llama_shape.LlamaShape.of(self._source.config)
         stops = self._source.json("generation_config.json").get("eos_token_id", self._source.config.eos_token_id)
-        self._stops: list[int] = [stops] if isinstance(stops, int) else list(stops or ())
+        self._stops: list[int] = stops if isinstance(stops, list) else [] if stops is None else [stops]
+        for stop in self._stops:
+            check_whole("eos_token_id", stop, 0, INT64_MAX)
 
     def _gpu_dtype(self) -> torch.dtype:
         return torch.float16 if self._source.config.dtype == torch.float16 else torch.bfloat16
+
+    def _layer_name(self, index: int) -> str:
+        return self._shape.layer_name(index)
 
     def _sites(self) -> list[Site]:
         return self._shape.sites()

@@ -132,6 +132,9 @@ class Encoder(Model):
     def _gpu_dtype(self) -> torch.dtype:
         return torch.float16  # every layer ends in a norm, so its precision is worth more than bf16's range
 
+    def _layer_name(self, index: int) -> str:
+        return self._shape.layer_name(index)
+
     def _sites(self) -> list[Site]:
         return self._shape.sites()
 

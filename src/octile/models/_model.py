@@ -66,6 +66,7 @@ class Model(ABC):
         with loading(source.name):
             self._weights = Weights(source.read_tensors(), self.device, self.dtype)
             _compressed.check_tensors(self._weights.tensors, bool(self._quantization))
+            self._weights.check_layers(source.config.num_hidden_layers, self._layer_name)
         if codes is not None:
             quantize_sites(self._weights, self._sites(), codes, {} if texts is None else self._calibrate(texts))
             self._quantization = _compressed.describe(codes, self._weights.tensors, self._HEADS)
@@ -101,6 +102,9 @@ class Model(ABC):
 
     @abstractmethod
     def _gpu_dtype(self) -> torch.dtype: ...
+
+    @abstractmethod
+    def _layer_name(self, index: int) -> str: ...
 
     @abstractmethod
     def _sites(self) -> Sequence[Site]:

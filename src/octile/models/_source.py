@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from octile.models._compressed import check_description, check_option
+from octile.models._numbers import check_numbers
 
 # Everything but the weights. A saved model gets a copy of each.
 _SMALL_FILES = (
@@ -60,9 +61,10 @@ class Source:
             self.quantization: dict[str, Any] = self.settings.get("quantization_config") or {}
 
     def check(self, model_types: Collection[str]) -> None:
-        """Refuse another architecture, or a kind of quantization that we cannot run."""
+        """Refuse another architecture, a number out of range, or a kind of quantization that we cannot run."""
         with loading(self.name):
             check_option("model_type", self.model_type, model_types)
+            check_numbers(self.settings)
             if self.quantization:
                 check_description(self.quantization)
 

@@ -1,7 +1,7 @@
 """A checkpoint's tensors, under their stored names. A network is built from them, and holds no copy of its own."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
@@ -26,6 +26,19 @@ class Weights:
         if shape and tensor.shape != shape:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
         return tensor
+
+    def check_layers(self, count: int, layer_name: Callable[[int], str]) -> None:
+        """Nothing else would notice layers that are left over."""
+
+        def has_layer(index: int) -> bool:
+            return any(name.startswith(f"{layer_name(index)}.") for name in self.tensors)
+
+        if has_layer(count):
+            raise ValueError(f"num_hidden_layers is {count}, but the checkpoint also has {layer_name(count)}")
+        if not has_layer(count - 1):
+            raise ValueError(
+                f"num_hidden_layers is {count}, but the checkpoint has no tensor {layer_name(count - 1)}.*"
+            )
 
     def floats(self, name: str, *shape: int) -> torch.Tensor:
         """A matrix in the network's dtype; or in fp32 a vector, or scales, whose shape is not given."""

@@ -1,0 +1,56 @@
+"""The numbers in config.json. transformers takes most on trust, and builds lists and tensors of their size."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from octile.operands.calls import MAX_HEAD_DIM
+from octile.operands.gemm_call import MAX_EXTENT
+from octile.operands.rows_call import MAX_WIDTH
+
+FP32 = torch.finfo(torch.float32)
+
+_LARGEST_SIZES = {
+    "hidden_size": MAX_WIDTH,
+    "intermediate_size": MAX_EXTENT,
+    "vocab_size": MAX_EXTENT,
+    "type_vocab_size": MAX_EXTENT,
+    "num_attention_heads": MAX_WIDTH,
+    "num_key_value_heads": MAX_WIDTH,
+    "head_dim": MAX_HEAD_DIM,
+    "max_position_embeddings": 2**24,  # past which fp32 cannot tell positions apart
+    "num_hidden_layers": 2**12,
+    "num_labels": 2**20,
+}
+
+
+def check_numbers(settings: Mapping[str, Any]) -> None:
+    """A key that is missing or null is left to transformers, which has defaults."""
+    for key, value in settings.items():
+        if value is not None and key in _LARGEST_SIZES:
+            check_whole(key, value, 1, _LARGEST_SIZES[key])
+        elif key in ("rms_norm_eps", "layer_norm_eps"):
+            check_real(key, value, 0)
+
+
+def check_whole(key: str, value: Any, least: int, most: int) -> None:
+    if type(value) is not int or not least <= value <= most:
+        raise ValueError(f"{key} is {value!r}, but must be a whole number from {least} to {most}")
+
+
+def check_real(key: str, value: Any, least: float = FP32.tiny, most: float = FP32.max) -> None:
+    if type(value) not in (int, float) or not least <= value <= most:
+        raise ValueError(f"{key} is {value!r}, but must be a number from {least:.3g} to {most:.3g}")
+
+
+def check_divides(config: Any, key: str, total_key: str) -> None:
+    value, total = getattr(config, key), getattr(config, total_key)
+    if total % value:
+        raise ValueError(f"{key} is {value}, but must divide {total_key}, which is {total}")
+
+
+def checked_head_size(config: Any, given: int | None = None) -> int:
+    size: int = given or config.hidden_size // config.num_attention_heads
+    check_whole("hidden_size / num_attention_heads", size, 1, MAX_HEAD_DIM)
+    return size
