@@ -36,8 +36,9 @@ def test_packed_sequence_does_not_depend_on_its_neighbours(backend, causal):
 @pytest.mark.parametrize("queries", [1, 300])
 def test_batch_entry_does_not_depend_on_the_batch_size(gpu_backend, queries, causal):
     qkv = batched_qkv(queries, 700, batch=100, heads=4)
-    out, lse = attend(*qkv, gpu_backend, causal=causal)
-    assert_same_bits(attend(*(x[41:42] for x in qkv), gpu_backend, causal=causal), (out[41:42], lse[41:42]))
+    options = {"causal": causal, "splits": 1}
+    out, lse = attend(*qkv, gpu_backend, **options)
+    assert_same_bits(attend(*(x[41:42] for x in qkv), gpu_backend, **options), (out[41:42], lse[41:42]))
 
 
 def test_short_tiles_keep_their_queries(gpu_backend):

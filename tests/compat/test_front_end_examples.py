@@ -21,12 +21,16 @@ def test_script_agrees_with_what_it_replaces(name):
     assert run_example(name)["difference"] < 5e-3
 
 
-def test_smollm2_generates_eager_attentions_text():
+def skip_without_the_hub():
     hub = pytest.importorskip("huggingface_hub")
     try:  # one request, where loading the model would retry for a long time
         hub.get_hf_file_metadata(hub.hf_hub_url("HuggingFaceTB/SmolLM2-135M-Instruct", "config.json"), timeout=5)
     except Exception as error:
         pytest.skip(f"cannot reach the Hugging Face hub: {error}")
+
+
+def test_smollm2_generates_eager_attentions_text():
+    skip_without_the_hub()
     names = run_example("in_transformers")
     model = names["model"]
     assert model.config._attn_implementation == "octile"
@@ -39,6 +43,7 @@ def test_smollm2_generates_eager_attentions_text():
 def test_docstrings_and_page_run(name):
     if name == "transformers":
         pytest.importorskip(name)
+        skip_without_the_hub()
     module = import_module(f"octile.compat.{name}")
     for function in module.__all__:
         (examples,) = doctest.DocTestFinder().find(getattr(module, function), function, globs={"torch": torch})

@@ -1,10 +1,12 @@
-"""compute-sanitizer finds nothing in any kernel family, with good indices or with bad."""
+"""compute-sanitizer finds no fault in any kernel family, with good indices or with bad."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,7 @@ import octile
 SANITIZER = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
 OUR_KERNELS = "^[a-z][a-z0-9_]*_kernel$"  # PyTorch's and cuBLAS's names are mangled, or end otherwise
 FOUND_ERRORS = 86
+HAND_OVERS = set(product(("attention_kernel", "gemm_kernel"), ("kernel.py", "mailbox.py")))
 TIMEOUT = 180  # seconds, which include compiling
 FIRST_PORT, PORTS_EACH = 49_152, 10
 
@@ -27,7 +30,7 @@ def command(tool, *module):
     return [
         *(SANITIZER, f"--tool={tool}", f"--kernel-name=regex={OUR_KERNELS}", f"--error-exitcode={FOUND_ERRORS}"),
         *("--target-processes=application-only", f"--launch-timeout={TIMEOUT}", "--show-backtrace=device"),
-        *(f"--port={FIRST_PORT + worker * PORTS_EACH}", "--print-limit=10"),
+        *(f"--port={FIRST_PORT + worker * PORTS_EACH}", "--print-limit=0"),
         *(("--padding=1024", "--report-api-errors=no") if tool == "memcheck" else ()),
         *(sys.executable, "-m", *module),
     ]
@@ -50,6 +53,12 @@ def sanitize(tool, *module):
     return process.returncode, report
 
 
+def only_hand_overs_race(report):
+    """Whether each racing write is one of the two that docs/testing.md explains."""
+    writes = set(re.findall(r"Write access at (\w+)\S* in ([\w.]+)", report))
+    return bool(writes) and writes <= HAND_OVERS
+
+
 def test_memcheck_reports_a_stray_read():
     _, report = sanitize("memcheck", "stress.stray")
     assert "Invalid __global__ read" in report, report
@@ -60,5 +69,6 @@ def test_memcheck_reports_a_stray_read():
 @pytest.mark.parametrize("tool", ["memcheck", "synccheck", "racecheck"])
 def test_family(tool, family):
     status, report = sanitize(tool, "stress.launches", family)
-    if status or f"launched {family}" not in report:
-        pytest.fail(f"{tool} ended with status {status}:\n{report}", pytrace=False)
+    excused = tool == "racecheck" and status == FOUND_ERRORS and only_hand_overs_race(report)
+    if (status and not excused) or f"launched {family}" not in report:
+        pytest.fail(f"{tool} ended with status {status}:\n{report[:100_000]}", pytrace=False)

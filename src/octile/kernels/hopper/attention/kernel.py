@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from octile.kernels.hopper.attention.consumer import consume
 from octile.kernels.hopper.attention.epilogue import Outputs
 from octile.kernels.hopper.attention.loader import KeysAndValues, load
-from octile.kernels.hopper.attention.paged import allocate_for_cache
+from octile.kernels.hopper.attention.paged import make_cache_ring
 from octile.kernels.hopper.attention.scheduler import schedule
 from octile.kernels.hopper.attention.shared import Channels, Config
 from octile.kernels.hopper.clipped import Clipped, allocate
@@ -32,9 +32,11 @@ def _make_channels(q: Clipped, source: KeysAndValues, config: Config) -> Channel
     queries = [make_ring(allocate(q, config.q_stages), 1) for _ in (0,) * config.groups]
     if config.loader_warps == 1:
         keys, values = allocate(source.k, config.k_stages), allocate(source.v, config.v_stages)
+        k, v = make_ring(keys, config.groups), make_ring(values, config.groups)
     else:
-        keys, values = allocate_for_cache(source, queries[0].buffers[0].dtype, config)
-    k, v = make_ring(keys, config.groups), make_ring(values, config.groups)
+        dtype: gl.constexpr = queries[0].buffers[0].dtype
+        k = make_cache_ring(source.k, source.k_widths, dtype, config.k_stages, config)
+        v = make_cache_ring(source.v, source.v_widths, dtype, config.v_stages, config)
     return Channels(
         make_mailbox(_TILE_FIELDS, _TILES_IN_FLIGHT, config.groups), make_barriers(1, 1).index(0), queries, k, v
     )

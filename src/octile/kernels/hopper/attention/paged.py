@@ -16,7 +16,7 @@ from octile.kernels.hopper.boxes import allocate_matrices
 from octile.kernels.hopper.gather import ABSENT, Rows, gather, gather_widened, offsets_of, row_each
 from octile.kernels.hopper.mailbox import read
 from octile.kernels.hopper.renames import barrier
-from octile.kernels.hopper.ring import Ring, acquire, reserve
+from octile.kernels.hopper.ring import Ring, acquire, make_barriers, reserve
 from octile.kernels.parts.attention.lookup import pages_of, rows_in
 from octile.kernels.parts.attention.scales import Scale
 from octile.kernels.parts.attention.tiles import Tile
@@ -42,9 +42,11 @@ class _Found(NamedTuple):
 
 
 @gluon.jit
-def allocate_for_cache(cache: Cache, dtype: gl.constexpr, config: Config) -> gl.tuple:
-    keys = [allocate_matrices(dtype, config.k_stages, config.block_n, width) for width in cache.k_widths]
-    return keys, [allocate_matrices(dtype, config.v_stages, config.block_n, width) for width in cache.v_widths]
+def make_cache_ring(rows: Rows, widths: gl.tuple, dtype: gl.constexpr, STAGES: gl.constexpr, config: Config) -> Ring:
+    buffers = [allocate_matrices(dtype, STAGES, config.block_n, width) for width in widths]
+    ASYNCHRONOUS: gl.constexpr = dtype == rows.tensor.pointer.dtype.element_ty and rows.whole_vectors
+    WRITERS: gl.constexpr = 32 * config.loader_warps if ASYNCHRONOUS else 1
+    return Ring(buffers, make_barriers(STAGES, WRITERS), make_barriers(STAGES, config.groups))
 
 
 @gluon.jit
@@ -67,11 +69,11 @@ def _fill(ring: Ring, count: gl.tensor, rows: Rows, found: _Found, channels: gl.
         else:
             gather_widened(buffers[i], rows, found.offsets, found.scales, channels, i * buffers[0].shape[1])
     if AS_THEY_ARE and rows.whole_vectors:
-        async_copy.mbarrier_arrive(full)  # holds the barrier back until this thread's copies land
+        async_copy.mbarrier_arrive(full, increment_count=False)  # each thread, once its own copies have landed
     else:
         fence_async_shared()
-    barrier()
-    mbarrier.arrive(full)
+        barrier()
+        mbarrier.arrive(full)
 
 
 @gluon.jit
