@@ -154,10 +154,9 @@ def test_bench_pack(launched, monkeypatch, packed, error, microseconds, status, 
         assert launched[-2:] == ["compiled", "pack"]
         return dict(zip(contenders, (100, microseconds), strict=True))
 
-    case = Case("case", 1, 1, 0.5, lambda device: Trial(norm, {}, lambda result: error))
+    case = Case("case", 1, 0, 0.5, lambda device: Trial(norm, {}, lambda result: error), on_host=True)
     monkeypatch.setattr(_bench_packs, "_SUITES", [Suite("rows", "", [Group("group", "", "GB/s", [case])])])
     monkeypatch.setattr(_bench, "_gpu", lambda: torch.device("cpu"))
-    monkeypatch.setattr(_timing, "buffer_sets", lambda *arguments: 1)
     monkeypatch.setattr(_timing, "race", race)
     make_pack(Path("pack"), orders_of(packed))
     outcome, text = run("bench", "pack", "pack", "--suite", "rows")

@@ -48,7 +48,7 @@ def check_example(example: Example, origins: Sequence[Origin], device: torch.dev
 def compare(case: Case, compiled: Origin, origins: Sequence[Origin], device: torch.device) -> list[float]:
     """Check each origin's result, and return its speed as a share of the compiled kernels'."""
     torch.manual_seed(0)
-    sets = min(_timing.buffer_sets(case.input_bytes, device), _MOST_BUFFER_SETS)
+    sets = 1 if case.on_host else min(_timing.buffer_sets(case.input_bytes, device), _MOST_BUFFER_SETS)
     trials = [compiled.run(partial(case.prepare_ours, device)) for _ in range(sets)]
     _check_trial(case, trials[0], origins)
     contenders = {each.name: [partial(each.run, trial.ours) for trial in trials] for each in (compiled, *origins)}
