@@ -70,10 +70,19 @@ def count(loop, pattern):
     return sum(bool(re.search(pattern, text)) for text in loop)
 
 
+def _assert_one_barrier_before_each_release(loop):
+    """It is ours under some Tritons, and their own under the others."""
+    events = {"WARPGROUP.DEPBAR": "w", "BAR.SYNC": "b", "SYNCS.ARRIVE.TRANS64.A1T0": "r", "GMMA": "p"}
+    order = "".join(letter for text in loop for name, letter in events.items() if name in text)
+    assert "wr" not in order, "a slot is released while other warps may read it"
+    assert "wbbr" not in order, "a release has two barriers"
+
+
 def assert_fast_loops(binary):
     loops = main_loops(binary)
     assert loops, "no loop holds a wgmma"
     for loop in loops:
         assert count(loop, r"\b(STL|LDL)") == 0, "the main loop spills"
         assert count(loop, "WARPGROUP.DEPBAR") < count(loop, "GMMA"), "ptxas serialized the wgmmas"
+        _assert_one_barrier_before_each_release(loop)
     return loops

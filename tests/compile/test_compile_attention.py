@@ -87,13 +87,16 @@ def test_merge(gpu):
 )
 def test_hopper_main_loop(dtype, dim, features, options):
     binary = compile_call(attention("hopper", dtype, dim, features, **options), SM_90)[-1]
+    three_consumers = dim <= 64 and "length" not in options
     # ptxas moves them below the wait in these, though the code asks it not to. Forcing it is no faster overall.
-    exponentials_stay = not (features == "everything" or "quant" in options or (dim == 64 and not options))
+    exponentials_stay = not (features == "everything" or "quant" in options)
     for loop in assert_fast_loops(binary):
         waits = [index for index, text in enumerate(loop) if "WARPGROUP.DEPBAR" in text]
         under = loop[waits[0] : waits[-1]]
         assert count(under, "FMNMX") >= 0.9 * count(loop, "FMNMX") > 0, "the maxima are not found under P·V"
-        if exponentials_stay:  # but for a last dozen
+        if three_consumers:  # but for the one that shrinks each of a thread's two rows
+            assert count(under, "MUFU.EX2") <= 2, "the wait for P·V breaks up the exponentials"
+        elif exponentials_stay:  # but for a last dozen
             assert count(under, "MUFU.EX2") >= 0.75 * count(loop, "MUFU.EX2") > 0, "the softmax does not run under P·V"
 
 

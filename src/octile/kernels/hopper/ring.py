@@ -9,7 +9,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from octile.kernels.hopper.renames import barrier
+from octile.kernels.hopper.renames import RELEASE, barrier
+
+_ARRIVAL_HAS_A_BARRIER = gl.constexpr(RELEASE >= (3, 8))
 
 
 class Ring(NamedTuple):
@@ -64,7 +66,8 @@ def acquire(ring: Ring, count: gl.tensor, pred: gl.tensor = True) -> gl.tuple:
 @gluon.jit
 def release(ring: Ring, count: gl.tensor, pred: gl.tensor = True) -> None:
     slot, _ = _position(ring, count)
-    barrier()  # one thread arrives for all, so every warp must have finished reading
+    if not _ARRIVAL_HAS_A_BARRIER:
+        barrier()  # one thread arrives for all, so every warp must have finished reading
     mbarrier.arrive(ring.empty.index(slot), pred=pred)
 
 

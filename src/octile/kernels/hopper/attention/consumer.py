@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_
 from octile.kernels.hopper.attention.bias import await_bias, bias_buffer
 from octile.kernels.hopper.attention.epilogue import Outputs, finish, load_given
 from octile.kernels.hopper.attention.products import issue_output, issue_scores, promote, take_queries, zero_output
-from octile.kernels.hopper.attention.scores import Queries, no_keys_yet, start_terms, weights_of
+from octile.kernels.hopper.attention.scores import Queries, no_keys_yet, scores_of, start_terms, weights_of
 from octile.kernels.hopper.attention.shared import Channels, Config, last_block
 from octile.kernels.hopper.attention.weights import for_carrying
 from octile.kernels.hopper.fragments import ROWS, pinned, times_rows_unless_ones, zero_result
@@ -111,27 +111,32 @@ def _step(
     products = warpgroup_mma_wait(len(acc), (products,))
     await_bias(terms.bias)
     release(channels.k, count)
-    weights, shrink, peak, total = weights_of(products, started, softmax.peak, softmax.total, queries, terms, key)
+    scores = scores_of(products, started, queries, terms, key)
+    # With three consumers, the others keep the tensor cores busy. The exponentials then run best in one unbroken piece.
+    WAITS_EARLY: gl.constexpr = config.groups == 3
+    if WAITS_EARLY:
+        sums = _await_output(sums, channels, count)
+    weights, shrink, peak, total = weights_of(scores, softmax.peak, softmax.total, queries, terms)
     if len(terms.dropout) > 0:
         weights = pinned(weights)
-    total = _finish_first(total, channels, count)
-
-    sums = [warpgroup_mma_wait(0, (chunk,)) for chunk in sums]
-    release(channels.v, count)
+    if not WAITS_EARLY:
+        total = pinned(total)
+        sums = _await_output(sums, channels, count)
     if config.promoted:
         sums = promote(acc, softmax.shrink, sums)
     return sums, _Softmax(for_carrying(weights, channels.v.buffers[0].dtype), shrink, peak, total)
 
 
 @gluon.jit
-def _finish_first(total: gl.tensor, channels: Channels, count: gl.tensor) -> gl.tensor:
-    """Keep the wait for P·V below the softmax, above which ptxas would hoist it.
+def _await_output(sums: gl.tuple, channels: Channels, count: gl.tensor) -> gl.tuple:
+    """Wait for P·V, here and no sooner.
 
-    It hoists nothing over a branch, so pin the softmax's last result here and poll a barrier that is already complete.
+    ptxas would hoist the wait above the softmax, but hoists nothing over a branch. So poll a barrier that is complete.
     """
-    total = pinned(total)
     acquire(channels.v, count)
-    return total
+    sums = [warpgroup_mma_wait(0, (chunk,)) for chunk in sums]
+    release(channels.v, count)
+    return sums
 
 
 @gluon.jit

@@ -14,7 +14,7 @@ from octile.kernels.hopper.attention.bias import await_bias, bias_buffer
 from octile.kernels.hopper.attention.encoder_values import as_int8_codes, wide_buffers, widen_into
 from octile.kernels.hopper.attention.epilogue import Outputs, conclusion, finish, load_given
 from octile.kernels.hopper.attention.products import issue_output, issue_scores, take_queries
-from octile.kernels.hopper.attention.scores import Queries, no_keys_yet, start_terms, weights_of
+from octile.kernels.hopper.attention.scores import Queries, Scores, no_keys_yet, scores_of, start_terms, weights_of
 from octile.kernels.hopper.attention.shared import Channels, Config
 from octile.kernels.hopper.attention.weights import for_carrying
 from octile.kernels.hopper.clipped import Clipped, allocate, moved, place_of, start_load
@@ -63,8 +63,8 @@ def encoder_kernel(
 
             if int8_unit is not None:  # it rounds probabilities that are already normalized, so it needs their total
                 for key in range(tile.key, tile.key_end, config.block_n):
-                    products, started = _products(channels, k_steps, v_steps, sources, (), queries, terms, key, config)
-                    _, _, peak, total = weights_of(products, started, peak, total, queries, terms, key)
+                    scores = _scores(channels, k_steps, v_steps, sources, (), queries, terms, key, config)
+                    _, _, peak, total = weights_of(scores, peak, total, queries, terms)
                     k_steps += 1
                 _fill(channels.k, k_steps, sources.k, tile)
                 whole = conclusion(peak, total, terms, tile, row)[0] * int8_unit
@@ -72,12 +72,12 @@ def encoder_kernel(
             acc = [zero_result(slots.shape[2]) for slots in channels.v.buffers]
             for key in range(tile.key, tile.key_end, config.block_n):
                 step = k_steps if int8_unit is None else v_steps
-                products, started = _products(channels, k_steps, step, sources, wide, queries, terms, key, config)
+                scores = _scores(channels, k_steps, step, sources, wide, queries, terms, key, config)
                 if int8_unit is None:
-                    weights, shrink, peak, total = weights_of(products, started, peak, total, queries, terms, key)
+                    weights, shrink, peak, total = weights_of(scores, peak, total, queries, terms)
                     acc = [times_rows_unless_ones(chunk, shrink) for chunk in acc]
                 else:
-                    weights = weights_of(products, started, peak, total, queries, terms, key)[0]
+                    weights = weights_of(scores, peak, total, queries, terms)[0]
                     weights = as_int8_codes(weights, by_row(normalizer(whole), weights))
                 if terms.factors.lift is not None:
                     weights = weights.to(channels.v.buffers[0].dtype).to(gl.float32)
@@ -107,7 +107,7 @@ def _fill(ring: Ring, count: gl.tensor, tensor: Clipped, tile: Tile) -> None:
 
 
 @gluon.jit
-def _products(
+def _scores(
     channels: Channels,
     k_step: gl.tensor,
     v_step: gl.tensor,
@@ -117,8 +117,8 @@ def _products(
     terms: Terms,
     key: gl.tensor,
     config: Config,
-) -> gl.tuple:
-    """A block's q·k, under which its V is widened if there is a `wide`. What has been read is refilled at once."""
+) -> Scores:
+    """Under a block's q·k, its V is widened if there is a `wide`. What has been read is refilled at once."""
     started = start_terms(queries, terms, key, config.block_n)
     products = issue_scores(queries.q, acquire(channels.k, k_step))
     if len(wide) > 0:
@@ -131,7 +131,7 @@ def _products(
     _load_block(channels.k, k_step, sources.k, queries.tile, key, config.k_stages)
     if len(wide) > 0:
         _load_block(channels.v, v_step, sources.v, queries.tile, key, config.v_stages)
-    return products, started
+    return scores_of(products, started, queries, terms, key)
 
 
 @gluon.jit

@@ -28,7 +28,8 @@ _FEWEST_REGISTERS = gl.constexpr(FEWEST_REGISTERS)
 
 
 @gluon.jit
-def _make_channels(q: Clipped, source: KeysAndValues, config: Config) -> Channels:
+def _make_channels(q: Clipped, source: gl.tuple, config: Config) -> Channels:
+    """`source` is `KeysAndValues`, or a paged `Cache`."""
     queries = [make_ring(allocate(q, config.q_stages), 1) for _ in (0,) * config.groups]
     if config.loader_warps == 1:
         keys, values = allocate(source.k, config.k_stages), allocate(source.v, config.v_stages)

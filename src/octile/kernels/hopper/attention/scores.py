@@ -36,6 +36,15 @@ class Queries(NamedTuple):
     bias_buffer: Any
 
 
+class Scores(NamedTuple):
+    """One block's, with every term in them."""
+
+    each: Any
+    largest: Any  # of each row
+    key_scales: Any
+    block: Any
+
+
 @gluon.jit
 def no_keys_yet(KEYS: gl.constexpr) -> gl.tuple:
     """Each row's peak logit, and each thread's share of its total."""
@@ -51,21 +60,18 @@ def start_terms(queries: Queries, terms: Terms, key: gl.tensor, KEYS: gl.constex
 
 
 @gluon.jit
-def weights_of(
-    products: gl.tensor,
-    started: gl.tuple,
-    peak: gl.tensor,
-    total: gl.tensor,
-    queries: Queries,
-    terms: Terms,
-    key: gl.tensor,
-) -> gl.tuple:
-    """The block's weights, what it does to the earlier ones, and the new peak and total."""
+def scores_of(products: gl.tensor, started: gl.tuple, queries: Queries, terms: Terms, key: gl.tensor) -> Scores:
     (products,) = strips_of(products, products.shape[1])  # 8-bit products have the same layout by another name
     block = Block(queries.row, key, row_numbers(products), column_numbers(products))
     bias, key_scales = take_bias(terms.bias, started[0], products), spread(started[1], products)
-    scores, largest = apply_terms(products, key_scales, bias, terms, queries.window, queries.tile, queries.head, block)
+    each, largest = apply_terms(products, key_scales, bias, terms, queries.window, queries.tile, queries.head, block)
+    return Scores(each, largest, key_scales, block)
+
+
+@gluon.jit
+def weights_of(scores: Scores, peak: gl.tensor, total: gl.tensor, queries: Queries, terms: Terms) -> gl.tuple:
+    """The block's weights, what it does to the earlier ones, and the new peak and total."""
     SLACK: gl.constexpr = _SLACK if terms.factors.lift is None else 0
-    weights, shrink, peak = weigh(scores, largest, peak, key_scales, terms, queries.head, SLACK)
+    weights, shrink, peak = weigh(scores.each, scores.largest, peak, scores.key_scales, terms, queries.head, SLACK)
     total = times_rows(total, shrink) + thread_sums(weights)
-    return apply_dropout(weights, terms.dropout, queries.head.stream, block), shrink, peak, total
+    return apply_dropout(weights, terms.dropout, queries.head.stream, scores.block), shrink, peak, total

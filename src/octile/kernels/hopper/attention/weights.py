@@ -1,7 +1,7 @@
 """A block's weights, rounded to V's dtype, on their way round the loop to the next step's P·V.
 
 Triton carries 8-bit values one to a register and packs them again each time, which spills; Triton 3.8 does the same to
-16-bit ones. So they travel as whole registers that we have packed.
+16-bit ones, and 3.9 rounds them late. So they travel as whole registers that we have packed.
 """
 
 from triton.experimental import gluon
@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from octile.kernels.hopper.fragments import operand_layout
 from octile.kernels.hopper.renames import RELEASE
 
-_PAIR_BY_HAND = gl.constexpr((3, 7) <= RELEASE < (3, 9))
+_PAIR_BY_HAND = gl.constexpr(RELEASE >= (3, 7))
 
 
 @gluon.constexpr_function
