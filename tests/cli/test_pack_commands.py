@@ -14,6 +14,7 @@ from octile.bench import _SUITES, _examples, _presets, _timing
 from octile.bench._planned import plan_preset, plan_suites
 from octile.bench._suite import Case, Group, Suite, Trial
 from octile.cli import _bench, _bench_packs, app
+from octile.cli._terminal import stdout
 from octile.runtime import builder
 from octile.runtime.gpu import NAMED
 from octile.runtime.pack import read_pack
@@ -21,8 +22,14 @@ from octile.runtime.pack import read_pack
 BUILD = "build", "pack", "--arch", "sm_90"
 
 
+@pytest.fixture(autouse=True)
+def wide_terminal(monkeypatch):
+    """So that no table's cell wraps. A console reads COLUMNS only once, as it is made."""
+    monkeypatch.setattr(stdout, "width", 200)
+
+
 def run(*arguments):
-    result = CliRunner().invoke(app, list(arguments), env={"COLUMNS": "200"}, catch_exceptions=False)
+    result = CliRunner().invoke(app, list(arguments), catch_exceptions=False)
     return result.exit_code, " ".join(result.output.split())
 
 
