@@ -47,6 +47,17 @@ def test_a_function_that_makes_a_tensor_is_left_to_the_portable_kernel(general_b
     assert "tl.zeros" in found.reason
 
 
+def test_a_tensor_that_is_made_through_a_closure_is_seen_too():
+    inner = against_zeros
+
+    @triton.jit
+    def outer(x):
+        return inner(x)
+
+    a = torch.empty(256, 256, dtype=torch.half)
+    assert octile.support(octile.gemm, a, a.T, activation=(outer, torch.relu), arch="sm_90").backend == "portable"
+
+
 def test_reference_needs_the_pytorch_twin():
     arguments = {"a": torch.ones(4, 4), "b": torch.ones(4, 4), "activation": leaky, "backend": "reference"}
     assert_refused(octile.gemm, arguments, "activation")

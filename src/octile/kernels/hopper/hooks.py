@@ -1,10 +1,11 @@
 """Whether a user's `@triton.jit` function can be called from Gluon, where every new tensor must be given a layout."""
 
 from functools import cache
+from inspect import getclosurevars
 from types import ModuleType
 from typing import Any
 
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import KernelInterface
 
 _NEED_LAYOUTS = ("arange", "zeros", "zeros_like", "full", "dot", "dot_scaled", "histogram")
 
@@ -12,10 +13,11 @@ _NEED_LAYOUTS = ("arange", "zeros", "zeros_like", "full", "dot", "dot_scaled", "
 @cache
 def needs_layouts(function: Any) -> str | None:
     """The first of Triton's functions that it calls, however indirectly, and that Gluon cannot."""
-    names, scope = function.fn.__code__.co_names, function.get_capture_scope()
+    names = function.fn.__code__.co_names + function.fn.__code__.co_freevars
+    scope = function.fn.__globals__ | dict(getclosurevars(function.fn).nonlocals)
     if found := next((name for name in names if name in _NEED_LAYOUTS), None):
         return f"tl.{found}"
     named = [scope.get(name) for name in names]
     named += [vars(module).get(name) for module in named if isinstance(module, ModuleType) for name in names]
-    callees = (callee for callee in named if isinstance(callee, JITFunction) and callee is not function)
+    callees = (callee for callee in named if isinstance(callee, KernelInterface) and callee is not function)
     return next(filter(None, map(needs_layouts, callees)), None)
