@@ -17,6 +17,11 @@ def hook_hash(function: JITCallable) -> str:
     return hashlib.sha256("\0".join(_describe(function, set())).encode()).hexdigest()
 
 
+def scope_of(function: FunctionType) -> dict[str, Any]:
+    """Its globals, and the variables that it encloses."""
+    return function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
+
+
 def _describe(value: Any, seen: set[int]) -> Iterator[str]:
     if isinstance(value, (constexpr, JITCallable)):
         yield from _describe(value.value if isinstance(value, constexpr) else value.fn, seen)
@@ -49,7 +54,7 @@ def _named_by(function: FunctionType, source: str) -> list[Any]:
     nodes = list(ast.walk(ast.parse(source)))
     own = {node.arg for node in nodes if isinstance(node, ast.arg)}
     own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    scope = function.__globals__ | dict(inspect.getclosurevars(function).nonlocals)
+    scope = scope_of(function)
 
     def resolve(node: ast.AST) -> Any:
         if isinstance(node, ast.Name) and node.id not in own:

@@ -1,11 +1,12 @@
 """Whether a user's `@triton.jit` function can be called from Gluon, where every new tensor must be given a layout."""
 
 from functools import cache
-from inspect import getclosurevars
 from types import ModuleType
 from typing import Any
 
 from triton.runtime.jit import KernelInterface
+
+from octile.runtime.hook_hash import scope_of
 
 _NEED_LAYOUTS = ("arange", "zeros", "zeros_like", "full", "dot", "dot_scaled", "histogram")
 
@@ -14,7 +15,7 @@ _NEED_LAYOUTS = ("arange", "zeros", "zeros_like", "full", "dot", "dot_scaled", "
 def needs_layouts(function: Any) -> str | None:
     """The first of Triton's functions that it calls, however indirectly, and that Gluon cannot."""
     names = function.fn.__code__.co_names + function.fn.__code__.co_freevars
-    scope = function.fn.__globals__ | dict(getclosurevars(function.fn).nonlocals)
+    scope = scope_of(function.fn)
     if found := next((name for name in names if name in _NEED_LAYOUTS), None):
         return f"tl.{found}"
     named = [scope.get(name) for name in names]
