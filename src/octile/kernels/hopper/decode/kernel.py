@@ -40,12 +40,12 @@ from octile.kernels.parts.attention.scales import of_channels
 from octile.kernels.parts.attention.terms import Terms, apply_terms, head_of, weigh
 from octile.kernels.parts.attention.tiles import Tile, Work
 from octile.kernels.parts.attention.variant import hook_query
-from octile.kernels.parts.decode.partials import Partials, store_softmax
+from octile.kernels.parts.decode.partials import Partials, keep, store_softmax
 from octile.kernels.parts.decode.shares import Piece, Share, Teams, by_rows, find_share, has_more, take_piece
 from octile.kernels.parts.overlap import await_previous_kernel
 from octile.kernels.parts.strided import block_pointers
 
-_SEQUENCES_EACH = gl.constexpr(8)  # whose lengths a thread reads at once
+_SEQUENCES_EACH = gl.constexpr(4)  # whose lengths a thread reads at once
 
 
 @gluon.jit
@@ -56,7 +56,8 @@ def decode_kernel(
     ballast = gl.allocate_shared_memory(gl.int8, [config.ballast, BALLAST_BYTES], PLAIN)
     await_previous_kernel(ADMITS_NEXT=False)
     layout: gl.constexpr = gl.BlockedLayout([_SEQUENCES_EACH], [32], [gl.num_warps()], [0])
-    share, cursor = find_share(work, teams, gl.arange(0, _SEQUENCES_EACH * 32 * gl.num_warps(), layout), config.block_n)
+    lanes = gl.arange(0, _SEQUENCES_EACH * 32 * gl.num_warps(), layout)
+    share, cursor = find_share(work, teams, lanes, config.block_n)
     while has_more(work, share, cursor):
         piece, cursor = take_piece(work, teams, share, cursor, config.block_n)
         if piece.tile.row_end > 0:
@@ -126,7 +127,7 @@ def _attend(
     records = store_softmax(partials, work, share, piece, tile, tokens, real, peak, total)
     first_sums, units, stored = by_column(records), by_column(unit), by_column(real)
     for part in gl.static_range(PARTS):
-        gl.store(first_sums + PARTS * row_numbers(acc[part]) + part, acc[part] * units, stored)
+        keep(first_sums + PARTS * row_numbers(acc[part]) + part, acc[part] * units, stored)
 
 
 @gluon.jit

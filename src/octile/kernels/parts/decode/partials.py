@@ -19,6 +19,7 @@ from octile.runtime.arguments import Aligned, Const
 # After a record's sums. The last two are kept where team 0's record would be, and say which teams have one.
 _PEAK, _TOTAL, FIRST_TEAM, LAST_TEAM = map(tl.constexpr, range(4))
 _FIELDS = tl.constexpr(4)
+_NO_KEYS = tl.constexpr(0xFF800000)  # a peak of −inf and a total of 0, as one int64
 
 
 class Partials(NamedTuple):
@@ -29,13 +30,13 @@ class Partials(NamedTuple):
 
 def partials_of(call: AttentionCall, teams: Teams, width: int) -> Partials:
     batches, heads, rows, _ = call.q.shape
-    tokens = min(teams.tokens, rows)
+    tokens = min(1 << teams.token_bits, rows)
     shape = batches * rows + teams.count * tokens, heads, width + _FIELDS.value
     return Partials(Aligned(call.q.new_empty(shape, dtype=torch.float32), VECTOR_BYTES), tokens, Const(width))
 
 
 @triton.jit
-def _record_of(
+def record_of(
     partials: Partials, work: Work, tile: Tile, token: tl.tensor, head: tl.tensor, team: tl.tensor
 ) -> tl.tensor:
     row = tile.batch.to(tl.int64) * work.q_spans.rows + tile.q_start + token + tl.cast(team, tl.int64) * partials.tokens
@@ -44,7 +45,13 @@ def _record_of(
 
 @triton.jit
 def teams_at(partials: Partials, work: Work, tile: Tile, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    return (_record_of(partials, work, tile, token, head, 0) + partials.width).to(tl.pointer_type(tl.int32))
+    return (record_of(partials, work, tile, token, head, 0) + partials.width).to(tl.pointer_type(tl.int32))
+
+
+@triton.jit
+def keep(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """A store that K and V do not push out of L2. Writing records to memory amid those reads would cost up to 6%."""
+    tl.store(pointers, values, mask, eviction_policy="evict_last")
 
 
 @triton.jit
@@ -60,19 +67,25 @@ def store_softmax(
     total: tl.tensor,
 ) -> tl.tensor:
     """Returns where each row's sums belong."""
-    records = _record_of(partials, work, tile, tokens, tile.head, share.team)
+    records = record_of(partials, work, tile, tokens, tile.head, share.team)
     teams = teams_at(partials, work, tile, tokens, tile.head)
-    tl.store(records + partials.width + _PEAK, peak, real)
-    tl.store(records + partials.width + _TOTAL, total, real)
-    tl.store(teams + FIRST_TEAM, share.team, real & piece.is_first)
-    tl.store(teams + LAST_TEAM, piece.last_team, real & piece.is_first)
+    keep(records + partials.width + _PEAK, peak, real)
+    keep(records + partials.width + _TOTAL, total, real)
+    keep(teams + FIRST_TEAM, share.team, real & piece.is_first)
+    keep(teams + LAST_TEAM, piece.last_team, real & piece.is_first)
     return records
 
 
 @triton.jit
-def load_records(partials: Partials, work: Work, tile: Tile, teams: tl.tensor, used: tl.tensor) -> tl.tuple:
-    """The sums, peaks and totals of a tile's first token, with a head and a team for each row."""
-    records = _record_of(partials, work, tile, tile.row, tile.head, teams)
-    sums = tl.load(records[:, None] + tl.arange(0, partials.width)[None, :], used[:, None], 0.0)
-    peaks = tl.load(records + partials.width + _PEAK, used, -float("inf"))
-    return sums, peaks, tl.load(records + partials.width + _TOTAL, used, 0.0)
+def team_stride(partials: Partials, work: Work) -> tl.tensor:
+    return tl.cast(partials.tokens, tl.int64) * work.heads * (partials.width + _FIELDS)
+
+
+@triton.jit
+def load_records(partials: Partials, records: tl.tensor, used: tl.tensor) -> tl.tuple:
+    """Their sums, peaks and totals. This is their last use, so they give up their hold on L2."""
+    columns = tl.arange(0, partials.width)[None, :]
+    sums = tl.load(records[:, None] + columns, used[:, None], 0.0, eviction_policy="evict_first")
+    pairs = (records + partials.width + _PEAK).to(tl.pointer_type(tl.int64))
+    both = tl.load(pairs, used, _NO_KEYS, eviction_policy="evict_first")
+    return sums, both.to(tl.int32).to(tl.float32, bitcast=True), (both >> 32).to(tl.int32).to(tl.float32, bitcast=True)

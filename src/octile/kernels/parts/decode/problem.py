@@ -27,6 +27,6 @@ def decode_launch(call: AttentionCall, plan: Plan, programs: int, operands: Any,
     if call.packed:  # a limit that is always there, so that mixed batches need no kernel of their own
         longest = FEW_QUERIES if route_of(call).prefills else work.q_spans.rows
         work = work._replace(q_spans=work.q_spans._replace(longest=longest))
-    teams, programs = teams_of(call, plan.config.block_m, programs)
+    teams, programs = teams_of(call, plan.config.block_m, plan.config.block_n, programs)
     partials = partials_of(call, teams, plan.config.padded_v_dim)
     return Launch(plan, programs, (operands, *Decoding(work._replace(items=0), teams, partials, terms)))

@@ -19,18 +19,20 @@ from octile.runtime.arguments import Const
 
 _LEAST_SHARE = tl.constexpr(2)  # blocks
 _MOST_SPLITS = 256
+_SHORT_LINE = 2**30  # places; they and their sums then fit in 32 bits
 
 
 class Teams(NamedTuple):
     count: Any
     head_tiles: Any  # programs for each KV head
     head_bits: Any  # a tile's row r is head `r % 2**head_bits` of its token
-    tokens: Any  # in a tile
+    token_bits: Any  # a tile has `2**token_bits` tokens
+    long_line: Any
     one_head: Any  # hooks are promised a scalar
 
 
 class Share(NamedTuple):
-    """A program's stretch of the line. Places on the line are int64."""
+    """A program's stretch of the line."""
 
     team: Any
     head: Any  # the first in its tiles
@@ -59,8 +61,14 @@ def tile_rows(call: AttentionCall, fewest: int, most: int) -> int:
     return next((rows for rows in heights if rows >= most_queries(call) * heads), heights[-1])
 
 
-def teams_of(call: AttentionCall, rows: int, programs: int) -> tuple[Teams, int]:
-    """Teams for tiles of so many rows, and how many programs they make up. `programs` are what would fill the GPU."""
+def _is_long(call: AttentionCall, tokens: int, keys: int) -> bool:
+    """Whether any lengths could make it so. A replay keeps this while the keys grow to the next power of two."""
+    tiles = call.sequences * triton.cdiv(call.q.shape[2], tokens)
+    return bool(tiles * (triton.next_power_of_2(call.k.shape[2]) // keys + 2) > _SHORT_LINE)
+
+
+def teams_of(call: AttentionCall, rows: int, keys: int, programs: int) -> tuple[Teams, int]:
+    """Teams for steps of `rows` × `keys`, and how many programs they make up. `programs` would fill the GPU."""
     kv_heads, one_head = call.k.shape[1], any(call.hooks[:3])
     group = call.q.shape[1] // kv_heads
     heads = 1 if one_head else min(triton.next_power_of_2(group), rows)
@@ -68,8 +76,15 @@ def teams_of(call: AttentionCall, rows: int, programs: int) -> tuple[Teams, int]
     count = max(programs // (kv_heads * head_tiles), 1)
     if call.splits is not None:
         count = min(call.splits, _MOST_SPLITS) * call.sequences * triton.cdiv(most_queries(call), tokens)
-    teams = Teams(count, head_tiles, heads.bit_length() - 1, tokens, Const(one_head))
+    bits = heads.bit_length() - 1, tokens.bit_length() - 1
+    teams = Teams(count, head_tiles, *bits, Const(_is_long(call, tokens, keys)), Const(one_head))
     return teams, count * kv_heads * head_tiles if call.sequences else 0
+
+
+@triton.jit
+def _as_place(x: tl.tensor, teams: Teams) -> tl.tensor:
+    """No key is read until a share is found, and 64 bits would make that take half as long again."""
+    return tl.cast(x, tl.int64 if teams.long_line else tl.int32)
 
 
 @triton.jit
@@ -77,13 +92,13 @@ def _extent(work: Work, teams: Teams, sequence: Sequence, BLOCK_N: tl.constexpr)
     """A sequence's tiles, and the places that each takes: its blocks, and one for the cost of starting."""
     keys = end_key(work.window, sequence.q_length - 1 + sequence.shift, sequence.k_length) - first_seen(work, sequence)
     blocks = (tl.maximum(keys, 0) + BLOCK_N - 1) // BLOCK_N
-    return (sequence.q_length + teams.tokens - 1) // teams.tokens, blocks + 1
+    return _as_place((sequence.q_length - 1 >> teams.token_bits) + 1, teams), blocks + 1
 
 
 @triton.jit
 def _places(work: Work, teams: Teams, numbers: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
     tiles, each = _extent(work, teams, sequence_of(work, tl.minimum(numbers, work.sequences - 1)), BLOCK_N)
-    return tl.where(numbers < work.sequences, tl.cast(tiles, tl.int64) * each, 0)
+    return tl.where(numbers < work.sequences, tiles * each, 0)
 
 
 @triton.jit
@@ -93,13 +108,13 @@ def find_share(work: Work, teams: Teams, lanes: tl.tensor, BLOCK_N: tl.constexpr
     team, member = tl.program_id(0) // width, tl.program_id(0) % width
     head = member // teams.head_tiles * work.heads_per_kv + (member % teams.head_tiles << teams.head_bits)
 
-    total = tl.cast(0, tl.int64)
+    total = _as_place(0, teams)
     for first in range(0, work.sequences, lanes.shape[0]):
         total += tl.sum(_places(work, teams, first + lanes, BLOCK_N), 0)
     size = tl.maximum((total + teams.count - 1) // teams.count, _LEAST_SHARE)
     begin = tl.minimum(team * size, total)
 
-    first, passed, passed_places = 0, 0, tl.cast(0, tl.int64)
+    first, passed, passed_places = 0, 0, _as_place(0, teams)
     while (passed == first) & (first < work.sequences):
         places = _places(work, teams, first + lanes, BLOCK_N)
         is_passed = passed_places + tl.cumsum(places, 0) <= begin
@@ -123,14 +138,14 @@ def take_piece(work: Work, teams: Teams, share: Share, cursor: Cursor, BLOCK_N: 
     tile_place = cursor.sequence_place + index * each
     stop = tl.where(tiles > 0, tl.minimum(tile_place + each, share.end), cursor.place)
 
-    whole = tile_at(work, sequence, share.head, index.to(tl.int32) * teams.tokens, teams.tokens, BLOCK_N)
+    whole = tile_at(work, sequence, share.head, index.to(tl.int32) << teams.token_bits, 1 << teams.token_bits, BLOCK_N)
     key = whole.key + (cursor.place - tile_place).to(tl.int32) * BLOCK_N
     key_end = tl.minimum(whole.key + (stop - tile_place).to(tl.int32) * BLOCK_N, whole.key_end)
     number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, _, _ = whole
     tile = Tile(number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)
     piece = Piece(tile, cursor.place == tile_place, ((tile_place + each - 1) // share.size).to(tl.int32))
 
-    done = stop == cursor.sequence_place + tl.cast(tiles, tl.int64) * each
+    done = stop == cursor.sequence_place + tiles * each
     return piece, Cursor(stop, cursor.sequence + done.to(tl.int32), tl.where(done, stop, cursor.sequence_place))
 
 

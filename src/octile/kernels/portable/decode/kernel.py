@@ -5,7 +5,7 @@ import triton.language as tl
 
 from octile.kernels.parts.attention.terms import Terms, head_of
 from octile.kernels.parts.attention.tiles import Work
-from octile.kernels.parts.decode.partials import Partials, store_softmax
+from octile.kernels.parts.decode.partials import Partials, keep, store_softmax
 from octile.kernels.parts.decode.shares import Teams, by_rows, find_share, has_more, take_piece
 from octile.kernels.parts.overlap import await_previous_kernel
 from octile.kernels.portable.attention.tile import Config, Operands, load_queries, sweep
@@ -28,4 +28,4 @@ def decode_kernel(
             row = tile.row & -16
             acc, peak, total = sweep(queries, operands, terms, work.window, tile, head, row, tokens - row, config)
             records = store_softmax(partials, work, share, piece, tile, tokens, real, peak, total)
-            tl.store(records[:, None] + tl.arange(0, config.padded_v_dim)[None, :], acc, real[:, None])
+            keep(records[:, None] + tl.arange(0, config.padded_v_dim)[None, :], acc, real[:, None])
