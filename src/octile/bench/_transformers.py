@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from octile import Sequences, attention
+from octile import attention
 from octile.bench._attention import row_error
 from octile.bench._suite import Case, Group, Suite, Trial
 
@@ -125,11 +125,8 @@ def _attention_alone(llama: Llama, queries: int, keys: int, device: torch.device
     """One layer's call, which takes the model's kernels and needs no transformers."""
     q = torch.randn(1, queries, llama.heads, llama.dim, dtype=_DTYPE, device=device)
     k, v = torch.randn(2, 1, llama.kv_heads, keys, llama.dim, dtype=_DTYPE, device=device).transpose(2, 3)
-    padding: dict[str, Any] = {}
-    if queries == 1:
-        starts, is_token = q.new_zeros(1, dtype=torch.int64), q.new_ones(1, 1, 1, keys, dtype=torch.bool)
-        padding = {"k_seqs": Sequences(starts), "bias": is_token}
-    call = partial(attention, q, k, v, causal=True, **padding)
+    is_token = q.new_ones(1, 1, 1, keys, dtype=torch.bool) if queries == 1 else None
+    call = partial(attention, q, k, v, causal=True, bias=is_token)
     return Trial(call, {}, lambda out: row_error(out, call(out_dtype=torch.float32, backend="reference")).item())
 
 

@@ -29,6 +29,11 @@ class Mask(NamedTuple):
         """transformers tells a finished mask from a padding mask by its rank."""
         return len(self.shape)
 
+    @property
+    def is_per_key(self) -> bool:
+        """Whether it suits only layers that have its number of keys."""
+        return self.k_seqs is not None or self.bias is not None
+
     @classmethod
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
         """PyTorch calls this when a model uses the mask as a tensor."""
@@ -109,13 +114,16 @@ def _without_scores(
 def _padded(mask: Mask, is_token: torch.Tensor, end: int | torch.Tensor | None) -> Mask:
     """No query sees a key from `end` on."""
     is_token = is_token.bool()
-    queries = mask.shape[2]
+    batch, _, queries, keys = mask.shape
+    flags = is_token.view(batch, 1, 1, keys)
+    if batch == queries == 1 and end is None:  # a lone text is seldom padded, so finding its start would waste a launch
+        return Mask(mask.window, mask.shape, bias=flags)
     starts = is_token.view(torch.uint8).argmax(dim=1)
     if queries > 1 and not is_tracing(is_token) and (spans := _as_spans(mask, is_token, starts, end)) is not None:
         return spans
     # There may be padding after `starts`, and a decode step must not wait to see. So the kernel reads the flags too.
     lengths = None if end is None else (end - starts).clamp(min=0)
-    return Mask(mask.window, mask.shape, None, Sequences(starts, lengths), is_token[:, None, None])
+    return Mask(mask.window, mask.shape, None, Sequences(starts, lengths), flags)
 
 
 def _as_spans(mask: Mask, is_token: torch.Tensor, starts: torch.Tensor, end: int | torch.Tensor | None) -> Mask | None:

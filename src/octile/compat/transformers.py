@@ -60,7 +60,7 @@ def _attend(
     if not isinstance(mask, Mask):
         shape = (query.shape[0], 1, query.shape[2], key.shape[2])
         mask = _implied_mask(module, shape, options) if mask is None else _ready_made_mask(mask, shape)
-    elif mask.k_seqs is not None and mask.shape[3] != key.shape[2]:
+    elif mask.is_per_key and mask.shape[3] != key.shape[2]:
         refuse(f"a mask over {mask.shape[3]} keys in a layer that has {key.shape[2]}")
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         mask = _with_boundaries(mask, cu_seq_lens_q, cu_seq_lens_k)
@@ -77,6 +77,9 @@ def _attend(
         terms["dropout"] = Dropout(dropout)
 
     query, key, value = autocast(query, key, value)
+    if query.shape[2] == 1 and not mask.packed:  # one token's heads lie alike in both layouts, which spares two views
+        out = attention(query, key, value, layout="bhsd", scale=scaling, window=mask.window, **terms)
+        return out.transpose(1, 2), None
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if not mask.packed:
         return attention(q, k, v, scale=scaling, window=mask.window, **terms), None

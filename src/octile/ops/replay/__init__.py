@@ -23,6 +23,7 @@ from octile.runtime.offline import is_planning
 from octile.runtime.trace import is_tracing
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Value = TypeVar("_Value")
 _Key = tuple[Any, ...]
 _FindGrowth = Callable[[tuple[Any, ...], dict[str, Any]], Growth | None]  # takes a call's arguments and keywords
 _MOST_SIGNATURES = 4096
@@ -41,6 +42,7 @@ class _Recordings:
 _worth_recording: dict[_Key, bool] = {}  # for each signature that has been seen
 _recorded: dict[_Key, _Recordings] = {}
 _families: dict[_Key, Family] = {}
+_members: dict[_Key, tuple[Family, int]] = {}  # with their lengths; all layers of a model's step share one
 
 
 def replayed(function: _Function, find_growth: _FindGrowth | None = None) -> _Function:
@@ -63,12 +65,13 @@ def replayed(function: _Function, find_growth: _FindGrowth | None = None) -> _Fu
         key = tuple(described)
         known = _recorded.get(key)
         if known is None:
-            growth = find_growth and find_growth(args, keywords)
-            if growth and (family := _family(described, tensors, growth)):
+            member = find_growth and (_members.get(key) or _new_member(key, tensors, find_growth(args, keywords)))
+            if member and not checks.checks_values(tensors[0].device):
+                family, length = member
                 if family.recording:
-                    return family.recording.replay(tensors, addresses, keywords, growth.length)
-                if family.can_learn_from(growth.length, addresses):
-                    return family.learn(growth.length, partial(function, *args, **keywords), tensors, keywords)
+                    return family.recording.replay(tensors, addresses, keywords, length)
+                if family.can_learn_from(length, addresses):
+                    return family.learn(length, partial(function, *args, **keywords), tensors, keywords)
             if key not in _worth_recording:
                 return _run_first(partial(function, *args, **keywords), key, tensors)
             if not _worth_recording.get(key):
@@ -98,6 +101,7 @@ def forget() -> None:
     _worth_recording.clear()
     _recorded.clear()
     _families.clear()
+    _members.clear()
 
 
 def _is_watched() -> bool:
@@ -118,12 +122,13 @@ def _needs_gradients(tensors: list[torch.Tensor]) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def _family(signature: list[Any], tensors: list[torch.Tensor], growth: Growth) -> Family | None:
-    """That of a call, unless the call must take the long way."""
-    if _needs_gradients(tensors) or checks.checks_values(tensors[0].device):
+def _new_member(signature: _Key, tensors: list[torch.Tensor], growth: Growth | None) -> tuple[Family, int] | None:
+    """A call's family and its length, if it can have them."""
+    if growth is None or _needs_gradients(tensors):
         return None
     key = family_of(signature, tensors, growth)
-    return _families.get(key) or _remember(_families, key, Family(growth.length))
+    family = _families.get(key) or _remember(_families, key, Family(growth.length))
+    return _remember(_members, signature, (family, growth.length))
 
 
 def _run_first(call: Callable[[], Any], key: _Key, tensors: list[torch.Tensor]) -> Any:
@@ -134,7 +139,7 @@ def _run_first(call: Callable[[], Any], key: _Key, tensors: list[torch.Tensor]) 
     return result
 
 
-def _remember(table: dict[_Key, Any], key: _Key, value: Any) -> Any:
+def _remember(table: dict[_Key, _Value], key: _Key, value: _Value) -> _Value:
     if len(table) >= _MOST_SIGNATURES:
         table.clear()  # it takes no lock, and a look-up no bookkeeping; what is still in use is back in two calls
     table[key] = value

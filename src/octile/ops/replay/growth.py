@@ -26,7 +26,7 @@ class Growth(NamedTuple):
     axes: dict[int, int]  # the axis that has this length, by the `id` of each tensor with one
 
 
-def family_of(signature: list[Any], tensors: list[torch.Tensor], growth: Growth) -> tuple[Any, ...]:
+def family_of(signature: tuple[Any, ...], tensors: list[torch.Tensor], growth: Growth) -> tuple[Any, ...]:
     """A signature with the length left out. This and the length still determine the signature."""
     length, axes = growth
     family = [*signature, (length - 1).bit_length()]
