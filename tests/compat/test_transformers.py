@@ -50,6 +50,16 @@ def test_prefill_in_chunks(kind, padding, static):
     assert_close(torch.cat(chunks, dim=1), eager(ids, attention_mask=mask).last_hidden_state, mask)
 
 
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+def test_lone_text_that_is_padded_all_the_same(kind):
+    ours, eager = twins(kind)
+    ids, cache = tokens()[:1], transformers.DynamicCache(config=ours.config)
+    mask = torch.ones_like(ids).index_fill(1, torch.tensor([0, 1, LENGTH - 3], device=DEVICE), 0)
+    ours(ids[:, :-1], mask[:, :-1], None, cache)
+    step = ours(ids[:, -1:], mask, None, cache).last_hidden_state
+    assert_close(step, eager(ids, attention_mask=mask).last_hidden_state[:, -1:])
+
+
 @pytest.mark.parametrize("padding", ["none", "right", "left"])
 @pytest.mark.parametrize("length", [5, LENGTH])
 def test_cross_attention_pads_only_the_keys(padding, length):

@@ -75,6 +75,14 @@ def test_steps_do_not_fill_the_tables(fake):
     assert len(replay._worth_recording) <= 3
 
 
+def test_later_layers_of_a_step_reuse_the_first_ones_family(fake, monkeypatch):
+    for length in range(257, 262):
+        step(length)()
+    monkeypatch.setattr(replay, "family_of", None)
+    assert_as_the_long_way(fake, step(261))
+    assert (fake.plans, fake.operators) == (0, 0)
+
+
 def test_k_that_was_v_may_part_from_it(fake):
     for length in range(100, 105):
         q, k, _ = step(length).args
