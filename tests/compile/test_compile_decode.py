@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from offline import SM_90, assert_fast_loops, compile_call, compile_launch, count, each_gpu, launches_of, main_loops
+from offline import (
+    SM_90,
+    assert_fast_loops,
+    compile_call,
+    compile_launch,
+    count,
+    each_gpu,
+    instructions,
+    launches_of,
+    main_loops,
+)
 
 import octile
 
@@ -37,9 +47,19 @@ def test_hopper_decode_streams_whole_vectors_on_evenly_filled_processors(call):
     decode, _ = launches_of(call, SM_90)
     binary = compile_launch(decode, SM_90)
     assert _PROCESSOR_BYTES // (binary.shared_bytes + _DRIVER_BYTES) == decode.programs // SM_90.processors
+    assert count(instructions(binary).values(), r"STG(?!\.E\.EL)") == 0, "K and V may push a record out of L2"
     (loop,) = main_loops(binary, "HMMA")
     assert count(loop, r"LDGSTS\.E\.BYPASS\.128") > 0
     assert count(loop, r"\b(STL|LDL)|LDG\.E\.[US](8|16)") == 0
+
+
+@pytest.mark.parametrize(("batch", "long_line"), [(16, False), (64, True)])
+def test_shares_are_found_in_64_bits_if_lengths_could_overflow_32(batch, long_line):
+    cache = octile.PagedCache.empty(4, 16, 2, 128, dtype=torch.bfloat16, device="meta")
+    q, table = cache.k.new_empty(batch, 1, 8, 128), cache.k.new_empty(batch, 2**25, dtype=torch.int32)
+    decode, _ = launches_of(lambda: octile.paged_attention(q, cache, table, table[:, 0]), SM_90)
+    _, _, teams, *_ = decode.arguments
+    assert teams.long_line.value is long_line
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)

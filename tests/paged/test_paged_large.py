@@ -28,6 +28,13 @@ def test_a_ragged_batch_that_fills_the_gpu(gpu_backend, store, window):
         assert_same_bits(paged.attend(q, gpu_backend, window=window), first)
 
 
+@pytest.mark.parametrize("batch", [30, 60, 120, 250, 500])
+def test_one_long_sequence_however_many_heads_are_joined_together(gpu_backend, batch):
+    lengths = random_lengths(batch, 30)
+    lengths[7] = 2_000
+    filled(FP16, lengths).check(FP16.random_q(batch, 1, heads=10), gpu_backend)
+
+
 @both_widths
 def test_a_mixed_batch_that_fills_the_gpu(gpu_backend, store):
     q_lengths = [length if length % 3 == 0 else length % 18 for length in random_lengths(60, 500)]

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from octile.kernels.parts.attention.mask import end_key
 from octile.kernels.parts.attention.tiles import Sequence, Tile, Work, first_seen, sequence_of, tile_at
-from octile.kernels.parts.decode.routing import most_queries
+from octile.kernels.parts.decode.routing import FEW_QUERIES, most_queries, route_of
 from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const
 
@@ -61,9 +61,11 @@ def tile_rows(call: AttentionCall, fewest: int, most: int) -> int:
     return next((rows for rows in heights if rows >= most_queries(call) * heads), heights[-1])
 
 
-def _is_long(call: AttentionCall, tokens: int, keys: int) -> bool:
-    """Whether any lengths could make it so. A replay keeps this while the keys grow to the next power of two."""
-    tiles = call.sequences * triton.cdiv(call.q.shape[2], tokens)
+def _is_line_long(call: AttentionCall, tokens: int, keys: int) -> bool:
+    """Whether any lengths, even bad ones, could make it so. A replay keeps this up to the keys' next power of two."""
+    if call.packed and call.pages is None:  # any sequence might span all rows, so the bound is soon passed
+        return True
+    tiles = call.sequences * triton.cdiv(FEW_QUERIES if route_of(call).prefills else call.q.shape[2], tokens)
     return bool(tiles * (triton.next_power_of_2(call.k.shape[2]) // keys + 2) > _SHORT_LINE)
 
 
@@ -77,7 +79,7 @@ def teams_of(call: AttentionCall, rows: int, keys: int, programs: int) -> tuple[
     if call.splits is not None:
         count = min(call.splits, _MOST_SPLITS) * call.sequences * triton.cdiv(most_queries(call), tokens)
     bits = heads.bit_length() - 1, tokens.bit_length() - 1
-    teams = Teams(count, head_tiles, *bits, Const(_is_long(call, tokens, keys)), Const(one_head))
+    teams = Teams(count, head_tiles, *bits, Const(_is_line_long(call, tokens, keys)), Const(one_head))
     return teams, count * kv_heads * head_tiles if call.sequences else 0
 
 

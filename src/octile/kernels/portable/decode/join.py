@@ -37,7 +37,7 @@ _PROGRAMS_EACH = 4  # on a processor; more would slow each other
 class Config(NamedTuple):
     rows: int
     depth: int  # records that each row reads at once
-    sharings: int  # the values of `head_bits` at which rows may share a head
+    sharings: int  # rows share a head if `head_bits` is less than this
     v_dim: int
     ptx: bool
     starts_early: bool
@@ -73,18 +73,15 @@ def _pooled(acc: tl.tensor, peak: tl.tensor, total: tl.tensor, terms: Terms, HEA
 def _joined(partials: Partials, work: Work, terms: Terms, tile: Tile, head_bits: tl.tensor, config: Config) -> tl.tuple:
     teams = teams_at(partials, work, tile, tile.row, 0)
     first, last = tl.load(teams + FIRST_TEAM), tl.load(teams + LAST_TEAM)
-    ahead, shares = tl.arange(0, config.rows) >> head_bits, config.rows >> head_bits
+    ahead, shares = tl.arange(0, config.rows) >> head_bits, tl.cast(config.rows, tl.int32) >> head_bits
     acc = tl.zeros([config.rows, partials.width], tl.float32)
     peak, total = tl.full([config.rows], -float("inf"), tl.float32), tl.zeros([config.rows], tl.float32)
     for team in range(first, last + 1, shares * config.depth):
-        pointers, stride = (
-            record_of(partials, work, tile, tile.row, tile.head, team + ahead),
-            team_stride(partials, work),
-        )
+        pointers = record_of(partials, work, tile, tile.row, tile.head, team + ahead)
         records: tl.tuple = ()
         for i in tl.static_range(config.depth):
             records += (load_records(partials, pointers, ahead <= last - team - i * shares),)
-            pointers += shares * stride
+            pointers += shares * team_stride(partials, work)
         acc, peak, total = _added(acc, peak, total, records, terms)
     for bits in tl.static_range(config.sharings):
         if head_bits == bits:
@@ -96,7 +93,10 @@ def _joined(partials: Partials, work: Work, terms: Terms, tile: Tile, head_bits:
 def join_kernel(
     results: Results, work: Work, partials: Partials, terms: Terms, parts: int, head_bits: int, config: Config
 ) -> None:
-    """`parts` programs take turns at a sequence's tokens. Rows that share a head end up storing the same values."""
+    """`parts` programs take turns at a sequence's tokens, each with `2**head_bits` heads.
+
+    Rows that share a head end up storing the same values.
+    """
     groups = (work.heads - 1 >> head_bits) + 1
     item, first = tl.program_id(0) // groups, tl.program_id(0) % groups << head_bits
     heads = tl.minimum(first + (tl.arange(0, config.rows) & (1 << head_bits) - 1), work.heads - 1)
