@@ -73,6 +73,7 @@ def test_merge(gpu):
         (torch.bfloat16, 128, "softcap", {}),
         (torch.bfloat16, 128, "bias", {}),
         (torch.bfloat16, 128, "int8", {}),
+        (torch.float8_e4m3fn, 128, "plain", {}),
         (torch.float8_e4m3fn, 128, "causal", {}),
         (torch.bfloat16, 128, "causal", {}),
         (torch.float16, 128, "everything", {"out_dtype": torch.float32}),
@@ -95,7 +96,10 @@ def test_hopper_main_loop(dtype, dim, features, options):
         under = loop[waits[0] : waits[-1]]
         assert count(under, "FMNMX") >= 0.9 * count(loop, "FMNMX") > 0, "the maxima are not found under P·V"
         if three_consumers:  # but for the one that shrinks each of a thread's two rows
-            assert count(under, "MUFU.EX2") <= 2, "the wait for P·V breaks up the exponentials"
+            poll = max(index for index, text in enumerate(under) if "BRA" in text)
+            assert count(under[:poll], "MUFU.EX2") <= 2, "the poll before the wait breaks up the exponentials"
+        elif dtype.itemsize == 1 and features == "causal":
+            assert 0.4 < count(under, "MUFU.EX2") / count(loop, "MUFU.EX2") < 0.6, "the wait is not in their middle"
         elif exponentials_stay:  # but for a last dozen
             assert count(under, "MUFU.EX2") >= 0.75 * count(loop, "MUFU.EX2") > 0, "the softmax does not run under P·V"
 

@@ -2,10 +2,8 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from octile.kernels.hopper.renames import barrier
-from octile.kernels.hopper.ring import Ring, make_ring, reserve
+from octile.kernels.hopper.ring import Ring, make_ring, publish, reserve
 
 
 @gluon.constexpr_function
@@ -21,11 +19,10 @@ def make_mailbox(FIELDS: gl.constexpr, SLOTS: gl.constexpr, READERS: gl.constexp
 
 @gluon.jit
 def post(mailbox: Ring, count: gl.tensor, values: gl.tuple) -> None:
-    cells, full = reserve(mailbox, count)
+    cells, _ = reserve(mailbox, count)
     for i in gl.static_range(len(cells)):
         cells[i].store(gl.full([1], values[i], gl.int32, _in_every_thread(gl.num_warps())))
-    barrier()
-    mbarrier.arrive(full)
+    publish(mailbox, count)
 
 
 @gluon.jit

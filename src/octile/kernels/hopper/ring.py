@@ -64,11 +64,22 @@ def acquire(ring: Ring, count: gl.tensor, pred: gl.tensor = True) -> gl.tuple:
 
 
 @gluon.jit
-def release(ring: Ring, count: gl.tensor, pred: gl.tensor = True) -> None:
+def _arrive(ring: Ring, barriers: gl.shared_memory_descriptor, count: gl.tensor, pred: gl.tensor) -> None:
     slot, _ = _position(ring, count)
     if not _ARRIVAL_HAS_A_BARRIER:
-        barrier()  # one thread arrives for all, so every warp must have finished reading
-    mbarrier.arrive(ring.empty.index(slot), pred=pred)
+        barrier()  # one thread arrives for all, so every warp must have finished with the slot
+    mbarrier.arrive(barriers.index(slot), pred=pred)
+
+
+@gluon.jit
+def publish(ring: Ring, count: gl.tensor) -> None:
+    """For a writer that has filled a slot with plain stores."""
+    _arrive(ring, ring.full, count, True)
+
+
+@gluon.jit
+def release(ring: Ring, count: gl.tensor, pred: gl.tensor = True) -> None:
+    _arrive(ring, ring.empty, count, pred)
 
 
 @gluon.jit

@@ -13,16 +13,21 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_
 from octile.kernels.hopper.attention.bias import await_bias, bias_buffer
 from octile.kernels.hopper.attention.epilogue import Outputs, finish, load_given
 from octile.kernels.hopper.attention.products import issue_output, issue_scores, promote, take_queries, zero_output
-from octile.kernels.hopper.attention.scores import Queries, no_keys_yet, scores_of, start_terms, weights_of
+from octile.kernels.hopper.attention.scores import Queries, exponents_of, no_keys_yet, scores_of, start_terms, tally
 from octile.kernels.hopper.attention.shared import Channels, Config, last_block
 from octile.kernels.hopper.attention.weights import for_carrying
-from octile.kernels.hopper.fragments import ROWS, pinned, times_rows_unless_ones, zero_result
+from octile.kernels.hopper.fragments import ROWS, pinned, side_by_side, strips_of, times_rows_unless_ones, zero_result
 from octile.kernels.hopper.mailbox import read
 from octile.kernels.hopper.ring import acquire, contents, release
 from octile.kernels.hopper.turns import await_turn, pass_turn
 from octile.kernels.parts.attention.mask import Window
 from octile.kernels.parts.attention.terms import Terms, head_of
 from octile.kernels.parts.attention.tiles import Tile
+
+# A loop that never repeats, since no count is −1. The profiler's event keeps ptxas from deleting it.
+_BARE_BRANCH = gl.constexpr(
+    "{ .reg .pred p; setp.eq.s32 p, $1, -1; again: pmevent 0; @p bra.uni again; mov.u32 $0, 0; }"
+)
 
 
 class _Softmax(NamedTuple):
@@ -112,28 +117,38 @@ def _step(
     await_bias(terms.bias)
     release(channels.k, count)
     scores = scores_of(products, started, queries, terms, key)
-    # With three consumers, the others keep the tensor cores busy. The exponentials then run best in one unbroken piece.
-    WAITS_EARLY: gl.constexpr = config.groups == 3
-    if WAITS_EARLY:
-        sums = _await_output(sums, channels, count)
-    weights, shrink, peak, total = weights_of(scores, softmax.peak, softmax.total, queries, terms)
+    if config.overlapped_keys == 0:
+        sums = _await_output(sums, channels, count, config)
+    exponents, shrink, peak = exponents_of(scores, softmax.peak, queries, terms)
+    if config.overlapped_keys == config.block_n // 2:
+        early, late = strips_of(exponents, config.overlapped_keys)
+        early = pinned(gl.exp2(early))
+        sums = _await_output(sums, channels, count, config)
+        weights = side_by_side(early, gl.exp2(late))
+    else:
+        weights = gl.exp2(exponents)
+    weights, total = tally(weights, shrink, softmax.total, scores, queries, terms)
     if len(terms.dropout) > 0:
         weights = pinned(weights)
-    if not WAITS_EARLY:
+    if config.overlapped_keys == config.block_n:
         total = pinned(total)
-        sums = _await_output(sums, channels, count)
+        sums = _await_output(sums, channels, count, config)
     if config.promoted:
         sums = promote(acc, softmax.shrink, sums)
     return sums, _Softmax(for_carrying(weights, channels.v.buffers[0].dtype), shrink, peak, total)
 
 
 @gluon.jit
-def _await_output(sums: gl.tuple, channels: Channels, count: gl.tensor) -> gl.tuple:
+def _await_output(sums: gl.tuple, channels: Channels, count: gl.tensor, config: Config) -> gl.tuple:
     """Wait for P·V, here and no sooner.
 
     ptxas would hoist the wait above the softmax, but hoists nothing over a branch. So poll a barrier that is complete.
+    Triton makes the warps meet before a poll, which amid the exponentials would hold them up.
     """
-    acquire(channels.v, count)
+    if config.overlapped_keys == config.block_n // 2:
+        gl.inline_asm_elementwise(_BARE_BRANCH, "=r,r", [count], gl.int32, False, 1)
+    else:
+        acquire(channels.v, count)
     sums = [warpgroup_mma_wait(0, (chunk,)) for chunk in sums]
     release(channels.v, count)
     return sums

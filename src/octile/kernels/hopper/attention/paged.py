@@ -15,8 +15,7 @@ from octile.kernels.hopper.attention.shared import Channels, Config, last_block,
 from octile.kernels.hopper.boxes import allocate_matrices
 from octile.kernels.hopper.gather import ABSENT, Rows, gather, gather_widened, offsets_of, row_each
 from octile.kernels.hopper.mailbox import read
-from octile.kernels.hopper.renames import barrier
-from octile.kernels.hopper.ring import Ring, acquire, make_barriers, reserve
+from octile.kernels.hopper.ring import Ring, acquire, make_barriers, publish, reserve
 from octile.kernels.parts.attention.lookup import pages_of, rows_in
 from octile.kernels.parts.attention.scales import Scale
 from octile.kernels.parts.attention.tiles import Tile
@@ -72,8 +71,7 @@ def _fill(ring: Ring, count: gl.tensor, rows: Rows, found: _Found, channels: gl.
         async_copy.mbarrier_arrive(full, increment_count=False)  # each thread, once its own copies have landed
     else:
         fence_async_shared()
-        barrier()
-        mbarrier.arrive(full)
+        publish(ring, count)
 
 
 @gluon.jit

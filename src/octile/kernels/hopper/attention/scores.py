@@ -20,7 +20,7 @@ from octile.kernels.hopper.fragments import (
 from octile.kernels.parts.attention.block import Block
 from octile.kernels.parts.attention.dropout import apply_dropout
 from octile.kernels.parts.attention.scales import of_keys
-from octile.kernels.parts.attention.terms import Terms, apply_terms, weigh
+from octile.kernels.parts.attention.terms import Terms, apply_terms, to_exponents
 
 _SLACK = gl.constexpr(4)  # weights then reach 16 or 55, by the logits' base, which fp16 holds with ease
 
@@ -69,9 +69,24 @@ def scores_of(products: gl.tensor, started: gl.tuple, queries: Queries, terms: T
 
 
 @gluon.jit
-def weights_of(scores: Scores, peak: gl.tensor, total: gl.tensor, queries: Queries, terms: Terms) -> gl.tuple:
-    """The block's weights, what it does to the earlier ones, and the new peak and total."""
+def exponents_of(scores: Scores, peak: gl.tensor, queries: Queries, terms: Terms) -> gl.tuple:
+    """Those of the block's weights, what it does to the earlier ones, and the new peak."""
     SLACK: gl.constexpr = _SLACK if terms.factors.lift is None else 0
-    weights, shrink, peak = weigh(scores.each, scores.largest, peak, scores.key_scales, terms, queries.head, SLACK)
+    return to_exponents(scores.each, scores.largest, peak, scores.key_scales, terms, queries.head, SLACK)
+
+
+@gluon.jit
+def tally(
+    weights: gl.tensor, shrink: gl.tensor, total: gl.tensor, scores: Scores, queries: Queries, terms: Terms
+) -> gl.tuple:
+    """The weights that dropout leaves, and the total with all of them in it."""
     total = times_rows(total, shrink) + thread_sums(weights)
-    return apply_dropout(weights, terms.dropout, queries.head.stream, scores.block), shrink, peak, total
+    return apply_dropout(weights, terms.dropout, queries.head.stream, scores.block), total
+
+
+@gluon.jit
+def weights_of(scores: Scores, peak: gl.tensor, total: gl.tensor, queries: Queries, terms: Terms) -> gl.tuple:
+    """Both of the above, and the exponentials between them."""
+    exponents, shrink, peak = exponents_of(scores, peak, queries, terms)
+    weights, total = tally(gl.exp2(exponents), shrink, total, scores, queries, terms)
+    return weights, shrink, peak, total

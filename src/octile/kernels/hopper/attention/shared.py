@@ -25,6 +25,7 @@ class Config(NamedTuple):
     staging_bytes: int  # for each consumer's output
     held_chunks: int  # of Q, that stay in registers
     take_turns: bool
+    overlapped_keys: int  # those of a block whose exponentials run under P·V: all, half or none
     registers: int  # for each thread of a consumer
     helper_registers: int  # and of the scheduler and the loader
     loader_warps: int

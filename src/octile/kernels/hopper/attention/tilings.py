@@ -83,6 +83,15 @@ def _shared_bytes(problem: Problem, config: Config) -> int:
     return rings + config.groups * (staging + bias + problem.key_scales * config.block_n * 4) + small
 
 
+def _overlapped_keys(problem: Problem, block_n: int, three: bool) -> int:
+    """With three consumers the others keep the tensor cores busy, and the exponentials run best in one piece.
+
+    An fp8 P·V is over by their middle, so the second half can hide the promotion. That gains up to 3% under a causal
+    mask, and loses as much with none.
+    """
+    return 0 if three else block_n // 2 if _is_promoted(problem) and problem.causal else block_n
+
+
 def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
     """The ways to run steps of `block_n` keys, best first."""
     widths = query_chunks(problem)
@@ -110,6 +119,7 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
             staging_bytes=staging_bytes,
             held_chunks=held,
             take_turns=three or problem.alibi,  # otherwise two fall into step by themselves
+            overlapped_keys=_overlapped_keys(problem, block_n, three),
             **(_Roles(160, 32, 1) if three else _roles(problem))._asdict(),
         )
         for staging_bytes in _STAGING_BYTES
@@ -145,6 +155,7 @@ def configure_encoder(problem: Problem, crowded: bool) -> Config:
         staging_bytes=_STAGING_BYTES[0],
         held_chunks=0,
         take_turns=False,
+        overlapped_keys=0,
         registers=255 if wide else 168 if not lean else 96 if crowded else 128,
         helper_registers=0,
         loader_warps=0,

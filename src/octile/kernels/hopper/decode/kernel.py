@@ -37,7 +37,7 @@ from octile.kernels.parts.attention.bias import load_bias
 from octile.kernels.parts.attention.block import Block
 from octile.kernels.parts.attention.dropout import apply_dropout
 from octile.kernels.parts.attention.scales import of_channels
-from octile.kernels.parts.attention.terms import Terms, apply_terms, head_of, weigh
+from octile.kernels.parts.attention.terms import Terms, apply_terms, head_of, to_exponents
 from octile.kernels.parts.attention.tiles import Tile, Work
 from octile.kernels.parts.attention.variant import hook_query
 from octile.kernels.parts.decode.partials import Partials, keep, store_softmax
@@ -115,7 +115,8 @@ def _attend(
         products = first_rows(scores_of(q, stages.k.index(stage)) * q_unit[:, None], config.block_m)
         key_scales = token_scales(stages.k_scales, stage, terms.k_scale, layout)
         scores, largest = apply_terms(products, key_scales, bias, terms, work.window, tile, head, block)
-        weights, shrink, peak = weigh(scores, largest, peak, key_scales, terms, head)
+        exponents, shrink, peak = to_exponents(scores, largest, peak, key_scales, terms, head)
+        weights = gl.exp2(exponents)
         total = total * shrink + gl.sum(weights, 1)
         weights = apply_dropout(weights, terms.dropout, head.stream, block)
         if len(terms.v_scale) > 0 and terms.v_scale.by_token:

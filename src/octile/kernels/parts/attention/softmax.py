@@ -42,7 +42,7 @@ def relative_weight(logit: tl.tensor, peak: tl.tensor, factor: tl.tensor) -> tl.
 def softmax_step(
     scores: tl.tensor, largest: tl.tensor, factor: tl.tensor, lift: tl.tensor, peak: tl.tensor, SLACK: tl.constexpr
 ) -> tl.tuple:
-    """This block's weights, the factor by which earlier blocks' weights shrink, and each row's new peak logit.
+    """The base-2 exponents of this block's weights, what earlier blocks' weights shrink by, and each row's new peak.
 
     Any peak gives the same result in the end. With `lift` it lies that far below the largest logit. With SLACK it stays
     put until a logit passes it by that much, so that most steps shrink nothing.
@@ -52,10 +52,11 @@ def softmax_step(
         logit -= lift
     new_peak = tl.where(logit > peak + SLACK, logit, peak) if SLACK else tl.maximum(peak, logit)
     offset = finite_peak(new_peak)[:, None]
-    weights = (
-        _exp(scores - offset) if factor is None else tl.exp2(scores * as_column(tl.cast(factor, tl.float32)) - offset)
-    )
-    return weights, relative_weight(peak, new_peak, factor), new_peak
+    if factor is None:
+        exponents = (scores - offset) * _LOG2_E
+    else:
+        exponents = scores * as_column(tl.cast(factor, tl.float32)) - offset
+    return exponents, relative_weight(peak, new_peak, factor), new_peak
 
 
 @triton.jit

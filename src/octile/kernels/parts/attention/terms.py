@@ -145,7 +145,7 @@ def apply_terms(
 
 
 @triton.jit
-def weigh(
+def to_exponents(
     scores: tl.tensor,
     largest: tl.tensor,
     peak: tl.tensor,

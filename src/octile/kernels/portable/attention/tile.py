@@ -12,7 +12,7 @@ from octile.kernels.parts.attention.lookup import PageTable, pages_of, rows_in
 from octile.kernels.parts.attention.mask import Window
 from octile.kernels.parts.attention.scales import of_channels, of_keys
 from octile.kernels.parts.attention.softmax import normalizer
-from octile.kernels.parts.attention.terms import Head, Terms, apply_terms, conclude, head_of, weigh
+from octile.kernels.parts.attention.terms import Head, Terms, apply_terms, conclude, head_of, to_exponents
 from octile.kernels.parts.attention.tiles import Tile
 from octile.kernels.parts.attention.variant import hook_query
 from octile.kernels.parts.rounding import converted, widened
@@ -94,7 +94,8 @@ def _softmax_step(
         keys = keys.to(tl.float32) * of_channels(terms.k_scale, tile, tl.arange(0, keys.shape[1])[None, :], config.dim)
     products = tl.dot(queries, widened(keys, queries.dtype, config.ptx).T, input_precision="ieee")
     scores, largest = apply_terms(products, key_scales, bias, terms, window, tile, head, block)
-    return weigh(scores, largest, peak, key_scales, terms, head)
+    exponents, shrink, peak = to_exponents(scores, largest, peak, key_scales, terms, head)
+    return tl.exp2(exponents), shrink, peak
 
 
 @triton.jit
