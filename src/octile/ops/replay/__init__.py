@@ -27,6 +27,7 @@ _Value = TypeVar("_Value")
 _Key = tuple[Any, ...]
 _FindGrowth = Callable[[tuple[Any, ...], dict[str, Any]], Growth | None]  # takes a call's arguments and keywords
 _MOST_SIGNATURES = 4096
+_MOST_MEMBERS = 16  # each serves one step, and more would only busy the garbage collector
 _MOST_LAYOUTS = 16  # for one signature; views that slide past each other would otherwise be recorded at every call
 
 
@@ -128,7 +129,9 @@ def _new_member(signature: _Key, tensors: list[torch.Tensor], growth: Growth | N
         return None
     key = family_of(signature, tensors, growth)
     family = _families.get(key) or _remember(_families, key, Family(growth.length))
-    return _remember(_members, signature, (family, growth.length))
+    if len(_members) >= _MOST_MEMBERS:
+        _members.clear()
+    return _members.setdefault(signature, (family, growth.length))
 
 
 def _run_first(call: Callable[[], Any], key: _Key, tensors: list[torch.Tensor]) -> Any:
