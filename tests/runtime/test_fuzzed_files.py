@@ -90,14 +90,14 @@ def test_a_function_where_a_tuple_or_its_class_belongs():
 
 
 def test_recipes_nested_to_any_depth(tmp_path):
-    """Each step of reading has its own limit, so those that pass one must not break the next."""
+    """They are refused as they are read: each later step has its own limit, which varies with Python's release."""
     traced(attention).save(path := tmp_path / "trace.json")
     edit_json(path, recipe={"arguments": "here"})
     sound, limit = path.read_text(), sys.getrecursionlimit()
-    for depth in (*range(limit - 150, limit + 10), limit // 2, 2 * limit, 100 * limit):
+    for depth in (64, limit // 2, limit - 1, limit, 2 * limit, 100 * limit):
         path.write_text(sound.replace('"here"', "[" * depth + "]" * depth))
-        with pytest.raises(ValueError, match=r"recipe|not a saved trace"):
-            read_for_building(path)
+        with pytest.raises(ValueError, match="not a saved trace"):
+            read_orders(path)
 
 
 def test_any_damage_to_a_kernels_file_is_noticed():

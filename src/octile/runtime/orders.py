@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from octile.runtime.files import Format, typed
 from octile.runtime.recipe import key_of, recipe_of
@@ -10,6 +10,7 @@ from octile.runtime.sources import source_hash
 from octile.runtime.trace import Kernel
 
 _FORMAT = Format("octile-trace", 1, "a saved trace")
+_MOST_LEVELS = 64  # from Python 3.12, `json` reads deeper nests than our own functions can walk
 
 
 class Order(NamedTuple):
@@ -40,4 +41,18 @@ def write_orders(path: Path, orders: Iterable[Order]) -> None:
 
 
 def read_orders(path: Path) -> list[Order]:
-    return _FORMAT.read(path, lambda record: Order(*(typed(record, *field) for field in Order.__annotations__.items())))
+    return _FORMAT.read(path, _parse_order)
+
+
+def _parse_order(record: dict[str, Any]) -> Order:
+    order = Order(*(typed(record, *field) for field in Order.__annotations__.items()))
+    if _is_deeper(order.recipe, _MOST_LEVELS):
+        raise ValueError(f"a recipe is nested more than {_MOST_LEVELS} levels deep")
+    return order
+
+
+def _is_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, (dict, list)):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_is_deeper(item, levels - 1) for item in items)
