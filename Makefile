@@ -5,7 +5,8 @@ VENV ?= .venv
 
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
-OLDEST_TRITON := $(VENV)/triton-3.6
+CHOSEN := not thorough
+ON_OTHER_TRITONS := -k "hopper or early_start"
 ARCH ?= sm_90
 STRESS ?= random_cases sanitizers repeats
 JOBS ?= auto
@@ -20,7 +21,7 @@ else
 PIP_INSTALL := $(BIN)/pip install
 endif
 
-.PHONY: demo test lint test-library test-interpreter test-oldest-triton stress
+.PHONY: demo test test-all lint test-library test-interpreter stress
 .PHONY: prove-packs build-packs check-packs $(PROVEN_PACKS)
 
 demo: $(VENV)/installed-transformers
@@ -28,8 +29,13 @@ demo: $(VENV)/installed-transformers
 
 test: lint test-library
 ifeq ($(shell uname -s),Linux)  # Triton has wheels for nothing else
-test: test-interpreter test-oldest-triton
+test: test-interpreter test-triton-3.6
+test-all: test-triton-3.9
 endif
+
+test-all: CHOSEN := thorough or not thorough
+test-all: ON_OTHER_TRITONS :=
+test-all: test
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check
@@ -39,14 +45,14 @@ lint: $(VENV)/installed-dev
 
 # The reference back end, compilation for GPUs that are not here, and the kernels of any GPU that is.
 test-library: $(VENV)/installed-dev
-	$(PYTEST)
+	$(PYTEST) -m "$(CHOSEN)"
 
 # The interpreter must be switched on before Triton is imported, so it gets a process of its own.
 test-interpreter: $(VENV)/installed-dev
-	TRITON_INTERPRET=1 $(PYTEST) -m kernels
+	TRITON_INTERPRET=1 $(PYTEST) -m "kernels and ($(CHOSEN))"
 
-test-oldest-triton: $(VENV)/installed-dev $(OLDEST_TRITON)
-	PYTHONPATH="$(abspath $(OLDEST_TRITON))" $(PYTEST) tests/compile
+test-triton-%: $(VENV)/installed-dev $(VENV)/triton-%
+	PYTHONPATH="$(abspath $(VENV)/triton-$*)" $(PYTEST) -m "$(CHOSEN)" $(ON_OTHER_TRITONS) tests/compile
 
 # This needs an NVIDIA GPU; docs/testing.md describes it.
 stress: $(VENV)/installed-dev
@@ -77,5 +83,6 @@ $(VENV)/installed-%: pyproject.toml | $(BIN)/pip
 	$(PIP_INSTALL) --editable '.[$*]'
 	touch $@
 
+.PRECIOUS: $(VENV)/triton-%
 $(VENV)/triton-%: | $(BIN)/pip
 	$(PIP_INSTALL) --no-deps --target $@ 'triton==$*.*'

@@ -30,7 +30,7 @@ def sources(package):
 def install_and_run(requirement, folder):
     """Install Octile alone, beside this environment's torch, and return the package's folder."""
     site = folder / "site"
-    run(*PIP, "install", "--no-deps", "--target", site, requirement)
+    run(*PIP, "install", "--no-deps", "--no-compile", "--target", site, requirement)
     outside = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert Path(run(sys.executable, "-c", SMOKE_TEST, **outside).strip()).is_relative_to(site)
     assert "bench" in run(site / "bin" / "octile", "--help", **outside)
@@ -50,6 +50,7 @@ def test_wheel(tmp_path):
     assert sources(install_and_run(wheel, tmp_path)) == sources(ROOT / "src" / "octile")
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
 def test_git_url(tmp_path):
     assert (install_and_run(f"git+{ROOT.as_uri()}", tmp_path) / "py.typed").exists()

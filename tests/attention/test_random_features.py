@@ -9,7 +9,7 @@ import pytest
 import torch
 from support.attention import check_attention, skip_if_unsupported
 from support.feature_draws import DRAWS, FORMS, Traits, draw_call
-from support.machine import rounded_rightly_here
+from support.machine import rounded_rightly_here, thorough_case
 
 MIXES = 12
 TRAITS = {
@@ -51,7 +51,7 @@ def pool_of_mixes(rng):
 POOL = pool_of_mixes(random.Random(0))
 
 
-@pytest.mark.parametrize("number", range(MIXES))
+@pytest.mark.parametrize("number", [thorough_case(n) if n % 3 else n for n in range(MIXES)])
 def test_random_features(backend, number):
     mix, rng = POOL[number], random.Random(number)
     dtype = rounded_rightly_here(mix.dtype)

@@ -9,7 +9,7 @@ import pytest
 import torch
 from support.eight_bit import INT8, Mix, all_three
 from support.feature_draws import DRAWS, Traits, draw_call
-from support.machine import INTERPRETED
+from support.machine import INTERPRETED, thorough_case
 from support.quant_oracle import E4M3, E5M2
 
 HALF, BF16 = torch.half, torch.bfloat16
@@ -62,7 +62,7 @@ POOL = [
 ]
 
 
-@pytest.mark.parametrize("number", range(len(POOL)))
+@pytest.mark.parametrize("number", [thorough_case(n) if n % 2 else n for n in range(len(POOL))])
 def test_random_features(backend, number):
     mix, form, mask, features = POOL[number]
     traits, rng = Traits(form, mix.dims, mask, **features), random.Random(number)

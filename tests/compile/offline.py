@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 
 import pytest
+from support.machine import thorough_case
 
 triton = pytest.importorskip("triton")
 
@@ -16,7 +17,7 @@ from octile.runtime.offline import planning  # noqa: E402
 SM_80 = Gpu("cuda", 80, 108, 99 << 10, 40 << 20)  # with the least shared memory of the GPUs that share its tiles
 SM_90 = NAMED["sm_90"]
 GFX942 = Gpu("hip", "gfx942", 304, 64 << 10, 4 << 20, 64)
-each_gpu = pytest.mark.parametrize("gpu", [SM_80, SM_90, GFX942], ids=lambda gpu: gpu.label)
+each_gpu = pytest.mark.parametrize("gpu", [SM_80, thorough_case(SM_90), GFX942], ids=lambda gpu: gpu.label)
 
 
 def launches_of(call, gpu):

@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from offline import SM_90, assert_fast_loops, compile_call, compile_launch, count, each_gpu, launches_of, source_of
+from support.machine import thorough_case
 
 import octile
 
@@ -48,9 +49,9 @@ def attention(backend, dtype, dim, features, length=LONG, **options):
     [
         (torch.bfloat16, 128, "causal"),
         (torch.float16, 64, "everything"),
-        (torch.float16, 256, "plain"),
+        thorough_case(torch.float16, 256, "plain"),
         (torch.float32, 30, "causal"),
-        (torch.bfloat16, 512, "softcap"),
+        thorough_case(torch.bfloat16, 512, "softcap"),
     ],
     ids=str,
 )
@@ -69,19 +70,19 @@ def test_merge(gpu):
 @pytest.mark.parametrize(
     ("dtype", "dim", "features", "options"),
     [
-        (torch.bfloat16, 256, "plain", {}),
-        (torch.bfloat16, 128, "softcap", {}),
+        thorough_case(torch.bfloat16, 256, "plain", {}),
+        thorough_case(torch.bfloat16, 128, "softcap", {}),
         (torch.bfloat16, 128, "bias", {}),
-        (torch.bfloat16, 128, "int8", {}),
-        (torch.float8_e4m3fn, 128, "plain", {}),
+        thorough_case(torch.bfloat16, 128, "int8", {}),
+        thorough_case(torch.float8_e4m3fn, 128, "plain", {}),
         (torch.float8_e4m3fn, 128, "causal", {}),
         (torch.bfloat16, 128, "causal", {}),
-        (torch.float16, 128, "everything", {"out_dtype": torch.float32}),
-        (torch.bfloat16, 96, "causal", {}),
+        thorough_case(torch.float16, 128, "everything", {"out_dtype": torch.float32}),
+        thorough_case(torch.bfloat16, 96, "causal", {}),
         (torch.bfloat16, 64, "causal", {}),
-        (torch.bfloat16, 64, "causal", {"length": SHORT}),
-        (torch.float16, 64, "everything", {}),
-        (torch.float16, 32, "plain", {}),
+        thorough_case(torch.bfloat16, 64, "causal", {"length": SHORT}),
+        thorough_case(torch.float16, 64, "everything", {}),
+        thorough_case(torch.float16, 32, "plain", {}),
         (torch.bfloat16, 128, "causal", {"quant": octile.Quant(torch.int8, group=128)}),
     ],
     ids=str,
@@ -104,6 +105,7 @@ def test_hopper_main_loop(dtype, dim, features, options):
             assert count(under, "MUFU.EX2") >= 0.75 * count(loop, "MUFU.EX2") > 0, "the softmax does not run under P·V"
 
 
+@pytest.mark.thorough
 @each_gpu
 def test_portable_with_every_term(gpu):
     q = octile.Quantized(torch.empty(LONG, 2, 128, dtype=torch.int8), torch.ones(LONG, 2, 1))
@@ -113,6 +115,7 @@ def test_portable_with_every_term(gpu):
     assert binaries[-1].entry == "attention_kernel"
 
 
+@pytest.mark.thorough
 def test_hopper_takes_more_features_than_its_registers_hold():
     variant = octile.Variant(score=_by_distance, tensors=(torch.ones(7),))
     call = attention("hopper", torch.bfloat16, 256, "dropout", variant=variant, bias=torch.empty(LONG, LONG))
@@ -144,6 +147,7 @@ def test_interleaved_encoder(gpu):
     assert [binary.entry for binary in binaries] == ["encoder_kernel", "rescale_rows_kernel"]
 
 
+@pytest.mark.thorough
 def test_a_starved_main_loop_is_caught():
     (launch,) = launches_of(attention("hopper", torch.bfloat16, 128, "plain"), SM_90)
     starved = dataclasses.replace(launch.plan, config=launch.plan.config._replace(registers=152))

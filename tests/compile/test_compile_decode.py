@@ -13,6 +13,7 @@ from offline import (
     launches_of,
     main_loops,
 )
+from support.machine import thorough_case
 
 import octile
 
@@ -39,8 +40,8 @@ def test_portable(gpu):
     [
         pytest.param(paged("hopper", torch.bfloat16), id="bf16"),
         pytest.param(paged("hopper", torch.int8), id="int8"),
-        pytest.param(paged("hopper", torch.float8_e4m3fn, queries=4, dim=64), id="e4m3 in 16 rows"),
-        pytest.param(paged("hopper", torch.bfloat16, queries=16, layouts=("phdsx", "phds")), id="columns in 64 rows"),
+        thorough_case(paged("hopper", torch.float8_e4m3fn, queries=4, dim=64), id="e4m3 in 16 rows"),
+        thorough_case(paged("hopper", torch.bfloat16, queries=16, layouts=("phdsx", "phds")), id="columns in 64 rows"),
     ],
 )
 def test_hopper_decode_streams_whole_vectors_on_evenly_filled_processors(call):
@@ -62,7 +63,7 @@ def test_shares_are_found_in_64_bits_if_lengths_could_overflow_32(batch, long_li
     assert teams.long_line.value is long_line
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.parametrize("dtype", [thorough_case(torch.bfloat16), torch.int8], ids=str)
 def test_hopper_prefill_over_pages(dtype):
     (binary,) = compile_call(paged("hopper", dtype, queries=40), SM_90)
     assert_fast_loops(binary)

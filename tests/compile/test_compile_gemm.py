@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from offline import SM_80, SM_90, assert_fast_loops, compile_call, count, each_gpu, instructions, launches_of
+from support.machine import thorough_case
 
 import octile
 from octile import GemmConfig, Quant, Quantized
@@ -45,6 +46,7 @@ HOPPER = {
     "int8 weights": {"dtype": BF16, "weights": INT8},
     "skinny": {"dtype": E4M3, "sizes": (16, 14336, 4096), "activation": "swiglu"},
 }
+VARIATIONS = {"bf16 alternating", "bf16 split", "int8", "int8 groups", "fp8 exact", "fp8 fast"}
 
 
 @each_gpu
@@ -53,7 +55,7 @@ def test_portable(gpu, name):
     assert compile_call(gemm("portable", **PORTABLE[name]), gpu)[0].entry == "gemm_kernel"
 
 
-@pytest.mark.parametrize("name", HOPPER)
+@pytest.mark.parametrize("name", [thorough_case(name) if name in VARIATIONS else name for name in HOPPER])
 def test_hopper_main_loop(name):
     (binary,) = compile_call(gemm("hopper", **HOPPER[name]), SM_90)
     assert len(assert_fast_loops(binary)) == (1 if name == "int8 fused rows" else 2)  # one for each consumer

@@ -31,6 +31,11 @@ def slow_case(*values, **named):
     return pytest.param(*values, marks=too_slow_to_interpret, **named)
 
 
+def thorough_case(*values, **named):
+    """A test's parameters that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.thorough, **named)
+
+
 def skip_if_inexact_here(*dtypes):
     if INTERPRETED and torch.bfloat16 in dtypes:
         pytest.skip("the interpreter neither multiplies nor rounds bf16 as a GPU does")
