@@ -35,6 +35,19 @@ def test_portable(gpu):
     assert [binary.entry for binary in binaries] == ["decode_kernel", "join_kernel"]
 
 
+@each_gpu
+@pytest.mark.parametrize("dim", [thorough_case(32), 128, thorough_case(256)])
+@pytest.mark.parametrize(
+    "options", [{}, thorough_case({"return_lse": True, "quant": octile.Quant(torch.int8, group=32)})]
+)
+def test_joining_the_few_pieces_of_many_sequences(gpu, dim, options):
+    q, k = (torch.empty(200, length, 8, dim, dtype=torch.float16, device="meta") for length in (1, 999))
+    launches = launches_of(lambda: octile.attention(q, k, k, **options), gpu)
+    (join,) = (launch for launch in launches if launch.plan.name == "decode_join")
+    assert join.plan.config.sharings > 1
+    compile_launch(join, gpu)
+
+
 @pytest.mark.parametrize(
     "call",
     [

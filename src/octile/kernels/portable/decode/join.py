@@ -70,6 +70,19 @@ def _pooled(acc: tl.tensor, peak: tl.tensor, total: tl.tensor, terms: Terms, HEA
 
 
 @triton.jit
+def _whole(
+    acc: tl.tensor, peak: tl.tensor, total: tl.tensor, terms: Terms, head_bits: tl.tensor, SHARINGS: tl.constexpr
+) -> tl.tuple:
+    """`_pooled`, for heads that are counted at run time. The branches nest, because a chain crashes Triton 3.8."""
+    if SHARINGS > 0:
+        if head_bits == SHARINGS - 1:
+            acc, peak, total = _pooled(acc, peak, total, terms, 1 << SHARINGS - 1)
+        else:
+            acc, peak, total = _whole(acc, peak, total, terms, head_bits, SHARINGS - 1)
+    return acc, peak, total
+
+
+@triton.jit
 def _joined(partials: Partials, work: Work, terms: Terms, tile: Tile, head_bits: tl.tensor, config: Config) -> tl.tuple:
     teams = teams_at(partials, work, tile, tile.row, 0)
     first, last = tl.load(teams + FIRST_TEAM), tl.load(teams + LAST_TEAM)
@@ -83,10 +96,7 @@ def _joined(partials: Partials, work: Work, terms: Terms, tile: Tile, head_bits:
             records += (load_records(partials, pointers, ahead <= last - team - i * shares),)
             pointers += shares * team_stride(partials, work)
         acc, peak, total = _added(acc, peak, total, records, terms)
-    for bits in tl.static_range(config.sharings):
-        if head_bits == bits:
-            acc, peak, total = _pooled(acc, peak, total, terms, 1 << bits)
-    return acc, peak, total
+    return _whole(acc, peak, total, terms, head_bits, config.sharings)
 
 
 @triton.jit
