@@ -76,7 +76,7 @@ def _whole(
     """`_pooled`, for heads that are counted at run time. The branches nest, because a chain crashes Triton 3.8."""
     if SHARINGS > 0:
         if head_bits == SHARINGS - 1:
-            acc, peak, total = _pooled(acc, peak, total, terms, 1 << SHARINGS - 1)
+            acc, peak, total = _pooled(acc, peak, total, terms, 2 ** (SHARINGS - 1))
         else:
             acc, peak, total = _whole(acc, peak, total, terms, head_bits, SHARINGS - 1)
     return acc, peak, total
