@@ -98,7 +98,8 @@ def test_hopper_main_loop(dtype, dim, features, options):
         assert count(under, "FMNMX") >= 0.9 * count(loop, "FMNMX") > 0, "the maxima are not found under P·V"
         if three_consumers:  # but for the one that shrinks each of a thread's two rows
             poll = max(index for index, text in enumerate(under) if "BRA" in text)
-            assert count(under[:poll], "MUFU.EX2") <= 2, "the poll before the wait breaks up the exponentials"
+            unbroken = under[:poll] if dim == 32 else under  # at 32, ptxas slips a few between the poll and the wait
+            assert count(unbroken, "MUFU.EX2") <= 2, "the wait for P·V breaks up the exponentials"
         elif dtype.itemsize == 1 and features == "causal":
             assert 0.4 < count(under, "MUFU.EX2") / count(loop, "MUFU.EX2") < 0.6, "the wait is not in their middle"
         elif exponentials_stay:  # but for a last dozen
