@@ -55,6 +55,17 @@ def test_rows_of_any_width(general_backend, n):
     check_quantized_gemm(general_backend, **quantizing_keywords(FIXED_FP16, PER_ROW, (70, n, 80)))
 
 
+@pytest.mark.parametrize("n", [8192, 8256, 32_832])
+def test_a_row_finds_its_maximum_in_its_last_column(general_backend, n):
+    """The second pass holds 8,192 columns in a program, and reads the scales of 32,768 at a time."""
+    a, b = torch.ones(2, 16, device=DEVICE).half(), torch.full((n, 16), 1 / 16, device=DEVICE).half()
+    b[-1] *= -127
+    result, call = run_traced(octile.gemm, a, b.T, quant=PER_ROW.quant(n), backend=general_backend)
+    assert in_two_passes(call) or general_backend == "reference"
+    assert result.scale.flatten().tolist() == [1, 1]
+    assert result.data.tolist() == [[1] * (n - 1) + [-127]] * 2
+
+
 def test_k_of_zero_quantizes_the_other_terms(general_backend):
     check_quantized_gemm(general_backend, **quantizing_keywords(FIXED_FP16, PER_ROW, (70, 144, 0)))
 

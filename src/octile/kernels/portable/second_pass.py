@@ -30,9 +30,10 @@ from octile.runtime.arguments import Const
 from octile.runtime.gpu import gpu_of
 from octile.runtime.plan import Launch, Plan
 
-_BLOCK_ELEMENTS = 4096
+_ROW_ELEMENTS, _GROUP_ELEMENTS = 2048, 4096  # that a program takes at a time, at least
+_WARP_ELEMENTS = 1024
 _WIDEST = 8192  # columns that a program takes at a time
-_SCALES_AT_ONCE = tl.constexpr(128)
+_SCALES_AT_ONCE = tl.constexpr(512)  # each further load would wait for the one before it
 _ZERO_BLOCK = tl.constexpr(torch.finfo(torch.float32).tiny)  # the scale that an all-zero block has
 
 
@@ -42,6 +43,7 @@ class Config(NamedTuple):
     block: int  # of columns that share a first-pass scale; 0 if the first pass wrote fp32
     run: int  # a power of two: so many columns surely lie in one block
     largest_code: float  # of the first pass
+    wide: bool  # a row is shared among programs
     padded: bool  # it left some rows out
     starts_early: bool
 
@@ -88,14 +90,19 @@ def rescale_rows_kernel(
     row_scales = scales + (batch.to(tl.int64) * out.rows + rows) * blocks
     starts = part * config.columns + config.run * tl.arange(0, config.columns // config.run)[None, :]
     factors = _block_scales(row_scales, starts // config.block, in_rows & (starts < out.columns))
-    largest = tl.zeros([config.rows, _SCALES_AT_ONCE], tl.int32)
-    for first in range(0, blocks, _SCALES_AT_ONCE):
-        numbers = first + tl.arange(0, _SCALES_AT_ONCE)[None, :]
-        maxima = _block_scales(row_scales, numbers, in_rows & (numbers < blocks)) * config.largest_code
-        largest = tl.maximum(largest, magnitudes(maxima))
+    if config.wide:
+        largest = tl.zeros([config.rows, _SCALES_AT_ONCE], tl.int32)
+        for first in range(0, blocks, _SCALES_AT_ONCE):
+            numbers = first + tl.arange(0, _SCALES_AT_ONCE)[None, :]
+            maxima = _block_scales(row_scales, numbers, in_rows & (numbers < blocks)) * config.largest_code
+            largest = tl.maximum(largest, magnitudes(maxima))
+    else:
+        largest = magnitudes(factors * config.largest_code)
     scale = dynamic_scale(quantizer, tl.max(largest, 1, keep_dims=True))
     store_scale(quantizer, batch, rows, 0, scale, in_rows)
 
+    if not quantizer.truncate:  # which needs each value's true quotient
+        factors, scale = factors * (1.0 / scale), tl.cast(1, tl.float32)
     z = codes.to(tl.float32).reshape([config.rows, config.columns // config.run, config.run]) * factors[:, :, None]
     pointers, _ = elements(out, batch, rows, columns)
     tl.store(pointers, encode(quantizer, z.reshape(codes.shape), scale, out.pointer.dtype.element_ty), inside & in_rows)
@@ -124,11 +131,11 @@ def quantize_groups_kernel(
 
 
 @cache
-def _choose(columns: int, block: int, carrier: torch.dtype, padded: bool, early: bool) -> Plan:
-    rows = max(_BLOCK_ELEMENTS // columns, 1)
-    config = Config(rows, columns, block, math.gcd(block, columns), LARGEST_CODE[carrier], padded, early)
+def _choose(columns: int, block: int, carrier: torch.dtype, wide: bool, padded: bool, early: bool) -> Plan:
+    rows = max((_ROW_ELEMENTS if block else _GROUP_ELEMENTS) // columns, 1)
+    config = Config(rows, columns, block, math.gcd(block, columns), LARGEST_CODE[carrier], wide, padded, early)
     kernel = rescale_rows_kernel if block else quantize_groups_kernel
-    warps = rows * columns // 1024
+    warps = rows * columns // _WARP_ELEMENTS
     return Plan("second_pass", kernel, config, warps, starts_early=early, early_up_to=FEW_PROGRAMS, helper=True)
 
 
@@ -165,7 +172,8 @@ def two_passes(
         codes.new_empty(codes.mT.shape, dtype=carrier).mT if by_columns else codes.new_empty(codes.shape, dtype=carrier)
     )
     gpu = gpu_of(codes.device)
-    plan = _choose(columns, block, carrier, written is not None, early=gpu is not None and gpu.arch == 90)
+    wide = quant.group is None and width > columns
+    plan = _choose(columns, block, carrier, wide, written is not None, early=gpu is not None and gpu.arch == 90)
     arguments = (
         matrix(source, interleave),
         first.scale if block else span,
