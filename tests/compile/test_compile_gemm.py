@@ -4,7 +4,17 @@ import random
 
 import pytest
 import torch
-from offline import SM_80, SM_90, assert_fast_loops, compile_call, count, each_gpu, instructions, launches_of
+from offline import (
+    SM_80,
+    SM_90,
+    assert_fast_loops,
+    compile_call,
+    compile_launch,
+    count,
+    each_gpu,
+    instructions,
+    launches_of,
+)
 from support.machine import thorough_case
 
 import octile
@@ -59,6 +69,14 @@ def test_portable(gpu, name):
 def test_hopper_main_loop(name):
     (binary,) = compile_call(gemm("hopper", **HOPPER[name]), SM_90)
     assert len(assert_fast_loops(binary)) == (1 if name == "int8 fused rows" else 2)  # one for each consumer
+
+
+@pytest.mark.thorough
+def test_shelved_scales_and_biases_cost_the_largest_tile_no_stage():
+    options = {"bias": torch.ones(4096), "activation": "gelu", "config": GemmConfig(tile=(128, 256, 128))}
+    (launch,) = launches_of(gemm("hopper", INT8, **options), SM_90)
+    assert (launch.plan.config.shelves_columns, launch.plan.config.stages) == (True, 4)
+    assert_fast_loops(compile_launch(launch, SM_90))
 
 
 @pytest.mark.parametrize("gpu", [SM_80, SM_90], ids=lambda gpu: gpu.label)

@@ -52,9 +52,22 @@ def column_each(WIDTH: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def shelved(values: gl.tensor) -> gl.shared_memory_descriptor:
+    """Values by column in a buffer of their own. `spread` then needs one barrier for many, and not two for each."""
+    if len(values.shape):
+        layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+        return gl.allocate_shared_memory(values.dtype, [values.numel], layout, values.reshape([values.numel]))
+    else:
+        return values
+
+
+@gluon.jit
 def spread(values: gl.tensor, fragment: gl.tensor) -> gl.tensor:
     """Hand values that were loaded in another layout to the threads that need them. A scalar is everywhere already."""
-    return gl.convert_layout(values, fragment.type.layout) if len(values.shape) else values
+    if isinstance(values, gl.shared_memory_descriptor):
+        return values.load(gl.SliceLayout(0, fragment.type.layout))[None, :]
+    else:
+        return gl.convert_layout(values, fragment.type.layout) if len(values.shape) else values
 
 
 @gluon.jit

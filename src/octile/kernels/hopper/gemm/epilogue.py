@@ -26,20 +26,25 @@ class Outputs(NamedTuple):
     split: Any
 
 
+class Edges(NamedTuple):
+    """Pairs of scales and biases."""
+
+    rows: Any  # for each band
+    columns: Any  # for each strip across a band
+
+
 @gluon.jit
-def load_edges(terms: Terms, share: Corner, config: Config) -> gl.tuple:
-    """Each strip's scales and biases, by row and by column. Asked for before the main loop, they show no latency."""
+def load_edges(terms: Terms, share: Corner, config: Config) -> Edges:
+    """Asked for before the main loop, they show no latency."""
     rows = share.top + row_numbers(fragments.zero_result(config.strip_width))
     columns = share.left + fragments.column_each(config.strip_width)
     of_columns: gl.tuple = ()
     for strip in gl.static_range(config.block_n // config.strip_width):
         of_columns += (edge_values(terms.columns, share.batch, columns + strip * config.strip_width),)
-    edges: gl.tuple = ()
+    of_rows: gl.tuple = ()
     for band in gl.static_range(config.bands):
-        of_rows = edge_values(terms.rows, share.batch, rows + band * config.band)
-        for strip in gl.static_range(len(of_columns)):
-            edges += ((of_rows, of_columns[strip]),)
-    return edges
+        of_rows += (edge_values(terms.rows, share.batch, rows + band * config.band),)
+    return Edges(of_rows, of_columns)
 
 
 @gluon.jit
@@ -47,7 +52,7 @@ def finish(
     outputs: Outputs,
     staging: gl.tensor,
     sums: gl.tuple,
-    edges: gl.tuple,
+    edges: Edges,
     unit: Unit,
     share: Corner,
     MEMBER: gl.constexpr,
@@ -70,17 +75,19 @@ def _write(
     outputs: Outputs,
     staging: gl.tensor,
     strips: gl.tuple,
-    edges: gl.tuple,
+    edges: Edges,
     share: Corner,
     member: gl.tensor,
     config: Config,
 ) -> None:
     """Strips that share a dynamic scale go through together, and others one at a time."""
+    if config.shelves_columns:
+        edges = Edges(edges.rows, [[fragments.shelved(values) for values in pair] for pair in edges.columns])
     scales: gl.tuple = ()
     for first in gl.static_range(0, len(strips), config.group_strips):
         results: gl.tuple = ()
         for i in gl.static_range(first, first + config.group_strips):
-            results += (_result(outputs, strips[i], edges[i], share, i, config),)
+            results += (_result(outputs, strips[i], edges, share, i, config),)
         if len(outputs.quant) > 0:
             scale = scale_for(outputs.quant, results, member, config)
             scales += (scale,)
@@ -113,13 +120,14 @@ def _out_corner(share: Corner, strip: gl.tensor, config: Config) -> Corner:
 
 @gluon.jit
 def _result(
-    outputs: Outputs, sums: gl.tensor, edges: gl.tuple, share: Corner, strip: gl.tensor, config: Config
+    outputs: Outputs, sums: gl.tensor, edges: Edges, share: Corner, strip: gl.constexpr, config: Config
 ) -> gl.tensor:
     """A strip activated, smoothed and the right way up."""
     batch, top, left = _corner(share, strip, config)
-    of_columns = [fragments.spread(values, sums) for values in edges[1]]
+    of_rows = edges.rows[strip // len(edges.columns)]
+    of_columns = [fragments.spread(values, sums) for values in edges.columns[strip % len(edges.columns)]]
     rows, columns = top + row_numbers(sums), left + column_numbers(sums)
-    x = linear_terms(sums, outputs.terms, edges[0], of_columns, batch, rows, columns)
+    x = linear_terms(sums, outputs.terms, of_rows, of_columns, batch, rows, columns)
     if config.swapped:
         x = x.permute(1, 0)
         if config.gated:  # a gate and its partner lie in different threads

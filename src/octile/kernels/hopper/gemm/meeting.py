@@ -63,7 +63,8 @@ def await_clear_board(meeting: Meeting, config: Config) -> None:
 
 @gluon.jit
 def leave(meeting: Meeting, config: Config) -> None:
-    if gl.atomic_add(meeting.counters + 1, 1, sem="acq_rel") == _consumers(config) - 1:
+    """This publishes nothing, and a fence would hold the kernel's end back until its last stores had landed."""
+    if gl.atomic_add(meeting.counters + 1, 1, sem="relaxed") == _consumers(config) - 1:
         gl.store(meeting.counters, 0)
         gl.store(meeting.counters + 1, 0)
 

@@ -22,6 +22,7 @@ class Config(NamedTuple):
     piece_width: int  # of the columns; the last pieces may be narrower
     strip_width: int  # of the columns that the epilogue takes at a time
     staging: int  # strips that may be on their way out at once, for each consumer
+    shelves_columns: bool  # their scales and biases have room of their own in shared memory
     promoted: bool  # each step's sum leaves the tensor cores, and is added in fp32
     gated: bool
     keeps_zero: bool  # the activation is known to take 0 to 0

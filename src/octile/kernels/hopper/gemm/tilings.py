@@ -10,7 +10,9 @@ from octile.runtime.gpu import Gpu
 
 _SWIZZLE_BYTES = 128  # the widest row of a box that TMA can swizzle
 _STRIP_COLUMNS = 64
-_BARRIER_BYTES = 2048  # kept for barriers, the mailbox and Triton's scratch
+_BARRIER_BYTES = 1024  # kept for barriers and the mailbox
+_SCRATCH_BYTES = 1024  # and for Triton to spread the columns' values
+_COLUMN_BYTES = 8  # a scale and a bias
 _MOST_STAGES = 8
 _SUM_REGISTERS = 192
 _ROOMY_REGISTERS = 128
@@ -103,7 +105,8 @@ def _fitting_stages(problem: Problem, config: Config, gpu: Gpu) -> int:
     stage = (config.block_m * left.itemsize + config.block_n * right.itemsize) * config.block_k
     staging = config.staging * math.prod(out_block(config)) * problem.out_dtype.itemsize
     gate_exchange = ROWS.value * config.strip_width * 4 if config.swapped and config.gated else 0
-    free = gpu.shared_bytes - _BARRIER_BYTES - config.consumers * (staging + gate_exchange)
+    columns = config.block_n * _COLUMN_BYTES if config.shelves_columns else _SCRATCH_BYTES
+    free = gpu.shared_bytes - _BARRIER_BYTES - columns - config.consumers * (staging + gate_exchange)
     return min(free // stage, _MOST_STAGES)
 
 
@@ -152,6 +155,7 @@ def configure(problem: Problem, tiling: Tiling, swapped: bool, gpu: Gpu) -> Conf
         piece_width=_piece_width(problem, block_n),
         strip_width=strip_width,
         staging=2,
+        shelves_columns=joined == 2,  # no main loop covers this epilogue, and two consumers would lack the room
         promoted=_is_promoted(problem),
         gated=problem.gated,
         keeps_zero="custom" not in problem.features,
