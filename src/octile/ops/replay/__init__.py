@@ -129,9 +129,7 @@ def _new_member(signature: _Key, tensors: list[torch.Tensor], growth: Growth | N
         return None
     key = family_of(signature, tensors, growth)
     family = _families.get(key) or _remember(_families, key, Family(growth.length))
-    if len(_members) >= _MOST_MEMBERS:
-        _members.clear()
-    return _members.setdefault(signature, (family, growth.length))
+    return _remember(_members, signature, (family, growth.length), _MOST_MEMBERS)
 
 
 def _run_first(call: Callable[[], Any], key: _Key, tensors: list[torch.Tensor]) -> Any:
@@ -142,8 +140,8 @@ def _run_first(call: Callable[[], Any], key: _Key, tensors: list[torch.Tensor]) 
     return result
 
 
-def _remember(table: dict[_Key, _Value], key: _Key, value: _Value) -> _Value:
-    if len(table) >= _MOST_SIGNATURES:
+def _remember(table: dict[_Key, _Value], key: _Key, value: _Value, most: int | None = None) -> _Value:
+    if len(table) >= (most or _MOST_SIGNATURES):
         table.clear()  # it takes no lock, and a look-up no bookkeeping; what is still in use is back in two calls
     table[key] = value
     return value

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from octile.kernels.parts.attention.terms import Terms
 from octile.kernels.parts.attention.tiles import Work, work_of
 from octile.kernels.parts.decode.partials import Partials, partials_of
-from octile.kernels.parts.decode.routing import FEW_QUERIES, route_of
+from octile.kernels.parts.decode.routing import query_limit
 from octile.kernels.parts.decode.shares import Teams, teams_of
 from octile.operands.calls import AttentionCall
 from octile.runtime.gpu import Gpu
@@ -25,8 +25,7 @@ def decode_launch(call: AttentionCall, plan: Plan, programs: int, operands: Any,
     """`programs` are what would fill the GPU."""
     work = work_of(call, gpu, plan.config.block_m)
     if call.packed:  # a limit that is always there, so that mixed batches need no kernel of their own
-        longest = FEW_QUERIES if route_of(call).prefills else work.q_spans.rows
-        work = work._replace(q_spans=work.q_spans._replace(longest=longest))
+        work = work._replace(q_spans=work.q_spans._replace(longest=query_limit(call)))
     teams, programs = teams_of(call, plan.config.block_m, plan.config.block_n, programs)
     partials = partials_of(call, teams, plan.config.padded_v_dim)
     return Launch(plan, programs, (operands, *Decoding(work._replace(items=0), teams, partials, terms)))

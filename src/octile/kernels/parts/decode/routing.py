@@ -38,6 +38,11 @@ def route_of(call: AttentionCall) -> Route:
     return Route(call.packed and call.pages is not None, True)
 
 
+def query_limit(call: AttentionCall) -> int:
+    """The most that a sequence can have and go to the decode kernel, whatever the hint."""
+    return FEW_QUERIES if route_of(call).prefills else call.q.shape[2]
+
+
 def most_queries(call: AttentionCall) -> int:
     """What to size the decode kernel's tiles for. A sequence with more takes several."""
     if route_of(call).prefills:

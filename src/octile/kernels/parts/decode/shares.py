@@ -13,7 +13,7 @@ import triton.language as tl
 
 from octile.kernels.parts.attention.mask import end_key
 from octile.kernels.parts.attention.tiles import Sequence, Tile, Work, first_seen, sequence_of, tile_at
-from octile.kernels.parts.decode.routing import FEW_QUERIES, most_queries, route_of
+from octile.kernels.parts.decode.routing import most_queries, query_limit
 from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const
 
@@ -65,7 +65,7 @@ def _is_line_long(call: AttentionCall, tokens: int, keys: int) -> bool:
     """Whether any lengths, even bad ones, could make it so. A replay keeps this up to the keys' next power of two."""
     if call.packed and call.pages is None:  # any sequence might span all rows, so the bound is soon passed
         return True
-    tiles = call.sequences * triton.cdiv(FEW_QUERIES if route_of(call).prefills else call.q.shape[2], tokens)
+    tiles = call.sequences * triton.cdiv(query_limit(call), tokens)
     return bool(tiles * (triton.next_power_of_2(call.k.shape[2]) // keys + 2) > _SHORT_LINE)
 
 
