@@ -87,3 +87,11 @@ def _leave_gpu_memory_for_other_workers():
 @pytest.fixture(autouse=True)
 def _same_random_numbers():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_plans_from_other_tests():
+    """A plan keeps the choices that it was made with, whatever a test has patched since."""
+    from octile.ops.core import plan_cache
+
+    plan_cache.cache.clear()

@@ -8,17 +8,15 @@ from octile.operands.quantized import Quantized
 from octile.operands.rotary import Rotary
 from octile.operands.sequences import Sequences
 from octile.operands.variant import Variant
-from octile.ops.attention import attention
-from octile.ops.gemm import gemm
-from octile.ops.merge import merge_attention
-from octile.ops.packed_attention import packed_attention
-from octile.ops.packs import load_from_environment as _load_from_environment
-from octile.ops.packs import load_kernels
-from octile.ops.paged_attention import paged_attention
+from octile.ops.attention.api import attention, packed_attention, paged_attention
+from octile.ops.attention.merge import merge_attention
+from octile.ops.cache.api import rotate
+from octile.ops.core.packs import load_from_environment as _load_from_environment
+from octile.ops.core.packs import load_kernels
+from octile.ops.core.support import support
+from octile.ops.gemm.api import gemm
 from octile.ops.paged_cache import PagedCache
-from octile.ops.rotate import rotate
-from octile.ops.rows import layer_norm, quantize, rms_norm
-from octile.ops.support import support
+from octile.ops.rows.api import layer_norm, quantize, rms_norm
 from octile.runtime.trace import trace
 
 __all__ = [

@@ -55,12 +55,12 @@ def test_the_stand_in_for_planning_takes_the_models_kernels(name):
     pytest.importorskip("triton")
     from octile.runtime.arguments import flatten
     from octile.runtime.gpu import NAMED
-    from octile.runtime.offline import planning
+    from octile.runtime.offline import dry_run
 
     def kernels(trial):
-        with planning(NAMED["sm_90"]) as state:
+        with dry_run(NAMED["sm_90"]) as state:
             trial.ours()
-        return {(launch.plan, flatten(launch.arguments, [])) for launch in state.launches}
+        return {(launch.kernel, flatten(launch.arguments, [])) for launch in state.launches}
 
     in_model = kernels(CASES[name].prepare(DEVICE))
     assert in_model == kernels(CASES[name].prepare_ours(torch.device("meta"))) != set()

@@ -15,9 +15,9 @@ from octile.bench._planned import plan_preset, plan_suites
 from octile.bench._suite import Case, Group, Suite, Trial
 from octile.cli import _bench, _bench_packs, app
 from octile.cli._terminal import stdout
-from octile.runtime import builder
+from octile.runtime.compile import builder
 from octile.runtime.gpu import NAMED
-from octile.runtime.pack import read_pack
+from octile.runtime.packs.pack import read_pack
 
 BUILD = "build", "pack", "--arch", "sm_90"
 

@@ -10,9 +10,9 @@ from support.machine import thorough_case
 triton = pytest.importorskip("triton")
 
 from octile.runtime.arguments import flatten  # noqa: E402
-from octile.runtime.compiler import Source  # noqa: E402  (this needs Triton)
+from octile.runtime.compile.compiler import Source  # noqa: E402  (this needs Triton)
 from octile.runtime.gpu import NAMED, Gpu  # noqa: E402
-from octile.runtime.offline import planning  # noqa: E402
+from octile.runtime.offline import dry_run  # noqa: E402
 
 SM_80 = Gpu("cuda", 80, 108, 99 << 10, 40 << 20)  # with the least shared memory of the GPUs that share its tiles
 SM_90 = NAMED["sm_90"]
@@ -22,13 +22,13 @@ each_gpu = pytest.mark.parametrize("gpu", [SM_80, thorough_case(SM_90), GFX942],
 
 def launches_of(call, gpu):
     """Plan `call` as if its tensors were on `gpu`, and return its launches."""
-    with planning(gpu) as state:
+    with dry_run(gpu) as state:
         call()
     return state.launches
 
 
 def source_of(launch, gpu):
-    return Source(launch.plan, flatten(launch.arguments, []), gpu)
+    return Source(launch.kernel, flatten(launch.arguments, []), gpu)
 
 
 def compile_launch(launch, gpu):

@@ -43,8 +43,8 @@ def test_portable(gpu):
 def test_joining_the_few_pieces_of_many_sequences(gpu, dim, options):
     q, k = (torch.empty(200, length, 8, dim, dtype=torch.float16, device="meta") for length in (1, 999))
     launches = launches_of(lambda: octile.attention(q, k, k, **options), gpu)
-    (join,) = (launch for launch in launches if launch.plan.name == "decode_join")
-    assert join.plan.config.sharings > 1
+    (join,) = (launch for launch in launches if launch.kernel.name == "decode_join")
+    assert join.kernel.config.sharings > 1
     compile_launch(join, gpu)
 
 

@@ -20,8 +20,8 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_waits_before_its_first_access(name):
-    assert not launches_of(CALLS[name], SM_80)[-1].plan.starts_early
+    assert not launches_of(CALLS[name], SM_80)[-1].kernel.pdl
     binary = compile_launch(launches_of(CALLS[name], SM_90)[-1], SM_90)
-    assert binary.starts_early
+    assert binary.pdl
     first = next(text for text in instructions(binary).values() if re.search("ACQBULK|LDG|STG|ATOMG|REDG", text))
     assert "ACQBULK" in first

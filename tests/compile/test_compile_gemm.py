@@ -75,7 +75,7 @@ def test_hopper_main_loop(name):
 def test_shelved_scales_and_biases_cost_the_largest_tile_no_stage():
     options = {"bias": torch.ones(4096), "activation": "gelu", "config": GemmConfig(tile=(128, 256, 128))}
     (launch,) = launches_of(gemm("hopper", INT8, **options), SM_90)
-    assert (launch.plan.config.shelves_columns, launch.plan.config.stages) == (True, 4)
+    assert (launch.kernel.config.shelves_columns, launch.kernel.config.stages) == (True, 4)
     assert_fast_loops(compile_launch(launch, SM_90))
 
 
@@ -106,12 +106,12 @@ def test_tiles_that_wait_for_each_other_always_share_a_wave():
     for _ in range(60):
         sizes = draw.randint(65, 9000), 16 * draw.randint(1, 2500), 128
         launch = launches_of(gemm("hopper", INT8, sizes=sizes, quant=Quant(INT8)), SM_90)[0]
-        if "fused" in launch.plan.name:
+        if "fused" in launch.kernel.name:
             fused += 1
             grid = launch.arguments[-1]
-            assert launch.plan.cooperative
+            assert launch.kernel.cooperative
             assert launch.programs <= SM_90.processors
-            assert (launch.programs % grid.n_tiles, grid.slices, launch.plan.config.swizzle) == (0, 1, 1)
+            assert (launch.programs % grid.n_tiles, grid.slices, launch.kernel.config.swizzle) == (0, 1, 1)
     assert fused > 0
 
 

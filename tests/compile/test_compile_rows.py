@@ -75,25 +75,25 @@ def test_each_input_is_read_once_in_vectors(call, loads, most_per_element, most_
 @pytest.mark.parametrize("call", [quantize(49_152), add_and_norm(32_768)], ids=["packed", "fp32"])
 def test_wide_rows_are_held_without_spills(call):
     (launch,) = launches_of(call, SM_90)
-    assert "reread" not in launch.plan.name
+    assert "reread" not in launch.kernel.name
     assert count(machine_code(call), r"\b(STL|LDL)") == 0
 
 
 @pytest.mark.parametrize("call", [quantize(65_544), add_and_norm(32_776)], ids=["packed", "fp32"])
 def test_wider_rows_are_shared_among_programs_that_all_run_at_once(call):
     (launch,) = launches_of(call, SM_90)
-    assert launch.plan.name.endswith("sections")
-    assert launch.plan.cooperative
+    assert launch.kernel.name.endswith("sections")
+    assert launch.kernel.cooperative
     assert launch.programs % launch.arguments[1].sections == 0
-    assert launch.programs * launch.plan.warps * 32 * launch.plan.registers <= SM_90.processors << 16
+    assert launch.programs * launch.kernel.warps * 32 * launch.kernel.registers <= SM_90.processors << 16
     (launch,) = launches_of(call, GFX942)
-    assert launch.plan.name.endswith("reread")
+    assert launch.kernel.name.endswith("reread")
 
 
 @pytest.mark.parametrize("width", [576, 768, 3584, 5120, 11_008, 14_336, 18_944, 28_672])
 def test_little_of_a_tile_is_padding(width):
     (launch,) = launches_of(add_and_norm(width), SM_90)
-    assert width <= launch.plan.config.chunks * launch.plan.config.columns <= 1.125 * width
+    assert width <= launch.kernel.config.chunks * launch.kernel.config.columns <= 1.125 * width
 
 
 def test_row_counts_and_strides_share_one_kernel():

@@ -63,7 +63,7 @@ def kernels_of(draw):
     """The name of each binary. Plans that differ only in name share one."""
     rng = random.Random(0)
     launches = launches_of(lambda: [draw(rng) for _ in range(CALLS)], SM_90)
-    return {(x.plan.config, flatten(x.arguments, [])): x.plan.name for x in launches if x.programs}
+    return {(x.kernel.config, flatten(x.arguments, [])): x.kernel.name for x in launches if x.programs}
 
 
 @pytest.mark.parametrize("draw", [batched, packed, encoder, paged, norm, gemm_of_one_tile])

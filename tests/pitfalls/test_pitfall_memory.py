@@ -129,4 +129,4 @@ def test_lengths_from_1_to_200_need_a_handful_of_kernels_to_write_rotate_and_mer
             octile.rotate(x, octile.Rotary(*x.new_empty(2, 200, 32)))
             octile.merge_attention([x, x], [lse, lse])
 
-    assert len({(x.plan, flatten(x.arguments, [])) for x in launches_of(calls, SM_90)}) <= 6
+    assert len({(x.kernel, flatten(x.arguments, [])) for x in launches_of(calls, SM_90)}) <= 6

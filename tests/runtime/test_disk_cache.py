@@ -8,8 +8,8 @@ import pytest
 from support.attention import attend, batched_qkv
 from support.tolerance import assert_same_bits
 
-from octile.runtime.binary import Binary, Descriptor
-from octile.runtime.disk_cache import cached
+from octile.runtime.compile.binary import Binary, Descriptor
+from octile.runtime.compile.disk_cache import cached
 
 BINARY = Binary("entry", 128, 1024, True, False, "TQiC", (Descriptor((1, 64, 64), 3),), b"\n\x00code" * 100_000)
 
@@ -67,7 +67,7 @@ def test_eight_threads_launch_from_a_cold_then_a_damaged_cache(gpu_backend, fold
     qkv = batched_qkv(200, 200)
     results = []
     for _ in ("cold", "damaged"):
-        monkeypatch.setattr("octile.runtime.registry._loaded", {})
+        monkeypatch.setattr("octile.runtime.launch.registry._loaded", {})
         with ThreadPoolExecutor(8) as threads:
             results += threads.map(lambda _: attend(*qkv, gpu_backend), range(8))
         for entry in folder.glob("*.kernel"):

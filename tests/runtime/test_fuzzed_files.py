@@ -15,13 +15,15 @@ from support.mutations import damaged, outcomes, spoiled
 from support.packs import X, edit_json, make_pack, orders_of, traced, two_launches
 
 import octile
-from octile.runtime import builder, shelf
-from octile.runtime.binary import Binary, Descriptor, parse_binary
+from octile.runtime.compile import builder
+from octile.runtime.compile.binary import Binary, Descriptor, parse_binary
+from octile.runtime.compile.spec import follow, hooks_in
 from octile.runtime.files import MOST_JSON_BYTES
-from octile.runtime.launcher import DriverKernel
-from octile.runtime.orders import read_orders
-from octile.runtime.pack import MANIFEST, MOST_KERNEL_BYTES, new_entry, read_pack
-from octile.runtime.recipe import follow, hooks_in
+from octile.runtime.kernel import Kernel
+from octile.runtime.launch.launcher import DriverKernel
+from octile.runtime.packs import loaded
+from octile.runtime.packs.pack import MANIFEST, MOST_KERNEL_BYTES, new_entry, read_pack
+from octile.runtime.packs.requests import read_orders
 
 SEEDS = range(300)
 BINARY = Binary("entry", 128, 4096, True, False, "TQiqfdC", (Descriptor((1, 64, 64), 3),), b"code\n" * 9)
@@ -56,7 +58,7 @@ def test_manifest(tmp_path):
         pack = read_pack(manifest.parent)
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
-            hit = shelf.Shelf((pack,)).load(order.name, order.key, order.arch, lambda binary: binary.code)
+            hit = loaded.LoadedPacks((pack,)).load(order.name, order.key, order.arch, lambda binary: binary.code)
         assert hit or warned or order.key not in pack.entries
         return "hit" if hit else "miss"
 
@@ -83,7 +85,7 @@ def test_trace(tmp_path):
 def test_a_function_where_a_tuple_or_its_class_belongs():
     """Walking a jit function would fill the memory."""
     order, *_ = orders_of(two_launches)
-    kernel = order.recipe["kernel"]
+    kernel = order.recipe["function"]
     for change in ({"config": kernel}, {"arguments": kernel}, {"arguments": ["tuple", [kernel]]}, {"warps": kernel}):
         with pytest.raises(ValueError, match="cannot be read"):
             follow(order.name, order.recipe | change, {})
@@ -117,7 +119,7 @@ def test_a_kernels_header_under_a_right_checksum_is_a_miss_or_loads(monkeypatch)
     def read(seed):
         header = spoiled(seed, json.dumps(BINARY[:-1]).encode())
         binary = parse_binary(with_checksum(header + b"\n" + BINARY.code))
-        return "miss" if binary is None else type(DriverKernel(binary, 0)).__name__
+        return "miss" if binary is None else type(DriverKernel(Kernel("any", None, (), 4), binary, 0)).__name__
 
     try:
         assert outcomes(read, SEEDS) == {"miss", "DriverKernel"}  # the disk cache expects not even a ValueError

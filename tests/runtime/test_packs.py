@@ -11,10 +11,12 @@ import pytest
 from support.packs import edit_json, make_pack, norm, orders_of, two_launches
 
 import octile
-from octile.ops.packs import load_from_environment
-from octile.runtime import registry, shelf
+from octile.ops.core import plan_cache
+from octile.ops.core.packs import load_from_environment
 from octile.runtime.files import MOST_JSON_BYTES
-from octile.runtime.pack import MANIFEST, MOST_KERNEL_BYTES, read_pack
+from octile.runtime.launch import registry
+from octile.runtime.packs import loaded
+from octile.runtime.packs.pack import MANIFEST, MOST_KERNEL_BYTES, read_pack
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -85,7 +87,7 @@ def test_one_pack_for_each_architecture(pack, tmp_path, launched):
 def test_strict_mode_names_the_kernel_before_any_launch(tmp_path, launched):
     first, second = orders_of(two_launches)
     two_launches()  # which fills the disk cache
-    launched.clear(), registry._loaded.clear()
+    launched.clear(), registry._loaded.clear(), plan_cache.cache.clear()
     octile.load_kernels(make_pack(tmp_path / "pack", [first]), strict=True)
     with pytest.raises(RuntimeError, match=f"Strict mode: the kernel {second.name} for sm_90 is in none"):
         two_launches()
@@ -118,7 +120,7 @@ def test_eight_threads_load_and_launch_at_once(pack, launched, monkeypatch):
     monkeypatch.setattr(registry, "_load_binary", lambda *arguments: loads.append(1) or load(*arguments))
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda _: (octile.load_kernels(pack, strict=True), two_launches()), range(8)))
-    assert (len(shelf.current.packs), len(loads), launched) == (1, 2, ["pack"] * 16)
+    assert (len(loaded.current.packs), len(loads), launched) == (1, 2, ["pack"] * 16)
 
 
 def test_environment(pack, launched, monkeypatch):
@@ -128,12 +130,13 @@ def test_environment(pack, launched, monkeypatch):
         load_from_environment()
     octile.load_kernels(strict=False)
     norm()
-    assert (launched, shelf.current.strict) == (["pack"], True)
+    assert (launched, loaded.current.strict) == (["pack"], True)
 
 
 FIRST_CALL = """
 import sys, torch, octile
-from octile.runtime import gpu, registry
+from octile.runtime import gpu
+from octile.runtime.launch import registry
 assert not torch.cuda.is_initialized()
 gpu._installed, registry._load_binary = lambda device: gpu.NAMED["sm_90"], lambda *_: lambda *_: None
 x, modules = torch.ones(4, 256, dtype=torch.float16), set(sys.modules)
@@ -169,7 +172,7 @@ def test_bad_manifest_changes_nothing(pack, tmp_path, empty_runtime, spoil, mess
     spoil(pack)
     with pytest.raises(ValueError, match=message):
         octile.load_kernels(make_pack(tmp_path / "good", orders_of(norm)), pack, strict=True)
-    assert shelf.current == shelf.Shelf()
+    assert loaded.current == loaded.LoadedPacks()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

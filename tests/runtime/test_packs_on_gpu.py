@@ -14,10 +14,10 @@ from octile.bench import _examples, _rows
 from octile.bench._proof import Origin, check_example, compare
 from octile.bench._start import time_start
 from octile.cli import app
-from octile.ops import replay
-from octile.runtime import registry
-from octile.runtime.gpu import gpu_of
-from octile.runtime.pack import new_entry, read_pack, write_pack
+from octile.ops.core import plan_cache
+from octile.runtime.launch import registry
+from octile.runtime.offline import gpu_of
+from octile.runtime.packs.pack import new_entry, read_pack, write_pack
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(bool(torch.version.hip), reason="AMD has no packs")]
 
@@ -49,7 +49,7 @@ def test_threads_and_devices_get_the_same_bits_from_a_pack(pack_of, monkeypatch)
         return octile.attention(q, q, q, causal=True).cpu()
 
     pack, (expected,) = pack_of(layer)
-    registry._loaded.clear(), replay.forget()
+    registry._loaded.clear(), plan_cache.cache.clear()
     monkeypatch.setattr(registry, "Source", None)
     octile.load_kernels(pack, strict=True)
     devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]

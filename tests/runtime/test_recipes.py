@@ -14,13 +14,13 @@ from support.packs import norm, orders_of, traced
 import octile
 from octile.bench._examples import META
 from octile.cli._doctor import _one_of_each
-from octile.runtime import sources
-from octile.runtime.compiler import Source
+from octile.runtime.compile import sources
+from octile.runtime.compile.compiler import Source
+from octile.runtime.compile.hook_hash import hook_hash
+from octile.runtime.compile.spec import follow, hooks_in, recipe_of
 from octile.runtime.gpu import NAMED
-from octile.runtime.hook_hash import hook_hash
-from octile.runtime.offline import planning
-from octile.runtime.orders import orders_for
-from octile.runtime.recipe import follow, hooks_in, recipe_of
+from octile.runtime.offline import dry_run
+from octile.runtime.packs.requests import orders_for
 from octile.runtime.trace import kernels_in
 
 PACKAGE = Path(octile.__file__).parent
@@ -49,7 +49,7 @@ def test_recipe_comes_back_from_json_as_the_same_source(arch):
 def test_key_depends_on_the_architecture_but_not_on_the_card_or_on_triton(monkeypatch):
     (order,) = orders_of(norm)
     monkeypatch.setattr(triton, "__version__", "9.9.9")
-    with planning(NAMED["sm_90"]._replace(processors=78, l2_bytes=60 << 20)), octile.trace() as calls:
+    with dry_run(NAMED["sm_90"]._replace(sms=78, l2_bytes=60 << 20)), octile.trace() as calls:
         norm()
     assert orders_for(kernels_in(calls))[0].key == order.key != order._replace(arch="sm_100").key
 
@@ -60,8 +60,8 @@ def test_key_depends_on_the_architecture_but_not_on_the_card_or_on_triton(monkey
         "wave:open",
         "os:getcwd",
         "torch.load",
-        "octile.runtime.pack:read_pack",
-        "octile.runtime.pack:Path",
+        "octile.runtime.packs.pack:read_pack",
+        "octile.runtime.packs.pack:Path",
         "octile.__main__:app",
         {"named": ["octile.runtime.arguments:Const", 1]},
         {"hook": ["mine", "0"]},
@@ -75,7 +75,7 @@ def test_recipe_can_name_nothing_but_our_kernels(kernel):
     (order,) = orders_of(norm)
     modules = set(sys.modules)
     with pytest.raises(ValueError, match=f"the recipe of {order.name} cannot be read"):
-        follow(order.name, order.recipe | {"kernel": kernel}, {})
+        follow(order.name, order.recipe | {"function": kernel}, {})
     assert set(sys.modules) == modules
 
 

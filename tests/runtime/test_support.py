@@ -6,7 +6,7 @@ from support.machine import DEVICE
 from support.packs import X, make_pack, norm, orders_of, traced, two_launches
 
 import octile
-from octile.runtime.orders import read_orders
+from octile.runtime.packs.requests import read_orders
 
 
 def q_on(device):

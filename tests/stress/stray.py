@@ -6,8 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from octile.runtime import registry
-from octile.runtime.plan import Launch, Plan
+from octile.runtime.kernel import Kernel, Launch
+from octile.runtime.launch import registry
 
 
 class Config(NamedTuple):
@@ -21,9 +21,9 @@ def stray_kernel(x, config):
 
 
 def stray_launch(device):
-    return Launch(Plan("stray", stray_kernel, Config(32), warps=1), 1, (torch.zeros(32, device=device),))
+    return Launch(Kernel("stray", stray_kernel, Config(32), warps=1), 1, (torch.zeros(32, device=device),))
 
 
 if __name__ == "__main__":
-    registry.run(stray_launch("cuda"), torch.device("cuda", 0))
+    registry.run([stray_launch("cuda")], torch.device("cuda", 0), stream=0)
     torch.cuda.synchronize()

@@ -12,7 +12,7 @@ from stress.variants import CASES_EACH
 from support.machine import BACKENDS
 
 import octile
-from octile.runtime.sources import import_kernels
+from octile.runtime.compile.sources import import_kernels
 
 VARIANTS = {variant.name: variant for variant in random_cases.VARIANTS}
 
@@ -44,7 +44,7 @@ def test_a_wrong_result_names_a_seed_that_repeats_it(monkeypatch):
 
 def planned(name, size):
     calls = launches.FAMILIES[name](size=size, bad=size == 1)
-    return [launch.plan for call in calls for launch in launches_of(call, SM_90) if launch.programs]
+    return [launch.kernel for call in calls for launch in launches_of(call, SM_90) if launch.programs]
 
 
 def test_the_families_launch_every_kernel_and_the_sanitizer_watches_each():
@@ -53,6 +53,6 @@ def test_the_families_launch_every_kernel_and_the_sanitizer_watches_each():
     functions = {value for module in modules for name, value in vars(module).items() if name.endswith("_kernel")}
     kernels = {function for function in functions if getattr(function, "arg_names", [])[-1:] == ["config"]}
     plans = [plan for name in launches.FAMILIES for plan in planned(name, size=1)]
-    assert {plan.kernel for plan in plans} == kernels
+    assert {plan.function for plan in plans} == kernels
     assert all(re.search(sanitizers.OUR_KERNELS, kernel.__name__) for kernel in (*kernels, stray.stray_kernel))
     assert {plan.name.partition("_")[0] for plan in plans if plan.cooperative} == {"gemm", "layer"}

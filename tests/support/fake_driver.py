@@ -5,19 +5,23 @@ import itertools
 import struct
 import threading
 import zlib
+from functools import partial
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
 import torch
 
+from octile.operands import checks
+from octile.ops.core import plan_cache, torch_private
+from octile.runtime import gpu
+from octile.runtime.arguments import Aligned, Box, Counters, Float64, Int64
+from octile.runtime.compile.binary import Binary, Descriptor
+
 pytest.importorskip("triton")
 cu = pytest.importorskip("cuda.bindings.driver")
 
-from octile.operands import checks  # noqa: E402  (these need Triton and the bindings)
-from octile.ops import replay  # noqa: E402
-from octile.runtime import driver, gpu, launcher, registry, scratch, tensor_maps  # noqa: E402
-from octile.runtime.arguments import Aligned, Box, Counters, Float64, Int64, flatten  # noqa: E402
-from octile.runtime.binary import Binary, Descriptor  # noqa: E402
+from octile.runtime.launch import counters, driver, launcher, registry, tensor_maps  # noqa: E402  (these need both)
 
 CONTEXT = 0xC0
 _OK = cu.CUresult.CUDA_SUCCESS
@@ -31,6 +35,7 @@ class Launched(NamedTuple):
     programs: int
     stream: int
     early: bool
+    cluster: int
     numbers: tuple  # as bytes, with a hash of each descriptor's layout
     addresses: tuple
     counters: tuple
@@ -53,21 +58,26 @@ class _Thread(threading.local):
 
 class FakeDriver:
     def __init__(self, patch):
-        self.thread, self.capturing = _Thread(), False
+        self.thread, self.capture, self.sms = _Thread(), None, 132
+        self._graph_objects = {}
         self.thread.contexts.append(CONTEXT)
         self.plans = self.operators = self.encodings = 0
-        self._kernels, self._binaries, self._blocks = {}, [], itertools.count(1 << 60, 1 << 30)
+        self._binaries, self._blocks = [], itertools.count(1 << 60, 1 << 30)
         for name in dir(self):
             if name.startswith("cu"):
                 patch.setattr(cu, name, getattr(self, name))
         for name in ("cuInit", "cuDeviceGet", "cuFuncSetAttribute"):
             patch.setattr(cu, name, lambda *arguments: (_OK, 0))
-        patch.setattr(gpu, "_installed", lambda device: gpu.NAMED["sm_90"])
+        patch.setattr(gpu, "installed", lambda device: gpu.NAMED["sm_90"])
         patch.setattr(checks, "checks_values", lambda device: False)
-        patch.setattr(registry, "run", self._run)
-        patch.setattr(scratch, "_unused", {})
-        patch.setattr(scratch, "_zeroed_block", lambda size: range(start := next(self._blocks), start + size))
-        patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: self.thread.stream, raising=False)
+        patch.setattr(registry, "_loaded", {})
+        patch.setattr(registry, "_load", self._load)
+        patch.setattr(registry, "run", partial(self._run, registry.run))
+        patch.setattr(tensor_maps, "_encode_tiled", lambda: self._encode)
+        patch.setattr(counters, "_unused", {})
+        patch.setattr(counters, "_loans", {})
+        patch.setattr(counters, "_zeroed_block", lambda size: range(start := next(self._blocks), start + size))
+        patch.setattr(torch_private, "current_stream", lambda device: self.thread.stream)
         call = torch._ops.OpOverload.__call__
 
         def counted(operator, /, *arguments, **keywords):
@@ -78,8 +88,8 @@ class FakeDriver:
 
     @staticmethod
     def forget():
-        replay.forget()
-        for cached in (driver.on_device, scratch._of_stream, tensor_maps.encoder):
+        plan_cache.cache.clear()
+        for cached in (driver.context_of, counters._of_stream, tensor_maps.tensor_map):
             cached.cache_clear()
 
     def watch(self, call):
@@ -87,22 +97,22 @@ class FakeDriver:
         self.thread.launches, self.plans, self.operators, self.encodings = [], 0, 0, 0
         return call(), self.thread.launches
 
-    def _run(self, launch, device):
-        """The registry's part, with a binary that has a signature and no code."""
+    def _run(self, run, *arguments):
         self.plans += 1
-        values = []
-        key = launch.plan, flatten(launch.arguments, values)
-        if key not in self._kernels:
-            leaves = list(_leaves(key[1]))
-            formats = "".join("T" if isinstance(leaf, Box) else _CODES.get(leaf, "Q") for leaf in leaves)
-            descriptors = tuple(Descriptor(leaf.shape, 0) for leaf in leaves if isinstance(leaf, Box))
-            binary = Binary(
-                str(len(self._binaries)), 128, 0, launch.plan.starts_early, False, formats, descriptors, b""
-            )
-            self._binaries.append(binary)
-            self._kernels[key] = launcher.DriverKernel(binary, 0, launch.plan.early_up_to)
-        if launch.programs:
-            self._kernels[key](launch.programs, values, launch.arguments)
+        run(*arguments)
+
+    def _load(self, kernel, device, kinds):
+        """A binary that has a signature and no code."""
+        leaves = list(_leaves(kinds))
+        formats = "".join("T" if isinstance(leaf, Box) else _CODES.get(leaf, "Q") for leaf in leaves)
+        descriptors = tuple(Descriptor(leaf.shape, 0) for leaf in leaves if isinstance(leaf, Box))
+        binary = Binary(str(len(self._binaries)), 128, 0, kernel.pdl, kernel.cooperative, formats, descriptors, b"")
+        self._binaries.append(binary)
+        return launcher.DriverKernel(kernel, binary, 0)
+
+    def destroy_graph(self, capture):
+        for pointer, destructor in self._graph_objects.pop(capture):
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(destructor)(pointer)
 
     def _in_context(self, *results):
         return (_OK if self.thread.contexts[-1:] == [CONTEXT] else cu.CUresult.CUDA_ERROR_INVALID_CONTEXT, *results)
@@ -126,19 +136,37 @@ class FakeDriver:
     def cuModuleGetFunction(self, module, entry):
         return self._in_context(int(entry))
 
+    def cuStreamGetGreenCtx(self, stream):
+        return _OK, 0
+
+    def cuStreamGetCtx(self, stream):
+        return self._in_context(CONTEXT)
+
+    def cuCtxGetDevResource(self, context, kind):
+        return _OK, SimpleNamespace(sm=SimpleNamespace(smCount=self.sms))
+
     def cuStreamIsCapturing(self, stream):
-        return self._in_context(self.capturing)
+        return self._in_context(self.capture is not None)
 
-    def cuTensorMapEncodeTiled(self, dtype, rank, address, *layout):
+    def cuStreamGetCaptureInfo(self, stream):
+        return self._in_context(True, self.capture, self.capture)
+
+    def cuUserObjectCreate(self, pointer, destructor, references, flags):
+        return _OK, (pointer, int(destructor))
+
+    def cuGraphRetainUserObject(self, graph, token, count, flags):
+        self._graph_objects.setdefault(graph, []).append(token)
+        return (_OK,)
+
+    def _encode(self, encoded, dtype, rank, address, sizes, strides, box, *others):
         self.encodings += 1
-        encoded = cu.CUtensorMap()
-        ctypes.memset(encoded.getPtr(), 0, 128)
-        ctypes.memmove(encoded.getPtr(), struct.pack("QQ", address, zlib.crc32(repr((dtype, layout)).encode())), 16)
-        return self._in_context(encoded)
-
-    def cuTensorMapReplaceAddress(self, encoded, address):
-        ctypes.memmove(encoded.getPtr(), struct.pack("Q", address), 8)
-        return self._in_context()
+        layout = (
+            ctypes.string_at(sizes, 8 * rank),
+            ctypes.string_at(strides, 8 * rank - 8),
+            ctypes.string_at(box, 4 * rank),
+        )
+        ctypes.memmove(encoded, struct.pack("QQ112x", address, zlib.crc32(repr((dtype, layout)).encode())), 128)
+        return int(self._in_context()[0])
 
     def cuLaunchKernelEx(self, config, function, table, extra):
         binary, numbers, addresses, counters = self._binaries[function], [], [], []
@@ -155,5 +183,7 @@ class FakeDriver:
             entry += 1
         values = map(tuple, (numbers, addresses, counters))
         early = bool(config.attrs[0].value.programmaticStreamSerializationAllowed)
-        self.thread.launches.append(Launched(function, config.gridDimX, int(config.hStream), early, *values))
-        return self._in_context()
+        cluster = config.attrs[2].value.clusterDim.x if config.numAttrs > 2 else 1
+        self.thread.launches.append(Launched(function, config.gridDimX, int(config.hStream), early, cluster, *values))
+        too_large = binary.cooperative and config.gridDimX > 2 * self.sms
+        return (cu.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE,) if too_large else self._in_context()

@@ -9,12 +9,15 @@ import octile
 
 pytest.importorskip("triton")
 
-from octile.ops import replay
-from octile.runtime import gpu, registry, shelf
-from octile.runtime.binary import Binary
-from octile.runtime.compiler import Source
-from octile.runtime.orders import orders_for
-from octile.runtime.pack import MANIFEST, new_entry, write_pack
+from octile.ops.core import plan_cache, torch_private
+from octile.runtime import gpu
+from octile.runtime.compile.binary import Binary
+from octile.runtime.compile.compiler import Source
+from octile.runtime.launch import registry
+from octile.runtime.packs import loaded
+from octile.runtime.packs.pack import MANIFEST, new_entry, write_pack
+from octile.runtime.packs.requests import orders_for
+from octile.runtime.plans.slots import perform
 from octile.runtime.trace import kernels_in
 
 X = torch.ones(4, 256, dtype=torch.float16)
@@ -61,12 +64,12 @@ def edit_json(path, **fields):
 @pytest.fixture
 def empty_runtime(monkeypatch, tmp_path):
     """No packs, no loaded kernels and a cold cache."""
-    monkeypatch.setattr(shelf, "current", shelf.Shelf())
+    monkeypatch.setattr(loaded, "current", loaded.LoadedPacks())
     monkeypatch.setattr(registry, "_loaded", {})
     monkeypatch.setenv("OCTILE_CACHE", str(tmp_path / "cache"))
     for name in ("OCTILE_KERNELS", "OCTILE_STRICT"):
         monkeypatch.delenv(name, raising=False)
-    replay.forget()
+    plan_cache.cache.clear()
 
 
 @pytest.fixture
@@ -74,13 +77,14 @@ def launched(empty_runtime, monkeypatch):
     """CPU tensors are on an H100, whose launches each add their code's origin: a pack's name, or "compiled"."""
     origins = []
 
-    def load(plan, device, loaded):
-        origin = loaded.code.decode().partition(":")[0]
+    def load(kernel, device, card, found):
+        origin = found.code.decode().partition(":")[0]
         if origin == "too-new":
             raise RuntimeError("the CUDA driver reported CUDA_ERROR_INVALID_IMAGE")
-        return lambda *arguments: origins.append(origin)
+        return lambda *arguments: perform(origins.append, origin)
 
-    monkeypatch.setattr(gpu, "_installed", lambda device: gpu.NAMED["sm_90"])
+    monkeypatch.setattr(gpu, "installed", lambda device: gpu.NAMED["sm_90"])
     monkeypatch.setattr(registry, "_load_binary", load)
+    monkeypatch.setattr(torch_private, "current_stream", lambda device: 0)
     monkeypatch.setattr(Source, "compile", lambda source: binary("compiled"))
     return origins

@@ -10,7 +10,7 @@ import torch
 
 import octile
 from octile import PagedCache, Quant, Quantized, Sequences
-from octile.runtime.plan import short_name
+from octile.runtime.kernel import short_name
 
 META = torch.device("meta")
 PAGE_SIZE = 16

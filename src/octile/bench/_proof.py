@@ -12,9 +12,9 @@ from octile.bench import _timing
 from octile.bench._examples import Example
 from octile.bench._measure import WrongResultError
 from octile.bench._suite import Case, Contender, Trial
-from octile.runtime import registry
-from octile.runtime.pack import Pack
-from octile.runtime.shelf import Shelf
+from octile.runtime.launch import registry
+from octile.runtime.packs.loaded import LoadedPacks
+from octile.runtime.packs.pack import Pack
 
 _HASTE = 4
 _MOST_BUFFER_SETS = 4  # all contenders share them, so the race is fair even if some stay in the L2 cache
@@ -25,14 +25,14 @@ class Origin:
 
     def __init__(self, pack: Pack | None = None) -> None:
         self.name = str(pack.path) if pack else "compiled"
-        self._shelf = Shelf((pack,), strict=True) if pack else Shelf()
+        self._shelf = LoadedPacks((pack,), strict=True) if pack else LoadedPacks()
         self._table: registry.Table = {}
 
     @contextmanager
     def in_use(self, strict: bool = True) -> Iterator[None]:
         """Unless `strict`, what the pack lacks is compiled, and forgotten afterwards."""
-        shelf, table = (self._shelf, self._table) if strict else (Shelf(self._shelf.packs), self._table.copy())
-        with registry.isolated(shelf, table), trace(), torch.no_grad():
+        loaded, table = (self._shelf, self._table) if strict else (LoadedPacks(self._shelf.packs), self._table.copy())
+        with registry.isolated(loaded, table), trace(), torch.no_grad():
             yield
 
     def run(self, call: Contender) -> Any:

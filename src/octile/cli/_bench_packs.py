@@ -18,8 +18,8 @@ from octile.cli import _bench
 from octile.cli._kernels import open_pack, summary
 from octile.cli._terminal import fail, stdout, with_progress, working
 from octile.operands.checks import check_choice
-from octile.runtime.gpu import gpu_of
-from octile.runtime.pack import Pack
+from octile.runtime.offline import gpu_of
+from octile.runtime.packs.pack import Pack
 
 _LEAST_SPEED = 0.97
 _SUITE_NAMES = tuple(suite.name for suite in _SUITES)

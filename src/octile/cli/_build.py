@@ -14,12 +14,12 @@ from octile.bench import _SUITES
 from octile.bench._presets import PRESETS
 from octile.cli._terminal import fail, stdout, warn, with_progress, working
 from octile.operands.checks import check_choice
+from octile.runtime.compile.sources import source_hash
 from octile.runtime.gpu import NAMED, Gpu, is_interpreting, named_gpu
-from octile.runtime.pack import check_destination, new_entry, write_pack
-from octile.runtime.sources import source_hash
+from octile.runtime.packs.pack import check_destination, new_entry, write_pack
 
 if TYPE_CHECKING:
-    from octile.runtime.orders import Order
+    from octile.runtime.packs.requests import CompileRequest
 
 _PRESET_NAMES = (*PRESETS, "all", "benchmarks")
 _MOST_JOBS = 16  # by default; each takes most of a gigabyte
@@ -51,8 +51,8 @@ def build(
 
     import triton
 
-    from octile.runtime import builder
-    from octile.runtime.orders import distinct
+    from octile.runtime.compile import builder
+    from octile.runtime.packs.requests import distinct
 
     try:
         gpus, imports = _cards(archs, processors or []), tuple(modules or ())
@@ -76,14 +76,14 @@ def build(
 
 def _cards(archs: list[str], processors: list[int]) -> list[Gpu]:
     usual = map(named_gpu, dict.fromkeys(archs))
-    return [gpu._replace(processors=count) for gpu in usual for count in processors or [gpu.processors]]
+    return [gpu._replace(sms=count) for gpu in usual for count in processors or [gpu.sms]]
 
 
 def _default_jobs() -> int:
     return min(len(os.sched_getaffinity(0)), _MOST_JOBS)
 
 
-def _of_presets(names: list[str], gpu: Gpu) -> "list[Order]":
+def _of_presets(names: list[str], gpu: Gpu) -> "list[CompileRequest]":
     from octile.bench._planned import plan_preset, plan_suites
 
     chosen = [name for name in PRESETS if name in names or "all" in names]
@@ -91,8 +91,8 @@ def _of_presets(names: list[str], gpu: Gpu) -> "list[Order]":
     return orders + plan_suites(_SUITES, gpu) if "benchmarks" in names else orders
 
 
-def _traced(paths: list[Path], archs: list[str]) -> "list[Order]":
-    from octile.runtime.orders import read_orders
+def _traced(paths: list[Path], archs: list[str]) -> "list[CompileRequest]":
+    from octile.runtime.packs.requests import read_orders
 
     orders = []
     for path in paths:
@@ -107,14 +107,14 @@ def _traced(paths: list[Path], archs: list[str]) -> "list[Order]":
     return orders
 
 
-def _check_each_arch(orders: "list[Order]", archs: list[str]) -> None:
+def _check_each_arch(orders: "list[CompileRequest]", archs: list[str]) -> None:
     if bare := [arch for arch in archs if all(order.arch != arch for order in orders)]:
         fail(f"there is nothing to build for {', '.join(bare)}: a trace builds only for the GPU that it was made for")
 
 
-def _with_known_hooks(orders: "list[Order]", modules: tuple[str, ...], skip: bool) -> "list[Order]":
-    from octile.runtime.builder import hooks_of
-    from octile.runtime.recipe import hooks_in
+def _with_known_hooks(orders: "list[CompileRequest]", modules: tuple[str, ...], skip: bool) -> "list[CompileRequest]":
+    from octile.runtime.compile.builder import hooks_of
+    from octile.runtime.compile.spec import hooks_in
 
     if modules:
         sys.path.append(os.getcwd())

@@ -15,11 +15,12 @@ from octile.bench import _examples
 from octile.bench._examples import Example
 from octile.cli._kernels import summary
 from octile.cli._terminal import fail, printable, stdout, with_progress
-from octile.ops.packs import paths_in_environment
-from octile.runtime import shelf
-from octile.runtime.disk_cache import cache_folder
-from octile.runtime.gpu import Gpu, gpu_of, is_interpreting
-from octile.runtime.pack import read_pack
+from octile.ops.core.packs import paths_in_environment
+from octile.runtime.compile.disk_cache import cache_folder
+from octile.runtime.gpu import Gpu, is_interpreting
+from octile.runtime.offline import gpu_of
+from octile.runtime.packs import loaded
+from octile.runtime.packs.pack import read_pack
 
 
 def doctor() -> None:
@@ -28,7 +29,7 @@ def doctor() -> None:
     _print_fact("Versions", ", ".join(_versions()))
     _print_fact("GPU", _describe_gpu(device))
     _print_fact("Cache", str(cache_folder()))
-    _print_fact("Strict", "yes" if shelf.current.strict else "no")
+    _print_fact("Strict", "yes" if loaded.current.strict else "no")
     faults = _check_packs(gpu_of(device)) + _check_operations(device)
     if faults:
         fail("\n".join(faults))
@@ -55,7 +56,7 @@ def _describe_gpu(device: torch.device) -> str:
     if (gpu := gpu_of(device)) is None:
         return "PyTorch finds none"
     name, count = torch.cuda.get_device_name(device), torch.cuda.device_count()
-    return f"{name}, {gpu.label}, {gpu.processors} processors ({device}, of {count})"
+    return f"{name}, {gpu.label}, {gpu.sms} processors ({device}, of {count})"
 
 
 def _check_packs(gpu: Gpu | None) -> list[str]:
@@ -70,7 +71,7 @@ def _check_packs(gpu: Gpu | None) -> list[str]:
         _print_fact("Pack", summary(pack, states))
         if {*states} - {"ok"}:
             faults.append(f"{pack.path} has stale or damaged kernels; build it again")
-    archs = {entry.arch for pack in shelf.current.packs for entry in pack.entries.values()}
+    archs = {entry.arch for pack in loaded.current.packs for entry in pack.entries.values()}
     if archs and gpu is not None and gpu.label not in archs:
         faults.append(f"no pack has kernels for {gpu.label}")
     if not paths_in_environment():
@@ -97,8 +98,8 @@ def _one_of_each() -> list[Example]:
 
 def _check_operations(device: torch.device) -> list[str]:
     table = Table("operation", "back end", Column("why", overflow="fold"), "in a pack", "check", box=box.SIMPLE_HEAD)
-    faults, before = [], shelf.current
-    shelf.current = before._replace(strict=False)  # the user's packs need not hold these calls
+    faults, before = [], loaded.current
+    loaded.current = before._replace(strict=False)  # the user's packs need not hold these calls
     try:
         for example in with_progress(_one_of_each(), "Checking"):
             found, fault = octile.support(example.prepare(device)), _fault(example, device)
@@ -106,7 +107,7 @@ def _check_operations(device: torch.device) -> list[str]:
             table.add_row(example.name.split()[0], *facts, "FAILED" if fault else "ok")
             faults += [f"{example.name}: {fault}"] if fault else []
     finally:
-        shelf.current = before
+        loaded.current = before
     stdout.print(table)
     return faults
 

@@ -9,7 +9,7 @@ from rich import box
 from rich.table import Column, Table
 
 from octile.cli._terminal import fail, printable, stdout
-from octile.runtime.pack import Pack, read_pack
+from octile.runtime.packs.pack import Pack, read_pack
 
 
 def kernels(pack: Annotated[Path, typer.Argument(help="A folder that `octile build` wrote.")]) -> None:

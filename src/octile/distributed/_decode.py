@@ -11,8 +11,8 @@ from octile.distributed._transport import Group, gather, wire_device
 from octile.operands import checks
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
-from octile.ops.merge import merge_attention
-from octile.ops.paged_attention import paged_attention
+from octile.ops.attention.api import paged_attention
+from octile.ops.attention.merge import merge_attention
 from octile.ops.paged_cache import PagedCache
 
 _EACH_RANK = ("layout", "causal", "scale", "softcap", "splits", "out_dtype", "backend")

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from octile.operands import checks
-from octile.ops.layouts import check_layout
+from octile.ops.attention.layouts import check_layout
 
 
 def check_options(function: str, options: dict[str, Any], honoured: Collection[str]) -> None:
@@ -12,7 +12,7 @@ def check_options(function: str, options: dict[str, Any], honoured: Collection[s
     for name in options:
         if name not in honoured:
             raise TypeError(f"{function} cannot honour {name!r}; of attention's options it takes {', '.join(honoured)}")
-    check_layout(options.get("layout", "bshd"))
+    check_layout("layout", options.get("layout", "bshd"))
     if (out_dtype := options.get("out_dtype")) is not None:
         checks.check_dtype("out_dtype", out_dtype, checks.FLOATS)
         if options.get("quant") is not None:

@@ -17,10 +17,10 @@ from octile.distributed._transport import Group, Tensors, circulate, place_in
 from octile.operands import checks
 from octile.operands.quant import Quant
 from octile.operands.quantized import EIGHT_BIT, Quantized
-from octile.ops.attention import attention
-from octile.ops.layouts import lse_shape
-from octile.ops.merge import merge_attention
-from octile.ops.rows import quantize
+from octile.ops.attention.api import attention
+from octile.ops.attention.layouts import lse_shape
+from octile.ops.attention.merge import merge_attention
+from octile.ops.rows.api import quantize
 
 _EACH_STEP = ("scale", "softcap", "compute", "splits", "out_dtype", "backend")
 _LAST_MERGE = ("sinks", "quant", "backend")

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from octile.operands.calls import MAX_HEAD_DIM
-from octile.operands.gemm_call import MAX_EXTENT
-from octile.operands.rows_call import MAX_WIDTH
+from octile.kernels.gemm.arguments import MAX_EXTENT
+from octile.kernels.rows.arguments import MAX_WIDTH
+from octile.operands.limits import MAX_HEAD_DIM
 
 FP32 = torch.finfo(torch.float32)
 

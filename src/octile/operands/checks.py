@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Annotated, Any, TypeVar
 
 import torch
 
@@ -12,6 +13,10 @@ INDICES = (torch.int32, torch.int64)
 NUMBER_OR_TENSOR = (int, float, torch.SymInt, torch.SymFloat, torch.Tensor)
 INT_OR_TENSOR = (int, torch.SymInt, torch.Tensor)
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+
+_Tensors = TypeVar("_Tensors")
+WRITTEN = "written"
+Written = Annotated[_Tensors, WRITTEN]  # marks an argument whose tensors an operation writes
 
 
 def listing(options: Collection[Any]) -> str:
@@ -42,6 +47,11 @@ def check_number(name: str, value: Any, optional: bool = False) -> None:
 def check_choice(name: str, value: Any, options: Collection[Any]) -> None:
     if value not in options:
         raise ValueError(f"{name} must be {listing(options)}, not {value!r}")
+
+
+def one_of(*options: Any) -> Callable[[str, Any], None]:
+    """`check_choice`, as a note on an argument's annotation."""
+    return partial(check_choice, options=options)
 
 
 def check_dtype(name: str, dtype: torch.dtype, options: Collection[torch.dtype]) -> None:
@@ -76,13 +86,6 @@ def checked_extents(name: str, value: Any, axes: Sequence[str]) -> tuple[int, ..
     for axis, extent in zip(axes, value, strict=True):
         check_positive(f"{name}'s {axis}", extent)
     return tuple(value)
-
-
-def check_out_dtype(out: torch.Tensor | None, out_dtype: Any) -> None:
-    check_type("out", out, torch.Tensor, "a tensor", optional=True)
-    check_type("out_dtype", out_dtype, torch.dtype, "a torch.dtype", optional=True)
-    if out is not None and out_dtype not in (None, out.dtype):
-        raise ValueError(f"out_dtype is {out_dtype} but out is {out.dtype}; give one, or make them agree")
 
 
 def check_same_device(tensors: Mapping[str, torch.Tensor | None]) -> None:

@@ -32,7 +32,7 @@ class Dropout:
     p: float
     seed: int | torch.Tensor | None = None
     offset: int | torch.Tensor = 0
-    record: torch.Tensor | None = None
+    record: checks.Written[torch.Tensor | None] = None
 
     def __post_init__(self) -> None:
         checks.check_number("dropout.p", self.p)

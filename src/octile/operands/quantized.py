@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from octile.operands import checks, scale_grid
+from octile.operands.devices import moved
 from octile.operands.interleaved import has_interleaved_groups
 from octile.operands.scale_grid import ScaleGrid
 
@@ -68,6 +69,10 @@ class Quantized:
     @property
     def device(self) -> torch.device:
         return self.data.device
+
+    def to(self, device: Any) -> "Quantized":
+        """The same codes and scale on another device. Tensors that are already there are not copied."""
+        return moved(self, device)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The real values, in the data's shape. They are computed in fp32 or better, and then rounded to `dtype`."""

@@ -1,8 +1,11 @@
 """Which rows of a tensor hold which sequence."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+
+from octile.operands.devices import moved
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +27,10 @@ class Sequences:
     starts: torch.Tensor | None = None
     lengths: torch.Tensor | None = None
     max_length: int | None = None
+
+    def to(self, device: Any) -> "Sequences":
+        """The same sequences on another device. Tensors that are already there are not copied."""
+        return moved(self, device)
 
 
 def spans(seqs: Sequences, count: int, rows: int, packed: bool) -> list[tuple[int, int, int]]:

@@ -1,27 +1,24 @@
-"""`octile.PagedCache`. It is an operand, but lives here because writing to it is an operation."""
+"""`octile.PagedCache`. Pickles name this module, so the class stays in it."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from octile.operands import checks
+from octile.operands import checks, paged_tensors
+from octile.operands.devices import moved
 from octile.operands.page_layouts import PANEL_BYTES, STATIC, Extents, pages_shape, token_scales_shape
+from octile.operands.paged_tensors import PagedTensors
 from octile.operands.quantized import EIGHT_BIT
 from octile.operands.rotary import Rotary
-from octile.ops import cache_checks
-from octile.ops.attention_operands import Operand, scaled_operand
-from octile.ops.backends import check_backend
-from octile.ops.cache_operator import side_arguments, write_cache
-from octile.ops.library import guard_written
-from octile.ops.replay import replayed
-from octile.ops.rotary_arguments import rotary_arguments
+from octile.ops.cache.api import write
+from octile.ops.core.plan_cache import planned
 
 _FASTEST_LAYOUT = "phsd"
 
 
 @dataclass(frozen=True, eq=False)
-class PagedCache:
+class PagedCache(PagedTensors):
     """Keys and values in pages, for `paged_attention`. It wraps the caller's tensors, and copies nothing.
 
     Slot `page * page_size + offset` holds one token's heads.
@@ -43,27 +40,9 @@ class PagedCache:
     'head'
     """
 
-    k: torch.Tensor
-    v: torch.Tensor
-    _: KW_ONLY
-    k_layout: str = "pshd"
-    v_layout: str = "pshd"
-    k_scale: torch.Tensor | float | None = None
-    v_scale: torch.Tensor | float | None = None
-    scale_layout: str | None = None
-
-    def __post_init__(self) -> None:
-        k_extents = cache_checks.checked_pages("k", self.k, self.k_layout)
-        v_extents = cache_checks.checked_pages("v", self.v, self.v_layout)
-        cache_checks.check_pair(self.k, self.v, k_extents, v_extents)
-        if self.k.dtype in EIGHT_BIT:
-            scales = {"k_scale": (self.k_scale, k_extents), "v_scale": (self.v_scale, v_extents)}
-            object.__setattr__(self, "scale_layout", cache_checks.checked_scale_layout(self.scale_layout, scales))
-        else:
-            named = {"k_scale": self.k_scale, "v_scale": self.v_scale, "scale_layout": self.scale_layout}
-            cache_checks.check_no_scales(self.k.dtype, named)
-        k, v = operands_of(self)
-        checks.check_same_device({"k": k.data, "v": v.data, "k_scale": k.scale, "v_scale": v.scale})
+    def to(self, device: Any) -> "PagedCache":
+        """The same cache on another device. Tensors that are already there are not copied."""
+        return moved(self, device)
 
     @staticmethod
     def empty(
@@ -92,10 +71,10 @@ class PagedCache:
         v_dim = dim if v_dim is None else v_dim
         for name, size in {"pages": pages, "page_size": page_size, "heads": heads, "dim": dim, "v_dim": v_dim}.items():
             checks.check_positive(name, size)
-        checks.check_dtype("dtype", dtype, cache_checks.CACHE_DTYPES)
+        checks.check_dtype("dtype", dtype, paged_tensors.CACHE_DTYPES)
         extents, v_extents = Extents(pages, page_size, heads, dim), Extents(pages, page_size, heads, v_dim)
-        cache_checks.check_extents("k", extents)
-        cache_checks.check_extents("v", v_extents)
+        paged_tensors.check_extents("k", extents)
+        paged_tensors.check_extents("v", v_extents)
         k, k_layout = _zeroed("k", extents, k_layout, dtype, device)
         v, v_layout = _zeroed("v", v_extents, v_layout, dtype, device)
         if dtype in EIGHT_BIT and k_scale is None and v_scale is None and scale_layout != STATIC:
@@ -106,7 +85,7 @@ class PagedCache:
             k, v, k_layout=k_layout, v_layout=v_layout, k_scale=k_scale, v_scale=v_scale, scale_layout=scale_layout
         )
 
-    @replayed
+    @planned
     def write(
         self,
         k: torch.Tensor,
@@ -133,28 +112,12 @@ class PagedCache:
         >>> cache.k[2, 3].tolist(), cache.k_scale[:, 35].tolist()
         ([[127, -5]], [2.0])
         """
-        for name, tensor in (("k", k), ("v", v), ("slots", slots)):
-            checks.check_type(name, tensor, torch.Tensor, "a tensor")
-        checks.check_type("q", q, torch.Tensor, "a tensor", optional=True)
-        check_backend(backend)
-        rotation = rotary_arguments(rotary, optional=True)
-        if q is not None and rotary is None:
-            raise ValueError("q is only there to be rotated, but rotary is None; give both, or neither")
-        cached_k, cached_v = operands_of(self)
-        keys = side_arguments(k, cached_k, self.k_layout, self.scale_layout)
-        values = side_arguments(v, cached_v, self.v_layout, self.scale_layout)
-        write_cache(*keys, *values, self.scale_layout, slots, q, backend, *rotation)
-        if q is not None:
-            guard_written(q, *rotation)
-
-
-def operands_of(cache: PagedCache) -> tuple[Operand, Operand]:
-    return scaled_operand(cache.k, cache.k_scale), scaled_operand(cache.v, cache.v_scale)
+        write(self, k=k, v=v, slots=slots, rotary=rotary, q=q, backend=backend)
 
 
 def _zeroed(name: str, extents: Extents, layout: Any, dtype: torch.dtype, device: Any) -> tuple[torch.Tensor, str]:
     layout = _FASTEST_LAYOUT if layout is None else layout
-    cache_checks.check_page_layout(name, layout)
+    paged_tensors.check_page_layout(name, layout)
     width = PANEL_BYTES // dtype.itemsize
     if layout == "phdsx" and extents.dim % width:
         raise ValueError(

@@ -9,7 +9,7 @@
 | `None`, `Const` | a compile-time constant |
 | a tuple or NamedTuple | the same, nested |
 
-An address must never travel as a number: a replayed call changes only the pointers and the descriptors.
+An address must never travel as a number: only pointers and descriptors are safe to bind anew.
 """
 
 from collections.abc import Callable, Hashable, Mapping
@@ -18,18 +18,32 @@ from typing import Any
 
 import torch
 
+from octile.runtime.plans.slots import Slot, example_of, fixed, retyped
 
-class Int64(int):
+
+class _Typed:
+    """A number whose class gives its type in the kernel. A slot stays one, with an example of that class."""
+
+    __slots__ = ()
+
+    def __new__(cls, value: Any) -> Any:
+        return retyped(value, cls) if type(value) is Slot else super().__new__(cls, value)  # type: ignore[call-arg]
+
+
+class Int64(_Typed, int):
     __slots__ = ()
 
 
-class Float64(float):
+class Float64(_Typed, float):
     __slots__ = ()
 
 
 @dataclass(frozen=True)
 class Const:
     value: Hashable
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "value", fixed(self.value))
 
 
 @dataclass(slots=True)
@@ -40,7 +54,7 @@ class Aligned:
     multiple: int
 
 
-class Counters(int):
+class Counters(_Typed, int):
     """Stands for a pointer to so many int32s, which the kernel finds at zero and must leave at zero."""
 
     __slots__ = ()
@@ -58,7 +72,7 @@ class Box:
 class TensorMap:
     """An array as TMA sees it, slowest axis first. The last axis is contiguous; the others have strides in bytes."""
 
-    address: int  # a tensor's own `data_ptr()`, or the call is never replayed
+    address: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     box: Box
@@ -71,11 +85,11 @@ def flatten(arguments: tuple[Any, ...], values: list[Any]) -> tuple[Any, ...]:
     """Append the run-time values to `values`, and return the kinds: all of the arguments that a compilation sees."""
     kinds: list[Any] = [type(arguments)]
     for argument in arguments:
-        kind: Any = type(argument)
+        kind: Any = type(example_of(argument))
         if kind is Aligned:
             value = argument.value
-            is_number = type(value) in _NUMBERS
-            kinds.append((Aligned, argument.multiple, type(value) if is_number else value.dtype))
+            is_number = isinstance(value, int)
+            kinds.append((Aligned, argument.multiple, type(example_of(value)) if is_number else value.dtype))
             values.append(value if is_number else value.data_ptr())
         elif kind in _NUMBERS:
             kinds.append(kind)

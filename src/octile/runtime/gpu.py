@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from octile.runtime.offline import current_planning
-
 
 class Gpu(NamedTuple):
     platform: str  # "cuda", "hip" or "interpreter"
     arch: int | str  # 90 for sm_90, or a name such as "gfx942"
-    processors: int
+    sms: int
     shared_bytes: int  # the most that one program may use
     l2_bytes: int
     warp_size: int = 32
@@ -21,8 +19,14 @@ class Gpu(NamedTuple):
     def label(self) -> str:
         return f"sm_{self.arch}" if self.platform == "cuda" else str(self.arch)
 
+    def check_shared_memory(self, kernel: str, shared_bytes: int) -> None:
+        if shared_bytes > self.shared_bytes:
+            raise RuntimeError(
+                f"{kernel} needs {shared_bytes} bytes of shared memory, and {self.label} has {self.shared_bytes}"
+            )
 
-INTERPRETER = Gpu("interpreter", "Triton's interpreter", processors=4, shared_bytes=64 << 10, l2_bytes=1 << 20)
+
+INTERPRETER = Gpu("interpreter", "Triton's interpreter", sms=4, shared_bytes=64 << 10, l2_bytes=1 << 20)
 
 
 # A card of each architecture that packs are built for. One of another size may pick other tilings.
@@ -50,15 +54,9 @@ def is_interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def gpu_of(device: torch.device) -> Gpu | None:
-    """What would run a kernel on this device's tensors, if anything."""
-    if (planning := current_planning()) is None:
-        return _installed(device)
-    return planning.gpu or _installed(planning.device or device)
-
-
 @cache
-def _installed(device: torch.device) -> Gpu | None:
+def installed(device: torch.device) -> Gpu | None:
+    """The GPU behind a device of this machine, or the interpreter."""
     if is_interpreting():
         return INTERPRETER
     if device.type != "cuda":

@@ -10,9 +10,9 @@ from typing import Any
 
 from octile.runtime.arguments import flatten
 from octile.runtime.gpu import Gpu
-from octile.runtime.plan import Launch, Plan
+from octile.runtime.kernel import Kernel, Launch
 
-Kernel = tuple[Plan, tuple[Any, ...], Gpu]  # with the kinds of its arguments
+Launched = tuple[Kernel, tuple[Any, ...], Gpu]  # with the kinds of its arguments
 
 
 @dataclass(frozen=True)
@@ -30,19 +30,19 @@ class Trace(list[Call]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._kernels: dict[Kernel, None] = {}  # in the order of their first launches
+        self._kernels: dict[Launched, None] = {}  # in the order of their first launches
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the kernels' recipes as JSON, for `octile build --trace`. The file appears whole or not at all."""
         if not self._kernels:
             raise ValueError("this trace has no kernels to save: it is empty, or the reference ran all of its calls")
 
-        from octile.runtime.orders import orders_for, write_orders  # only now, because it needs Triton
+        from octile.runtime.packs.requests import orders_for, write_orders  # only now, because it needs Triton
 
         write_orders(Path(path), orders_for(self._kernels))
 
 
-def kernels_in(calls: Trace) -> list[Kernel]:
+def kernels_in(calls: Trace) -> list[Launched]:
     return list(calls._kernels)
 
 
@@ -83,4 +83,4 @@ def record_kernels(launches: list[Launch], gpu: Gpu) -> None:
     for calls in _open_traces.get():
         for launch in launches:
             if launch.programs:
-                calls._kernels[launch.plan, flatten(launch.arguments, []), gpu] = None
+                calls._kernels[launch.kernel, flatten(launch.arguments, []), gpu] = None

@@ -6,7 +6,7 @@ from typing import Any
 
 from triton.runtime.jit import KernelInterface
 
-from octile.runtime.hook_hash import scope_of
+from octile.runtime.compile.hook_hash import scope_of
 
 _NEED_LAYOUTS = ("arange", "zeros", "zeros_like", "full", "dot", "dot_scaled", "histogram")
 

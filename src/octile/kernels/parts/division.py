@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from octile.runtime.arguments import Int64
+from octile.runtime.plans.slots import larger
 
 _DIVIDEND_BITS = 31
 
@@ -17,7 +18,7 @@ class Divisor(NamedTuple):
 
 def divisor(number: int) -> Divisor:
     shift = _DIVIDEND_BITS + (number - 1).bit_length()
-    return Divisor(Int64(-(-(1 << shift) // max(number, 1))), shift)
+    return Divisor(Int64(-(-(1 << shift) // larger(number, 1))), shift)
 
 
 @triton.jit

@@ -10,8 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.common.arguments import Quantizing
 from octile.kernels.parts.rounding import ROUNDER
-from octile.operands.quantizing import Quantizing
 from octile.runtime.arguments import Const, Int64
 
 # The wider types carry rows to a second pass. Limits that are powers of two let a scale tell its magnitude exactly.

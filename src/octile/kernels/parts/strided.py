@@ -26,10 +26,12 @@ class Strided(NamedTuple):
 def is_aligned(tensor: torch.Tensor) -> bool:
     """Whether every row is contiguous and starts on a 16-byte boundary, as vector loads and TMA need."""
     *strides, last = tensor.stride()
-    offsets = tensor.data_ptr()
+    offsets = 0
     for size, stride in zip(tensor.shape, strides, strict=False):
         offsets |= stride * tensor.itemsize if size > 1 else 0
-    return offsets % VECTOR_BYTES == 0 and (last == 1 or tensor.shape[-1] == 1)
+    return (
+        (last == 1 or tensor.shape[-1] == 1) and offsets % VECTOR_BYTES == 0 and tensor.data_ptr() % VECTOR_BYTES == 0
+    )
 
 
 def strided(tensor: torch.Tensor | None, aligned: bool = False, vector_bytes: int = VECTOR_BYTES) -> Strided | None:

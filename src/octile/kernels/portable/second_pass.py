@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.common.arguments import Quantizing
 from octile.kernels.parts.attention.sequences import Spans, in_sequence
 from octile.kernels.parts.gemm.matrix import Matrix, elements, matrix
 from octile.kernels.parts.gemm.problem import is_column_major
@@ -25,10 +26,10 @@ from octile.kernels.parts.quant import (
     quantizer_of,
     store_scale,
 )
-from octile.operands.quantizing import Quantizing
 from octile.runtime.arguments import Const
-from octile.runtime.gpu import gpu_of
-from octile.runtime.plan import Launch, Plan
+from octile.runtime.gpu import Gpu
+from octile.runtime.kernel import Kernel, Launch
+from octile.runtime.plans.slots import fixed
 
 _ROW_ELEMENTS, _GROUP_ELEMENTS = 2048, 4096  # that a program takes at a time, at least
 _WARP_ELEMENTS = 1024
@@ -45,7 +46,7 @@ class Config(NamedTuple):
     largest_code: float  # of the first pass
     wide: bool  # a row is shared among programs
     padded: bool  # it left some rows out
-    starts_early: bool
+    pdl: bool
 
 
 class Written(NamedTuple):
@@ -79,7 +80,7 @@ def _locate(out: Matrix, written: Written, span: tl.tensor, config: Config) -> t
 def rescale_rows_kernel(
     source: Matrix, scales: tl.tensor, out: Matrix, quantizer: Quantizer, written: Written, config: Config
 ) -> None:
-    if config.starts_early:
+    if config.pdl:
         await_previous_kernel()
     batch, rows, in_rows, part = _locate(out, written, config.columns, config)
     columns = part * config.columns + tl.arange(0, config.columns)[None, :]
@@ -112,7 +113,7 @@ def rescale_rows_kernel(
 def quantize_groups_kernel(
     source: Matrix, group: int, out: Matrix, quantizer: Quantizer, written: Written, config: Config
 ) -> None:
-    if config.starts_early:
+    if config.pdl:
         await_previous_kernel()
     batch, rows, in_rows, part = _locate(out, written, group, config)
     end, block = tl.minimum((part + 1) * group, out.columns), tl.arange(0, config.columns)[None, :]
@@ -131,12 +132,12 @@ def quantize_groups_kernel(
 
 
 @cache
-def _choose(columns: int, block: int, carrier: torch.dtype, wide: bool, padded: bool, early: bool) -> Plan:
+def _choose(columns: int, block: int, carrier: torch.dtype, wide: bool, padded: bool, early: bool) -> Kernel:
     rows = max((_ROW_ELEMENTS if block else _GROUP_ELEMENTS) // columns, 1)
     config = Config(rows, columns, block, math.gcd(block, columns), LARGEST_CODE[carrier], wide, padded, early)
     kernel = rescale_rows_kernel if block else quantize_groups_kernel
     warps = rows * columns // _WARP_ELEMENTS
-    return Plan("second_pass", kernel, config, warps, starts_early=early, early_up_to=FEW_PROGRAMS, helper=True)
+    return Kernel("second_pass", kernel, config, warps, pdl=early, pdl_up_to=FEW_PROGRAMS, helper=True)
 
 
 class TwoPasses(NamedTuple):
@@ -150,6 +151,7 @@ def two_passes(
     quant: Quantizing,
     block: int,
     why: str,
+    gpu: Gpu,
     interleave: int | None = None,
     written: tuple[Spans, int, bool] | None = None,
 ) -> TwoPasses:
@@ -160,10 +162,10 @@ def two_passes(
         carrier = torch.float16 if codes.is_floating_point() else torch.int16
         scales = codes.new_empty(batch, rows, triton.cdiv(width, block), dtype=torch.float32)
         first = Quantizing(scales, False, quant.smooth, block, truncate=False)
-        span = columns = min(max(triton.next_power_of_2(width), 512), _WIDEST)
+        span = columns = fixed(min(max(triton.next_power_of_2(width), 512), _WIDEST))
     else:
         carrier, block = torch.float32, 0
-        first = Quantizing(codes.new_ones((), dtype=carrier), True, quant.smooth, None, truncate=False)
+        first = Quantizing(codes.new_full((), 1, dtype=carrier), True, quant.smooth, None, truncate=False)
         span = min(quant.group, width)
         columns = 64 if span < 512 else 512
     # The producer was judged able to write `codes`, so the carrier lies the same way round.
@@ -171,9 +173,8 @@ def two_passes(
     source = (
         codes.new_empty(codes.mT.shape, dtype=carrier).mT if by_columns else codes.new_empty(codes.shape, dtype=carrier)
     )
-    gpu = gpu_of(codes.device)
     wide = quant.group is None and width > columns
-    plan = _choose(columns, block, carrier, wide, written is not None, early=gpu is not None and gpu.arch == 90)
+    plan = _choose(columns, fixed(block), carrier, wide, written is not None, early=gpu.arch == 90)
     arguments = (
         matrix(source, interleave),
         first.scale if block else span,

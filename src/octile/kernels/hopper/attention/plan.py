@@ -3,6 +3,7 @@
 from functools import cache
 from typing import Any
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.hopper.attention.encoder import Sources, encoder_kernel
 from octile.kernels.hopper.attention.epilogue import Outputs
 from octile.kernels.hopper.attention.kernel import attention_kernel
@@ -26,75 +27,75 @@ from octile.kernels.parts.attention.tiles import work_of
 from octile.kernels.parts.attention.widen import widen
 from octile.kernels.parts.quant import quantizer_of
 from octile.kernels.parts.strided import strided
-from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Counters
 from octile.runtime.gpu import Gpu
-from octile.runtime.plan import Launch, Plan
+from octile.runtime.kernel import Kernel, Launch
+from octile.runtime.plans.slots import smaller
 
 _FP8_UNIT = 1 / 256  # of the weights, relative to the running maximum: the top of e4m3's range
 _SHORT = 1536  # under this mean length, tiles of 192 rows waste more on their edges than they gain
 
 
 @cache
-def _plan(problem: Problem, config: Config) -> Plan:
+def _plan(problem: Problem, config: Config) -> Kernel:
     name = problem.kernel_name("attention_hopper", config.block_m, config.block_n)
     scheduler = (FEWEST_REGISTERS,) if config.loader_warps == 4 else ()  # otherwise it is in the loader's group
     registers = launch_registers(config.groups, config.registers, config.helper_registers, *scheduler)
-    return Plan(name, attention_kernel, config, warps=4, registers=registers, starts_early=True)
+    return Kernel(name, attention_kernel, config, warps=4, registers=registers, pdl=True)
 
 
 @cache
-def choose(problem: Problem, short: bool, gpu: Gpu) -> Plan:
+def choose(problem: Problem, short: bool, gpu: Gpu) -> Kernel:
     return _plan(problem, configure(problem, short, gpu))
 
 
-def _outputs(call: AttentionCall, problem: Problem, config: Config) -> Outputs:
-    quantizer = quantizer_of(call.quant, call.out.dtype) or ()
-    if call.panels is not None:
-        return Outputs(clipped_panels(call.panels.out, ROWS.value), quantizer, strided(call.lse))
-    return Outputs(clipped(call.out, ROWS.value, staged_chunks(problem, config)), quantizer, strided(call.lse))
+def _outputs(args: AttentionArgs, problem: Problem, config: Config) -> Outputs:
+    quantizer = quantizer_of(args.quant, args.out.dtype) or ()
+    if args.panels is not None:
+        return Outputs(clipped_panels(args.panels.out, ROWS.value), quantizer, strided(args.lse))
+    return Outputs(clipped(args.out, ROWS.value, staged_chunks(problem, config)), quantizer, strided(args.lse))
 
 
-def prepare(call: AttentionCall, gpu: Gpu) -> list[Launch]:
-    call, launches, note = in_reach(call)
-    problem = problem_of(call)
-    plan = choose(problem, call.q.shape[0] * call.q.shape[2] < _SHORT * call.sequences, gpu)
-    config, work = plan.config, work_of(call, gpu, plan.config.block_m)
+def prepare(args: AttentionArgs, gpu: Gpu) -> list[Launch]:
+    args, launches, note = in_reach(args)
+    problem = problem_of(args)
+    plan = choose(problem, args.q.shape[0] * args.q.shape[2] < _SHORT * args.sequences, gpu)
+    config, work = plan.config, work_of(args, gpu, plan.config.block_m)
     source: Any
-    if call.pages is None:
-        source, first, temporaries = from_tensors(call, problem, config, work)
+    if args.pages is None:
+        source, first, temporaries = from_tensors(args, problem, config, work)
     else:
-        (call, source), first, temporaries = from_cache(call, problem), [], None
-    terms = terms_of(call, gpu, (call.probs_scale or _FP8_UNIT) if config.promoted else None)
-    q = clipped(call.q, ROWS.value, query_chunks(problem))
-    arguments = q, source, _outputs(call, problem, config), work, terms, Counters(1)
+        (args, source), first, temporaries = from_cache(args, problem), [], None
+    terms = terms_of(args, gpu, (args.probs_scale or _FP8_UNIT) if config.promoted else None)
+    q = clipped(args.q, ROWS.value, query_chunks(problem))
+    arguments = q, source, _outputs(args, problem, config), work, terms, Counters(1)
     return [
         *launches,
         *first,
-        Launch(plan, min(gpu.processors, work.items), arguments, note, keeps=(call.q, temporaries)),
+        Launch(plan, smaller(gpu.sms, work.items), arguments, note, keeps=(args.q, temporaries)),
     ]
 
 
 @cache
-def choose_encoder(problem: Problem, form: str, crowded: bool) -> Plan:
+def choose_encoder(problem: Problem, form: str, crowded: bool) -> Kernel:
     config = configure_encoder(problem, crowded)
     name = problem.kernel_name(f"encoder_hopper_{form}", config.block_m, config.block_n)
-    return Plan(name, encoder_kernel, config, warps=4, registers=config.registers, starts_early=True)
+    return Kernel(name, encoder_kernel, config, warps=4, registers=config.registers, pdl=True)
 
 
-def prepare_encoder(call: AttentionCall, fill_padding: bool, gpu: Gpu) -> list[Launch]:
+def prepare_encoder(args: AttentionArgs, fill_padding: bool, gpu: Gpu) -> list[Launch]:
     launches = []
-    if call.k.itemsize < call.q.itemsize:
-        call, widening = widen(call, "k", call.q.dtype, "q has 16 bits")
+    if args.k.itemsize < args.q.itemsize:
+        args, widening = widen(args, "k", args.q.dtype, "q has 16 bits")
         launches.append(widening)
-    problem, (deal, programs, form) = problem_of(call), deal_of(call, fill_padding, gpu)
-    plan = choose_encoder(problem, form, programs > ROOMY_PROGRAMS * gpu.processors)
-    outputs = _outputs(call, problem, plan.config)
-    if call.panels is None:
+    problem, (deal, programs, form) = problem_of(args), deal_of(args, fill_padding, gpu)
+    plan = choose_encoder(problem, form, programs > ROOMY_PROGRAMS * gpu.sms)
+    outputs = _outputs(args, problem, plan.config)
+    if args.panels is None:
         widths = query_chunks(problem), query_chunks(problem), chunks(problem.v_dim)
-        sources = Sources(*map(clipped, (call.q, call.k, call.v), (ROWS.value,) * 3, widths))
+        sources = Sources(*map(clipped, (args.q, args.k, args.v), (ROWS.value,) * 3, widths))
     else:
-        sources = Sources(*(clipped_panels(x, ROWS.value) for x in call.panels[:3]))
-    units = (call.probs_scale, None) if call.int8_probs else (None, call.probs_scale)
-    arguments = sources, outputs, encoder_work(call, gpu), terms_of(call, gpu, units[1]), deal, units[0]
-    return [*launches, Launch(plan, programs, arguments, keeps=call)]
+        sources = Sources(*(clipped_panels(x, ROWS.value) for x in args.panels[:3]))
+    units = (args.probs_scale, None) if args.int8_probs else (None, args.probs_scale)
+    arguments = sources, outputs, encoder_work(args, gpu), terms_of(args, gpu, units[1]), deal, units[0]
+    return [*launches, Launch(plan, programs, arguments, keeps=args)]

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.hopper.attention.loader import KeysAndValues, load_dense
 from octile.kernels.hopper.attention.objections import why_wide_values
 from octile.kernels.hopper.attention.paged import Cache, load_paged
@@ -18,66 +19,65 @@ from octile.kernels.parts.attention.scales import key_and_value_scales, varies
 from octile.kernels.parts.attention.tiles import Work
 from octile.kernels.parts.attention.widen import widen
 from octile.kernels.parts.strided import is_aligned, strided
-from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const, constants
-from octile.runtime.plan import Launch
+from octile.runtime.kernel import Launch
 
 
-def gathered(call: AttentionCall, runs: bool = False) -> list[Rows]:
+def gathered(args: AttentionArgs, runs: bool = False) -> list[Rows]:
     """K and V, paged or not, for a loader that copies row by row or, with `runs`, also down the columns."""
-    stored = (call.k, call.v) if call.pages is None else (call.pages.k, call.pages.v)
-    runs &= call.pages is not None and call.left is None  # so that blocks begin with a run
+    stored = (args.k, args.v) if args.pages is None else (args.pages.k, args.pages.v)
+    runs &= args.pages is not None and args.left is None  # so that blocks begin with a run
     return [
         Rows(
-            strided(x, is_aligned(x)) if call.pages is None else in_pages(x),
+            strided(x, is_aligned(x)) if args.pages is None else in_pages(x),
             Const(dim),
             Const(in_whole_vectors(x)),
             Const(runs and not in_whole_vectors(x) and in_whole_vectors(x.mT)),
         )
-        for x, dim in zip(stored, (call.k.shape[3], call.v.shape[3]), strict=True)
+        for x, dim in zip(stored, (args.k.shape[3], args.v.shape[3]), strict=True)
     ]
 
 
-def from_cache(call: AttentionCall, problem: Problem) -> tuple[AttentionCall, Cache]:
+def from_cache(args: AttentionArgs, problem: Problem) -> tuple[AttentionArgs, Cache]:
     """The call as the consumers see it, on 16-bit values, and the source that makes it so."""
-    assert call.pages is not None
-    k_scale, v_scale = key_and_value_scales(call)
-    by_channel = varies(call.scales.k, 3)
+    assert args.pages is not None
+    k_scale, v_scale = key_and_value_scales(args)
+    by_channel = varies(args.scales.k, 3)
     loaded = (
-        k_scale if by_channel or call.pages.k_scale is not None else (),
-        v_scale if call.pages.v_scale is not None else (),
+        k_scale if by_channel or args.pages.k_scale is not None else (),
+        v_scale if args.pages.v_scale is not None else (),
     )
     widths = constants(query_chunks(problem)), constants(chunks(problem.v_dim))
-    cache = Cache._make((*gathered(call), *loaded, table_of(call), *widths, Const(load_paged)))
-    scales = call.scales._replace(k=None) if by_channel else call.scales
-    return call._replace(scales=scales, pages=call.pages._replace(k_scale=None, v_scale=None)), cache
+    cache = Cache._make((*gathered(args), *loaded, table_of(args), *widths, Const(load_paged)))
+    scales = args.scales._replace(k=None) if by_channel else args.scales
+    return args._replace(scales=scales, pages=args.pages._replace(k_scale=None, v_scale=None)), cache
 
 
-def in_reach(call: AttentionCall) -> tuple[AttentionCall, list[Launch], str]:
+def in_reach(args: AttentionArgs) -> tuple[AttentionArgs, list[Launch], str]:
     """The same call on operands that wgmma and TMA take, the launches that make them, and a note for `trace()`."""
-    launches, wide = [], call.q.dtype if call.q.itemsize > 1 else torch.bfloat16
-    reasons = {"k": "q has 16 bits" if call.q.itemsize > 1 else None, "v": why_wide_values(call)}
-    for name, why in (reasons if call.pages is None else {"q": reasons["v"]}).items():
-        if why and getattr(call, name).itemsize == 1:
-            call, launch = widen(call, name, wide, why)
+    launches, wide = [], args.q.dtype if args.q.itemsize > 1 else torch.bfloat16
+    reasons = {"k": "q has 16 bits" if args.q.itemsize > 1 else None, "v": why_wide_values(args)}
+    for name, why in (reasons if args.pages is None else {"q": reasons["v"]}).items():
+        if why and getattr(args, name).itemsize == 1:
+            args, launch = widen(args, name, wide, why)
             launches.append(launch)
     # A column's blocks must start on 16 bytes, and end only with the tensor.
-    if call.v.itemsize > 1 and has_column_major_v(call) and not (call.sees_whole_keys and is_aligned(call.v.mT)):
+    if args.v.itemsize > 1 and has_column_major_v(args) and not (args.sees_whole_keys and is_aligned(args.v.mT)):
         note = "v was copied: TMA reads it by columns only if they are aligned, with no k_seqs and no left window"
-        return call._replace(v=call.v.clone(memory_format=torch.contiguous_format)), launches, note
-    return call, launches, ""
+        return args._replace(v=args.v.new_empty(args.v.shape).copy_(args.v)), launches, note
+    return args, launches, ""
 
 
 def from_tensors(
-    call: AttentionCall, problem: Problem, config: Config, work: Work
+    args: AttentionArgs, problem: Problem, config: Config, work: Work
 ) -> tuple[KeysAndValues, list[Launch], Any]:
     """The source, any launch that it needs first, and the tensors that it knows only by their addresses."""
     # TMA needs an address even where it will read nothing, and a tensor with no rows has none.
-    k, v = (x if x.numel() else x.new_empty(1, 1, 1, 16) for x in (call.k, call.v))
+    k, v = (x if x.numel() else x.new_empty(1, 1, 1, 16) for x in (args.k, args.v))
     paging: Any = ()
     launches = []
     if config.promoted:
-        v, paging, transposition = transposed(call, work)
+        v, paging, transposition = transposed(args, work)
         launches.append(transposition)
     keys = clipped(k, config.block_n, query_chunks(problem))
     values = (column_major if config.column_major_v else clipped)(v, config.block_n, chunks(problem.v_dim))

@@ -12,14 +12,14 @@ import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.hopper.fragments import column_numbers, row_numbers
 from octile.kernels.parts.attention.pages import PAGE, Paging, page_of_program, paging_of
 from octile.kernels.parts.attention.tiles import Work
 from octile.kernels.parts.overlap import await_previous_kernel
 from octile.kernels.parts.strided import VECTOR_BYTES, Strided, block_pointers, is_aligned, strided
-from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Aligned
-from octile.runtime.plan import Launch, Plan
+from octile.runtime.kernel import Kernel, Launch
 
 _PAGE_BITS = PAGE.value.bit_length() - 1
 
@@ -57,14 +57,14 @@ def transpose_kernel(v: Strided, pages: gl.tensor, work: Work, paging: Paging, c
 
 
 @cache
-def _choose(dim: int) -> Plan:
+def _choose(dim: int) -> Kernel:
     config = Config(dim, max(triton.next_power_of_2(dim), 16))
-    return Plan("transpose_v", transpose_kernel, config, warps=4, starts_early=True, helper=True)
+    return Kernel("transpose_v", transpose_kernel, config, warps=4, pdl=True, helper=True)
 
 
-def transposed(call: AttentionCall, work: Work) -> tuple[torch.Tensor, Paging, Launch]:
+def transposed(args: AttentionArgs, work: Work) -> tuple[torch.Tensor, Paging, Launch]:
     """The pages, viewed as a column-major `[pages, KV heads, keys, dim]`; how to find them; and their launch."""
-    (_, heads, _, dim), (paging, count), codes = call.v.shape, paging_of(call), call.v.view(torch.int8)
+    (_, heads, _, dim), (paging, count), codes = args.v.shape, paging_of(args), args.v.view(torch.int8)
     pages = codes.new_empty(max(count, 1), heads, dim, PAGE.value)
     arguments = strided(codes, is_aligned(codes)), Aligned(pages, VECTOR_BYTES), work, paging
-    return pages.view(call.v.dtype).mT, paging, Launch(_choose(dim), count * heads, arguments)
+    return pages.view(args.v.dtype).mT, paging, Launch(_choose(dim), count * heads, arguments)

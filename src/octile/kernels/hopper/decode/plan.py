@@ -4,6 +4,7 @@ from functools import cache
 
 import triton
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.hopper.attention.sources import gathered
 from octile.kernels.hopper.decode.kernel import decode_kernel
 from octile.kernels.hopper.decode.stream import BALLAST_BYTES, Config, Operands
@@ -13,9 +14,8 @@ from octile.kernels.parts.attention.terms import terms_of
 from octile.kernels.parts.decode.problem import decode_launch
 from octile.kernels.parts.decode.shares import tile_rows
 from octile.kernels.parts.strided import is_aligned, strided
-from octile.operands.calls import AttentionCall
 from octile.runtime.gpu import Gpu
-from octile.runtime.plan import Launch, Plan
+from octile.runtime.kernel import Kernel, Launch
 
 _FEWEST_ROWS, _WARP_ROWS = 8, 16
 _WARPS_EACH = 8  # that a processor holds, with all the registers that a thread may have
@@ -25,7 +25,7 @@ _SMALL_BYTES = 3 << 10  # at most, for each program: the driver's, the scales' a
 
 
 @cache
-def choose(problem: Problem, rows: int, gpu: Gpu) -> tuple[Plan, int]:
+def choose(problem: Problem, rows: int, gpu: Gpu) -> tuple[Kernel, int]:
     """And how many programs a processor is to hold.
 
     Ballast leaves it no room for one more. Programs that start early crowd onto the processors that come free first,
@@ -40,11 +40,11 @@ def choose(problem: Problem, rows: int, gpu: Gpu) -> tuple[Plan, int]:
     ballast = max((gpu.shared_bytes // (resident + 1) - ring) // BALLAST_BYTES.value, 1)
     config = Config(rows, keys, _STAGES, problem.dim, padded, padded_v, ballast)
     name = problem.kernel_name("decode_hopper", rows, keys)
-    return Plan(name, decode_kernel, config, warps, starts_early=True), resident
+    return Kernel(name, decode_kernel, config, warps, pdl=True), resident
 
 
-def prepare(call: AttentionCall, gpu: Gpu) -> Launch:
-    plan, resident = choose(problem_of(call), tile_rows(call, _FEWEST_ROWS, _WARP_ROWS * _WARPS_EACH), gpu)
-    k, v = gathered(call, runs=True)
-    operands = Operands(strided(call.q, is_aligned(call.q)), k, v, table_of(call))
-    return decode_launch(call, plan, gpu.processors * resident, operands, terms_of(call, gpu, None), gpu)
+def prepare(args: AttentionArgs, gpu: Gpu) -> Launch:
+    plan, resident = choose(problem_of(args), tile_rows(args, _FEWEST_ROWS, _WARP_ROWS * _WARPS_EACH), gpu)
+    k, v = gathered(args, runs=True)
+    operands = Operands(strided(args.q, is_aligned(args.q)), k, v, table_of(args))
+    return decode_launch(args, plan, gpu.sms * resident, operands, terms_of(args, gpu, None), gpu)

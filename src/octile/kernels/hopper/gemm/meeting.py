@@ -35,9 +35,9 @@ class Meeting(NamedTuple):
     counters: Any  # of the consumers that have cleared their share of the board, and of those that have left
 
 
-def meeting_of(grid: Grid, config: Config, device: torch.device) -> Meeting:
-    board = torch.empty(grid.units * config.block_m, dtype=torch.int32, device=device)
-    return Meeting(board, Int64(len(board)), grid.n_tiles, Counters(2))
+def meeting_of(grid: Grid, config: Config, like: torch.Tensor) -> Meeting:
+    board = like.new_empty(grid.units * config.block_m, dtype=torch.int32)
+    return Meeting(board, Int64(board.shape[0]), grid.n_tiles, Counters(2))
 
 
 @gluon.jit

@@ -1,10 +1,12 @@
 """The choice of a tiling, and the arguments, for the Hopper GEMM kernel."""
 
-from functools import cache, lru_cache
+import math
+from functools import cache, partial
 from typing import Any
 
 import torch
 
+from octile.kernels.gemm.arguments import Factor, GemmArgs
 from octile.kernels.hopper.gemm.epilogue import Outputs
 from octile.kernels.hopper.gemm.kernel import CONSUMER_REGISTERS, LOADER_REGISTERS, gemm_kernel
 from octile.kernels.hopper.gemm.meeting import meeting_of
@@ -22,47 +24,47 @@ from octile.kernels.hopper.gemm.tilings import (
 )
 from octile.kernels.hopper.hooks import needs_layouts
 from octile.kernels.hopper.registers import launch_registers
-from octile.kernels.parts.gemm.cost import Candidate, Estimate, cheapest, second_pass_cycles
+from octile.kernels.parts.gemm.cost import Candidate, CostModel, second_pass_cycles
 from octile.kernels.parts.gemm.epilogue import terms_of
 from octile.kernels.parts.gemm.matrix import is_vectorized
 from octile.kernels.parts.gemm.problem import WHOLE_ROW, Oriented, Problem, Sizes, is_column_major, orient, problem_of
 from octile.kernels.parts.gemm.scales import step_scales
 from octile.kernels.parts.gemm.split import split_of
-from octile.kernels.parts.gemm.tiles import Grid, grid_of
+from octile.kernels.parts.gemm.tiles import Grid, Slicing, grid_of
 from octile.kernels.parts.quant import quantizer_of
 from octile.kernels.parts.strided import is_aligned
-from octile.operands.gemm_call import Factor, GemmCall
 from octile.runtime.gpu import Gpu
-from octile.runtime.plan import Launch, Plan
+from octile.runtime.kernel import Kernel, Launch
+from octile.runtime.plans.slots import decide, smaller
 
 _PEAK = 4096  # multiply-adds that a processor's tensor cores do each cycle, on one-byte operands
 _FEW_ROWS = 64
 
 
-def objection(call: GemmCall, gpu: Gpu) -> str | None:
+def objection(args: GemmArgs, gpu: Gpu) -> str | None:
     """Why this kernel cannot take a call, if it cannot."""
-    if call.a.data.itemsize > 2:
-        return f"a is {call.a.data.dtype}, and it takes 16-bit and 8-bit operands"
-    if call.config.unit == "simt":
+    if args.a.data.itemsize > 2:
+        return f"a is {args.a.data.dtype}, and it takes 16-bit and 8-bit operands"
+    if args.config.unit == "simt":
         return 'it runs on tensor cores, and config.unit is "simt"'
-    if call.activation and call.activation.kernel and (function := needs_layouts(call.activation.kernel)):
+    if args.activation and args.activation.kernel and (function := needs_layouts(args.activation.kernel)):
         return f"the activation calls {function}, which would need a layout in a Gluon kernel"
-    if call.sizes[3] == 0:
+    if args.sizes[3] == 0:
         return "K is 0, and TMA cannot describe an empty matrix"
-    for name, data in (("a", call.a.data), ("b", call.b.data)):
+    for name, data in (("a", args.a.data), ("b", args.b.data)):
         if is_column_major(data) and data.itemsize == 1:
             return f"wgmma needs 8-bit operands contiguous along K, and {name} is not"
         if not is_aligned(data.mT if is_column_major(data) else data):
             return f"TMA needs one axis of {name} contiguous, and its address and other strides aligned to 16 bytes"
-    if not is_vectorized(call.out) or (call.interleave and is_column_major(call.out)):
+    if not is_vectorized(args.out) or (args.interleave and is_column_major(args.out)):
         return "TMA needs the output's rows, or its columns, to be whole aligned runs of 16 bytes"
-    options = _options(problem_of(call)._replace(group=None), _is_skinny(call), gpu)
+    options = _options(problem_of(args)._replace(group=None), _is_skinny(args), gpu)
     return options if isinstance(options, str) else None
 
 
-def why_not_fused(call: GemmCall, gpu: Gpu) -> str | None:
+def why_not_fused(args: GemmArgs, gpu: Gpu) -> str | None:
     """Why a dynamic scale takes a second pass, if it does."""
-    problem, sizes, skinny = problem_of(call), Sizes(*call.sizes), _is_skinny(call)
+    problem, sizes, skinny = problem_of(args), Sizes(*args.sizes), _is_skinny(args)
     if problem.group != WHOLE_ROW:
         fits = not isinstance(_options(problem, skinny, gpu), str)
         return None if fits else f"no tile holds whole groups of {problem.group}"
@@ -70,19 +72,21 @@ def why_not_fused(call: GemmCall, gpu: Gpu) -> str | None:
         return "split_k or config.swizzle keeps a row's tiles from running at once"
     if isinstance(_options(problem, skinny, gpu), str):
         return "swapped operands, or the config, leave no tile that can wait for its rows' scales"
-    fused = choose(problem, sizes, skinny, gpu)[1]
-    if fused.processors == 0:
-        return "a row has more tiles than the GPU has processors"
     first_pass = problem._replace(group=problem.first_pass_group, out_dtype=torch.int16)
-    if not isinstance(_options(first_pass, skinny, gpu), str):
-        apart = choose(first_pass, sizes, skinny, gpu)[1].cycles + second_pass_cycles(problem, sizes, gpu)
-        if apart < fused.cycles:
-            return "at this shape that is faster than running all of a row's tiles at once"
+    apart = None if isinstance(_options(first_pass, skinny, gpu), str) else _cost_model(first_pass, skinny, gpu)
+    return decide(partial(_why_two_passes, _cost_model(problem, skinny, gpu), apart, problem, gpu), *sizes)
+
+
+def _why_two_passes(fused: CostModel, apart: CostModel | None, problem: Problem, gpu: Gpu, *sizes: int) -> str | None:
+    if (cycles := fused.cheapest(*sizes).cycles) == math.inf:
+        return "a row has more tiles than the GPU has processors"
+    if apart is not None and apart.cheapest(*sizes).cycles + second_pass_cycles(problem, Sizes(*sizes), gpu) < cycles:
+        return "at this shape that is faster than running all of a row's tiles at once"
     return None
 
 
-def _is_skinny(call: GemmCall) -> bool:
-    return call.sizes[1] <= _FEW_ROWS and not call.interleave and call.config.tile is None
+def _is_skinny(args: GemmArgs) -> bool:
+    return args.sizes[1] <= _FEW_ROWS and not args.interleave and args.config.tile is None
 
 
 @cache
@@ -113,7 +117,7 @@ def _sizes_offered(swapped: bool) -> str:
 
 
 @cache
-def _plan(problem: Problem, candidate: Candidate, config: Config, skinny: bool, split: bool) -> Plan:
+def _plan(problem: Problem, candidate: Candidate, config: Config, skinny: bool, split: bool) -> Kernel:
     choices = {
         "skinny": skinny,
         "swapped": config.swapped and not skinny,
@@ -123,39 +127,44 @@ def _plan(problem: Problem, candidate: Candidate, config: Config, skinny: bool, 
     }
     name = problem.kernel_name("hopper", candidate.tile, choices)
     registers = launch_registers(config.warps // 4, CONSUMER_REGISTERS.value, LOADER_REGISTERS.value)
-    return Plan(
+    return Kernel(
         name,
         gemm_kernel,
         config,
         warps=config.warps // config.consumers,
         registers=registers,
-        starts_early=not candidate.rows_meet,
+        pdl=not candidate.rows_meet,
         cooperative=candidate.rows_meet,
     )
 
 
-@lru_cache(maxsize=4096)
-def choose(problem: Problem, sizes: Sizes, skinny: bool, gpu: Gpu) -> tuple[Plan, Estimate]:
+@cache
+def _cost_model(problem: Problem, skinny: bool, gpu: Gpu) -> CostModel:
     options = _options(problem, skinny, gpu)
     if isinstance(options, str):  # a first pass asks more of the caller's config than `objection` did
         raise ValueError(f"this quant takes two passes, and the first cannot run: {options}")
-    best = cheapest(options, problem, sizes, gpu)
-    return _plan(problem, best.candidate, options[best.candidate], skinny, best.slicing.slices > 1), best
+    return CostModel(options, problem, gpu)
 
 
-def _slide_edges(grid: Grid, call: GemmCall, oriented: Oriented, config: Config) -> Grid:
+def choose(problem: Problem, sizes: Sizes, skinny: bool, gpu: Gpu) -> tuple[Kernel, Slicing]:
+    candidate, slicing = _cost_model(problem, skinny, gpu).choose(sizes)
+    options: Any = _options(problem, skinny, gpu)
+    return _plan(problem, candidate, options[candidate], skinny, slicing.slices > 1), slicing
+
+
+def _slide_edges(grid: Grid, args: GemmArgs, oriented: Oriented, config: Config) -> Grid:
     """Move the last tiles back inside the matrix, because TMA fills a missing row more slowly than it loads a real one.
 
     They then overlap their neighbours, which is harmless where both write the same bits and neither reads them.
     """
-    in_place = call.c is not None and call.c.data_ptr() == call.out.data_ptr()
+    in_place = args.c is not None and args.c.data_ptr() == args.out.data_ptr()
     partly_sliced = grid.slices > 1 and grid.whole_tiles > 0
-    if in_place or partly_sliced or (call.quant is not None and call.quant.group is not None):
+    if in_place or partly_sliced or (args.quant is not None and args.quant.group is not None):
         return grid
 
     def last(factor: Factor, block: int, otherwise: int) -> int:
         rows = factor.data.shape[1]
-        aligned = factor.block_rows == 1 and (rows % 8 == 0 or not is_column_major(factor.data))
+        aligned = factor.block_rows == 1 and (not is_column_major(factor.data) or rows % 8 == 0)
         return rows - block if aligned and rows >= block else otherwise
 
     return grid._replace(
@@ -164,27 +173,28 @@ def _slide_edges(grid: Grid, call: GemmCall, oriented: Oriented, config: Config)
     )
 
 
-def _quantization(call: GemmCall, problem: Problem, grid: Grid, config: Config) -> Any:
-    if call.quant is None:
+def _quantization(args: GemmArgs, problem: Problem, grid: Grid, config: Config) -> Any:
+    if args.quant is None:
         return ()
-    meeting = meeting_of(grid, config, call.out.device) if problem.group == WHOLE_ROW else ()
-    _, m, n, _ = call.sizes
-    return Quantization(quantizer_of(call.quant, call.out.dtype), (m, n // problem.sums_per_result), meeting)
+    meeting = meeting_of(grid, config, args.out) if problem.group == WHOLE_ROW else ()
+    _, m, n, _ = args.sizes
+    return Quantization(quantizer_of(args.quant, args.out.dtype), (m, n // problem.sums_per_result), meeting)
 
 
-def prepare(call: GemmCall, gpu: Gpu) -> Launch:
-    problem = problem_of(call)
-    plan, estimate = choose(problem, Sizes(*call.sizes), _is_skinny(call), gpu)
+def prepare(args: GemmArgs, gpu: Gpu) -> Launch:
+    problem = problem_of(args)
+    plan, slicing = choose(problem, Sizes(*args.sizes), _is_skinny(args), gpu)
     config = plan.config
-    oriented = orient(call, config.swapped)
-    grid = _slide_edges(grid_of(oriented.sizes, config[:3], estimate.slicing), call, oriented, config)
-    left = tiled(oriented.left.data, config.block_m, config.block_k, call.interleave)
-    right = tuple(tiled(oriented.right.data, width, config.block_k, call.interleave) for width in piece_widths(config))
+    oriented = orient(args, config.swapped)
+    grid = _slide_edges(grid_of(oriented.sizes, config[:3], slicing), args, oriented, config)
+    left = tiled(oriented.left.data, config.block_m, config.block_k, args.interleave)
+    right = tuple(tiled(oriented.right.data, width, config.block_k, args.interleave) for width in piece_widths(config))
     outputs = Outputs(
-        tiled(call.out, *out_block(config), call.interleave),
-        terms_of(call, oriented),
-        _quantization(call, problem, grid, config),
-        split_of(grid, config.block_m * config.block_n, config.team, problem.sum_dtype, call.out.device),
+        tiled(args.out, *out_block(config), args.interleave),
+        terms_of(args, oriented),
+        _quantization(args, problem, grid, config),
+        split_of(grid, config.block_m * config.block_n, config.team, problem.sum_dtype, args.out),
     )
     operands = Operands(left, right, step_scales(oriented.left, oriented.right))
-    return Launch(plan, min(estimate.processors, grid.units), (operands, outputs, grid))
+    sms = gpu.sms // grid.n_tiles * grid.n_tiles if plan.cooperative else gpu.sms
+    return Launch(plan, smaller(sms, grid.units), (operands, outputs, grid))

@@ -6,11 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.parts.attention.block import Block
 from octile.kernels.parts.attention.softmax import as_column
 from octile.kernels.parts.attention.tiles import Tile
 from octile.kernels.parts.strided import VECTOR_BYTES, is_aligned, row_pointers, strided
-from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Aligned, Const
 
 _FP32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
@@ -27,13 +27,13 @@ class ByScore(NamedTuple):
     is_mask: Any
 
 
-def by_score(tensor: torch.Tensor | None, call: AttentionCall) -> ByScore | tuple[()]:
+def by_score(tensor: torch.Tensor | None, args: AttentionArgs) -> ByScore | tuple[()]:
     if tensor is None:
         return ()
     is_mask, columns = tensor.dtype == torch.bool, tensor.shape[3]
     one_row = tensor.stride(2) == 0 and tensor.shape[2] > 1
     tensor = tensor.view(torch.uint8) if is_mask else tensor
-    blocks_aligned = call.left is None and (call.packed or call.k_seqs.starts is None)
+    blocks_aligned = args.left is None and (args.packed or args.k_seqs.starts is None)
     vector = VECTOR_BYTES // tensor.itemsize
     if one_row or not (blocks_aligned and is_aligned(tensor) and columns % vector == 0):
         vector = 1
@@ -41,7 +41,7 @@ def by_score(tensor: torch.Tensor | None, call: AttentionCall) -> ByScore | tupl
     assert described is not None
     if tensor.stride(3) == 1:
         described = described._replace(column=Const(1))
-    return ByScore(described, Aligned(columns, vector), *map(Const, (vector, one_row, call.packed, is_mask)))
+    return ByScore(described, Aligned(columns, vector), *map(Const, (vector, one_row, args.packed, is_mask)))
 
 
 @triton.jit

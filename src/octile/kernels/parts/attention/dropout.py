@@ -11,10 +11,10 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.parts.attention.block import Block
 from octile.kernels.parts.attention.softmax import as_column
 from octile.kernels.parts.attention.tiles import Tile
-from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const, Int64
 
 _ROUNDS = tl.constexpr(10)
@@ -40,11 +40,11 @@ class Stream(NamedTuple):
     counter_3: Any
 
 
-def dropout_of(call: AttentionCall) -> Dropout | tuple[()]:
-    if (dropout := call.dropout) is None:
+def dropout_of(args: AttentionArgs) -> Dropout | tuple[()]:
+    if (dropout := args.dropout) is None:
         return ()
     seed, offset = (x if isinstance(x, torch.Tensor) else Int64(x) for x in (dropout.seed, dropout.offset))
-    return Dropout(seed, offset, dropout.threshold, 1 - float(dropout.p), Const(call.left is None))
+    return Dropout(seed, offset, dropout.threshold, 1.0 - dropout.p, Const(args.left is None))
 
 
 @triton.jit

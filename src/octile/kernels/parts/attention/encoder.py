@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.parts.attention.sequences import span_of, start_of
 from octile.kernels.parts.attention.tiles import Sequence, Work, work_of
 from octile.kernels.parts.division import divisor, quotient
-from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const
 from octile.runtime.gpu import Gpu
+from octile.runtime.plans.slots import larger, smaller
 
 TILE_ROWS = 64
 WIDEST_HEAD = 64
@@ -29,33 +30,35 @@ class Deal(NamedTuple):
     fills_padding: Any
 
 
-def _longest(call: AttentionCall) -> int:
+def _longest(args: AttentionArgs) -> int:
     """As far as the host can tell."""
-    rows = call.q.shape[2]
-    if call.max_length is not None and call.max_length > 0:
-        return min(call.max_length, rows)
-    return triton.cdiv(rows, max(call.sequences, 1)) if call.packed else rows
+    rows = args.q.shape[2]
+    if args.max_length is not None and args.max_length > 0:
+        return smaller(args.max_length, rows)
+    return triton.cdiv(rows, larger(args.sequences, 1)) if args.packed else rows
 
 
-def suits_encoder(call: AttentionCall) -> bool:
-    short = call.splits is None and _longest(call) <= _LONGEST and call.q.shape[3] <= WIDEST_HEAD
-    return call.encoder and (short or call.panels is not None or call.int8_probs)
+def suits_encoder(args: AttentionArgs) -> bool:
+    if not args.encoder:
+        return False
+    short = args.splits is None and _longest(args) <= _LONGEST and args.q.shape[3] <= WIDEST_HEAD
+    return short or args.panels is not None or args.int8_probs
 
 
-def can_fill_padding(call: AttentionCall) -> bool:
+def can_fill_padding(args: AttentionArgs) -> bool:
     """Whether padding may pass for queries that see no key. Its own launch would be a third of a small call."""
-    return call.sequences > 0 and all(option is None for option in (call.sinks, call.compute, call.hooks.query))
+    return args.sequences > 0 and all(option is None for option in (args.scores.sinks, args.compute, args.hooks.query))
 
 
-def encoder_work(call: AttentionCall, gpu: Gpu) -> Work:
-    return work_of(call, gpu, TILE_ROWS)._replace(k_spans=(), heads_per_kv=Const(1))
+def encoder_work(args: AttentionArgs, gpu: Gpu) -> Work:
+    return work_of(args, gpu, TILE_ROWS)._replace(k_spans=(), heads_per_kv=Const(1))
 
 
-def deal_of(call: AttentionCall, fill_padding: bool, gpu: Gpu) -> tuple[Deal, int, str]:
+def deal_of(args: AttentionArgs, fill_padding: bool, gpu: Gpu) -> tuple[Deal, int, str]:
     """And the number of programs, and the form's name."""
-    items = call.sequences * call.q.shape[1]
-    parts = 1 if items >= _LOOPED_PROGRAMS * gpu.processors else max(triton.cdiv(_longest(call), TILE_ROWS), 1)
-    deal = Deal(parts, divisor(parts), divisor(call.q.shape[1]), Const(fill_padding))
+    items = args.sequences * args.q.shape[1]
+    parts = 1 if items >= _LOOPED_PROGRAMS * gpu.sms else larger(triton.cdiv(_longest(args), TILE_ROWS), 1)
+    deal = Deal(parts, divisor(parts), divisor(args.q.shape[1]), Const(fill_padding))
     return deal, items * parts, "looped" if parts == 1 else "unrolled"
 
 

@@ -6,10 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.parts.attention.tiles import Tile
 from octile.kernels.parts.division import divisor, quotient
 from octile.kernels.parts.strided import VECTOR_BYTES, Strided, is_aligned, strided
-from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const, Int64
 
 
@@ -22,11 +22,11 @@ class PageTable(NamedTuple):
     by_page_size: Any
 
 
-def table_of(call: AttentionCall) -> PageTable | tuple[()]:
-    if call.pages is None:
+def table_of(args: AttentionArgs) -> PageTable | tuple[()]:
+    if args.pages is None:
         return ()
-    pages, _, _, page_size, _ = call.pages.k.shape
-    table = call.pages.table
+    pages, _, _, page_size, _ = args.pages.k.shape
+    table = args.pages.table
     sequence, entry = map(Int64, table.stride())
     return PageTable(table, sequence, entry, min(pages, 2**31 - 1), page_size, divisor(page_size))
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import KEY_PAGE, AttentionArgs
 from octile.kernels.parts.attention.sequences import owner_of
 from octile.kernels.parts.attention.tiles import Work, first_seen, sequence_of
-from octile.operands.calls import KEY_PAGE, AttentionCall
 from octile.runtime.arguments import Const
 
 PAGE = tl.constexpr(KEY_PAGE)
@@ -22,12 +22,12 @@ class Paging(NamedTuple):
     packed: Any
 
 
-def paging_of(call: AttentionCall) -> tuple[Paging, int]:
+def paging_of(args: AttentionArgs) -> tuple[Paging, int]:
     """And the number of pages, of which some are spare."""
-    batches, _, rows, _ = call.k.shape
-    sharing, each = len(call.q) // batches if call.sees_whole_keys else 1, triton.cdiv(rows, KEY_PAGE)
-    count = rows // KEY_PAGE + call.sequences if call.packed else call.sequences // sharing * each
-    return Paging(each, sharing, Const(call.packed)), count if call.sequences else 0
+    batches, _, rows, _ = args.k.shape
+    sharing, each = args.q.shape[0] // batches if args.sees_whole_keys else 1, triton.cdiv(rows, KEY_PAGE)
+    count = rows // KEY_PAGE + args.sequences if args.packed else args.sequences // sharing * each
+    return Paging(each, sharing, Const(args.packed)), count if args.sequences else 0
 
 
 @triton.jit

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import torch
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.parts.attention.scales import varies
 from octile.kernels.parts.quant import quant_name
-from octile.operands.calls import AttentionCall
-from octile.runtime.plan import short_name
+from octile.runtime.kernel import short_name
 
 
 class Problem(NamedTuple):
@@ -49,34 +49,34 @@ class Problem(NamedTuple):
         return "_".join((family, types, dims, f"{block_m}x{block_n}", *features))
 
 
-def has_column_major_v(call: AttentionCall) -> bool:
-    return call.v.stride(2) == 1 and call.v.stride(3) != 1 and call.v.shape[3] > 1 and call.v.numel() > 0
+def has_column_major_v(args: AttentionArgs) -> bool:
+    return args.v.stride(2) == 1 and args.v.stride(3) != 1 and args.v.shape[3] > 1 and args.v.numel() > 0
 
 
-def problem_of(call: AttentionCall) -> Problem:
+def problem_of(args: AttentionArgs) -> Problem:
     return Problem(
-        (call.q.dtype, call.k.dtype, call.v.dtype),
-        call.out.dtype,
-        call.q.shape[3],
-        call.v.shape[3],
-        call.packed,
-        paged=call.pages is not None,
-        causal=call.right == 0,
-        window=call.left is not None or bool(call.right),
-        softcap=call.softcap is not None,
-        bias=call.bias is not None and call.bias.dtype != torch.bool,
-        mask=call.bias is not None and call.bias.dtype == torch.bool,
-        alibi=call.alibi is not None,
-        sinks=call.sinks is not None,
-        query_hook=call.hooks.query is not None,
-        score_hook=call.hooks.score is not None,
-        mask_hook=call.hooks.mask is not None,
-        dropout=call.dropout is not None,
-        column_major_v=has_column_major_v(call),
-        key_scales=varies(call.scales.k, 2) and not call.pages_keys,
-        int8_probs=call.int8_probs,
-        interleaved=call.panels is not None,
-        lse=call.lse is not None,
-        quant=quant_name(call.quant),
-        bias_bytes=0 if call.bias is None else call.bias.itemsize,
+        (args.q.dtype, args.k.dtype, args.v.dtype),
+        args.out.dtype,
+        args.q.shape[3],
+        args.v.shape[3],
+        args.packed,
+        paged=args.pages is not None,
+        causal=args.right == 0,
+        window=args.left is not None or bool(args.right),
+        softcap=args.scores.softcap is not None,
+        bias=args.scores.bias is not None and args.scores.bias.dtype != torch.bool,
+        mask=args.scores.bias is not None and args.scores.bias.dtype == torch.bool,
+        alibi=args.scores.alibi is not None,
+        sinks=args.scores.sinks is not None,
+        query_hook=args.hooks.query is not None,
+        score_hook=args.hooks.score is not None,
+        mask_hook=args.hooks.mask is not None,
+        dropout=args.dropout is not None,
+        column_major_v=has_column_major_v(args),
+        key_scales=varies(args.scales.k, 2) and not args.pages_keys,
+        int8_probs=args.int8_probs,
+        interleaved=args.panels is not None,
+        lse=args.lse is not None,
+        quant=quant_name(args.quant),
+        bias_bytes=0 if args.scores.bias is None else args.scores.bias.itemsize,
     )

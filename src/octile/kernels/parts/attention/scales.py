@@ -16,11 +16,11 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.parts.attention.lookup import pages_of, rows_in, table_of
 from octile.kernels.parts.attention.softmax import as_column
 from octile.kernels.parts.attention.tiles import Tile
 from octile.kernels.parts.strided import row_pointers, strided
-from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const
 
 
@@ -43,11 +43,11 @@ def scale_of(scale: torch.Tensor | None, by_page: bool = False) -> Scale | tuple
     return Scale(strided(scale), (), Const(by_page or varies(scale, 2)), Const(varies(scale, 3)), Const(by_page))
 
 
-def key_and_value_scales(call: AttentionCall) -> list[Scale | tuple[()]]:
-    scales = [scale_of(call.scales.k, by_page=call.pages_keys), scale_of(call.scales.v)]
-    for index, by_token in enumerate(() if call.pages is None else (call.pages.k_scale, call.pages.v_scale)):
+def key_and_value_scales(args: AttentionArgs) -> list[Scale | tuple[()]]:
+    scales = [scale_of(args.scales.k, by_page=args.pages_keys), scale_of(args.scales.v)]
+    for index, by_token in enumerate(() if args.pages is None else (args.pages.k_scale, args.pages.v_scale)):
         if by_token is not None:
-            scales[index] = Scale(strided(by_token), table_of(call), Const(True), Const(False), Const(False))
+            scales[index] = Scale(strided(by_token), table_of(args), Const(True), Const(False), Const(False))
     return scales
 
 

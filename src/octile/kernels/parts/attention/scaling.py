@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from octile.operands.calls import AttentionCall
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.runtime.arguments import Const
 from octile.runtime.gpu import Gpu
 
@@ -40,15 +40,15 @@ def _precise_tanh(x: tl.tensor) -> tl.tensor:
     return tl.where(tl.abs(x) < _SERIES_LIMIT, series, 1 - 2 / (tl.exp(2 * x) + 1))
 
 
-def scaling_of(call: AttentionCall, gpu: Gpu) -> Scaling:
-    factor = call.softcap or call.scale
-    unbounded = call.hooks.score is not None or (call.bias is not None and call.bias.is_floating_point())
+def scaling_of(args: AttentionArgs, gpu: Gpu) -> Scaling:
+    factor = args.scores.softcap or args.scale
+    unbounded = args.hooks.score is not None or (args.scores.bias is not None and args.scores.bias.is_floating_point())
     last = None if unbounded or not _FOLDED[0] < factor < _FOLDED[1] else factor * _LOG2_E
-    if call.softcap is None:
-        return Scaling(None if last else call.scale, None, last, None)
-    first = min(max(call.scale / call.softcap, -_FP32_MAX), _FP32_MAX)
-    tanh = _hardware_tanh if gpu.platform == "cuda" and call.q.itemsize <= 2 else _precise_tanh
-    return Scaling(first, None if last else call.softcap, last, Const(tanh))
+    if args.scores.softcap is None:
+        return Scaling(None if last else args.scale, None, last, None)
+    first = min(max(args.scale / args.scores.softcap, -_FP32_MAX), _FP32_MAX)
+    tanh = _hardware_tanh if gpu.platform == "cuda" and args.q.itemsize <= 2 else _precise_tanh
+    return Scaling(first, None if last else args.scores.softcap, last, Const(tanh))
 
 
 def scores_per_logit(scaling: Scaling) -> float:

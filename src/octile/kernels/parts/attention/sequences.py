@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from octile.operands.calls import AttentionCall
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.operands.sequences import Sequences
 from octile.runtime.arguments import Int64
 
@@ -29,8 +29,8 @@ def spans_of(seqs: Sequences, tensor: torch.Tensor, skip_short: int = 0) -> Span
     return Spans(starts, lengths, skip_short or None, tensor.shape[2])
 
 
-def query_spans(call: AttentionCall) -> Spans:
-    return spans_of(call.q_seqs, call.q, call.skip_short)
+def query_spans(args: AttentionArgs) -> Spans:
+    return spans_of(args.q_seqs, args.q, args.skip_short)
 
 
 @triton.jit

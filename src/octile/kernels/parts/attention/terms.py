@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.parts.attention.bias import as_fp32, by_score
 from octile.kernels.parts.attention.block import Block, split_keys
 from octile.kernels.parts.attention.by_head import by_head, load_by_head
@@ -17,7 +18,6 @@ from octile.kernels.parts.attention.scaling import apply_scaling, scaling_of, sc
 from octile.kernels.parts.attention.softmax import add_sink, as_column, log_sum_exp, natural, softmax_step
 from octile.kernels.parts.attention.tiles import Tile
 from octile.kernels.parts.attention.variant import hook_scores, variant_of
-from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const
 from octile.runtime.gpu import Gpu
 
@@ -59,28 +59,30 @@ class Head(NamedTuple):
     stream: Any
 
 
-def terms_of(call: AttentionCall, gpu: Gpu, fp8_unit: float | None) -> Terms:
+def terms_of(args: AttentionArgs, gpu: Gpu, fp8_unit: float | None) -> Terms:
     """`fp8_unit` is the value of one unit of the weights, if the kernel rounds them to fp8."""
-    scaling, scales = scaling_of(call, gpu), call.scales
+    scaling, scales = scaling_of(args, gpu), args.scales
     scaled_rows = scales.q is not None or (scales.k is not None and not varies(scales.k, 2))
-    folded = scaled_rows and all(term is None for term in (scaling.first, call.alibi, call.bias, call.hooks.mask))
+    folded = scaled_rows and all(
+        term is None for term in (scaling.first, args.scores.alibi, args.scores.bias, args.hooks.mask)
+    )
     lift = fp8_unit and -(math.log if scaling.last is None else math.log2)(fp8_unit)
-    kept = 1 - call.dropout.p if call.dropout else 1.0
+    kept = 1 - args.dropout.p if args.dropout else 1.0
     divisor = kept / scales.v_factor if abs(scales.v_factor) >= torch.finfo(torch.float32).tiny else math.inf
-    divides = call.dropout is not None or scales.v is not None or divisor != 1
-    k_scale, v_scale = key_and_value_scales(call)
+    divides = args.dropout is not None or scales.v is not None or divisor != 1
+    k_scale, v_scale = key_and_value_scales(args)
     return Terms(
         scale_of(scales.q),
         k_scale,
         v_scale,
         scaling,
-        by_score(call.bias, call),
-        by_head(call.alibi, scores_per_logit(scaling)),
-        variant_of(call.hooks),
-        scale_of(call.lost_logits),
-        by_head(call.sinks),
-        dropout_of(call),
-        Factors(lift, divisor if divides else None, *map(Const, (scaled_rows, folded, folded and call.pages_keys))),
+        by_score(args.scores.bias, args),
+        by_head(args.scores.alibi, scores_per_logit(scaling)),
+        variant_of(args.hooks),
+        scale_of(args.lost_logits),
+        by_head(args.scores.sinks),
+        dropout_of(args),
+        Factors(lift, divisor if divides else None, *map(Const, (scaled_rows, folded, folded and args.pages_keys))),
     )
 
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.parts.attention.mask import Window, diagonal_shift, keys_to_visit, origin
 from octile.kernels.parts.attention.sequences import first_slot, owner_of, query_spans, span_of, spans_of
-from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const
 from octile.runtime.gpu import Gpu
 
@@ -63,22 +63,22 @@ class Tile(NamedTuple):
     key_end: Any
 
 
-def work_of(call: AttentionCall, gpu: Gpu, block_m: int) -> Work:
-    (batches, heads, rows, dim), (kv_batches, kv_heads, _, v_dim) = call.q.shape, call.v.shape
-    slots = rows // block_m + call.sequences if call.packed else batches * triton.cdiv(rows, block_m)
-    keys_in_l2 = int(gpu.l2_bytes * _L2_SHARE) // ((dim + v_dim) * call.k.itemsize)
+def work_of(args: AttentionArgs, gpu: Gpu, block_m: int) -> Work:
+    (batches, heads, rows, dim), (kv_batches, kv_heads, _, v_dim) = args.q.shape, args.v.shape
+    slots = rows // block_m + args.sequences if args.packed else batches * triton.cdiv(rows, block_m)
+    keys_in_l2 = int(gpu.l2_bytes * _L2_SHARE) // ((dim + v_dim) * args.k.itemsize)
     return Work(
-        Const(call.packed),
-        Const(call.bias is not None),
-        query_spans(call),
-        spans_of(call.k_seqs, call.k),
-        Window(call.left, call.right, int(call.bottom_right)),
-        call.sequences,
+        Const(args.packed),
+        Const(args.scores.bias is not None),
+        query_spans(args),
+        spans_of(args.k_seqs, args.k),
+        Window(args.left, args.right, int(args.bottom_right)),
+        args.sequences,
         heads,
         heads // kv_heads,
         batches // kv_batches,
-        0 if call.right is None else keys_in_l2,
-        slots * heads if call.sequences else 0,
+        0 if args.right is None else keys_in_l2,
+        slots * heads if args.sequences else 0,
     )
 
 

@@ -6,10 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import Hooks
 from octile.kernels.parts.attention.block import Block
 from octile.kernels.parts.attention.mask import hide
 from octile.kernels.parts.attention.tiles import Tile
-from octile.operands.calls import Hooks
 from octile.runtime.arguments import Const, Int64
 
 

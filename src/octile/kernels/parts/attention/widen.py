@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.parts.attention.scales import Scale, scale_of
 from octile.kernels.parts.strided import (
     VECTOR_BYTES,
@@ -18,9 +19,8 @@ from octile.kernels.parts.strided import (
     rows_of_program,
     strided,
 )
-from octile.operands.calls import AttentionCall
 from octile.runtime.gpu import Gpu
-from octile.runtime.plan import Launch, Plan
+from octile.runtime.kernel import Kernel, Launch
 
 _BLOCK_ELEMENTS = 4096
 
@@ -50,9 +50,9 @@ def wide_dtype(gpu: Gpu) -> torch.dtype:
 
 
 @cache
-def _choose(dim: int) -> Plan:
+def _choose(dim: int) -> Kernel:
     columns = triton.next_power_of_2(dim)
-    return Plan("widen", widen_kernel, Config(_BLOCK_ELEMENTS // columns, dim, columns), warps=4, helper=True)
+    return Kernel("widen", widen_kernel, Config(_BLOCK_ELEMENTS // columns, dim, columns), warps=4, helper=True)
 
 
 def _launch(codes: torch.Tensor, scale: torch.Tensor | None, out: torch.Tensor, note: str) -> Launch:
@@ -62,13 +62,13 @@ def _launch(codes: torch.Tensor, scale: torch.Tensor | None, out: torch.Tensor, 
     return Launch(plan, programs, (source, scale_of(scale), strided(out, True), heads, rows), note)
 
 
-def widen(call: AttentionCall, name: str, dtype: torch.dtype, why: str) -> tuple[AttentionCall, Launch]:
+def widen(args: AttentionArgs, name: str, dtype: torch.dtype, why: str) -> tuple[AttentionArgs, Launch]:
     """The same call with the operand `name` in `dtype`, and the launch that makes it so."""
-    codes, scale = getattr(call.panels or call, name), getattr(call.scales, name)
+    codes, scale = getattr(args.panels or args, name), getattr(args.scales, name)
     out = padded_like(codes, dtype)
-    changes: dict[str, Any] = {name: out, "scales": call.scales._replace(**{name: None})}  # type: ignore[arg-type]
-    if call.panels is not None:  # heads pass for batch entries, and their panels for heads
+    changes: dict[str, Any] = {name: out, "scales": args.scales._replace(**{name: None})}  # type: ignore[arg-type]
+    if args.panels is not None:  # heads pass for batch entries, and their panels for heads
         scale = None if scale is None else scale.transpose(0, 1)[..., :1].expand(codes.shape)
-        stand_in = out.new_empty(()).expand(getattr(call, name).shape)
-        changes |= {name: stand_in, "panels": call.panels._replace(**{name: out})}
-    return call._replace(**changes), _launch(codes, scale, out, f"{name} was dequantized: {why}")
+        stand_in = out.new_empty(()).expand(getattr(args, name).shape)
+        changes |= {name: stand_in, "panels": args.panels._replace(**{name: out})}
+    return args._replace(**changes), _launch(codes, scale, out, f"{name} was dequantized: {why}")

@@ -10,11 +10,12 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.parts.attention.tiles import Tile, Work
 from octile.kernels.parts.decode.shares import Piece, Share, Teams
 from octile.kernels.parts.strided import VECTOR_BYTES
-from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Aligned, Const
+from octile.runtime.plans.slots import smaller
 
 # After a record's sums. The last two are kept where team 0's record would be, and say which teams have one.
 _PEAK, _TOTAL, FIRST_TEAM, LAST_TEAM = map(tl.constexpr, range(4))
@@ -28,11 +29,11 @@ class Partials(NamedTuple):
     width: Any  # of the sums
 
 
-def partials_of(call: AttentionCall, teams: Teams, width: int) -> Partials:
-    batches, heads, rows, _ = call.q.shape
-    tokens = min(1 << teams.token_bits, rows)
+def partials_of(args: AttentionArgs, teams: Teams, width: int) -> Partials:
+    batches, heads, rows, _ = args.q.shape
+    tokens = smaller(1 << teams.token_bits, rows)
     shape = batches * rows + teams.count * tokens, heads, width + _FIELDS.value
-    return Partials(Aligned(call.q.new_empty(shape, dtype=torch.float32), VECTOR_BYTES), tokens, Const(width))
+    return Partials(Aligned(args.q.new_empty(shape, dtype=torch.float32), VECTOR_BYTES), tokens, Const(width))
 
 
 @triton.jit

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.parts.attention.mask import end_key
 from octile.kernels.parts.attention.tiles import Sequence, Tile, Work, first_seen, sequence_of, tile_at
 from octile.kernels.parts.decode.routing import most_queries, query_limit
-from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const
+from octile.runtime.plans.slots import fixed
 
 _LEAST_SHARE = tl.constexpr(2)  # blocks
 _MOST_SPLITS = 256
@@ -54,33 +55,33 @@ class Piece(NamedTuple):
     last_team: Any
 
 
-def tile_rows(call: AttentionCall, fewest: int, most: int) -> int:
+def tile_rows(args: AttentionArgs, fewest: int, most: int) -> int:
     """One of three heights, so that varying batches compile little: for one token, for 16 rows, and for 16 tokens."""
-    heads = triton.next_power_of_2(call.q.shape[1] // call.k.shape[1])
+    heads = triton.next_power_of_2(fixed(args.q.shape[1] // args.k.shape[1]))
     heights = [min(max(rows, fewest), most) for rows in (heads, 16, 16 * heads)]
-    return next((rows for rows in heights if rows >= most_queries(call) * heads), heights[-1])
+    return next((rows for rows in heights if rows >= most_queries(args) * heads), heights[-1])
 
 
-def _is_line_long(call: AttentionCall, tokens: int, keys: int) -> bool:
-    """Whether any lengths, even bad ones, could make it so. A replay keeps this up to the keys' next power of two."""
-    if call.packed and call.pages is None:  # any sequence might span all rows, so the bound is soon passed
+def _is_line_long(args: AttentionArgs, tokens: int, keys: int) -> bool:
+    """Whether any lengths, even bad ones, could make it so."""
+    if args.packed and args.pages is None:  # any sequence might span all rows, so the bound is soon passed
         return True
-    tiles = call.sequences * triton.cdiv(query_limit(call), tokens)
-    return bool(tiles * (triton.next_power_of_2(call.k.shape[2]) // keys + 2) > _SHORT_LINE)
+    tiles = args.sequences * triton.cdiv(query_limit(args), tokens)
+    return bool(tiles * (args.k.shape[2] // keys + 2) > _SHORT_LINE)
 
 
-def teams_of(call: AttentionCall, rows: int, keys: int, programs: int) -> tuple[Teams, int]:
+def teams_of(args: AttentionArgs, rows: int, keys: int, programs: int) -> tuple[Teams, int]:
     """Teams for steps of `rows` × `keys`, and how many programs they make up. `programs` would fill the GPU."""
-    kv_heads, one_head = call.k.shape[1], any(call.hooks[:3])
-    group = call.q.shape[1] // kv_heads
+    kv_heads, one_head = args.k.shape[1], any(args.hooks[:3])
+    group = fixed(args.q.shape[1] // kv_heads)
     heads = 1 if one_head else min(triton.next_power_of_2(group), rows)
     head_tiles, tokens = triton.cdiv(group, heads), rows // heads
     count = max(programs // (kv_heads * head_tiles), 1)
-    if call.splits is not None:
-        count = min(call.splits, _MOST_SPLITS) * call.sequences * triton.cdiv(most_queries(call), tokens)
+    if args.splits is not None:
+        count = min(args.splits, _MOST_SPLITS) * args.sequences * triton.cdiv(most_queries(args), tokens)
     bits = heads.bit_length() - 1, tokens.bit_length() - 1
-    teams = Teams(count, head_tiles, *bits, Const(_is_line_long(call, tokens, keys)), Const(one_head))
-    return teams, count * kv_heads * head_tiles if call.sequences else 0
+    teams = Teams(count, head_tiles, *bits, Const(_is_line_long(args, tokens, keys)), Const(one_head))
+    return teams, count * kv_heads * head_tiles if args.sequences else 0
 
 
 @triton.jit

@@ -1,12 +1,14 @@
 """The cost model that chooses a tiling and a split of K. Times are in processor cycles, and need only rank them."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from octile.kernels.parts.gemm.problem import Problem, Sizes
 from octile.kernels.parts.gemm.tiles import Slicing, count_blocks
 from octile.runtime.gpu import Gpu
+from octile.runtime.plans.slots import decide
 
 # Fitted to timings of every Hopper tiling on layers of a few hundred to a few thousand rows.
 _PORT = 79  # bytes that one processor can load each cycle
@@ -19,6 +21,7 @@ _MEETING = 4900  # cycles for programs to hand each other something through memo
 _PARKED = 1 / 5  # cycles for each element of each slice of a tile
 _WORTH_SLICING = 1.015  # a smaller gain is within the model's error, and would cost a compilation and memory
 _SLICES = (2, 3, 4, 6, 8, 12, 16)
+_MOST_REMEMBERED = 1 << 14
 
 
 class Candidate(NamedTuple):
@@ -32,37 +35,87 @@ class Candidate(NamedTuple):
 
 
 class Estimate(NamedTuple):
-    cycles: float
+    cycles: float  # infinite if no candidate can run
     candidate: Candidate
-    slicing: Slicing
-    processors: int  # that take part
+    slices: int  # of K, for the tiles that are cut
 
 
-def cheapest(candidates: Iterable[Candidate], problem: Problem, sizes: Sizes, gpu: Gpu) -> Estimate:
-    estimates = (
-        _estimate(candidate, slicing, problem, sizes, gpu)
-        for candidate in candidates
-        for slicing in _slicings(candidate, problem, sizes, gpu)
-    )
-    return min(estimates, key=lambda estimate: estimate.cycles)
+class CostModel:
+    """Ranks one problem's candidates. A server asks at every new M, so all that needs no sizes is worked out once."""
+
+    def __init__(self, candidates: Iterable[Candidate], problem: Problem, gpu: Gpu) -> None:
+        self._problem, self._gpu = problem, gpu
+        self._itemsizes = problem.a_dtype.itemsize, problem.b_dtype.itemsize
+        self._candidates = [(each, *each.tile, *self._costs(each), *each[-2:]) for each in candidates]
+        self._row_unit = math.gcd(*(each.tile[0] for each, *_ in self._candidates))
+
+    def _costs(self, candidate: Candidate) -> tuple[float, float, float]:
+        """The cycles of a step, those that a step's loads cost every processor in L2, and those of an epilogue."""
+        block_m, block_n, block_k = candidate.tile
+        step_bytes = (block_m * self._itemsizes[0] + block_n * self._itemsizes[1]) * block_k
+        step = max(block_m * block_n * block_k / candidate.rate, step_bytes / _PORT)
+        return step, step_bytes / self._gpu.sms * _CROWDING, _epilogue(candidate, self._problem)
+
+    def cheapest(self, batch: int, m: int, n: int, k: int) -> Estimate:
+        """M is rounded up as far as every candidate's tiles would pad it, so that nearby sizes share an answer."""
+        return _remembered(self, batch, m + -m % self._row_unit, n, k)
+
+    def choose(self, sizes: Sizes) -> tuple[Candidate, Slicing]:
+        """The cheapest. A plan holds for all sizes that lead to the same candidate and the same number of slices."""
+        candidate, slices = decide(self._choice, *sizes)
+        m_tiles, n_tiles, _ = count_blocks(sizes, candidate.tile)
+        tiles = sizes.batch * m_tiles * n_tiles
+        whole_tiles = tiles if slices == 1 else 0 if self._problem.split_k else tiles - tiles % self._gpu.sms
+        return candidate, Slicing(whole_tiles, slices)
+
+    def _choice(self, batch: int, m: int, n: int, k: int) -> tuple[Candidate, int]:
+        return self.cheapest(batch, m, n, k)[1:]
+
+    def _search(self, batch: int, m: int, n: int, k: int) -> Estimate:
+        all_sms, split_k = self._gpu.sms, self._problem.split_k
+        a_bytes, b_bytes = m * k * self._itemsizes[0], n * k * self._itemsizes[1]
+        best, found = math.inf, (self._candidates[0][0], 1)
+        for candidate, block_m, block_n, block_k, step, crowding, epilogue, hidden, rows_meet in self._candidates:
+            m_tiles, n_tiles, steps = -(-m // block_m), -(-n // block_n), -(-k // block_k)
+            tiles, sms, reads = batch * m_tiles * n_tiles, all_sms, 1
+            if rows_meet:
+                if (sms := all_sms // n_tiles * n_tiles) == 0:
+                    continue
+                if b_bytes > self._gpu.l2_bytes / 2:  # every wave spans all of b
+                    reads = -(-m_tiles * n_tiles // sms)
+            memory = batch * (a_bytes + b_bytes * reads) / all_sms / _MEMORY
+            always = tiles * steps * crowding + epilogue
+            least = tiles * steps * step / sms
+            least = always + (least + memory / 8 if least > memory else memory + least / 8)
+            if least >= best:
+                continue
+            showing = max(epilogue - steps * step, 0) / 2 if hidden else epilogue
+            # No slice is ever empty. Left to itself, the model cuts only the tiles of a last, thin wave.
+            cut = tiles if split_k else 0 if rows_meet else tiles % sms
+            for slices in (min(split_k, max(steps, 1)),) if split_k else (1, *_SLICES) if cut else (1,):
+                join = _MEETING + slices * block_m * block_n * _PARKED
+                if slices > 1 and (slices > steps or least + join >= best):
+                    break
+                # A wave that is nearly empty takes as long as a full one.
+                whole_waves = -(-(tiles if slices == 1 else tiles - cut) // sms)
+                sliced_waves = 0 if slices == 1 else -(-cut * slices // sms)
+                arithmetic = (whole_waves * steps + sliced_waves * -(-steps // slices)) * step
+                # The two never overlap perfectly.
+                cycles = arithmetic + memory / 8 if arithmetic > memory else memory + arithmetic / 8
+                cycles += always + (whole_waves + sliced_waves - 1) * showing + sliced_waves * join
+                cycles *= 1 if slices == 1 else _WORTH_SLICING
+                if cycles < best:
+                    best, found = cycles, (candidate, slices)
+        return Estimate(best, *found)
+
+
+_remembered = lru_cache(maxsize=_MOST_REMEMBERED)(CostModel._search)
 
 
 def second_pass_cycles(problem: Problem, sizes: Sizes, gpu: Gpu) -> float:
     """To read 16-bit results back and write their codes."""
     values = sizes.batch * sizes.m * sizes.n // problem.sums_per_result
-    return _MEETING + 3 * values / gpu.processors / _MEMORY
-
-
-def _slicings(candidate: Candidate, problem: Problem, sizes: Sizes, gpu: Gpu) -> Iterator[Slicing]:
-    """No slice is ever empty."""
-    m_tiles, n_tiles, steps = count_blocks(sizes, candidate.tile)
-    tiles = sizes.batch * m_tiles * n_tiles
-    if problem.split_k and min(problem.split_k, steps) > 1:
-        yield Slicing(0, min(problem.split_k, steps))
-        return
-    yield Slicing(tiles, 1)
-    if not problem.split_k and not candidate.rows_meet and tiles % gpu.processors:
-        yield from (Slicing(tiles - tiles % gpu.processors, slices) for slices in _SLICES if slices <= steps)
+    return _MEETING + 3 * values / gpu.sms / _MEMORY
 
 
 def _epilogue(candidate: Candidate, problem: Problem) -> float:
@@ -72,33 +125,3 @@ def _epilogue(candidate: Candidate, problem: Problem) -> float:
     if not candidate.hides_epilogue:  # two groups of warps share the work, and one's wait is the other's turn
         activation, quantizing = activation * 0.4, quantizing / 4
     return elements * _EPILOGUE * (1 + len(problem.features)) + activation + quantizing
-
-
-def _estimate(candidate: Candidate, slicing: Slicing, problem: Problem, sizes: Sizes, gpu: Gpu) -> Estimate:
-    block_m, block_n, block_k = candidate.tile
-    m_tiles, n_tiles, steps = count_blocks(sizes, candidate.tile)
-    tiles = sizes.batch * m_tiles * n_tiles
-    processors = gpu.processors // n_tiles * n_tiles if candidate.rows_meet else gpu.processors
-    if processors == 0:
-        return Estimate(math.inf, candidate, slicing, processors)
-
-    # A wave that is nearly empty takes as long as a full one.
-    whole_waves = -(-slicing.whole_tiles // processors)
-    sliced_waves = -(-(tiles - slicing.whole_tiles) * slicing.slices // processors)
-    step_bytes = (block_m * problem.a_dtype.itemsize + block_n * problem.b_dtype.itemsize) * block_k
-    step = max(block_m * block_n * block_k / candidate.rate, step_bytes / _PORT)
-    arithmetic = (whole_waves * steps + sliced_waves * -(-steps // slicing.slices)) * step
-
-    a_bytes, b_bytes = sizes.m * sizes.k * problem.a_dtype.itemsize, sizes.n * sizes.k * problem.b_dtype.itemsize
-    if candidate.rows_meet and b_bytes > gpu.l2_bytes / 2:  # every wave spans all of b
-        b_bytes *= -(-m_tiles * n_tiles // processors)
-    memory = sizes.batch * (a_bytes + b_bytes) / gpu.processors / _MEMORY
-    main_loops = max(arithmetic, memory) + min(arithmetic, memory) / 8  # they never overlap perfectly
-    crowding = tiles * steps * step_bytes / gpu.processors * _CROWDING
-
-    epilogue = _epilogue(candidate, problem)
-    showing = max(epilogue - steps * step, 0) / 2 if candidate.hides_epilogue else epilogue
-    epilogues = epilogue + (whole_waves + sliced_waves - 1) * showing
-    joins = sliced_waves * (_MEETING + slicing.slices * block_m * block_n * _PARKED)
-    doubt = 1 if slicing.slices == 1 else _WORTH_SLICING
-    return Estimate((main_loops + crowding + epilogues + joins) * doubt, candidate, slicing, processors)

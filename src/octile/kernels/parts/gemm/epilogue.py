@@ -11,11 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.gemm.arguments import GemmArgs
 from octile.kernels.parts import activations
 from octile.kernels.parts.gemm.matrix import elements, matrix
 from octile.kernels.parts.gemm.problem import Oriented
 from octile.kernels.parts.gemm.scales import NO_VALUES, bias_of, scale_of, values_at
-from octile.operands.gemm_call import GemmCall
 from octile.runtime.arguments import Const, Float64
 
 
@@ -45,23 +45,23 @@ class Terms(NamedTuple):
     activation: Any
 
 
-def _scalar(value: float | torch.Tensor, factor: float, number: type[float]) -> Scalar:
+def _scalar(value: float | torch.Tensor, factor: float, is_fp64: bool) -> Scalar:
     host, device = (factor, value) if isinstance(value, torch.Tensor) else (factor * value, None)
-    return Scalar(None if host == 1 else number(host), device)
+    return Scalar(None if host == 1 else Float64(host) if is_fp64 else host * 1.0, device)
 
 
-def terms_of(call: GemmCall, oriented: Oriented) -> Terms:
-    number = Float64 if call.a.data.dtype == torch.float64 else float
-    host_scale = math.prod(factor.scale for factor in (call.a, call.b) if isinstance(factor.scale, float))
-    bias = NO_VALUES if call.bias is None else bias_of(call.bias)
-    activation = call.activation and (call.activation.kernel or activations.BY_NAME[call.activation.name])
+def terms_of(args: GemmArgs, oriented: Oriented) -> Terms:
+    is_fp64 = args.a.data.dtype == torch.float64
+    host_scale = math.prod(factor.scale for factor in (args.a, args.b) if isinstance(factor.scale, float))
+    bias = NO_VALUES if args.bias is None else bias_of(args.bias)
+    activation = args.activation and (args.activation.kernel or activations.BY_NAME[args.activation.name])
     return Terms(
-        Const(call.is_bare),
-        _scalar(call.alpha, host_scale, number),
+        Const(args.is_bare),
+        _scalar(args.alpha, host_scale, is_fp64),
         Edge(scale_of(oriented.left, along_k=False), bias if oriented.swapped else NO_VALUES),
         Edge(scale_of(oriented.right, along_k=False), NO_VALUES if oriented.swapped else bias),
-        None if oriented.c is None else matrix(oriented.c, call.interleave),
-        _scalar(1.0 if call.c is None else call.beta, 1, number),
+        None if oriented.c is None else matrix(oriented.c, args.interleave),
+        _scalar(1.0 if args.c is None else args.beta, 1, is_fp64),
         activation and Const(activation),
     )
 

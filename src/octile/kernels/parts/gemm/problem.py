@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
+from octile.kernels.gemm.arguments import Factor, GemmArgs
 from octile.kernels.parts.quant import quant_name
-from octile.operands.gemm_call import Factor, GemmCall
 from octile.operands.gemm_config import GemmConfig
-from octile.runtime.plan import short_name
+from octile.runtime.kernel import short_name
 
 WHOLE_ROW = 0
 
@@ -73,33 +73,33 @@ def _words(switches: dict[str, bool]) -> tuple[str, ...]:
     return tuple(word for word, on in switches.items() if on)
 
 
-def problem_of(call: GemmCall) -> Problem:
-    periods = [factor.block_k for factor in (call.a, call.b) if factor.block_k is not None]
+def problem_of(args: GemmArgs) -> Problem:
+    periods = [factor.block_k for factor in (args.a, args.b) if factor.block_k is not None]
     present = {
-        "scaled": call.a.scale is not None or call.b.scale is not None,
+        "scaled": args.a.scale is not None or args.b.scale is not None,
         "blocks": bool(periods),
-        "fast": call.fast,
-        "interleaved": call.interleave is not None,
-        "c": call.c is not None,
-        "bias": call.bias is not None,
-        call.activation.name if call.activation else "": call.activation is not None,
-        quant_name(call.quant): call.quant is not None,
+        "fast": args.fast,
+        "interleaved": args.interleave is not None,
+        "c": args.c is not None,
+        "bias": args.bias is not None,
+        args.activation.name if args.activation else "": args.activation is not None,
+        quant_name(args.quant): args.quant is not None,
     }
     return Problem(
-        call.a.data.dtype,
-        call.b.data.dtype,
-        call.out.dtype,
+        args.a.data.dtype,
+        args.b.data.dtype,
+        args.out.dtype,
         math.gcd(*periods) or None,
-        (call.a.block_rows if call.a.block_k else 0, call.b.block_rows if call.b.block_k else 0),
-        call.fast,
-        call.interleave,
-        column_major=call.interleave is None and is_column_major(call.out),
+        (args.a.block_rows if args.a.block_k else 0, args.b.block_rows if args.b.block_k else 0),
+        args.fast,
+        args.interleave,
+        column_major=args.interleave is None and is_column_major(args.out),
         gated="swiglu" in present,
-        costly_activation=call.activation is not None and call.activation.name != "relu",
-        group=None if call.quant is None or call.quant.static else call.quant.group or WHOLE_ROW,
+        costly_activation=args.activation is not None and args.activation.name != "relu",
+        group=None if args.quant is None or args.quant.static else args.quant.group or WHOLE_ROW,
         features=_words(present),
-        split_k=call.split_k,
-        config=call.config,
+        split_k=args.split_k,
+        config=args.config,
     )
 
 
@@ -117,9 +117,9 @@ class Oriented(NamedTuple):
     swapped: bool
 
 
-def orient(call: GemmCall, swap: bool) -> Oriented:
-    batch, m, n, k = call.sizes
+def orient(args: GemmArgs, swap: bool) -> Oriented:
+    batch, m, n, k = args.sizes
     if not swap:
-        return Oriented(call.a, call.b, call.c, Sizes(batch, m, n, k), swapped=False)
-    c = None if call.c is None else call.c.mT
-    return Oriented(call.b, call.a, c, Sizes(batch, n, m, k), swapped=True)
+        return Oriented(args.a, args.b, args.c, Sizes(batch, m, n, k), swapped=False)
+    c = None if args.c is None else args.c.mT
+    return Oriented(args.b, args.a, c, Sizes(batch, n, m, k), swapped=True)

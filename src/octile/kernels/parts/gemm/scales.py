@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from octile.operands.gemm_call import Factor
+from octile.kernels.gemm.arguments import Factor
 from octile.runtime.arguments import Const, Int64
 
 NO_VALUES = ()  # not None, which Triton 3.6 mishandles in front of a tuple that holds constants
@@ -32,7 +32,7 @@ class StepScales(NamedTuple):
 
 
 def bias_of(bias: torch.Tensor) -> RowValues:
-    return RowValues(bias, Int64(0), Int64(bias.stride(0)), Int64(0), len(bias) - 1, Const(1), Const(0))
+    return RowValues(bias, Int64(0), Int64(bias.stride(0)), Int64(0), bias.shape[0] - 1, Const(1), Const(0))
 
 
 def scale_of(factor: Factor, along_k: bool) -> RowValues | tuple[()]:

@@ -21,12 +21,12 @@ class Split(NamedTuple):
     slices: Any
 
 
-def split_of(grid: Grid, tile_size: int, team: int, dtype: torch.dtype, device: torch.device) -> Split | None:
+def split_of(grid: Grid, tile_size: int, team: int, dtype: torch.dtype, like: torch.Tensor) -> Split | None:
     """`team` is the number of places in a tile."""
     if grid.slices == 1:
         return None
     units = grid.units - grid.whole_tiles
-    parked = Aligned(torch.empty(units * tile_size, dtype=dtype, device=device), VECTOR_BYTES)
+    parked = Aligned(like.new_empty(units * tile_size, dtype=dtype), VECTOR_BYTES)
     return Split(parked, Counters(units // grid.slices * team), grid.whole_tiles, grid.slices)
 
 

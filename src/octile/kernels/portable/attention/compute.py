@@ -13,6 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import MEAN_KEYS, AttentionArgs
+from octile.kernels.common.arguments import Quantizing
 from octile.kernels.parts.attention.pages import PAGE, Paging, page_of_program, paging_of
 from octile.kernels.parts.attention.sequences import owner_of
 from octile.kernels.parts.attention.tiles import Work, first_seen, sequence_of, work_of
@@ -27,11 +29,9 @@ from octile.kernels.parts.strided import (
     strided,
 )
 from octile.kernels.portable.attention.output import store_head
-from octile.operands.calls import MEAN_KEYS, AttentionCall
-from octile.operands.quantizing import Quantizing
 from octile.runtime.arguments import Aligned
 from octile.runtime.gpu import Gpu
-from octile.runtime.plan import Launch, Plan
+from octile.runtime.kernel import Kernel, Launch
 
 _SAMPLES = tl.constexpr(MEAN_KEYS)
 _MEAN_COLUMNS = tl.constexpr(32)
@@ -127,11 +127,11 @@ def tokens_kernel(
 
 
 @cache
-def _choose(kernel: Any, dim: int, gpu: Gpu) -> Plan:
+def _choose(kernel: Any, dim: int, gpu: Gpu) -> Kernel:
     columns = max(triton.next_power_of_2(dim), 32)
     config = Config(_ROWS_ELEMENTS // columns, dim, columns, gpu.platform == "cuda")
     warps = min(max(PAGE.value * columns // _PER_WARP, 4), 16) if kernel is pages_kernel else 4
-    return Plan("compute", kernel, config, warps, helper=True)
+    return Kernel("compute", kernel, config, warps, helper=True)
 
 
 def _narrowed(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, tuple[Any, ...]]:
@@ -142,31 +142,31 @@ def _narrowed(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.
     return codes, scale[..., None].expand(x.shape), arguments
 
 
-def in_8_bits(call: AttentionCall, gpu: Gpu) -> tuple[AttentionCall, list[Launch]]:
+def in_8_bits(args: AttentionArgs, gpu: Gpu) -> tuple[AttentionArgs, list[Launch]]:
     """The same call on quantized Q and K, and the launches that make them."""
-    if call.compute is None:
-        return call, []
-    (_, kv_heads, _, dim), work = call.k.shape, work_of(call, gpu, 1)
+    if args.compute is None:
+        return args, []
+    (_, kv_heads, _, dim), work = args.k.shape, work_of(args, gpu, 1)
     launches, means, lost = [], None, None
-    if call.centers_keys and call.sequences:
-        means = Aligned(call.k.new_empty(call.sequences, kv_heads, dim, dtype=torch.float32), VECTOR_BYTES)
-        programs = call.sequences * kv_heads * triton.cdiv(dim, _MEAN_COLUMNS.value)
+    if args.centers_keys and args.sequences:
+        means = Aligned(args.k.new_empty(args.sequences, kv_heads, dim, dtype=torch.float32), VECTOR_BYTES)
+        programs = args.sequences * kv_heads * triton.cdiv(dim, _MEAN_COLUMNS.value)
         launches.append(
-            Launch(_choose(means_kernel, dim, gpu), programs, (strided(call.k, is_aligned(call.k)), means, work))
+            Launch(_choose(means_kernel, dim, gpu), programs, (strided(args.k, is_aligned(args.k)), means, work))
         )
-        if call.lse is not None or call.sinks is not None:
-            lost = call.q.new_empty(*call.q.shape[:3], 1, dtype=torch.float32)
+        if args.lse is not None or args.scores.sinks is not None:
+            lost = args.q.new_empty(*args.q.shape[:3], 1, dtype=torch.float32)
 
     def by_token(x: torch.Tensor, arguments: tuple[Any, ...], lost: torch.Tensor | None) -> Launch:
         (batches, heads, rows, _), plan = x.shape, _choose(tokens_kernel, dim, gpu)
-        noting = (None,) * 4 if lost is None else (work, means, lost, call.scale)
+        noting = (None,) * 4 if lost is None else (work, means, lost, args.scale)
         return Launch(plan, batches * heads * triton.cdiv(rows, plan.config.rows), (*arguments, heads, rows, *noting))
 
-    (q, q_scale, of_q), (k, k_scale, of_k) = _narrowed(call.q, call.compute), _narrowed(call.k, call.compute)
-    if call.pages_keys:
-        paging, pages = paging_of(call)
+    (q, q_scale, of_q), (k, k_scale, of_k) = _narrowed(args.q, args.compute), _narrowed(args.k, args.compute)
+    if args.pages_keys:
+        paging, pages = paging_of(args)
         launches.append(Launch(_choose(pages_kernel, dim, gpu), pages * kv_heads, (*of_k, work, paging, means)))
     else:
-        launches.append(by_token(call.k, of_k, None))
-    launches.append(by_token(call.q, of_q, lost))
-    return call._replace(q=q, k=k, scales=call.scales._replace(q=q_scale, k=k_scale), lost_logits=lost), launches
+        launches.append(by_token(args.k, of_k, None))
+    launches.append(by_token(args.q, of_q, lost))
+    return args._replace(q=q, k=k, scales=args.scales._replace(q=q_scale, k=k_scale), lost_logits=lost), launches

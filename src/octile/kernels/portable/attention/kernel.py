@@ -22,7 +22,7 @@ def attention_kernel(operands: Operands, results: Results, work: Work, terms: Te
 @triton.jit
 def encoder_kernel(operands: Operands, results: Results, work: Work, terms: Terms, deal: Deal, config: Config) -> None:
     number, head, part = share_of_program(work, deal)
-    if config.starts_early:
+    if config.pdl:
         await_previous_kernel()
     sequence = own_sequence(work, number)
     for index in range(stretches_of(work, deal, sequence)):

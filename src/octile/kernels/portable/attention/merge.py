@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import MergeArgs
 from octile.kernels.parts.attention.by_head import ByHead, by_head, load_by_head
 from octile.kernels.parts.attention.softmax import add_sink, finite_peak, normalizer
 from octile.kernels.parts.quant import Quantizer, quant_name, quantizer_of
@@ -20,9 +21,9 @@ from octile.kernels.parts.strided import (
     strided,
 )
 from octile.kernels.portable.attention.output import store_head
-from octile.operands.calls import MergeCall
 from octile.runtime.arguments import Aligned
-from octile.runtime.plan import Launch, Plan, short_name
+from octile.runtime.kernel import Kernel, Launch, short_name
+from octile.runtime.plans.slots import fixed
 
 _PARTS_PER_LAUNCH = 16  # the count of parts is compiled in, so more are merged in rounds
 _BLOCK_ELEMENTS = 2048
@@ -52,7 +53,8 @@ def merge_kernel(
     logits: tl.tuple = ()
     peak = tl.full([config.rows], -float("inf"), tl.float32)
     for part in tl.static_range(len(lses)):
-        logits += (tl.load(row_pointers(lses[part], batch, head, rows), in_rows, -float("inf")),)
+        logit = tl.load(row_pointers(lses[part], batch, head, rows), in_rows, -float("inf"))
+        logits += (tl.where(logit == float("inf"), -float("inf"), logit),)  # flash-attn 2 marks an empty row so
         peak = tl.maximum(peak, logits[part])
     offset = finite_peak(peak)
     total = tl.zeros([config.rows], tl.float32)
@@ -74,28 +76,28 @@ def merge_kernel(
 
 
 @cache
-def _choose(dtype: torch.dtype, parts: int, columns: int, quant: str) -> Plan:
+def _choose(dtype: torch.dtype, parts: int, columns: int, quant: str) -> Kernel:
     config = Config(max(_BLOCK_ELEMENTS // columns, 1), columns)
     name = f"merge_{short_name(dtype)}_{parts}parts_{config.rows}x{columns}_{quant}".rstrip("_")
-    return Plan(name, merge_kernel, config, warps=4)
+    return Kernel(name, merge_kernel, config, warps=4)
 
 
-def prepare(call: MergeCall) -> list[Launch]:
-    outs, lses, launches = call.outs, call.lses, []
+def prepare(args: MergeArgs) -> list[Launch]:
+    outs, lses, launches = args.outs, args.lses, []
     while len(outs) > _PARTS_PER_LAUNCH:
-        out, lse = torch.empty_like(call.out, dtype=torch.float32), torch.empty_like(call.lse)
-        launches.append(_prepare_round(MergeCall(outs[:_PARTS_PER_LAUNCH], lses[:_PARTS_PER_LAUNCH], out, lse)))
+        out, lse = args.out.new_empty(args.out.shape, dtype=torch.float32), args.lse.new_empty(args.lse.shape)
+        launches.append(_prepare_round(MergeArgs(outs[:_PARTS_PER_LAUNCH], lses[:_PARTS_PER_LAUNCH], out, lse)))
         outs, lses = (out, *outs[_PARTS_PER_LAUNCH:]), (lse, *lses[_PARTS_PER_LAUNCH:])
-    return [*launches, _prepare_round(call._replace(outs=outs, lses=lses))]
+    return [*launches, _prepare_round(args._replace(outs=outs, lses=lses))]
 
 
-def _prepare_round(call: MergeCall) -> Launch:
-    batches, heads, length, dim = call.out.shape
-    plan = _choose(call.outs[-1].dtype, len(call.outs), max(triton.next_power_of_2(dim), 32), quant_name(call.quant))
+def _prepare_round(args: MergeArgs) -> Launch:
+    (batches, heads, length), dim = args.out.shape[:3], fixed(args.out.shape[3])
+    plan = _choose(args.outs[-1].dtype, len(args.outs), max(triton.next_power_of_2(dim), 32), quant_name(args.quant))
     vector = VECTOR_BYTES // 2
-    aligned = dim % vector == 0 and all(map(is_aligned, (*call.outs, call.out)))
-    parts = tuple(strided(part, aligned) for part in call.outs), tuple(map(strided, call.lses))
+    aligned = dim % vector == 0 and all(map(is_aligned, (*args.outs, args.out)))
+    parts = tuple(strided(part, aligned) for part in args.outs), tuple(map(strided, args.lses))
     sizes = heads, length, Aligned(dim, vector) if aligned else dim
     programs = batches * heads * triton.cdiv(length, plan.config.rows)
-    results = strided(call.out, aligned), quantizer_of(call.quant, call.out.dtype) or (), strided(call.lse)
-    return Launch(plan, programs, (*parts, by_head(call.sinks), *results, *sizes))
+    results = strided(args.out, aligned), quantizer_of(args.quant, args.out.dtype) or (), strided(args.lse)
+    return Launch(plan, programs, (*parts, by_head(args.sinks), *results, *sizes))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.parts.attention.scales import of_channels
 from octile.kernels.parts.attention.softmax import as_column, normalizer
 from octile.kernels.parts.attention.terms import Terms, output_divisor
@@ -20,7 +21,6 @@ from octile.kernels.parts.quant import (
     store_scale,
 )
 from octile.kernels.parts.strided import Strided, block_pointers, in_panels, is_aligned, row_pointers, strided
-from octile.operands.calls import AttentionCall
 
 
 class Results(NamedTuple):
@@ -29,9 +29,9 @@ class Results(NamedTuple):
     lse: Any
 
 
-def results_of(call: AttentionCall) -> Results:
-    out = strided(call.out, is_aligned(call.out)) if call.panels is None else in_panels(call.panels.out)
-    return Results(out, quantizer_of(call.quant, call.out.dtype) or (), strided(call.lse) or ())
+def results_of(args: AttentionArgs) -> Results:
+    out = strided(args.out, is_aligned(args.out)) if args.panels is None else in_panels(args.panels.out)
+    return Results(out, quantizer_of(args.quant, args.out.dtype) or (), strided(args.lse) or ())
 
 
 @triton.jit

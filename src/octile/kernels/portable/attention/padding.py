@@ -6,11 +6,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.parts.attention.sequences import Spans, in_sequence, query_spans
 from octile.kernels.parts.quant import Quantizer, quantizer_of, store_scale
 from octile.kernels.parts.strided import Strided, block_pointers, in_panels, row_pointers, strided
-from octile.operands.calls import AttentionCall
-from octile.runtime.plan import Launch, Plan
+from octile.runtime.kernel import Kernel, Launch
 
 
 class Config(NamedTuple):
@@ -48,16 +48,16 @@ def padding_kernel(
 
 
 @cache
-def _choose(packed: bool) -> Plan:
-    return Plan("attention_padding", padding_kernel, Config(packed), warps=4, helper=True)
+def _choose(packed: bool) -> Kernel:
+    return Kernel("attention_padding", padding_kernel, Config(packed), warps=4, helper=True)
 
 
-def prepare(call: AttentionCall) -> Launch:
-    plan = _choose(call.packed)
-    batches, heads, rows, dim = call.out.shape
-    quant = None if call.quant is None or call.quant.static else call.quant._replace(smooth=None)
-    out = strided(call.out) if call.panels is None else in_panels(call.panels.out)
-    results = out, quantizer_of(quant, call.out.dtype), strided(call.lse)
+def prepare(args: AttentionArgs) -> Launch:
+    plan = _choose(args.packed)
+    batches, heads, rows, dim = args.out.shape
+    quant = None if args.quant is None or args.quant.static else args.quant._replace(smooth=None)
+    out = strided(args.out) if args.panels is None else in_panels(args.panels.out)
+    results = out, quantizer_of(quant, args.out.dtype), strided(args.lse)
     groups = quant.scale.shape[2] if quant else 0
-    arguments = *results, query_spans(call), call.sequences, heads, dim, groups
+    arguments = *results, query_spans(args), args.sequences, heads, dim, groups
     return Launch(plan, batches * triton.cdiv(rows, plan.config.rows), arguments)

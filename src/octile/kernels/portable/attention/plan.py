@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 import triton
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.parts.attention.encoder import TILE_ROWS, WIDEST_HEAD, deal_of, encoder_work
 from octile.kernels.parts.attention.lookup import in_pages, table_of
 from octile.kernels.parts.attention.problem import Problem, has_column_major_v, problem_of
@@ -17,11 +18,10 @@ from octile.kernels.parts.strided import Strided, in_panels, is_aligned, strided
 from octile.kernels.portable.attention.kernel import attention_kernel, encoder_kernel
 from octile.kernels.portable.attention.output import results_of
 from octile.kernels.portable.attention.tile import Config, Operands
-from octile.operands.calls import AttentionCall
 from octile.runtime.arguments import Const, Int64
-from octile.runtime.compiler import ELEMENTS
+from octile.runtime.compile.compiler import ELEMENTS
 from octile.runtime.gpu import Gpu
-from octile.runtime.plan import Launch, Plan
+from octile.runtime.kernel import Kernel, Launch
 
 
 class _Tiling(NamedTuple):
@@ -56,55 +56,55 @@ def padded_dims(problem: Problem) -> list[int]:
 
 
 @cache
-def choose(problem: Problem, family: str, gpu: Gpu) -> Plan:
+def choose(problem: Problem, family: str, gpu: Gpu) -> Kernel:
     encoder, padded = family.startswith("encoder"), padded_dims(problem)
     block_m, block_n, warps, stages = _tiling(problem, max(padded), encoder, gpu)
     early = encoder and gpu.arch == 90
     sizes = block_m, block_n, problem.dim, problem.v_dim, *padded
     config = Config._make((*sizes, gpu.platform == "cuda", early))
     kernel = encoder_kernel if encoder else attention_kernel
-    return Plan(problem.kernel_name(family, block_m, block_n), kernel, config, warps, stages, starts_early=early)
+    return Kernel(problem.kernel_name(family, block_m, block_n), kernel, config, warps, stages, pdl=early)
 
 
-def _weights_dtype(call: AttentionCall, gpu: Gpu) -> torch.dtype:
+def _weights_dtype(args: AttentionArgs, gpu: Gpu) -> torch.dtype:
     """Every float holds V's codes exactly. fp16 is the more precise, but has no range for weights that carry scales."""
-    dtype = next((x.dtype for x in (call.v, call.q) if x.itemsize > 1), torch.float16)
-    by_token = varies(call.scales.v, 2) or (call.pages is not None and call.pages.v_scale is not None)
+    dtype = next((x.dtype for x in (args.v, args.q) if x.itemsize > 1), torch.float16)
+    by_token = varies(args.scales.v, 2) or (args.pages is not None and args.pages.v_scale is not None)
     return wide_dtype(gpu) if by_token and dtype == torch.float16 else dtype
 
 
-def operands_of(call: AttentionCall, gpu: Gpu) -> Operands:
+def operands_of(args: AttentionArgs, gpu: Gpu) -> Operands:
     tensors: list[Strided | None]
-    if call.panels is not None:
-        tensors = list(map(in_panels, call.panels[:3]))
-    elif call.pages is not None:
-        tensors = [strided(call.q, is_aligned(call.q)), in_pages(call.pages.k), in_pages(call.pages.v)]
+    if args.panels is not None:
+        tensors = list(map(in_panels, args.panels[:3]))
+    elif args.pages is not None:
+        tensors = [strided(args.q, is_aligned(args.q)), in_pages(args.pages.k), in_pages(args.pages.v)]
     else:
-        aligned = is_aligned(call.q) and is_aligned(call.k)
-        tensors = [strided(call.q, aligned), strided(call.k, aligned), _values(call, aligned)]
-    unit = call.probs_scale if call.int8_probs else None
-    return Operands._make((*tensors, table_of(call), unit, Const(ELEMENTS[_weights_dtype(call, gpu)])))
+        aligned = is_aligned(args.q) and is_aligned(args.k)
+        tensors = [strided(args.q, aligned), strided(args.k, aligned), _values(args, aligned)]
+    unit = args.probs_scale if args.int8_probs else None
+    return Operands._make((*tensors, table_of(args), unit, Const(ELEMENTS[_weights_dtype(args, gpu)])))
 
 
-def _values(call: AttentionCall, aligned: bool) -> Strided | None:
-    if has_column_major_v(call):  # so that neighbouring threads take neighbouring keys
-        batch, head, _, column = map(Int64, call.v.stride())
-        return Strided(call.v, batch, head, Const(1), column)
-    return strided(call.v, aligned and is_aligned(call.v))
+def _values(args: AttentionArgs, aligned: bool) -> Strided | None:
+    if has_column_major_v(args):  # so that neighbouring threads take neighbouring keys
+        batch, head, _, column = map(Int64, args.v.stride())
+        return Strided(args.v, batch, head, Const(1), column)
+    return strided(args.v, aligned and is_aligned(args.v))
 
 
-def _terms(call: AttentionCall, gpu: Gpu) -> Terms:
-    return terms_of(call, gpu, None if call.int8_probs else call.probs_scale)
+def _terms(args: AttentionArgs, gpu: Gpu) -> Terms:
+    return terms_of(args, gpu, None if args.int8_probs else args.probs_scale)
 
 
-def prepare(call: AttentionCall, gpu: Gpu) -> list[Launch]:
-    plan = choose(problem_of(call), "attention_portable", gpu)
-    work = work_of(call, gpu, plan.config.block_m)
-    return [Launch(plan, work.items, (operands_of(call, gpu), results_of(call), work, _terms(call, gpu)))]
+def prepare(args: AttentionArgs, gpu: Gpu) -> list[Launch]:
+    plan = choose(problem_of(args), "attention_portable", gpu)
+    work = work_of(args, gpu, plan.config.block_m)
+    return [Launch(plan, work.items, (operands_of(args, gpu), results_of(args), work, _terms(args, gpu)))]
 
 
-def prepare_encoder(call: AttentionCall, fill_padding: bool, gpu: Gpu) -> list[Launch]:
-    deal, programs, form = deal_of(call, fill_padding, gpu)
-    plan = choose(problem_of(call), f"encoder_portable_{form}", gpu)
-    arguments = operands_of(call, gpu), results_of(call), encoder_work(call, gpu), _terms(call, gpu), deal
+def prepare_encoder(args: AttentionArgs, fill_padding: bool, gpu: Gpu) -> list[Launch]:
+    deal, programs, form = deal_of(args, fill_padding, gpu)
+    plan = choose(problem_of(args), f"encoder_portable_{form}", gpu)
+    arguments = operands_of(args, gpu), results_of(args), encoder_work(args, gpu), _terms(args, gpu), deal
     return [Launch(plan, programs, arguments)]

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.parts.attention.bias import ByScore, by_score, elements_of
 from octile.kernels.parts.attention.block import Block
 from octile.kernels.parts.attention.dropout import Dropout, dropout_of, random_bytes, stream_of
 from octile.kernels.parts.attention.mask import in_window
 from octile.kernels.parts.attention.tiles import Work, locate, work_of
-from octile.operands.calls import AttentionCall
 from octile.runtime.gpu import Gpu
-from octile.runtime.plan import Launch, Plan
+from octile.runtime.kernel import Kernel, Launch
 
 
 class Config(NamedTuple):
@@ -33,11 +33,11 @@ def record_kernel(record: ByScore, dropout: Dropout, work: Work, config: Config)
         tl.store(pointers, (random_bytes(dropout, stream, block) >> 24).to(tl.uint8), inside & visible)
 
 
-_PLAN = Plan("dropout_record", record_kernel, Config(), warps=4, helper=True)
+_PLAN = Kernel("dropout_record", record_kernel, Config(), warps=4, helper=True)
 
 
-def prepare(call: AttentionCall, gpu: Gpu) -> list[Launch]:
-    if call.dropout is None or call.dropout.record is None:
+def prepare(args: AttentionArgs, gpu: Gpu) -> list[Launch]:
+    if args.dropout is None or args.dropout.record is None:
         return []
-    work = work_of(call, gpu, _PLAN.config.block_m)
-    return [Launch(_PLAN, work.items, (by_score(call.dropout.record, call), dropout_of(call), work))]
+    work = work_of(args, gpu, _PLAN.config.block_m)
+    return [Launch(_PLAN, work.items, (by_score(args.dropout.record, args), dropout_of(args), work))]

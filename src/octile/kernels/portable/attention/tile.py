@@ -28,7 +28,7 @@ class Config(NamedTuple):
     padded_dim: int  # blocks are powers of two, and `dot` needs 16 columns, or 32 of 8 bits
     padded_v_dim: int
     ptx: bool  # NVIDIA's own conversions may be used
-    starts_early: bool
+    pdl: bool
 
 
 class Operands(NamedTuple):

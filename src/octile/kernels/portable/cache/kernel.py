@@ -16,7 +16,7 @@ class Config(NamedTuple):
     rotates: bool
     has_q: bool
     writes: bool  # without it, the kernel is `rotate`
-    starts_early: bool
+    pdl: bool
 
 
 class Move(NamedTuple):
@@ -39,7 +39,7 @@ class Slots(NamedTuple):
 
 @triton.jit
 def cache_kernel(q: Move, k: Move, v: Move, slots: Slots, tables: Tables, tokens: tl.tensor, config: Config) -> None:
-    if config.starts_early:
+    if config.pdl:
         await_previous_kernel()
     block = tl.program_id(0)
     if config.has_q:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.parts.attention.softmax import relative_weight
 from octile.kernels.parts.attention.terms import Terms, conclude
 from octile.kernels.parts.attention.tiles import Tile, Work, sequence_of, tile_at
@@ -25,9 +26,9 @@ from octile.kernels.parts.decode.problem import Decoding
 from octile.kernels.parts.decode.routing import most_queries
 from octile.kernels.parts.overlap import await_previous_kernel
 from octile.kernels.portable.attention.output import Results, results_of, store_results
-from octile.operands.calls import AttentionCall
 from octile.runtime.gpu import Gpu
-from octile.runtime.plan import Launch, Plan
+from octile.runtime.kernel import Kernel, Launch
+from octile.runtime.plans.slots import larger, smaller
 
 _BLOCK_ELEMENTS = 1024
 _MANY_PIECES = 16  # for each tile
@@ -40,7 +41,7 @@ class Config(NamedTuple):
     sharings: int  # rows share a head if `head_bits` is less than this
     v_dim: int
     ptx: bool
-    starts_early: bool
+    pdl: bool
 
 
 @triton.jit
@@ -111,7 +112,7 @@ def join_kernel(
     item, first = tl.program_id(0) // groups, tl.program_id(0) % groups << head_bits
     heads = tl.minimum(first + (tl.arange(0, config.rows) & (1 << head_bits) - 1), work.heads - 1)
     sequence = sequence_of(work, item // parts)  # the decode kernel has already waited for whatever wrote this
-    if config.starts_early:
+    if config.pdl:
         await_previous_kernel()
     for token in range(item % parts, sequence.q_length, parts):
         tile, rows = tile_at(work, sequence, heads, token, 1, 1), token + 0 * heads
@@ -121,23 +122,23 @@ def join_kernel(
 
 
 @cache
-def _choose(v_dim: int, width: int, many: bool, gpu: Gpu) -> Plan:
+def _choose(v_dim: int, width: int, many: bool, gpu: Gpu) -> Kernel:
     """Latency is all. Many pieces are read in one round of loads, and with few, all programs are resident at once."""
     depth, warps = (17, 4) if many else (3, 2)  # 8 rows of 17 take a piece from each of an H100's processors
     rows = min(_BLOCK_ELEMENTS // width, 16)
     config = Config(rows, depth, 1 if many else rows.bit_length() - 1, v_dim, gpu.platform == "cuda", gpu.arch == 90)
-    return Plan("decode_join", join_kernel, config, warps=warps, starts_early=config.starts_early, helper=True)
+    return Kernel("decode_join", join_kernel, config, warps=warps, pdl=config.pdl, helper=True)
 
 
-def prepare(call: AttentionCall, decode: Launch, gpu: Gpu) -> Launch:
+def prepare(args: AttentionArgs, decode: Launch, gpu: Gpu) -> Launch:
     work, teams, partials, terms = Decoding(*decode.arguments[1:])
     terms = terms._replace(q_scale=(), k_scale=(), bias=(), slopes=(), variant=(), dropout=())
-    parts = most_queries(call)
-    many = teams.count >= _MANY_PIECES * call.sequences * triton.cdiv(parts, 1 << teams.token_bits)
-    plan = _choose(call.v.shape[3], decode.plan.config.padded_v_dim, many, gpu)
-    items = call.sequences * parts
+    parts = most_queries(args)
+    many = teams.count >= _MANY_PIECES * args.sequences * triton.cdiv(parts, 1 << teams.token_bits)
+    plan = _choose(args.v.shape[3], decode.kernel.config.padded_v_dim, many, gpu)
+    items = args.sequences * parts
     # One sequence may hold most of the pieces, so spread the heads over as many programs as come free of charge.
-    head_bits = 0 if many else (max(items * work.heads - 1, 0) // (_PROGRAMS_EACH * gpu.processors)).bit_length()
-    head_bits = min(head_bits, plan.config.sharings)
+    head_bits = 0 if many else (larger(items * work.heads - 1, 0) // (_PROGRAMS_EACH * gpu.sms)).bit_length()
+    head_bits = smaller(head_bits, plan.config.sharings)
     programs = items * triton.cdiv(work.heads, 1 << head_bits)
-    return Launch(plan, programs, (results_of(call), work, partials, terms, parts, head_bits))
+    return Launch(plan, programs, (results_of(args), work, partials, terms, parts, head_bits))

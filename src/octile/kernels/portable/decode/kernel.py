@@ -17,7 +17,7 @@ _LANES = tl.constexpr(128)
 def decode_kernel(
     operands: Operands, work: Work, teams: Teams, partials: Partials, terms: Terms, config: Config
 ) -> None:
-    if config.starts_early:
+    if config.pdl:
         await_previous_kernel(ADMITS_NEXT=False)
     share, cursor = find_share(work, teams, tl.arange(0, _LANES), config.block_n)
     while has_more(work, share, cursor):

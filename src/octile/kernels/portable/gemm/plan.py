@@ -1,13 +1,14 @@
 """Tile choices and arguments for the portable GEMM kernel."""
 
 import math
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import torch
 import triton.language as tl
 
-from octile.kernels.parts.gemm.cost import Candidate, cheapest
+from octile.kernels.gemm.arguments import GemmArgs
+from octile.kernels.parts.gemm.cost import Candidate, CostModel
 from octile.kernels.parts.gemm.epilogue import terms_of
 from octile.kernels.parts.gemm.matrix import matrix
 from octile.kernels.parts.gemm.problem import WHOLE_ROW, Problem, Sizes, orient, problem_of
@@ -17,9 +18,8 @@ from octile.kernels.parts.gemm.tiles import Slicing, grid_of
 from octile.kernels.parts.quant import quantizer_of
 from octile.kernels.portable.gemm import products
 from octile.kernels.portable.gemm.kernel import Config, gemm_kernel
-from octile.operands.gemm_call import GemmCall
 from octile.runtime.gpu import Gpu
-from octile.runtime.plan import Launch, Plan
+from octile.runtime.kernel import Kernel, Launch
 
 _FAST_TILES = {(128, 128): 1500, (64, 64): 1000, (16, 64): 400}  # multiply-adds each cycle, with 16-bit operands
 _SLOW_TILES = {(64, 64): 100, (16, 64): 50}
@@ -93,22 +93,22 @@ def _usable(problem: Problem, gpu: Gpu) -> list[Candidate]:
     return [candidate for candidate in _candidates(problem) if _flaw(problem, candidate, gpu) is None]
 
 
-def objection(call: GemmCall, gpu: Gpu) -> str | None:
+def objection(args: GemmArgs, gpu: Gpu) -> str | None:
     """Why this kernel cannot take a call, if it cannot. Only a config can be the cause."""
-    problem = problem_of(call)._replace(group=None)
+    problem = problem_of(args)._replace(group=None)
     return None if _usable(problem, gpu) else _flaw(problem, _candidates(problem)[-1], gpu)
 
 
-def why_not_fused(call: GemmCall, gpu: Gpu) -> str | None:
+def why_not_fused(args: GemmArgs, gpu: Gpu) -> str | None:
     """Why a dynamic scale takes a second pass, if it does."""
-    problem = problem_of(call)
+    problem = problem_of(args)
     if problem.group == WHOLE_ROW:
         return "a row may span several programs, and these cannot wait for each other"
     return None if _usable(problem, gpu) else f"no tile holds whole groups of {problem.group}"
 
 
 @cache
-def _plan(problem: Problem, candidate: Candidate, split: bool, gpu: Gpu) -> Plan:
+def _plan(problem: Problem, candidate: Candidate, split: bool, gpu: Gpu) -> Kernel:
     block_m, block_n, block_k = candidate.tile
     swapped = problem.column_major
     stages = _stages(problem, candidate, gpu)
@@ -124,29 +124,35 @@ def _plan(problem: Problem, candidate: Candidate, split: bool, gpu: Gpu) -> Plan
         product_dtype={torch.int8: tl.int32, torch.float64: tl.float64}.get(problem.a_dtype, tl.float32),
     )
     choices = {"simt": problem.config.unit == "simt", "swapped": swapped, "splitk": split}
-    return Plan(problem.kernel_name("portable", candidate.tile, choices), gemm_kernel, config, candidate.warps, stages)
+    return Kernel(
+        problem.kernel_name("portable", candidate.tile, choices), gemm_kernel, config, candidate.warps, stages
+    )
 
 
-@lru_cache(maxsize=4096)
-def choose(problem: Problem, sizes: Sizes, gpu: Gpu) -> tuple[Plan, Slicing]:
+@cache
+def _cost_model(problem: Problem, gpu: Gpu) -> CostModel:
     if not (usable := _usable(problem, gpu)):  # a first pass asks more of the caller's config than `objection` did
         flaw = _flaw(problem, _candidates(problem)[-1], gpu)
         raise ValueError(f"this quant takes two passes, and the first cannot run: {flaw}")
-    best = cheapest(usable, problem, sizes, gpu)
-    return _plan(problem, best.candidate, best.slicing.slices > 1, gpu), best.slicing
+    return CostModel(usable, problem, gpu)
 
 
-def prepare(call: GemmCall, gpu: Gpu) -> Launch:
-    problem = problem_of(call)
-    plan, slicing = choose(problem, Sizes(*call.sizes), gpu)
+def choose(problem: Problem, sizes: Sizes, gpu: Gpu) -> tuple[Kernel, Slicing]:
+    candidate, slicing = _cost_model(problem, gpu).choose(sizes)
+    return _plan(problem, candidate, slicing.slices > 1, gpu), slicing
+
+
+def prepare(args: GemmArgs, gpu: Gpu) -> Launch:
+    problem = problem_of(args)
+    plan, slicing = choose(problem, Sizes(*args.sizes), gpu)
     config = plan.config
-    oriented = orient(call, config.swapped)
+    oriented = orient(args, config.swapped)
     grid = grid_of(oriented.sizes, config[:3], slicing)
-    matrices = (matrix(tensor, call.interleave) for tensor in (oriented.left.data, oriented.right.data, call.out))
+    matrices = (matrix(tensor, args.interleave) for tensor in (oriented.left.data, oriented.right.data, args.out))
     epilogue = (
-        quantizer_of(call.quant, call.out.dtype),
+        quantizer_of(args.quant, args.out.dtype),
         step_scales(oriented.left, oriented.right),
-        terms_of(call, oriented),
+        terms_of(args, oriented),
     )
-    split = split_of(grid, config.block_m * config.block_n, 1, problem.sum_dtype, call.out.device)
+    split = split_of(grid, config.block_m * config.block_n, 1, problem.sum_dtype, args.out)
     return Launch(plan, grid.units, (*matrices, *epilogue, split, grid))

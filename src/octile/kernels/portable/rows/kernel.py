@@ -37,7 +37,7 @@ class Operands(NamedTuple):
 
 @triton.jit
 def rows_kernel(operands: Operands, grid: Grid, config: Config) -> None:
-    if config.starts_early:
+    if config.pdl:
         await_previous_kernel()
     if operands.board is None:
         _process(operands, locate(grid, tl.program_id(0), config), grid, config)

@@ -16,8 +16,8 @@ _TOPICS = tl.constexpr(3)
 _POSTED = tl.constexpr(1 << 32)
 
 
-def empty_board(items: int, device: torch.device) -> torch.Tensor:
-    return torch.zeros(items * _TOPICS.value, dtype=torch.int64, device=device)
+def empty_board(items: int, like: torch.Tensor) -> torch.Tensor:
+    return like.new_zeros(items * _TOPICS.value, dtype=torch.int64)
 
 
 @triton.jit

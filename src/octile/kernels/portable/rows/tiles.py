@@ -25,7 +25,7 @@ class Config(NamedTuple):
     held: bool  # in registers, from the first pass to the last
     warps: int
     cut: bool = False  # a row that has one scale, or none, is cut into groups only to share it among programs
-    starts_early: bool = False
+    pdl: bool = False
 
 
 class Grid(NamedTuple):

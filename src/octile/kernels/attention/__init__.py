@@ -1,0 +1,1 @@
+"""The attention kernels, and the parts that they share."""

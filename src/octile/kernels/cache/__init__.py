@@ -1,0 +1,1 @@
+"""The kernel that rotates heads and writes them to a paged cache."""

@@ -1,0 +1,41 @@
+"""A checked write to a paged cache, in the one form that every back end reads. Tensors have any strides."""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Rotation(NamedTuple):
+    """A checked `Rotary`."""
+
+    cos: torch.Tensor  # [positions, pairs]
+    sin: torch.Tensor
+    positions: torch.Tensor | None  # [tokens]
+    interleaved: bool
+
+    @property
+    def width(self) -> int:
+        """How many of a head's values turn."""
+        return 2 * self.cos.shape[1]
+
+
+class Entries(NamedTuple):
+    """New keys or new values, and where they go. Codes have one of the two scales."""
+
+    x: torch.Tensor  # [tokens, heads, dim]
+    pages: torch.Tensor  # [pages, heads, panels, page size, dim / panels]
+    token_scale: torch.Tensor | None  # [pages, heads, page size], to write
+    static_scale: torch.Tensor | float | None  # a tensor is [heads, dim], broadcast by strides of 0
+
+
+class WriteArgs(NamedTuple):
+    k: Entries
+    v: Entries
+    slots: torch.Tensor  # [tokens]
+    rotation: Rotation | None
+    q: torch.Tensor | None  # [tokens, heads, dim], to rotate in place
+
+    @property
+    def capacity(self) -> int:
+        """The cache's slots."""
+        return self.k.pages.shape[0] * self.k.pages.shape[3]

@@ -1,0 +1,122 @@
+"""The cache kernel's name, tile and arguments."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import triton
+
+from octile.kernels.cache.arguments import Entries, Rotation, WriteArgs
+from octile.kernels.common.arguments import Quantizing
+from octile.kernels.parts.quant import LARGEST_CODE, Quantizer, quantizer_of
+from octile.kernels.parts.strided import VECTOR_BYTES, Strided, is_aligned
+from octile.kernels.portable.cache.heads import Indices, Tables
+from octile.kernels.portable.cache.kernel import Config, Move, Slots, cache_kernel
+from octile.operands.scale_grid import count_blocks
+from octile.runtime.arguments import Aligned, Const, Int64
+from octile.runtime.gpu import Gpu
+from octile.runtime.kernel import Kernel, Launch, short_name
+from octile.runtime.plans.slots import fixed
+
+_WARPS = 4
+# A thread takes one vector from each half of a 16-bit head. Tiles this small spread a decode step over the whole GPU.
+_VALUES_BY_THREAD = 16
+
+
+def prepare_write(args: WriteArgs, gpu: Gpu) -> Launch:
+    k, v, rotation = args.k, args.v, args.rotation
+    has_q = args.q is not None and args.q.numel() > 0
+    dtypes = dict.fromkeys(short_name(x.dtype) for x in (k.x, k.pages, v.pages))
+    features = "write", "portable", *dtypes, _scaling(k), _rotation_name(rotation), "q" * has_q
+    plan = _choose(features, max(fixed(k.x.shape[2]), fixed(v.x.shape[2])), (rotation is not None, has_q, True), gpu)
+    vector = _vector(k.x, v.x, k.pages, args.q)
+    moves: list[Any] = [(), _to_cache(k, vector, plan), _to_cache(v, vector, plan)]
+    if has_q and args.q is not None and rotation is not None:
+        moves[0] = _move(args.q, _heads(args.q, vector), rotation.width, vector, plan)  # its other values stay put
+    slots = Slots(_indices(args.slots), Int64(args.capacity), k.pages.shape[3])
+    programs = sum(move.programs for move in moves if move)
+    return Launch(plan, programs, (*moves, slots, _tables(rotation, vector), args.slots.shape[0]))
+
+
+def prepare_rotate(x: torch.Tensor, out: torch.Tensor, rotation: Rotation, gpu: Gpu) -> Launch:
+    features = "rotate", "portable", short_name(x.dtype), _rotation_name(rotation)
+    plan, vector = _choose(features, fixed(x.shape[2]), (True, True, False), gpu), _vector(x)
+    move = _move(x, _heads(out, vector), x.shape[2], vector, plan)
+    return Launch(plan, move.programs, (move, (), (), (), _tables(rotation, vector), x.shape[0]))
+
+
+@cache
+def _choose(features: tuple[str, ...], dim: int, steps: tuple[bool, bool, bool], gpu: Gpu) -> Kernel:
+    rows = _WARPS * gpu.warp_size * _VALUES_BY_THREAD // max(triton.next_power_of_2(dim), _VALUES_BY_THREAD)
+    name, early = "_".join((*filter(None, features), f"{rows}x{dim}")), gpu.arch == 90
+    return Kernel(name, cache_kernel, Config(rows, *steps, early), _WARPS, pdl=early)
+
+
+def _rotation_name(rotation: Rotation | None) -> str:
+    return "" if rotation is None else f"{'pairs' if rotation.interleaved else 'halves'}{rotation.width}"
+
+
+def _vector(*tensors: torch.Tensor | None) -> int:
+    """How many values a thread takes at a time. No tensor is promised more, so that all keep one layout."""
+    return VECTOR_BYTES // max(tensor.itemsize for tensor in tensors if tensor is not None)
+
+
+def _promised(tensor: torch.Tensor, vector: int) -> list[Any]:
+    """A tensor's pointer and strides."""
+    if not is_aligned(tensor):
+        return [tensor, *map(Int64, tensor.stride())]
+    vector = min(vector, VECTOR_BYTES // tensor.itemsize)
+    outer = (Aligned(Int64(stride), vector) for stride in tensor.stride()[:-1])
+    return [Aligned(tensor, vector * tensor.itemsize), *outer, Const(1)]
+
+
+def _heads(x: torch.Tensor, vector: int) -> Strided:
+    pointer, token, head, column = _promised(x, vector)
+    return Strided(pointer, Const(0), head, token, column)
+
+
+def _move(x: torch.Tensor, out: Strided, dim: int, vector: int, plan: Kernel) -> Move:
+    tokens, heads, _ = x.shape
+    programs = count_blocks(tokens * heads, plan.config.rows)
+    return Move(_heads(x, vector), out, heads, programs, (), Const(dim), Const(""))
+
+
+def _to_cache(entries: Entries, vector: int, plan: Kernel) -> Move:
+    pointer, page, head, panel, offset, column = _promised(entries.pages, vector)
+    _, _, panels, _, width = entries.pages.shape
+    out = Strided(pointer, page, head, offset, column, *((panel, Const(width)) if panels > 1 else ()))
+    move = _move(entries.x, out, panels * width, vector, plan)
+    return move._replace(scaling=Const(_scaling(entries)), quantizer=_quantizer(entries) or ())
+
+
+def _scaling(entries: Entries) -> str:
+    if isinstance(entries.static_scale, torch.Tensor):
+        return "channel" if entries.static_scale.stride(1) else "head"
+    return "token" if entries.token_scale is not None else "" if entries.static_scale is None else "all"
+
+
+def _quantizer(entries: Entries) -> Quantizer | None:
+    """Its rows are heads. Its columns are the offsets in a page or, under a static scale, the channels."""
+    scale, codes = entries.static_scale, entries.pages.dtype
+    if entries.token_scale is not None:
+        return quantizer_of(Quantizing(entries.token_scale, False, None, None, False), codes)
+    if scale is None:
+        return None
+    head, channel = map(Int64, scale.stride()) if isinstance(scale, torch.Tensor) else (Const(0), Const(0))
+    off = Const(False)
+    limits = Const(LARGEST_CODE[codes]), Const(0.0)
+    return Quantizer(scale, Const(0), head, channel, Const(0), Const(0), off, Const(True), off, *limits)
+
+
+def _indices(indices: torch.Tensor) -> Indices:
+    return Indices(indices, Int64(indices.stride(0)))
+
+
+def _tables(rotation: Rotation | None, vector: int) -> Tables | tuple[()]:
+    if rotation is None:
+        return ()
+    cos, sin, positions, interleaved = rotation
+    promised = (_promised(table, vector // 2 if interleaved else vector) for table in (cos, sin))
+    tables = (Strided(pointer, Const(0), Const(0), row, column) for pointer, row, column in promised)
+    indices = ((), Const(False)) if positions is None else (_indices(positions), Const(True))
+    return Tables._make((*tables, Int64(cos.shape[0] - 1), *indices, Const(cos.shape[1]), Const(interleaved)))

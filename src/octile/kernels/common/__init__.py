@@ -1,0 +1,1 @@
+"""What kernels of every family share."""

@@ -1,0 +1,1 @@
+"""The GEMM kernels, and the parts that they share."""

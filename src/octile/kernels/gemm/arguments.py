@@ -1,0 +1,58 @@
+"""A checked GEMM, in the one form that every back end reads."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from octile.kernels.common.arguments import Quantizing
+from octile.operands.gemm_config import GemmConfig
+
+MAX_EXTENT = 2**30  # of M, N and K: kernels index them in int32
+
+
+class Factor(NamedTuple):
+    """One side of the product, with K last: `[batch, M, K]` for a and `[batch, N, K]` for b. Any strides.
+
+    Interleaved, it is `[K / width, rows, width]`. The real value at (row, k) is the data there times
+    `scale[batch, row // block_rows, k // block_k]`.
+    """
+
+    data: torch.Tensor
+    scale: torch.Tensor | float | None  # a tensor is expanded to its full 3-D shape, with strides of 0 if need be
+    block_rows: int
+    block_k: int | None  # None if the scale is the same all along K; its last axis then has one entry
+
+
+class Activation(NamedTuple):
+    name: str  # of a built-in one, or "custom"
+    kernel: Any = None  # a custom one's @triton.jit function
+    reference: Callable[[torch.Tensor], torch.Tensor] | None = None  # and its PyTorch twin
+
+
+class GemmArgs(NamedTuple):
+    a: Factor
+    b: Factor
+    c: torch.Tensor | None  # laid out like `out`, with N columns; None if beta is 0 by value
+    out: torch.Tensor  # [batch, M, N], with half the columns under SwiGLU; interleaved, [N / width, M, width]
+    alpha: float | torch.Tensor  # a tensor has one element
+    beta: float | torch.Tensor
+    bias: torch.Tensor | None  # [N]
+    activation: Activation | None
+    interleave: int | None  # the width
+    fast: bool
+    split_k: int | None
+    config: GemmConfig
+    quant: Quantizing | None = None  # its columns are the output's, and `out` holds the codes
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """Batch, M, N and K."""
+        (outer, m, inner), n = self.a.data.shape, self.b.data.shape[1]
+        return (1, m, n, outer * inner) if self.interleave else (outer, m, n, inner)
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether the output is the sum itself, which for int8 then never passes through fp32."""
+        terms = self.a.scale, self.b.scale, self.c, self.bias, self.activation, self.quant
+        return all(term is None for term in terms) and isinstance(self.alpha, float) and self.alpha == 1

@@ -1,0 +1,7 @@
+"""Limits that attention and its caches share."""
+
+import torch
+
+MAX_HEAD_DIM = 512
+MAX_ROWS = 2**29  # a position plus a window must fit in int32
+MAX_SCALE = torch.finfo(torch.float32).max / 2  # kernels multiply it by log2(e)

@@ -1,0 +1,1 @@
+"""`attention`, `packed_attention`, `paged_attention` and `merge_attention`."""

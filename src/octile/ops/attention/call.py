@@ -1,0 +1,263 @@
+"""The declarations of the attention functions, and every check of a call that needs no values."""
+
+from functools import partial
+from typing import Annotated, Any, NamedTuple
+
+import torch
+
+from octile.kernels.attention.arguments import PANEL_WIDTH, AttentionArgs, Pages, Panels
+from octile.kernels.attention.score_options import ScoreOptions
+from octile.operands import checks
+from octile.operands.checks import Written, one_of
+from octile.operands.dropout import Dropout
+from octile.operands.limits import MAX_HEAD_DIM, MAX_ROWS, MAX_SCALE
+from octile.operands.page_layouts import STATIC, as_panels, as_token_scales, extents_of
+from octile.operands.paged_tensors import PagedTensors
+from octile.operands.quant import Quant
+from octile.operands.quantized import Quantized
+from octile.operands.sequences import Sequences
+from octile.operands.variant import Variant
+from octile.ops.attention import features
+from octile.ops.attention.features import Operand
+from octile.ops.attention.layouts import INTERLEAVED, Layout, as_bhsd, check_rank
+from octile.ops.attention.sequences import as_one_sequence, check_sequence_shapes, count_packed
+from octile.ops.core.backends import Backend
+from octile.runtime.plans.slots import fixed
+
+_MAX_TILES = 2**30  # kernels number them in int32
+_LEAST_TILE_ROWS = 32
+# Each layout's ranks, its axis of three, and its shape in words.
+_FUSED_LAYOUTS = {
+    "t3hd": ((4, 5), -3, "[T, 3, H, D] or [B, S, 3, H, D]"),
+    "th3d": ((4,), -2, "[T, H, 3, D]"),
+    INTERLEAVED: ((5,), -5, "[3, H, D / 32, T, 32]"),
+}
+
+
+class Options(NamedTuple):
+    """The keywords that the three functions share. `attention` describes them."""
+
+    scale: float | None = None
+    causal: bool = False
+    return_lse: bool = False
+    window: tuple[int | None, int | None] | None = None
+    align: Annotated[str, one_of("bottom_right", "top_left")] = "bottom_right"
+    scores: ScoreOptions = ScoreOptions()
+    variant: Variant | None = None
+    dropout: Dropout | None = None
+    skip_short: Annotated[int, partial(checks.check_int, least=0)] = 0
+    splits: Annotated[int | None, checks.check_positive] = None
+    compute: torch.dtype | None = None
+    probs_scale: float | None = None
+    quant: Quant | None = None
+    out: Written[torch.Tensor | Quantized | None] = None
+    out_dtype: torch.dtype | None = None
+    lse_out: Written[torch.Tensor | None] = None
+    backend: Backend = None
+
+
+class Inputs(NamedTuple):
+    """What each function's own arguments come to."""
+
+    q: Operand
+    k: Operand
+    v: Operand
+    layout: str
+    q_seqs: Sequences
+    k_seqs: Sequences
+    encoder: bool = False
+    paged: "PagedCall | None" = None
+
+
+class DenseCall(NamedTuple):
+    q: torch.Tensor | Quantized
+    k: torch.Tensor | Quantized
+    v: torch.Tensor | Quantized
+    layout: Layout = "bshd"
+    q_seqs: Sequences | None = None
+    k_seqs: Sequences | None = None
+    options: Options = Options()
+
+    def inputs(self) -> Inputs:
+        q, k, v = operands = [features.operand_of(name, value) for name, value in zip("qkv", self[:3], strict=True)]
+        for operand in operands:
+            check_rank(operand.name, operand.data)
+        features.check_mix(q, k, v)
+        for name, data, *_ in (k, v):
+            if data.ndim != q.data.ndim:
+                raise ValueError(
+                    f"{name} is {data.ndim}-D but q is {q.data.ndim}-D; all must be batched, or all packed"
+                )
+        checks.check_shape("v", v.data, (*k.data.shape[:-1], v.data.shape[-1]))
+        if k.data.shape[-1] != q.data.shape[-1]:
+            raise ValueError(f"k's head size is {k.data.shape[-1]} but q's is {q.data.shape[-1]}; they must be equal")
+        return Inputs(q, k, v, self.layout, self.q_seqs or Sequences(), self.k_seqs or Sequences())
+
+
+class PackedCall(NamedTuple):
+    qkv: torch.Tensor | Quantized
+    seqs: Sequences | None = None
+    layout: Annotated[str, one_of(*_FUSED_LAYOUTS)] = "t3hd"
+    options: Options = Options()
+
+    def inputs(self) -> Inputs:
+        qkv, (ranks, axis, described) = features.operand_of("qkv", self.qkv), _FUSED_LAYOUTS[self.layout]
+        data, scale, interleaved = qkv.data, qkv.scale, self.layout == INTERLEAVED
+        panels_fit = not interleaved or (data.ndim == 5 and data.shape[2] > 0 and data.shape[4] == PANEL_WIDTH)
+        if data.ndim not in ranks or data.shape[axis] != 3 or not panels_fit:
+            raise ValueError(f"qkv must be {described} for layout={self.layout!r}, but has shape {list(data.shape)}")
+        scales = [scale] * 3
+        if isinstance(scale, torch.Tensor) and scale.ndim >= -axis:
+            scales = [scale.select(axis, 0 if scale.shape[axis] == 1 else part) for part in range(3)]
+        q, k, v = (qkv._replace(data=data.select(axis, part), scale=scales[part]) for part in range(3))
+        seqs = self.seqs or Sequences()
+        return Inputs(q, k, v, INTERLEAVED if interleaved else "bshd", seqs, seqs, encoder=True)
+
+
+class PagedCall(NamedTuple):
+    q: torch.Tensor | Quantized
+    cache: PagedTensors
+    page_table: torch.Tensor
+    lengths: torch.Tensor
+    layout: Layout = "bshd"
+    q_seqs: Sequences | None = None
+    options: Options = Options()
+
+    def inputs(self) -> Inputs:
+        """The cache has checked itself."""
+        if (compute := self.options.compute) is not None:
+            raise ValueError(f"compute={compute} is not for paged_attention; use a cache of 8 bits instead")
+        q, cache = features.operand_of("q", self.q), self.cache
+        k = Operand("cache.k", cache.k, cache.k_scale, "cache.k_scale")
+        v = Operand("cache.v", cache.v, cache.v_scale, "cache.v_scale")
+        check_rank("q", q.data)
+        if (q.scale is not None or k.scale is None) and q.data.dtype != k.data.dtype:
+            others = "" if k.scale is None else ", or q must hold floats"
+            raise TypeError(f"q is {q} but cache.k is {k.data.dtype}; they must have one dtype{others}")
+        return Inputs(q, k, v, self.layout, self.q_seqs or Sequences(), Sequences(lengths=self.lengths), paged=self)
+
+    def pages(self, q: torch.Tensor, sequences: int) -> Pages:
+        """q is `[batch, heads, rows, dim]`."""
+        cache, table = self.cache, self.page_table
+        checks.check_dtype("lengths", self.lengths.dtype, checks.INDICES)
+        checks.check_shape("lengths", self.lengths, (sequences,))
+        checks.check_dtype("page_table", table.dtype, checks.INDICES)
+        if table.ndim != 2 or table.shape[0] != sequences:
+            raise ValueError(
+                f"page_table must have shape [{sequences}, width], a row for each sequence, not {list(table.shape)}"
+            )
+        _, page_size, heads, dim = extents_of(cache.k, cache.k_layout)
+        if (width := table.shape[1]) * page_size > MAX_ROWS:
+            raise ValueError(
+                f"page_table has {width} columns for pages of {page_size}, but may span at most {MAX_ROWS} keys"
+            )
+        if dim != q.shape[3]:
+            raise ValueError(f"cache.k's head size is {dim} but q's is {q.shape[3]}; they must be equal")
+        if q.shape[1] % heads:
+            raise ValueError(f"the cache has {heads} heads, which must divide q's {q.shape[1]}")
+        k, v = as_panels(cache.k, cache.k_layout), as_panels(cache.v, cache.v_layout)
+        if cache.scale_layout is None or cache.scale_layout == STATIC:
+            return Pages(table, k, v)
+        scales: list[Any] = [cache.k_scale, cache.v_scale]
+        return Pages(table, k, v, *(as_token_scales(scale, cache.scale_layout, k) for scale in scales))
+
+
+Call = DenseCall | PackedCall | PagedCall
+
+
+def checked_args(inputs: Inputs, options: Options) -> AttentionArgs:
+    """Check every limit, before there is an output. Until there is, q stands in for it."""
+    if options.scale is not None and not abs(options.scale) <= MAX_SCALE:
+        raise ValueError(f"scale must be a finite fp32 number, not {options.scale}")
+    _check_splits(options, inputs.layout)
+    q, packed = as_bhsd(inputs.q.data, inputs.layout), inputs.q.data.ndim == 3 or inputs.layout == INTERLEAVED
+    sequences = _count_sequences(inputs, packed, q.shape[0])
+    pages = None if inputs.paged is None else inputs.paged.pages(q, sequences)
+    if pages is None:
+        k, v = as_bhsd(inputs.k.data, inputs.layout), as_bhsd(inputs.v.data, inputs.layout)
+    else:
+        k, v = _as_all_keys(pages.k, pages.table), _as_all_keys(pages.v, pages.table)
+    _check_sizes(q, k, v, sequences)
+
+    left, right = options.window or (None, None)
+    args = AttentionArgs(
+        q,
+        k,
+        v,
+        out=q,
+        lse=None,
+        q_seqs=inputs.q_seqs,
+        k_seqs=inputs.k_seqs,
+        packed=packed,
+        sequences=sequences,
+        scale=q.shape[3] ** -0.5 if options.scale is None else options.scale,
+        left=_reach(left),
+        right=0 if options.causal else _reach(right),
+        bottom_right=options.align == "bottom_right",
+        skip_short=min(options.skip_short, MAX_ROWS),
+        encoder=inputs.encoder,
+        max_length=inputs.q_seqs.max_length,
+        panels=Panels(*(x.data for x in (*inputs[:3], inputs.q))) if inputs.layout == INTERLEAVED else None,
+        pages=pages,
+        splits=None if options.splits is None else min(options.splits, MAX_ROWS),
+        hooks=features.checked_hooks(options.variant),
+        compute=options.compute,
+        probs_scale=options.probs_scale,
+    )
+    args = args._replace(scores=options.scores.checked(args), dropout=features.checked_dropout(options.dropout, args))
+    args = features.with_scales(args, inputs[:3], inputs.layout)
+    return as_one_sequence(args) if packed and inputs.q_seqs.starts is None else args
+
+
+def _reach(bound: int | None) -> int | None:
+    """How many keys a query sees on one side of its diagonal."""
+    return bound if bound is not None and 0 <= bound < MAX_ROWS else None
+
+
+def _check_splits(options: Options, layout: str) -> None:
+    conflicts = {
+        "compute": options.compute is not None,
+        "probs_scale": options.probs_scale is not None,
+        "layout='interleaved'": layout == INTERLEAVED,
+    }
+    for name, given in conflicts.items():
+        if given and options.splits is not None and options.splits > 1:
+            raise ValueError(f"splits={options.splits} conflicts with {name}, which never divides keys; use 1 or None")
+
+
+def _count_sequences(inputs: Inputs, packed: bool, batches: int) -> int:
+    if inputs.encoder and inputs.q_seqs.starts is None and inputs.q_seqs.lengths is None:
+        return batches
+    name = "seqs" if inputs.encoder else "q_seqs"
+    count = count_packed(name, inputs.q_seqs) if packed else batches
+    check_sequence_shapes(name, inputs.q_seqs, count, packed)
+    if inputs.paged is None and not inputs.encoder:
+        check_sequence_shapes("k_seqs", inputs.k_seqs, count, packed)
+    return count
+
+
+def _as_all_keys(panels: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    """What `Pages` puts in the place of k or v: one element, in the shape of all the keys that a table can name."""
+    _, heads, count, page_size, width = panels.shape
+    return panels.as_strided((1, heads, table.shape[1] * page_size, count * width), (0, 0, 0, 0))
+
+
+def _check_sizes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sequences: int) -> None:
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        if not 1 <= fixed(tensor.shape[3]) <= MAX_HEAD_DIM:  # the tiles are made for it
+            raise ValueError(f"{name}'s head size is {tensor.shape[3]}, but must be from 1 to {MAX_HEAD_DIM}")
+    for axis, counted in enumerate(("batch entries", "heads")):
+        ours, theirs = q.shape[axis], k.shape[axis]
+        if ours != theirs and (theirs == 0 or ours % theirs):
+            raise ValueError(f"k and v have {theirs} {counted}, which must divide q's {ours}")
+    for name, tensor in (("q", q), ("k", k)):
+        if tensor.shape[2] > MAX_ROWS:
+            raise ValueError(f"{name} has {tensor.shape[2]} tokens, but may have at most {MAX_ROWS}")
+    batches, heads, rows, _ = q.shape
+    tiles = heads * (batches * -(-rows // _LEAST_TILE_ROWS) + sequences)
+    # Under torch.compile this waits for run time, or every graph would get a guard on the product of its sizes.
+    if not isinstance(tiles, torch.SymInt) and tiles >= _MAX_TILES:
+        raise ValueError(
+            f"q has {heads} heads and {batches * rows} tokens in {sequences} sequences, which may take "
+            f"{tiles} tiles, but must take fewer than {_MAX_TILES}; split the call"
+        )

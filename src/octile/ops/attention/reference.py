@@ -1,0 +1,143 @@
+"""Attention, one block of scores at a time, so that memory is linear in the sequence's length."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+
+from octile.kernels.attention.arguments import AttentionArgs, Panels
+from octile.operands.sequences import spans
+from octile.ops.attention.reference_block import (
+    Block,
+    as_computed,
+    drop,
+    key_mean,
+    load_keys,
+    load_queries,
+    logits,
+    probability_codes,
+)
+from octile.ops.core.reference import fill_zero_scales, quantize_heads
+
+_BLOCK = 512
+
+
+def _check_references(args: AttentionArgs) -> None:
+    for name, hook in (("query", args.hooks.query), ("score", args.hooks.score), ("mask", args.hooks.mask)):
+        if hook is not None and hook.twin is None:
+            raise ValueError(
+                f"variant.{name} is a bare @triton.jit function, but the reference needs its PyTorch twin; "
+                "pass the pair (jit_function, torch_function)"
+            )
+
+
+def attention(args: AttentionArgs, fill_padding: bool = False) -> None:
+    """Write the rows of `call.out` and `call.lse` that belong to a sequence, and with `fill_padding` the others."""
+    _check_references(args)
+    if args.panels is not None:
+        _attention_on_copies(args, args.panels, fill_padding)
+        return
+    if fill_padding:
+        _fill_padding(args)
+    for block in _query_blocks(args):
+        with torch.autocast(args.q.device.type, enabled=False):
+            out, lse = _attend(block)
+        if args.quant is not None:
+            out = quantize_heads(out, args.quant, args.out.dtype, block.batch, block.rows)
+        args.out[block.batch, :, block.rows] = out
+        if args.lse is not None:
+            args.lse[block.batch, :, block.rows] = lse
+
+
+def _attention_on_copies(args: AttentionArgs, panels: Panels, fill_padding: bool) -> None:
+    q, k, v, out = (tensor.transpose(1, 2).flatten(2)[None].clone() for tensor in panels)
+    attention(args._replace(q=q, k=k, v=v, out=out, panels=None), fill_padding)
+    panels.out.copy_(out[0].unflatten(2, (-1, panels.out.shape[3])).transpose(1, 2))
+
+
+def _fill_padding(args: AttentionArgs) -> None:
+    """Give every row the result of one that belongs to no sequence. `attention` then overwrites the others."""
+    args.out.zero_()
+    fill_zero_scales(args.quant)
+    if args.lse is not None:
+        args.lse.fill_(-math.inf)
+
+
+def _query_blocks(args: AttentionArgs) -> Iterator[Block]:
+    """Each run of queries, with all the keys in its band."""
+    q_spans = spans(args.q_seqs, args.sequences, args.q.shape[2], args.packed)
+    k_spans = spans(args.k_seqs, args.sequences, args.k.shape[2], args.packed_keys)
+    for sequence, ((q_start, q_length, _), (k_start, k_length, _)) in enumerate(zip(q_spans, k_spans, strict=True)):
+        if q_length <= args.skip_short:
+            continue
+        if args.pages is not None:  # on a GPU nothing has checked it
+            k_length = min(max(k_length, 0), args.k.shape[2])
+        shift = k_length - q_length if args.bottom_right else 0
+        for queries in _runs(range(q_length)):
+            begin = 0 if args.left is None else max(queries.start + shift - args.left, 0)
+            end = k_length if args.right is None else min(queries.stop + shift + args.right, k_length)
+            yield Block(args, sequence, q_start, k_start, k_length, shift, queries, range(begin, max(begin, end)))
+
+
+def _runs(positions: range) -> Iterator[range]:
+    return (positions[first : first + _BLOCK] for first in range(0, len(positions), _BLOCK))
+
+
+def _attend(whole: Block) -> tuple[torch.Tensor, torch.Tensor]:
+    """An online softmax. Merging blocks by their LSEs would not do: beside a huge bias, an LSE loses the sum."""
+    args, q = whole.args, load_queries(whole)
+    out = q.new_zeros(*q.shape[:2], args.v.shape[3])
+    peak, total = q.new_full((*q.shape[:2], 1), -math.inf), q.new_ones(*q.shape[:2], 1)
+    key_peak = peak.clone()  # fp8 weights are relative to it, so that no sink makes them underflow
+    if args.scores.sinks is not None:
+        peak[:] = args.scores.sinks[:, None, None]
+    for block, scores in _logits_by_block(whole, q):
+        block_peak = scores.amax(-1, keepdim=True)
+        old_peak, peak, key_peak = peak, peak.maximum(block_peak), key_peak.maximum(block_peak)
+        weights, decay = _exp_below(scores, peak), _exp_below(old_peak, peak)
+        total = total * decay + weights.sum(-1, keepdim=True)
+        if args.int8_probs:
+            continue
+        if args.probs_scale is not None:
+            unit = args.probs_scale * _exp_below(key_peak, peak)
+            weights = probability_codes(args, _exp_below(scores, key_peak)) * unit
+        values = _grouped_product(drop(block, weights), block.real_values("v"))
+        out = out * decay + values.masked_fill(block_peak == -math.inf, 0)  # whatever the unseen values hold
+    divisor = total.masked_fill(total == 0, 1)
+    out = _integer_product(whole, q, peak, divisor) if args.int8_probs else out / divisor
+    out = out * (args.scales.v_factor / (1 if args.dropout is None else 1 - args.dropout.p))
+    return out, (peak.double() + total.double().log()).squeeze(-1)
+
+
+def _logits_by_block(whole: Block, q: torch.Tensor) -> Iterator[tuple[Block, torch.Tensor]]:
+    mean, rounded_q = key_mean(whole), as_computed(whole.args, q)
+    for keys in _runs(whole.keys):
+        block = whole._replace(keys=keys)
+        products = _grouped_product(rounded_q, load_keys(block, mean).mT)
+        yield block, logits(block, products if mean is None else products + _grouped_product(q, mean.mT))
+
+
+def _integer_product(whole: Block, q: torch.Tensor, peak: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+    """TensorRT's p·v. It rounds normalised probabilities, so it takes a second pass over the keys."""
+    args = whole.args
+    assert args.probs_scale is not None
+    sums = q.new_zeros(*q.shape[:2], args.v.shape[3], dtype=torch.float64)  # whole numbers, which fp64 holds exactly
+    for block, scores in _logits_by_block(whole, q):
+        codes = probability_codes(args, _exp_below(scores, peak) / total)
+        sums += _grouped_product(drop(block, codes).double(), block.read("v", torch.float64))
+    out = sums.to(q.dtype) * args.probs_scale
+    if args.scales.v is not None and whole.keys:
+        scale = whole.key_rows(args.scales.v)[:, :1].to(q.dtype).repeat_interleave(len(q) // args.v.shape[1], 0)
+        out = (out * scale).masked_fill(peak == -math.inf, 0)
+    return out.masked_fill(total.isnan(), math.nan)  # which no code can hold
+
+
+def _exp_below(logit: torch.Tensor, peak: torch.Tensor) -> torch.Tensor:
+    """Until a row has seen a key its peak is −inf, and −inf − −inf is NaN."""
+    return (logit - peak.masked_fill(peak == -math.inf, 0)).exp()
+
+
+def _grouped_product(by_head: torch.Tensor, by_kv_head: torch.Tensor) -> torch.Tensor:
+    """`[heads, rows, n] @ [kv_heads, n, m]`, where consecutive heads share a matrix."""
+    grouped = by_head.reshape(len(by_kv_head), -1, by_head.shape[2])
+    return (grouped @ by_kv_head.to(by_head.dtype)).view(*by_head.shape[:2], -1)

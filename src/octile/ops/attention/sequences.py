@@ -1,0 +1,100 @@
+"""Checks of `Sequences` and page tables: their shapes and, where that is affordable, their values."""
+
+import torch
+
+from octile.kernels.attention.arguments import AttentionArgs, Pages
+from octile.operands.checks import INDICES, check_dtype, check_shape
+from octile.operands.sequences import Sequences, spans
+
+
+def count_packed(name: str, seqs: Sequences) -> int:
+    if seqs.starts is None:
+        raise ValueError(f"packed (3-D) tensors need {name}=Sequences(starts=...), with B + 1 cumulative positions")
+    if seqs.starts.ndim != 1 or seqs.starts.shape[0] == 0:
+        raise ValueError(f"{name}.starts must hold B + 1 cumulative positions, but has shape {list(seqs.starts.shape)}")
+    return seqs.starts.shape[0] - 1
+
+
+def check_sequence_shapes(name: str, seqs: Sequences, count: int, packed: bool) -> None:
+    if packed:
+        count_packed(name, seqs)
+    for field, tensor, entries in (
+        ("starts", seqs.starts, count + 1 if packed else count),
+        ("lengths", seqs.lengths, count),
+    ):
+        if tensor is not None:
+            check_dtype(f"{name}.{field}", tensor.dtype, INDICES)
+            check_shape(f"{name}.{field}", tensor, (entries,))
+
+
+def check_sequence_values(args: AttentionArgs) -> None:
+    """This waits for the device."""
+    q_name, k_name = ("seqs", "seqs") if args.encoder else ("q_seqs", "k_seqs")
+    _check_spans(q_name, args.q_seqs, args.sequences, args.q.shape[2], args.packed)
+    if args.pages is None:
+        _check_spans(k_name, args.k_seqs, args.sequences, args.k.shape[2], args.packed)
+    else:
+        _check_page_values(args, args.pages)
+    record = None if args.dropout is None else args.dropout.record
+    for name, scores in (("bias", args.scores.bias), ("dropout.record", record)):
+        if args.free_columns and scores is not None:
+            k_spans = spans(args.k_seqs, args.sequences, args.k.shape[2], args.packed_keys)
+            _check_columns(name, scores, [keys for _, keys, _ in k_spans])
+
+
+def as_one_sequence(args: AttentionArgs) -> AttentionArgs:
+    """A packed call without starts, as a batch of one. That needs no index tensors, and so no kernel to fill them."""
+    keys, bias, dropout = args.k.shape[2], args.scores.bias, args.dropout
+    if bias is not None:
+        _check_columns("bias", bias, [keys])
+        bias = bias[..., :keys]
+    if dropout is not None and dropout.record is not None:
+        _check_columns("dropout.record", dropout.record, [keys])
+        dropout = dropout._replace(record=dropout.record[..., :keys])
+    return args._replace(packed=False, scores=args.scores._replace(bias=bias), dropout=dropout)
+
+
+def _check_columns(name: str, scores: torch.Tensor, key_counts: list[int]) -> None:
+    for index, keys in enumerate(key_counts):
+        if keys > scores.shape[3]:
+            raise ValueError(
+                f"{name} has {scores.shape[3]} columns but sequence {index} has {keys} keys; "
+                "it needs a column for each key of the longest sequence"
+            )
+
+
+def _check_spans(name: str, seqs: Sequences, count: int, rows: int, packed: bool) -> None:
+    for index, (start, length, limit) in enumerate(spans(seqs, count, rows, packed)):
+        for position, row in ((index, start), (index + 1, limit)):
+            if not 0 <= row <= rows:
+                raise ValueError(f"{name}.starts[{position}] is {row}, but must be from 0 to the tensor's {rows} rows")
+        if limit < start:
+            raise ValueError(f"{name}.starts falls from {start} to {limit} at entry {index + 1}; it must not decrease")
+        if not 0 <= length <= limit - start:
+            raise ValueError(
+                f"{name}.lengths[{index}] is {length}, but must be from 0 to {limit - start}: "
+                f"the sequence lies between rows {start} and {limit}"
+            )
+
+
+def _check_page_values(args: AttentionArgs, pages: Pages) -> None:
+    """Check the lengths, and the ids of the pages that are read. This waits for the device."""
+    count, _, _, page_size, _ = pages.k.shape
+    table, most = pages.table.cpu(), args.k.shape[2]
+    q_spans = spans(args.q_seqs, args.sequences, args.q.shape[2], args.packed)
+    k_spans = spans(args.k_seqs, args.sequences, most, False)
+    for index, ((_, queries, _), (_, keys, _)) in enumerate(zip(q_spans, k_spans, strict=True)):
+        if not 0 <= keys <= most:
+            raise ValueError(
+                f"lengths[{index}] is {keys}, but must be from 0 to {most}: "
+                f"page_table has {table.shape[1]} columns, for pages of {page_size}"
+            )
+        first = 0 if args.left is None or not args.bottom_right else max(keys - queries - args.left, 0)
+        if queries <= args.skip_short:
+            continue
+        ids = table[index, first // page_size : -(-keys // page_size)].long()
+        if bad := ((ids < 0) | (ids >= count)).nonzero().flatten().tolist():
+            raise ValueError(
+                f"page_table[{index}, {first // page_size + bad[0]}] is {int(ids[bad[0]])}, but must be from 0 to "
+                f"{count - 1}: the cache has {count} pages, and sequence {index} has {keys} keys"
+            )

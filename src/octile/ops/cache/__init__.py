@@ -1,0 +1,1 @@
+"""`PagedCache.write` and `rotate`, which share a kernel."""

@@ -1,0 +1,42 @@
+"""`octile.rotate`, and the operation behind `PagedCache.write`."""
+
+import torch
+
+from octile.operands.page_layouts import STATIC
+from octile.operands.paged_tensors import PagedTensors
+from octile.operands.rotary import Rotary
+from octile.ops.cache.call import RotateCall, WriteCall
+from octile.ops.cache.plan import prepare_rotate, prepare_write
+from octile.ops.core.gradients import tie_written
+from octile.ops.core.operation import Operation
+from octile.ops.core.plan_cache import planned
+
+_ROTATE = Operation("rotate", RotateCall, prepare_rotate, results=1)
+_WRITE = Operation("write_cache", WriteCall, prepare_write, results=0)
+
+
+@planned
+def rotate(x: torch.Tensor, rotary: Rotary, *, backend: str | None = None) -> torch.Tensor:
+    """Apply a rotary position embedding. `PagedCache.write` does the same to q and k on its way.
+
+    Args:
+        x: `[tokens, heads, dim]`, a float tensor with any strides.
+        rotary: It turns the first r values of each head. The others are copied.
+        backend: `"hopper"`, `"portable"` or `"reference"`; by default the fastest that can run.
+
+    Returns:
+        A new tensor of x's shape and dtype.
+
+    >>> quarter_turn = Rotary(cos=torch.zeros(1, 1), sin=torch.ones(1, 1))
+    >>> rotate(torch.tensor([[[1.0, 2.0, 3.0]]]), quarter_turn).tolist()
+    [[[-2.0, 1.0, 3.0]]]
+    """
+    return _ROTATE({"x": x, "rotary": rotary, "backend": backend})[0]
+
+
+def write(cache: PagedTensors, *, q: torch.Tensor | None, rotary: Rotary | None, **others: object) -> None:
+    """A cache holds values and no history, so only q joins autograd's graph."""
+    static_scales = ("cache.k_scale", "cache.v_scale") if cache.scale_layout == STATIC else ()
+    _WRITE({"cache": cache, "q": q, "rotary": rotary, **others}, read_only=static_scales)
+    if q is not None and rotary is not None:
+        tie_written([q], (rotary.cos, rotary.sin))

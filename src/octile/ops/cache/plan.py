@@ -1,0 +1,72 @@
+"""From a call of `PagedCache.write` or `rotate` to its back end and its launch."""
+
+from functools import partial
+
+import torch
+
+from octile.kernels.cache.arguments import Rotation, WriteArgs
+from octile.ops.cache import reference
+from octile.ops.cache.call import RotateCall, WriteCall, checked_rotation, checked_write
+from octile.ops.core.backends import check_format, checks_values, choose_memory_bound
+from octile.ops.core.operation import Prepared
+from octile.runtime.gpu import Gpu
+from octile.runtime.kernel import Launch
+
+
+def prepare_write(call: WriteCall) -> Prepared:
+    return Prepared((), partial(_write, checked_write(call), call.backend))
+
+
+def prepare_rotate(call: RotateCall) -> Prepared:
+    rotation, out = checked_rotation(call), call.x.new_empty(call.x.shape)
+    return Prepared((out,), partial(_rotate, call.x, out, rotation, call.backend))
+
+
+def _write(args: WriteArgs, backend: str | None) -> None:
+    device = args.slots.device
+    check_format("cache.k", args.k.pages.dtype, device, backend)
+    check_format("cache.v", args.v.pages.dtype, device, backend)
+    if checks_values(device):
+        why = f"the cache has {args.capacity} slots, and -1 skips a token"
+        _check_indices("slots", args.slots, range(-1, args.capacity), why)
+        _check_positions(args.rotation)
+    tensors = [x for x in (*args.k, *args.v, args.q, *(args.rotation or ())) if isinstance(x, torch.Tensor)]
+    choice = choose_memory_bound(backend, device, tensors)
+
+    def launches(gpu: Gpu) -> list[Launch]:
+        from octile.kernels.cache import dispatch
+
+        return [dispatch.prepare_write(args, gpu)]
+
+    if args.slots.numel():
+        choice.run("write", args.k.x.dtype, partial(reference.write, args), launches)
+
+
+def _rotate(x: torch.Tensor, out: torch.Tensor, rotation: Rotation, backend: str | None) -> None:
+    if rotation.positions is not None and checks_values(x.device):
+        _check_positions(rotation)
+    choice = choose_memory_bound(backend, x.device, (x, rotation.cos, rotation.sin))
+
+    def launches(gpu: Gpu) -> list[Launch]:
+        from octile.kernels.cache import dispatch
+
+        return [dispatch.prepare_rotate(x, out, rotation, gpu)]
+
+    if out.numel():
+        choice.run("rotate", x.dtype, partial(reference.rotate, x, out, rotation), launches)
+
+
+def _check_positions(rotation: Rotation | None) -> None:
+    """This waits for the device."""
+    if rotation is not None and rotation.positions is not None:
+        rows = len(rotation.cos)
+        _check_indices("rotary.positions", rotation.positions, range(rows), f"rotary.cos has {rows} rows")
+
+
+def _check_indices(name: str, indices: torch.Tensor, allowed: range, why: str) -> None:
+    """This waits for the device."""
+    wide = indices.long()
+    if bad := ((wide < allowed.start) | (wide >= allowed.stop)).nonzero().flatten().tolist():
+        raise ValueError(
+            f"{name}[{bad[0]}] is {int(wide[bad[0]])}, but must be from {allowed.start} to {allowed.stop - 1}: {why}"
+        )

@@ -1,0 +1,1 @@
+"""What all operations share: how one is declared, planned, given a back end and registered with PyTorch."""

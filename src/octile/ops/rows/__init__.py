@@ -1,0 +1,1 @@
+"""`quantize`, `rms_norm` and `layer_norm`."""

@@ -1,1 +1,0 @@
-"""Plain PyTorch: what every kernel must equal, and the CPU back end."""

@@ -1,0 +1,1 @@
+"""From a kernel and the types of its arguments to machine code, for any GPU and without one."""

@@ -1,0 +1,1 @@
+"""Loading kernels on a GPU, and launching them."""

@@ -1,0 +1,1 @@
+"""Kernel packs: machine code that was compiled ahead of time."""
