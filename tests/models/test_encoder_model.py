@@ -1,7 +1,5 @@
 """`Encoder` against transformers."""
 
-import json
-
 import pytest
 import torch
 from support.tiny_models import (
@@ -10,6 +8,7 @@ from support.tiny_models import (
     FLOAT_ERROR,
     MAX_TOKENS,
     TEXTS,
+    add_modules,
     edit_json,
     error,
     mean_vectors,
@@ -34,14 +33,6 @@ def bert():
 @pytest.fixture
 def folder(bert, tmp_path):
     return saved(bert, tmp_path)
-
-
-def add_modules(folder, kinds, **pooling):
-    modules = [
-        {"path": f"{index}_{kind}", "type": f"sentence_transformers.models.{kind}"} for index, kind in enumerate(kinds)
-    ]
-    (folder / "modules.json").write_text(json.dumps(modules))
-    edit_json(folder / "1_Pooling" / "config.json", **pooling)
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "camembert"])

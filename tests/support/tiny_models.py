@@ -78,6 +78,16 @@ def edit_json(path, **changes):
     path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
 
 
+def add_modules(folder, kinds, **pooling):
+    """Give a model the files of sentence-transformers."""
+    modules = [
+        {"path": f"{index}_{kind}" if index else "", "type": f"sentence_transformers.models.{kind}"}
+        for index, kind in enumerate(kinds)
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    edit_json(folder / "1_Pooling" / "config.json", **pooling)
+
+
 @torch.no_grad()
 def token_vectors(model, text):
     return model.base_model(**tokenizer()(text, return_tensors="pt")).last_hidden_state[0]

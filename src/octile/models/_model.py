@@ -61,9 +61,10 @@ class Model(ABC):
             codes = None
         with loading(source.name):
             self._configure()
-        self.tokenizer = load_tokenizer(source.name)
+        self.tokenizer = load_tokenizer(source.name, source.commit)
         self.dtype = torch.float32 if self.device.type == "cpu" else self._gpu_dtype()
         with loading(source.name):
+            self._files = source.small_files()
             self._weights = Weights(source.read_tensors(), self.device, self.dtype)
             _compressed.check_tensors(self._weights.tensors, bool(self._quantization))
             self._weights.check_layers(source.config.num_hidden_layers, self._layer_name)
@@ -78,7 +79,7 @@ class Model(ABC):
         8-bit weights are stored as they are, in the compressed-tensors format.
         """
         settings = self._source.settings | ({"quantization_config": self._quantization} if self._quantization else {})
-        files = self._source.files | {"config.json": json.dumps(settings, indent=2).encode() + b"\n"}
+        files = self._files | {"config.json": json.dumps(settings, indent=2).encode() + b"\n"}
         write_folder(Path(folder), files, self._weights.for_saving())
 
     def _calibrate(self, texts: list[str]) -> dict[Site, torch.Tensor]:

@@ -27,9 +27,8 @@ class Pooling:
         )
         if "Pooling" not in paths:
             return Pooling(normalize="Normalize" in paths)
-        if (file := f"{paths['Pooling']}/config.json") not in source.files:
+        if not (settings := source.json(file := f"{paths['Pooling']}/config.json")):
             raise ValueError(f"modules.json names a pooling, but there is no {file}")
-        settings = source.json(file)
         flags = [key.removeprefix("pooling_mode_") for key, on in settings.items() if "pooling_mode_" in key and on]
         modes = settings.get("pooling_mode") or [_FLAGS.get(flag, flag) for flag in flags]
         mode = modes if isinstance(modes, str) else "+".join(modes)

@@ -14,12 +14,13 @@ import torch
 from octile.models._compressed import check_description, check_option
 from octile.models._numbers import check_numbers
 
-# Everything but the weights. A saved model gets a copy of each.
-_SMALL_FILES = (
-    *("config.json", "generation_config.json", "LICENSE*"),
-    *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*_tokens*.json", "chat_template.*"),
-    *("modules.json", "*sentence_*.json", "*Pooling/config.json"),
+# A saved model gets a copy of these, and of each file that was read by name.
+_COPIED_FILES = (
+    *("generation_config.json", "LICENSE*", "*sentence_*.json"),
+    *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*_tokens*.json"),
+    *("chat_template.*", "additional_chat_templates/*.jinja"),
 )
+_LICENSES = ("LICENSE", "LICENSE.md", "LICENSE.txt")
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -35,27 +36,33 @@ def loading(name: str) -> Iterator[None]:
         raise ValueError(f"cannot load the model {name} from the {place}: {error}") from error
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, commit: str | None = None) -> Any:
     from transformers import AutoTokenizer  # an optional dependency, and slow to import
 
     with loading(name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=commit, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_tokens):  # what transformers makes of no files
             raise ValueError("it has no tokenizer files")
     return tokenizer
 
 
 class Source:
-    """The small files are read at once, so that a model is refused before its weights are fetched."""
+    """Files are fetched one by one and by name, as transformers does, because a hub's mirror may have no listing.
+
+    The weights come last, so that a model is refused before they are fetched.
+
+    Attributes:
+        commit: Of a model on the hub. Every file comes from the commit that config.json came from.
+    """
 
     def __init__(self, name: str | os.PathLike[str]) -> None:
         self.name = os.fspath(name)
+        self.commit: str | None = None
+        self._is_local = Path(self.name).is_dir()
+        self._files: dict[str, bytes] = {}
         with loading(self.name):
-            self.folder = self._fetch(_SMALL_FILES)
-            paths = (path for pattern in _SMALL_FILES for path in self.folder.glob(pattern) if path.is_file())
-            self.files = {path.relative_to(self.folder).as_posix(): path.read_bytes() for path in paths}
-            if "config.json" not in self.files:
-                raise ValueError("it has no config.json")
+            self._folder = self._required("config.json").parent
+            self.commit = None if self._is_local else self._folder.name
             self.settings: dict[str, Any] = self.json("config.json")
             self.model_type = self.settings.get("model_type")
             self.quantization: dict[str, Any] = self.settings.get("quantization_config") or {}
@@ -70,37 +77,71 @@ class Source:
 
     def json(self, file: str) -> Any:
         """The content of a small file, or an empty dict if there is none."""
+        if (path := self._fetch(file)) is None:
+            return {}
+        self._files[file] = path.read_bytes()
         try:
-            return json.loads(self.files.get(file, b"{}"))
+            return json.loads(self._files[file])
         except ValueError as error:
             raise ValueError(f"{file} is not JSON: {error}") from error
+
+    def small_files(self) -> dict[str, bytes]:
+        """All that a saved model needs but its weights. Load the tokenizer first, since that fetches its files."""
+        for file in _LICENSES:
+            self._fetch(file)
+        paths = (path for pattern in _COPIED_FILES for path in self._folder.glob(pattern) if path.is_file())
+        return {path.relative_to(self._folder).as_posix(): path.read_bytes() for path in paths} | self._files
 
     @cached_property
     def config(self) -> Any:
         """transformers' reading of config.json, with its defaults filled in."""
         from transformers import AutoConfig
 
-        return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+        return AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
 
     def read_tensors(self) -> dict[str, torch.Tensor]:
         from safetensors.torch import load_file
 
-        folder = self._fetch([_WEIGHTS, _INDEX, "model-*.safetensors"])
-        if (folder / _WEIGHTS).exists():
+        if self._fetch(_WEIGHTS):
             shards = {_WEIGHTS}
-        elif (folder / _INDEX).exists():
-            shards = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+        elif index := self._fetch(_INDEX):
+            shards = set(json.loads(index.read_bytes())["weight_map"].values())
         else:
             raise ValueError(f"it has no {_WEIGHTS}, and Octile reads weights only as safetensors")
-        return {_modern(name): tensor for shard in sorted(shards) for name, tensor in load_file(folder / shard).items()}
+        paths = map(self._required, sorted(shards))
+        return {_modern(name): tensor for path in paths for name, tensor in load_file(path).items()}
 
-    def _fetch(self, patterns: Collection[str]) -> Path:
-        if Path(self.name).is_dir():
-            return Path(self.name)
+    def _required(self, file: str) -> Path:
+        if (path := self._fetch(file)) is None:
+            raise ValueError(f"it has no {file}")
+        return path
 
-        from huggingface_hub import snapshot_download
+    def _fetch(self, file: str) -> Path | None:
+        """Return where a file lies on this machine, or None if the model has no such file."""
+        if Path(file).anchor or ".." in Path(file).parts:
+            raise ValueError(f"it names the file {file}, which is outside its folder")
+        if not self._is_local:
+            return _download(self.name, file, self.commit)
+        return path if (path := Path(self.name, file)).is_file() else None
 
-        return Path(snapshot_download(self.name, allow_patterns=list(patterns)))
+
+def _download(name: str, file: str, commit: str | None) -> Path | None:
+    """A failed request raises. Taken for an absent file, it would silently change how a model pools or stops."""
+    from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, is_offline_mode, try_to_load_from_cache
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
+
+    if commit is not None and try_to_load_from_cache(name, file, revision=commit) is _CACHED_NO_EXIST:
+        return None
+    try:
+        return Path(hf_hub_download(name, file, revision=commit))
+    except RemoteEntryNotFoundError:
+        return None
+    except LocalEntryNotFoundError as error:  # also for a mirror's 404, which lacks the hub's own error code
+        cause = error.__cause__
+        is_absent = is_offline_mode() or (isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404)
+        if is_absent and commit is not None:
+            return None
+        raise ValueError(f"cannot fetch {file}: {cause or error}") from error
 
 
 def _modern(name: str) -> str:
