@@ -137,6 +137,12 @@ def test_batches_change_nothing(folder):
     assert decoder.generate([], max_new_tokens=3) == []
 
 
+@pytest.mark.parametrize("prompt", [TEXTS[0], ""])
+def test_a_single_string_gives_a_single_string(folder, prompt):
+    decoder = load(folder)
+    assert [decoder.generate(prompt, max_new_tokens=3)] == decoder.generate([prompt], max_new_tokens=3)
+
+
 def test_a_chat_template_brings_its_own_special_tokens(folder):
     decoder = load(folder, device="cpu")
     decoder.tokenizer.chat_template = "[CLS] the {{ messages[0].content }}{{ ' [SEP]' if add_generation_prompt }}"
@@ -185,7 +191,7 @@ def test_each_replay_draws_afresh(folder):
 def test_bad_arguments(folder):
     decoder = load(folder)
     for call, kind, message in (
-        (lambda: decoder.generate("cat"), TypeError, "prompts must be a list of strings"),
+        (lambda: decoder.generate(None), TypeError, "prompts must be a list of strings"),
         (lambda: decoder.generate(["cat"], max_new_tokens=0), ValueError, "max_new_tokens must be a positive int"),
         (lambda: decoder.generate(["cat"], max_new_tokens=46), ValueError, "leaves a prompt no room in 48"),
         (lambda: decoder.generate(["cat"], temperature=-1), ValueError, "temperature must be finite and at least 0"),

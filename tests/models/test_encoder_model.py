@@ -70,6 +70,12 @@ def test_calibration_tames_an_outlier(tmp_path):
     assert calibrated < plain / 3
 
 
+@pytest.mark.parametrize("text", [TEXTS[0], ""])
+def test_a_single_string_gives_one_vector(folder, text):
+    encoder = Encoder.from_pretrained(folder)
+    assert torch.equal(encoder.encode(text), encoder.encode([text])[0])
+
+
 def test_batches_change_nothing(folder):
     encoder = Encoder.from_pretrained(folder)
     assert error(encoder.encode(iter(TEXTS), batch_tokens=25), encoder.encode(TEXTS)) < FLOAT_ERROR
@@ -115,7 +121,7 @@ def test_long_texts_are_cut(tmp_path, family, limit):
 def test_bad_arguments(folder):
     encoder = Encoder.from_pretrained(folder)
     for call, kind, message in (
-        (lambda: encoder.encode("cat"), TypeError, "texts must be a list of strings, not str"),
+        (lambda: encoder.encode(3), TypeError, "texts must be a list of strings, not int"),
         (lambda: encoder.encode(["cat", None]), TypeError, r"texts\[1\] must be a string"),
         (lambda: encoder.encode(["\udc80"]), ValueError, r"texts\[0\] is not valid Unicode"),
         (lambda: encoder.encode(["cat"], batch_tokens=0), ValueError, "batch_tokens must be a positive int"),

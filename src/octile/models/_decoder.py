@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable
+from typing import overload
 
 import torch
 
@@ -65,17 +66,39 @@ class Decoder(Model):
         """The most tokens of a prompt and its continuation together."""
         return self._shape.positions
 
-    @torch.no_grad()
+    @overload
+    def generate(  # type: ignore[overload-overlap]  # a string is an iterable of strings too
+        self,
+        prompts: str,
+        *,
+        max_new_tokens: int = ...,
+        temperature: float = ...,
+        chat: bool = ...,
+        batch_tokens: int = ...,
+    ) -> str: ...
+
+    @overload
     def generate(
         self,
         prompts: Iterable[str],
+        *,
+        max_new_tokens: int = ...,
+        temperature: float = ...,
+        chat: bool = ...,
+        batch_tokens: int = ...,
+    ) -> list[str]: ...
+
+    @torch.no_grad()
+    def generate(
+        self,
+        prompts: str | Iterable[str],
         *,
         max_new_tokens: int = 64,
         temperature: float = 0.0,
         chat: bool = False,
         batch_tokens: int = _BATCH_TOKENS,
-    ) -> list[str]:
-        """Return each prompt's continuation, without the prompt.
+    ) -> str | list[str]:
+        """Return each prompt's continuation, without the prompt. A single string gives a single string.
 
         Args:
             prompts: One that leaves no room for `max_new_tokens` loses its beginning, with a warning.
@@ -84,7 +107,7 @@ class Decoder(Model):
             chat: Puts each prompt into the model's chat template, as a user's message.
             batch_tokens: The most tokens, old and new, that the cache holds at once.
         """
-        texts = checked_texts("prompts", prompts)
+        texts = checked_texts("prompts", [prompts] if isinstance(prompts, str) else prompts)
         check_positive("max_new_tokens", max_new_tokens)
         check_number("temperature", temperature)
         if not 0 <= temperature < math.inf:
@@ -96,7 +119,7 @@ class Decoder(Model):
         for batch in batches(rows, batch_tokens, max_new_tokens):
             new = self._network.continuations(batch, max_new_tokens, temperature, self._stops)
             results += [self._new_text(row.ids, ids) for row, ids in zip(batch, new, strict=True)]
-        return results
+        return results[0] if isinstance(prompts, str) else results
 
     @torch.no_grad()
     def perplexity(self, text: str, *, window: int = 512, windows: int | None = None) -> float:

@@ -56,11 +56,13 @@ class Encoder(Model):
         return int(min(asked, self._shape.positions - self._shape.first_position))
 
     @torch.no_grad()
-    def encode(self, texts: Iterable[str], *, batch_tokens: int = _BATCH_TOKENS) -> torch.Tensor:
+    def encode(self, texts: str | Iterable[str], *, batch_tokens: int = _BATCH_TOKENS) -> torch.Tensor:
         """Return `[texts, width]` in fp32 on the model's device, pooled and normalized as the model's files ask.
 
-        `batch_tokens` is the most tokens that run at once.
+        A single string gives `[width]`. `batch_tokens` is the most tokens that run at once.
         """
+        if isinstance(texts, str):
+            return self.encode([texts], batch_tokens=batch_tokens)[0]
         rows = self._tokenize(checked_texts("texts", texts))
         return self._run(rows, batch_tokens, "Embedding", self._pooling, self._shape.width)
 
