@@ -1,10 +1,34 @@
 """Repeat a step from a CUDA graph, since launching its hundreds of small kernels takes longer than running them."""
 
+import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 
 import torch
 
 from octile import trace
+
+_capturing = threading.Lock()  # PyTorch allows one capture at a time in a process, whatever the device
+_graph_locks: dict[torch.device, threading.Lock] = {}
+
+
+def graph_lock(device: torch.device) -> AbstractContextManager[object]:
+    """The lock that a thread holds from before it makes a `Repeated` until it has dropped it.
+
+    Locking the capture alone is not enough. Every graph registers with the device's random generator, whose state is
+    shared by their captures, replays and destructors, and which may refuse eager draws during a capture.
+    """
+    return _graph_locks.setdefault(device, threading.Lock()) if device.type == "cuda" else nullcontext()
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """PyTorch deals out streams from a small pool for each priority, in rotation.
+
+    One of the default priority could be another thread's too, whose work would then be captured instead of run.
+    """
+    return torch.cuda.Stream(device, priority=-1)
 
 
 class Repeated:
@@ -29,6 +53,10 @@ class Repeated:
 
     def _capture(self) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+        # In the default mode, another thread's allocation or copy to the host would invalidate the capture.
+        with (
+            _capturing,
+            torch.cuda.graph(graph, stream=_capture_stream(self._device), capture_error_mode="thread_local"),
+        ):
             self._step()
         return graph

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from octile.models._graph import Repeated
+from octile.models._graph import Repeated, graph_lock
 from octile.models._llama import Llama
 from octile.models._pages import Pages, Step
 from octile.models._progress import tracked
@@ -59,6 +59,12 @@ class LanguageModel:
         self, prompts: Sequence[Tokens], most_tokens: int, temperature: float, stops: Sequence[int]
     ) -> list[list[int]]:
         """Each prompt's new tokens, up to the first that is one of `stops`."""
+        with graph_lock(self._device):  # the graph is dropped as the inner call returns
+            return self._continuations(prompts, most_tokens, temperature, stops)
+
+    def _continuations(
+        self, prompts: Sequence[Tokens], most_tokens: int, temperature: float, stops: Sequence[int]
+    ) -> list[list[int]]:
         batch, hidden, step = self.prefill(prompts, room=most_tokens)
         latest = self._choose(hidden[batch.starts[1:] - 1], temperature)
         del hidden

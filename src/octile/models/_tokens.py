@@ -1,6 +1,7 @@
 """From texts to batches of tokens that lie end to end, with no padding."""
 
 import itertools
+import threading
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,8 @@ import torch
 
 from octile import Sequences
 from octile.operands.checks import check_positive, check_type
+
+_tokenizing = threading.Lock()  # a tokenizer keeps each call's truncation as its own state, which threads would share
 
 
 class Tokens(NamedTuple):
@@ -45,21 +48,22 @@ def checked_texts(argument: str, texts: Iterable[str]) -> list[str]:
     return texts
 
 
+def token_rows(tokenizer: Any, texts: Sequence[str | tuple[str, str]], **options: Any) -> list[Tokens]:
+    """Call the tokenizer, from any thread."""
+    if not texts:
+        return []
+    with _tokenizing:
+        encoded = tokenizer(list(texts), verbose=False, **options)
+    return list(map(Tokens, encoded["input_ids"], encoded.get("token_type_ids") or itertools.repeat(None)))
+
+
 def tokenize(tokenizer: Any, texts: Sequence[str | tuple[str, str]], limit: int, **options: Any) -> list[Tokens]:
     """Whatever has more than `limit` tokens is cut, with one warning."""
-
-    def run(texts: Sequence[Any], **truncation: Any) -> list[Tokens]:
-        if not texts:
-            return []
-        encoded = tokenizer(list(texts), verbose=False, **options, **truncation)
-        return list(map(Tokens, encoded["input_ids"], encoded.get("token_type_ids") or itertools.repeat(None)))
-
-    rows = run(texts)
+    rows = token_rows(tokenizer, texts, **options)
     if long := [index for index, row in enumerate(rows) if len(row.ids) > limit]:
         warnings.warn(f"cutting {len(long)} of {len(rows)} texts to the limit of {limit} tokens", stacklevel=2)
-        for index, row in zip(
-            long, run([texts[index] for index in long], truncation=True, max_length=limit), strict=True
-        ):
+        cut = token_rows(tokenizer, [texts[index] for index in long], truncation=True, max_length=limit, **options)
+        for index, row in zip(long, cut, strict=True):
             rows[index] = row
     return rows
 
