@@ -11,6 +11,7 @@ from support.tiny_models import (
     MAX_TOKENS,
     TEXTS,
     WORDS,
+    count_characters,
     edit_json,
     error,
     logits_of,
@@ -22,7 +23,7 @@ from support.tiny_models import (
 )
 
 from octile import trace
-from octile.models import Decoder, _language_model
+from octile.models import Decoder, _language_model, _tokens
 
 LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 16}
@@ -118,6 +119,23 @@ def test_perplexity(llama, folder):
     assert plain.perplexity(text, window=32) == pytest.approx(math.exp(sum(losses) / 69), rel=FLOAT_ERROR)
     assert plain.perplexity(text, window=32, windows=1) == pytest.approx(math.exp(losses[0] / 31), rel=FLOAT_ERROR)
     assert 0 < abs(load(folder, kv="int8").perplexity(text, window=32) / plain.perplexity(text, window=32) - 1) < 0.02
+
+
+def test_a_few_windows_tokenize_only_the_start(monkeypatch, folder):
+    decoder, (text,) = load(folder), texts(100)
+    expected = decoder.perplexity(text, window=32, windows=2)
+    lengths = count_characters(monkeypatch, decoder.tokenizer)
+    assert decoder.perplexity(f"{text} " * 5_000, window=32, windows=2) == expected
+    assert sum(lengths) < 100_000
+
+
+@pytest.mark.parametrize("gap", [" ", " " * 40])
+def test_a_prefix_has_the_whole_texts_tokens_wherever_it_is_cut(monkeypatch, gap):
+    monkeypatch.setattr(_tokens, "_SHORTEST_PREFIX", 1)
+    words, text = tokenizer(), texts(150)[0].replace(" ", gap)
+    whole = words(text).input_ids
+    for count in range(1, 160):
+        assert words(_tokens.prefix_for(words, text, count)).input_ids[:count] == whole[:count]
 
 
 def test_generation_stops_at_the_end_token(llama, folder):

@@ -9,6 +9,7 @@ from support.tiny_models import (
     MAX_TOKENS,
     TEXTS,
     add_modules,
+    count_characters,
     edit_json,
     error,
     mean_vectors,
@@ -116,6 +117,15 @@ def test_long_texts_are_cut(tmp_path, family, limit):
     with pytest.warns(UserWarning, match=f"cutting 1 of 2 texts to the limit of {limit} tokens"):
         cut, short = encoder.encode([long, " ".join(long.split()[: limit - 2])])
     assert error(cut, short) < 1e-3
+
+
+def test_only_the_start_of_a_huge_text_is_tokenized(monkeypatch, folder):
+    encoder, (text,) = Encoder.from_pretrained(folder), texts(MAX_TOKENS - 2)
+    expected = encoder.encode(text)
+    lengths = count_characters(monkeypatch, encoder.tokenizer)
+    with pytest.warns(UserWarning, match="cutting 1 of 1 texts"):
+        assert torch.equal(encoder.encode(f"{text} " * 10_000), expected)
+    assert sum(lengths) < 100_000
 
 
 def test_bad_arguments(folder):

@@ -67,6 +67,18 @@ def tokenizer():
     return transformers.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)})
 
 
+def count_characters(monkeypatch, tokenizer):
+    """Return a list that gains the length of each text that a tokenizer of this class is given."""
+    lengths, call = [], type(tokenizer).__call__
+
+    def counting(self, texts, **options):
+        lengths.extend(map(len, [texts] if isinstance(texts, str) else texts))
+        return call(self, texts, **options)
+
+    monkeypatch.setattr(type(tokenizer), "__call__", counting)
+    return lengths
+
+
 def saved(model, folder, **options):
     model.save_pretrained(folder, **options)
     tokenizer().save_pretrained(folder)

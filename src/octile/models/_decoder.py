@@ -16,7 +16,7 @@ from octile.models._numbers import check_whole
 from octile.models._progress import tracked
 from octile.models._projection import Site
 from octile.models._smoothing import Format, format_dtype
-from octile.models._tokens import Tokens, batches, checked_texts, token_rows, tokenize
+from octile.models._tokens import Tokens, batches, checked_texts, prefix_for, token_rows, tokenize
 from octile.operands.checks import INT64_MAX, check_number, check_positive, check_type
 
 _BATCH_TOKENS = 32_768
@@ -133,6 +133,7 @@ class Decoder(Model):
             raise ValueError(f"window is {window}, but must be from 2 to the model's limit of {self.max_tokens}")
         if windows is not None:
             check_positive("windows", windows)
+            text = prefix_for(self.tokenizer, text, window * windows)
         ids = token_rows(self.tokenizer, [text])[0].ids
         runs = [ids[start : start + window] for start in range(0, len(ids) - 1, window)][:windows]
         if not runs:

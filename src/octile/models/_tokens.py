@@ -11,6 +11,8 @@ import torch
 from octile import Sequences
 from octile.operands.checks import check_positive, check_type
 
+_SHORTEST_PREFIX = 16_384  # characters
+
 _tokenizing = threading.Lock()  # a tokenizer keeps each call's truncation as its own state, which threads would share
 
 
@@ -57,8 +59,25 @@ def token_rows(tokenizer: Any, texts: Sequence[str | tuple[str, str]], **options
     return list(map(Tokens, encoded["input_ids"], encoded.get("token_type_ids") or itertools.repeat(None)))
 
 
+def prefix_for(tokenizer: Any, text: str, count: int) -> str:
+    """Return a prefix that begins with the text's first `count` tokens and has more, or else the whole text.
+
+    A tokenizer takes many times a text's size in memory, even to truncate it. A cut changes the tokens near it,
+    so a prefix is trusted only if one of twice its length begins with the same tokens.
+    """
+    size = max(_SHORTEST_PREFIX, count)
+    while 2 * size < len(text):
+        shorter, longer = token_rows(tokenizer, [text[:size], text[: 2 * size]], add_special_tokens=False)
+        if len(shorter.ids) > count and shorter.ids[:count] == longer.ids[:count]:
+            return text[:size]
+        size *= 2
+    return text
+
+
 def tokenize(tokenizer: Any, texts: Sequence[str | tuple[str, str]], limit: int, **options: Any) -> list[Tokens]:
     """Whatever has more than `limit` tokens is cut, with one warning."""
+    if tokenizer.truncation_side == "right":
+        texts = [prefix_for(tokenizer, text, limit) if isinstance(text, str) else text for text in texts]
     rows = token_rows(tokenizer, texts, **options)
     if long := [index for index, row in enumerate(rows) if len(row.ids) > limit]:
         warnings.warn(f"cutting {len(long)} of {len(rows)} texts to the limit of {limit} tokens", stacklevel=2)
