@@ -1,6 +1,8 @@
 """Folders that Octile saves and loads by itself, and those that it refuses."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -65,16 +67,64 @@ def test_a_folder_in_use_is_left_alone(encoder, tmp_path):
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("notes.txt", "mine")]
 
 
+def test_an_empty_folder_is_filled_and_not_replaced(monkeypatch, encoder, quantized, tmp_path):
+    (folder := tmp_path / "private").mkdir(mode=0o700)
+    (folder / "lost+found").mkdir()
+    monkeypatch.chdir(folder)
+    before, parent = folder.stat(), tmp_path.stat()
+    encoder.save_pretrained(".")
+    assert (folder.stat().st_ino, folder.stat().st_mode) == (before.st_ino, before.st_mode)
+    assert tmp_path.stat().st_mtime_ns == parent.st_mtime_ns  # the parent may be read-only, or another file system
+    assert set(os.listdir()) == {*os.listdir(quantized), "lost+found"}
+    assert torch.equal(Encoder.from_pretrained(".", device="cpu").encode(TEXTS), encoder.encode(TEXTS))
+
+
+@pytest.mark.parametrize("name", ["absent/out", "file/out", "loop", "x" * 300], ids=lambda name: name[:10])
+def test_a_bad_destination_is_refused_before_the_work(monkeypatch, encoder, tmp_path, name):
+    (tmp_path / "file").touch()
+    (tmp_path / "loop").symlink_to("loop")
+    monkeypatch.setattr(encoder, "_weights", None)
+    with pytest.raises(ValueError, match="cannot write"):
+        encoder.save_pretrained(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["new", "."])
 @pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()], ids=repr)
-def test_a_failed_save_leaves_nothing(monkeypatch, encoder, tmp_path, failure):
+def test_a_failed_save_leaves_nothing(monkeypatch, encoder, tmp_path, failure, name):
     def save_half(tensors, path, **_):
         path.write_bytes(b"half")
         raise failure
 
     monkeypatch.setattr(safetensors, "save_file", save_half)
     with pytest.raises((ValueError, KeyboardInterrupt)):
-        encoder.save_pretrained(tmp_path / "out")
+        encoder.save_pretrained(tmp_path / name)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "config.json"])
+def test_an_interrupt_while_filling_leaves_nothing(monkeypatch, encoder, tmp_path, name):
+    rename = Path.rename
+
+    def interrupted(path, target):
+        rename(path, target)
+        if target == tmp_path / name:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "rename", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        encoder.save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_file_that_appears_during_a_save_is_left_alone(monkeypatch, encoder, tmp_path):
+    def save_beside_another(tensors, path, **_):
+        path.touch()
+        (tmp_path / "config.json").write_text("mine")
+
+    monkeypatch.setattr(safetensors, "save_file", save_beside_another)
+    with pytest.raises(ValueError, match="already exists"):
+        encoder.save_pretrained(tmp_path)
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("config.json", "mine")]
 
 
 @pytest.mark.parametrize("options", [{"weights": "fp8"}, {"weights": "int8", "calibration": ["cat"]}])

@@ -14,7 +14,7 @@ from octile.models._progress import tracked
 from octile.models._projection import Projection, Site
 from octile.models._quantizing import quantize_sites
 from octile.models._smoothing import ChannelMaxima, Format, format_dtype
-from octile.models._source import Source, load_tokenizer, loading, write_folder
+from octile.models._source import Source, check_new_folder, load_tokenizer, loading, write_folder
 from octile.models._tokens import Tokens, batches, checked_texts
 from octile.models._weights import Weights
 
@@ -74,10 +74,11 @@ class Model(ABC):
         self._network = self._build()
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Write the model and its tokenizer to a new or empty folder, which appears whole or not at all.
+        """Write the model and its tokenizer to a new or empty folder. A failure leaves nothing behind.
 
         8-bit weights are stored as they are, in the compressed-tensors format.
         """
+        check_new_folder(Path(folder))
         settings = self._source.settings | ({"quantization_config": self._quantization} if self._quantization else {})
         files = self._files | {"config.json": json.dumps(settings, indent=2).encode() + b"\n"}
         write_folder(Path(folder), files, self._weights.for_saving())

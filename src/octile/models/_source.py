@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ _COPIED_FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*_tokens*.json"),
     *("chat_template.*", "additional_chat_templates/*.jinja"),
 )
+_FILE_SYSTEMS_OWN = "lost+found"  # which an empty mount point may hold
 _LICENSES = ("LICENSE", "LICENSE.md", "LICENSE.txt")
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -149,29 +150,40 @@ def _modern(name: str) -> str:
     return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
 
+def _check_unused(folder: Path, scratch: str = "") -> None:
+    if not folder.is_dir() or set(os.listdir(folder)) - {_FILE_SYSTEMS_OWN, scratch}:
+        raise ValueError(f"{folder} already exists; name a new folder or an empty one")
+
+
 @contextmanager
-def _draft_beside(folder: Path) -> Iterator[Path]:
+def _scratch_for(folder: Path) -> Iterator[Path]:
+    """A hidden folder from which files can be renamed: inside `folder`, or beside it if it does not exist."""
     try:
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-            raise ValueError(f"{folder} already exists; name a new folder or an empty one")
-        with tempfile.TemporaryDirectory(prefix=".octile-", dir=folder.resolve().parent) as scratch:
-            yield Path(scratch, "draft")
+        try:
+            folder.stat()
+        except FileNotFoundError:
+            place = folder.resolve().parent
+        else:
+            _check_unused(place := folder)
+        with tempfile.TemporaryDirectory(prefix=".octile-", dir=place) as scratch:
+            yield Path(scratch)
     except OSError as error:
         raise ValueError(f"cannot write {folder}: {error.strerror or error}") from error
 
 
 def check_new_folder(folder: Path) -> None:
     """Raise ValueError if `write_folder` would refuse `folder`."""
-    with _draft_beside(folder):
+    with _scratch_for(folder):
         pass
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes], tensors: dict[str, torch.Tensor]) -> None:
-    """The folder appears whole or not at all."""
+    """Write all the files or none. An existing folder is filled, since it may be a mount point or a shell's own."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    with _draft_beside(folder) as draft:
+    with _scratch_for(folder) as scratch:
+        draft = scratch / "draft"
         for name, content in files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(content)
@@ -180,4 +192,21 @@ def write_folder(folder: Path, files: Mapping[str, bytes], tensors: dict[str, to
         except SafetensorError as error:  # a full disk, for one
             raise OSError(str(error)) from error
         (draft / _WEIGHTS).chmod((draft / "config.json").stat().st_mode)  # safetensors makes its files private
-        draft.replace(folder.resolve())
+        if folder.exists():
+            _check_unused(folder, scratch.name)  # another process may have written to it meanwhile
+            _move_contents(draft, folder)
+        else:
+            draft.rename(folder.resolve())
+
+
+def _move_contents(draft: Path, folder: Path) -> None:
+    """config.json comes last, so that no reader takes a folder that is half filled for a model."""
+    names = sorted(os.listdir(draft), key="config.json".__eq__)
+    try:
+        for name in names:
+            (draft / name).rename(folder / name)
+    except BaseException:
+        for name in reversed(names):
+            with suppress(FileNotFoundError):
+                (folder / name).rename(draft / name)
+        raise
