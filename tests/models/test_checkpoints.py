@@ -49,6 +49,12 @@ def test_a_sharded_bf16_decoder_comes_back_bit_for_bit(tmp_path):
     assert tensors["model.layers.0.mlp.up_proj.weight"].dtype == torch.int8
 
 
+def test_saving_says_that_kv_is_left_out(tmp_path):
+    decoder = Decoder.from_pretrained(saved(new_decoder(), tmp_path / "float"), kv="int8")
+    with pytest.warns(UserWarning, match="kv is not saved"):
+        decoder.save_pretrained(tmp_path / "copy")
+
+
 def test_tensorflows_names(encoder, quantized):
     renames = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 

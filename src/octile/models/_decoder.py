@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Iterable
 from typing import overload
 
@@ -140,6 +141,15 @@ class Decoder(Model):
             raise ValueError(f"the text has {len(ids)} tokens, and perplexity takes at least two")
         loss = torch.stack([self._network.loss(run) for run in tracked(runs, "Scoring")]).sum()
         return float(torch.exp(loss / sum(len(run) - 1 for run in runs)))
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write the model and its tokenizer to a new or empty folder. A failure leaves nothing behind.
+
+        A checkpoint describes only a cache with static scales, so `kv` is left out, with a warning.
+        """
+        if self._kv not in (None, cache_dtype(self._quantization)):
+            warnings.warn("kv is not saved with a model; pass it to from_pretrained again", stacklevel=2)
+        super().save_pretrained(folder)
 
     def _as_message(self, text: str) -> str:
         if self.tokenizer.chat_template is None:
