@@ -1,10 +1,11 @@
 """`Linear` and `swap_linears`."""
 
 import copy
+import io
 
 import pytest
 import torch
-from support.tiny_models import ERRORS, TEXTS, error, logits_of, new_decoder, tokenizer
+from support.tiny_models import ERRORS, TEXTS, error, logits_of, new_decoder, tokenizer, transformers
 from torch import nn
 
 from octile import trace
@@ -53,6 +54,7 @@ def test_calibration_tames_an_outlier():
     assert error(calibrated(x[100:]), model(x[100:])) < error(plain(x[100:]), model(x[100:])) / 5
 
 
+@pytest.mark.filterwarnings("error:swap_linears")
 def test_a_transformers_model():
     model = new_decoder()
     expected = logits_of(model)
@@ -62,11 +64,45 @@ def test_a_transformers_model():
     assert 1e-3 < error(logits_of(model), expected) < ERRORS["int8"]
 
 
+@pytest.mark.parametrize("part", ["", "model", "model.layers.1.mlp"])
+def test_save_pretrained_is_refused_and_torch_save_is_not(tmp_path, part):
+    model, file = new_decoder(), io.BytesIO()
+    swap_linears(model.get_submodule(part))
+    torch.save(model, file)
+    file.seek(0)
+    unpickled = torch.load(file, weights_only=False)
+    assert torch.equal(logits_of(unpickled), logits_of(model))
+    for each in (model, unpickled):
+        with pytest.raises(ValueError, match=r"_proj is an 8-bit Linear from swap_linears"):
+            each.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "patterns"),
+    [("mixtral", "MixtralExperts", ["*.experts", "*.gate"]), ("gpt2", "Conv1D", ["*.c_*"])],
+)
+def test_a_warning_gives_the_share_left_in_floats(recwarn, family, kind, patterns):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 8, "num_hidden_layers": 1}
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, vocab_size=9, **sizes)
+    )
+    left = [each for name, each in model.named_parameters() if each.ndim > 1 and (".mlp." in name or ".c_" in name)]
+    share = sum(each.numel() for each in left) / model.num_parameters()
+    with pytest.warns(UserWarning, match=f"leaves {share:.1%} of the parameters as floats.*{kind}") as caught:
+        swap_linears(copy.deepcopy(model))
+    assert caught[0].filename == __file__
+    recwarn.clear()
+    swap_linears(model, skip=patterns)
+    assert not recwarn
+
+
 def test_pytorchs_own_encoder_calls_the_new_layers():
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 2, 64, batch_first=True), 1).eval()
     x, padding = torch.randn(2, 5, 64), torch.tensor([[False] * 5, [False] * 3 + [True] * 2])
     expected = model(x)
-    assert swap_linears(model) == ["layers.0.linear1", "layers.0.linear2"]
+    with pytest.warns(UserWarning, match=r"MultiheadAttention \(such as 'layers.0.self_attn'\), NonDynamically"):
+        assert swap_linears(model) == ["layers.0.linear1", "layers.0.linear2"]
     with trace() as calls:
         assert error(model(x, src_key_padding_mask=padding)[0], expected[0]) < 0.02
     assert len(calls) == 4

@@ -1,5 +1,7 @@
 """An 8-bit stand-in for `torch.nn.Linear`, and the call that puts it into any module."""
 
+import traceback
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
@@ -11,6 +13,12 @@ from torch import nn
 from octile import Quant, Quantized, gemm, quantize
 from octile.models._smoothing import ChannelMaxima, Format, format_dtype, smoothing_factors
 from octile.operands.checks import check_type
+
+_REBUILDING_PACKAGES = (
+    "transformers",
+    "diffusers",
+    "huggingface_hub",
+)  # they load a model by building it from a config
 
 
 class Linear(nn.Module):
@@ -62,6 +70,20 @@ class Linear(nn.Module):
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, dtype={self.codes.dtype}"
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """Refuse `save_pretrained`, whose checkpoint would load with a random float layer in this one's place.
+
+        A layer does not know which model holds it, and `save_pretrained` has no hook, so only the stack can tell.
+        """
+        for frame, _ in traceback.walk_stack(None):
+            package = frame.f_globals.get("__name__", "").partition(".")[0]
+            if frame.f_code.co_name == "save_pretrained" and package in _REBUILDING_PACKAGES:
+                raise ValueError(
+                    f"{prefix.removesuffix('.')} is an 8-bit Linear from swap_linears, which {package} could not load "
+                    "again; call save_pretrained before swap_linears, or keep the swapped model with torch.save"
+                )
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         """Follow a module to another device, but not to another dtype: `half()` would expand fp8 codes."""
 
@@ -82,7 +104,8 @@ def swap_linears(
 ) -> list[str]:
     """Replace every `torch.nn.Linear` inside `module` with a `Linear`, and return their names.
 
-    Subclasses of `torch.nn.Linear` are left alone, since they may compute something else.
+    Subclasses of `torch.nn.Linear` are left alone, since they may compute something else. A warning gives the share
+    of the parameters that stay floats in such layers and in others, such as convolutions and fused experts.
 
     Args:
         module: It is changed in place, or on an error not at all.
@@ -99,10 +122,12 @@ def swap_linears(
     format_dtype("weights", weights)
     if isinstance(module, nn.Linear):
         raise TypeError("module is itself a torch.nn.Linear, which cannot be replaced in place; use Linear(module)")
-    layers = _chosen_layers(module, skip)
+    chosen = _chosen_layers(module, skip)
+    layers = {name: each for name, each in chosen.items() if type(each) is nn.Linear}
     distinct = set(layers.values())  # a layer that has two names stays one layer
     factors = {} if calibration is None else _calibrate(module, distinct, calibration)
     copies = {layer: Linear(layer, weights=weights, smooth=factors.get(layer)) for layer in distinct}
+    _warn_of_floats(module, {name: each for name, each in chosen.items() if name not in layers})
     for name, layer in layers.items():
         parent, _, child = name.rpartition(".")
         setattr(module.get_submodule(parent), child, copies[layer].train(layer.training))
@@ -110,14 +135,40 @@ def swap_linears(
     return list(layers)
 
 
-def _chosen_layers(module: nn.Module, skip: Collection[str]) -> dict[str, nn.Linear]:
+def _chosen_layers(module: nn.Module, skip: Collection[str]) -> dict[str, nn.Module]:
+    """Return the layers that hold a matrix to multiply by, but for those that `skip` names."""
     if isinstance(skip, str):
         raise TypeError(f"skip must be a list of names, such as [{skip!r}], not one string")
-    layers = {name: each for name, each in module.named_modules(remove_duplicate=False) if type(each) is nn.Linear}
+    modules = module.named_modules(remove_duplicate=False)
+    layers = {name: each for name, each in modules if type(each) is nn.Linear or _matrices(each)}
     for pattern in skip:
         if not any(fnmatchcase(name, pattern) for name in layers):
-            raise ValueError(f"skip names {pattern!r}, which matches no torch.nn.Linear in the module")
+            raise ValueError(f"skip names {pattern!r}, which matches no layer with a weight matrix in the module")
     return {name: each for name, each in layers.items() if not any(fnmatchcase(name, pattern) for pattern in skip)}
+
+
+def _matrices(layer: nn.Module) -> list[nn.Parameter]:
+    """A layer's own parameters that extend along several axes. An embedding's are looked up, and do not count."""
+    if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+        return []
+    return [each for each in _materialized(layer.parameters(recurse=False)) if each.squeeze().ndim > 1]
+
+
+def _materialized(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+    return [each for each in parameters if not nn.parameter.is_lazy(each)]
+
+
+def _warn_of_floats(module: nn.Module, layers: Mapping[str, nn.Module]) -> None:
+    if layers:
+        left = sum(matrix.numel() for matrix in {matrix for layer in layers.values() for matrix in _matrices(layer)})
+        share = left / sum(each.numel() for each in _materialized(module.parameters()))
+        examples = {type(layer).__name__: name for name, layer in reversed(list(layers.items()))}
+        kinds = ", ".join(f"{kind} (such as {name!r})" for kind, name in sorted(examples.items()))
+        warnings.warn(
+            f"swap_linears leaves {share:.1%} of the parameters as floats, in layers that are not a plain "
+            f"torch.nn.Linear: {kinds}. Name them in skip to accept that",
+            stacklevel=4,  # past swap_linears and its no_grad
+        )
 
 
 def _calibrate(module: nn.Module, layers: set[nn.Linear], inputs: Iterable[Any]) -> dict[nn.Linear, torch.Tensor]:
