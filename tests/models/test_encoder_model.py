@@ -165,11 +165,60 @@ def test_configs_are_refused_by_name(folder, change, message):
     ("kinds", "pooling", "message"),
     [
         (["Transformer", "Pooling", "Dense"], {"pooling_mode": "mean"}, "modules.json is 'Dense'"),
+        (["Transformer", "Normalize", "Pooling"], {"pooling_mode": "mean"}, "has Transformer, Normalize, Pooling"),
         (["Transformer", "Pooling"], {"pooling_mode_lasttoken": True}, "pooling mode is 'lasttoken'"),
     ],
 )
 def test_other_poolings_are_refused(folder, kinds, pooling, message):
     add_modules(folder, kinds, **pooling)
+    with pytest.raises(ValueError, match=message):
+        Encoder.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(("truncate_dim", "width"), [(128, 128), (999, 256)])
+def test_truncate_dim_cuts_the_normalized_vector(bert, folder, truncate_dim, width):
+    add_modules(folder, ["Transformer", "Pooling", "Normalize"], pooling_mode="mean")
+    edit_json(folder / "config_sentence_transformers.json", truncate_dim=truncate_dim)
+    encoder, expected = Encoder.from_pretrained(folder), torch.nn.functional.normalize(mean_vectors(bert))
+    assert error(encoder.encode(TEXTS), expected[:, :width]) < FLOAT_ERROR
+    assert encoder.encode([]).shape == (0, width)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"max_seq_length": 9, "do_lower_case": False, "unpad_inputs": True, "model_args": {}, "query_length": 5},
+        {"max_seq_length": 20, "tokenizer_args": {"model_max_length": 9}},
+        {"max_seq_length": 5, "processing_kwargs": {"text": {"max_length": 9, "truncation": True}}},
+        {"processing_kwargs": {"text": {"max_length": 20}, "common": {"max_length": 9}}},
+    ],
+)
+def test_a_saved_limit_on_tokens(folder, settings):
+    edit_json(folder / "sentence_bert_config.json", **settings)
+    assert Encoder.from_pretrained(folder).max_tokens == 9
+
+
+def test_settings_in_a_file_named_after_the_family(tmp_path):
+    edit_json(saved(new_encoder("roberta"), tmp_path) / "sentence_roberta_config.json", max_seq_length=9)
+    assert Encoder.from_pretrained(tmp_path).max_tokens == 9
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "message"),
+    [
+        ("config_sentence_transformers.json", {"truncate_dim": 0}, "truncate_dim is 0"),
+        ("config_sentence_transformers.json", {"default_prompt_name": "query"}, "default_prompt_name is 'query'"),
+        ("2_Normalize/config.json", {"module_input_name": "token_embeddings"}, "module_input_name is 'token_"),
+        ("sentence_bert_config.json", {"max_seq_length": "9"}, "max_seq_length is '9'"),
+        ("sentence_bert_config.json", {"config_args": {"num_hidden_layers": 1}}, "config_args.num_hidden_layers is 1"),
+        ("sentence_bert_config.json", {"transformer_task": "fill-mask"}, "transformer_task is 'fill-mask'"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"truncation": False}}}, "truncation is False"),
+        ("sentence_bert_config.json", {"modality_config": {"text": {"method_output_name": "pooler_output"}}}, "pooler"),
+    ],
+)
+def test_other_saved_options_are_refused_by_name(folder, file, settings, message):
+    add_modules(folder, ["Transformer", "Pooling", "Normalize"], pooling_mode="mean")
+    edit_json(folder / file, **settings)
     with pytest.raises(ValueError, match=message):
         Encoder.from_pretrained(folder)
 

@@ -4,7 +4,6 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any
 
 import torch
 
@@ -14,6 +13,7 @@ from octile.models._pooling import Pooling
 from octile.models._progress import tracked
 from octile.models._projection import Projection, Site
 from octile.models._smoothing import Format
+from octile.models._text_options import TextOptions
 from octile.models._tokens import Packed, Tokens, batches, checked_texts, pack, tokenize
 
 _BATCH_TOKENS = 16_384
@@ -52,7 +52,7 @@ class Encoder(Model):
     @property
     def max_tokens(self) -> int:
         """The most tokens of a text or a pair. Longer ones are cut, with a warning."""
-        asked = self._text_settings.get("max_seq_length") or self.tokenizer.model_max_length
+        asked = self._text_options.max_tokens or self.tokenizer.model_max_length
         return int(min(asked, self._shape.positions - self._shape.first_position))
 
     @torch.no_grad()
@@ -64,7 +64,7 @@ class Encoder(Model):
         if isinstance(texts, str):
             return self.encode([texts], batch_tokens=batch_tokens)[0]
         rows = self._tokenize(checked_texts("texts", texts))
-        return self._run(rows, batch_tokens, "Embedding", self._pooling, self._shape.width)
+        return self._run(rows, batch_tokens, "Embedding", self._pooling, self._pooling.width(self._shape.width))
 
     @torch.no_grad()
     def score(self, pairs: Iterable[Sequence[str]], *, batch_tokens: int = _BATCH_TOKENS) -> torch.Tensor:
@@ -102,7 +102,7 @@ class Encoder(Model):
         return texts[0], texts[1]
 
     def _cased(self, texts: list[str]) -> list[str]:
-        return [text.lower() for text in texts] if self._text_settings.get("do_lower_case") else texts
+        return [text.lower() for text in texts] if self._text_options.lower_case else texts
 
     @property
     def _is_reranker(self) -> bool:
@@ -129,7 +129,7 @@ class Encoder(Model):
     def _configure(self) -> None:
         self._bare_shape = _bert.BertShape.of(self._source.config)
         self._pooling = Pooling.of(self._source)
-        self._text_settings: dict[str, Any] = self._source.json("sentence_bert_config.json")
+        self._text_options = TextOptions.of(self._source)
 
     def _gpu_dtype(self) -> torch.dtype:
         return torch.float16  # every layer ends in a norm, so its precision is worth more than bf16's range
