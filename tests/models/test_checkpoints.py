@@ -12,6 +12,8 @@ from octile.models import Decoder, Encoder
 
 safetensors = pytest.importorskip("safetensors.torch")
 
+STATIC = {"num_bits": 8, "type": "int", "strategy": "tensor", "dynamic": False}
+
 
 @pytest.fixture(scope="module")
 def encoder(tmp_path_factory):
@@ -27,6 +29,17 @@ def quantized(encoder, tmp_path):
 def edit_tensors(folder, edit):
     tensors = {name: x.clone() for name, x in safetensors.load_file(folder / "model.safetensors").items()}
     safetensors.save_file(edit(tensors), folder / "model.safetensors")
+
+
+def edit_description(folder, path, value):
+    """Set the entry of `quantization_config` that these keys, joined by dots, lead to. Return the whole."""
+    description = node = json.loads((folder / "config.json").read_text())["quantization_config"]
+    *parents, key = path.split(".")
+    for parent in parents:
+        node = node[parent]
+    node[key] = value
+    edit_json(folder / "config.json", quantization_config=description)
+    return description
 
 
 def test_a_calibrated_encoder_comes_back_bit_for_bit(tmp_path):
@@ -145,7 +158,14 @@ def test_nothing_is_quantized_twice(quantized, options):
         ("transform_config", {"config_groups": {"v": {}}}, "has a transform_config"),
         ("format", "pack-quantized", "format is 'pack-quantized'"),
         ("format", "octile-smoothed-v2", "format is 'octile-smoothed-v2'"),
-        ("quantization_status", "frozen", "quantization_status is 'frozen'"),
+        ("quantization_status", "calibration", "quantization_status is 'calibration'"),
+        ("format", "octile-smoothed-v1", "has no tensor encoder.layer.0.attention.self.query.input_smooth"),
+        ("ignore", ["re:.*output.dense"], "dense.weight is torch.int8, but quantization_config implies floats"),
+        ("ignore", ["re:("], "which is no regular expression"),
+        ("config_groups.group_0.targets", ["re:.*attention"], "but quantization_config implies floats"),
+        ("config_groups.group_0.weights", None, "must quantize both weights and input_activations"),
+        ("config_groups.group_0.weights.strategy", "tensor", r"the strategy 'tensor' implies \[1, 1\]"),
+        ("config_groups.group_0.input_activations", STATIC, "has no tensor .*query.input_scale"),
         ("sparsity_config", {"format": "sparse-24-bitmask"}, "sparsity_config.format is 'sparse-24-bitmask'"),
         ("config_groups.group_0.weights.symmetric", False, "weights is not symmetric, and Octile supports no zero"),
         ("config_groups.group_0.weights.num_bits", 4, "weights.num_bits is 4"),
@@ -155,12 +175,7 @@ def test_nothing_is_quantized_twice(quantized, options):
     ],
 )
 def test_other_schemes_are_refused_by_name(quantized, path, value, message):
-    description = node = json.loads((quantized / "config.json").read_text())["quantization_config"]
-    *parents, key = path.split(".")
-    for parent in parents:
-        node = node[parent]
-    node[key] = value
-    edit_json(quantized / "config.json", quantization_config=description)
+    edit_description(quantized, path, value)
     with pytest.raises(ValueError, match=message):
         Encoder.from_pretrained(quantized)
 
@@ -170,12 +185,72 @@ def test_other_schemes_are_refused_by_name(quantized, path, value, message):
     [
         ("key.weight_zero_point", torch.ones(256, 1, dtype=torch.int8), "key.weight_zero_point is not zero"),
         ("key.weight_scale", torch.ones(256, 8), r"key.weight_scale has shape \[256, 8\]"),
+        ("key.weight_scale", torch.ones(2, 2), r"the strategy 'channel' implies \[256, 1\]"),
+        ("key.weight", torch.ones(256, 256).to(torch.float8_e4m3fn), "but quantization_config implies torch.int8"),
+        ("key.input_smooth", torch.ones(256), "format is not octile-smoothed-v1"),
         ("key.weight", torch.ones(256, 256), "run as one GEMM, so they must be quantized in the same way"),
     ],
 )
 def test_other_tensors_are_refused_by_name(quantized, name, tensor, message):
     edit_tensors(quantized, lambda tensors: tensors | {f"encoder.layer.1.attention.self.{name}": tensor})
     with pytest.raises(ValueError, match=message):
+        Encoder.from_pretrained(quantized)
+
+
+def add_input_scales(folder, value):
+    def with_scales(tensors):
+        layers = [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]
+        return tensors | {f"{layer}.input_scale": torch.tensor([value]) for layer in layers}
+
+    edit_tensors(folder, with_scales)
+
+
+def test_a_dynamic_scheme_ignores_leftover_input_scales(encoder, quantized):
+    add_input_scales(quantized, 1.0)
+    assert torch.equal(Encoder.from_pretrained(quantized, device="cpu").encode(TEXTS), encoder.encode(TEXTS))
+
+
+def test_a_static_scale_of_zero_is_refused(quantized):
+    add_input_scales(quantized, 0.0)
+    edit_description(quantized, "config_groups.group_0.input_activations", STATIC)
+    with pytest.raises(ValueError, match="input_scale must be positive"):
+        Encoder.from_pretrained(quantized)
+
+
+def test_each_layer_takes_its_most_specific_group(quantized):
+    add_input_scales(quantized, 0.5)
+    dynamic = edit_description(quantized, "format", "mixed-precision")["config_groups"]["group_0"]
+    groups = {
+        "by_name": dynamic | {"targets": ["encoder.layer.1.intermediate.dense"]},
+        "by_pattern": dynamic | {"targets": ["re:.*intermediate"], "input_activations": STATIC},
+        "by_class": dynamic,
+    }
+    edit_description(quantized, "config_groups", groups)
+    projections = Encoder.from_pretrained(quantized)._network.projections
+    static = [site.names for site, projection in projections.items() if projection.static_quant]
+    assert static == [("encoder.layer.0.intermediate.dense",)]
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("quantization_status", "frozen"),
+        ("ignore", []),
+        ("config_groups.attention", {"targets": ["LlamaAttention"], "weights": None, "input_activations": STATIC}),
+        ("config_groups.attention", {"targets": ["re:.*self_attn$"], "input_activations": STATIC}),
+    ],
+)
+def test_ordinary_variations_load(tmp_path, path, value):
+    decoder = Decoder.from_pretrained(saved(new_decoder(), tmp_path / "float"), weights="int8")
+    decoder.save_pretrained(tmp_path / "int8")
+    edit_description(tmp_path / "int8", path, value)
+    assert torch.equal(our_logits(Decoder.from_pretrained(tmp_path / "int8", weights="int8")), our_logits(decoder))
+
+
+def test_frozen_floats_are_refused(quantized):
+    edit_description(quantized, "quantization_status", "frozen")
+    edit_tensors(quantized, lambda tensors: {name: tensor.float() for name, tensor in tensors.items()})
+    with pytest.raises(ValueError, match=r"weight is torch\.float32, but quantization_config implies torch\.int8"):
         Encoder.from_pretrained(quantized)
 
 

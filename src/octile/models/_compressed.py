@@ -1,10 +1,11 @@
 """The `quantization_config` of the compressed-tensors format: which ones we can run, and how ours is described.
 
-It only has to be vetted. Which layers are quantized, and how, is plain from their tensors.
+The config decides which layers are quantized, and how. Tensors that disagree with it are refused.
 """
 
+import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +22,16 @@ _SMOOTHED_FORMAT = "octile-smoothed-v1"
 _FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mixed-precision", _SMOOTHED_FORMAT)
 _PER_TOKEN, _STATIC, _PER_GROUP = ("token", True), ("tensor", False), ("group", True)  # strategy, dynamic
 _INPUTS_FOR_WEIGHTS = {"channel": (_PER_TOKEN, _STATIC), "tensor": (_PER_TOKEN, _STATIC), "block": (_PER_GROUP,)}
+_ATTENTION_TARGET = re.compile(r"(Attention|attn)\$?$")  # a class such as LlamaAttention, or a module's name
+
+
+class Scheme(NamedTuple):
+    """How one linear layer is quantized."""
+
+    dtype: torch.dtype
+    strategy: str  # of the weight's scales: "tensor", "channel" or "block"
+    static_input: bool
+    smoothed: bool  # at run time, wherever the layer before cannot absorb the factors
 
 
 def check_option(name: str, value: Any, supported: Iterable[Any]) -> None:
@@ -34,9 +45,10 @@ def check_description(description: Mapping[str, Any]) -> None:
     if description.get("transform_config"):
         raise ValueError("quantization_config has a transform_config, and Octile supports no transforms")
     check_option("sparsity_config.format", (description.get("sparsity_config") or {}).get("format", "dense"), ["dense"])
-    for name, group in (description.get("config_groups") or {}).items():
+    _check_targets("quantization_config.ignore", description.get("ignore") or [])
+    for name, group in _linear_groups(description).items():
         check_option("quantization_config.format", description.get("format"), _FORMATS)
-        check_option("quantization_status", description.get("quantization_status"), ["compressed"])
+        check_option("quantization_status", description.get("quantization_status"), ["compressed", "frozen"])
         _check_group(name, group)
     if cache := description.get("kv_cache_scheme"):
         _check_codes("kv_cache_scheme", cache)
@@ -44,7 +56,28 @@ def check_description(description: Mapping[str, Any]) -> None:
         check_option("kv_cache_scheme.dynamic", cache.get("dynamic", False), [False])
 
 
+def _linear_groups(description: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out a group for attention. Its queries stay floats, and `kv_cache_scheme` describes the cache."""
+
+    def is_for_attention(group: Mapping[str, Any]) -> bool:
+        return not group.get("weights") and all(map(_ATTENTION_TARGET.search, group.get("targets") or [""]))
+
+    groups = description.get("config_groups") or {}
+    return {name: group for name, group in groups.items() if not is_for_attention(group)}
+
+
+def _check_targets(name: str, targets: Any) -> None:
+    if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
+        raise ValueError(f"{name} is {targets!r}, but must be a list of names")
+    for target in targets:
+        try:
+            _rank(target, "")
+        except re.error as error:
+            raise ValueError(f"{name} has {target!r}, which is no regular expression: {error}") from error
+
+
 def _check_group(name: str, group: Mapping[str, Any]) -> None:
+    _check_targets(f"{name}.targets", group.get("targets"))
     weights, inputs = group.get("weights"), group.get("input_activations")
     if not weights or not inputs:
         raise ValueError(f"{name} must quantize both weights and input_activations for Octile to run it")
@@ -67,16 +100,45 @@ def _check_codes(name: str, arguments: Mapping[str, Any]) -> None:
         raise ValueError(f"{name} is not symmetric, and Octile supports no zero points")
 
 
-def check_tensors(tensors: Mapping[str, torch.Tensor], is_described: bool) -> None:
+def check_tensors(tensors: Mapping[str, torch.Tensor], description: Mapping[str, Any]) -> None:
+    has_one_cache_scale = (description.get("kv_cache_scheme") or {}).get("strategy") == "tensor"
     for name, tensor in tensors.items():
         if name.endswith("_zero_point") and tensor.float().any():
             raise ValueError(f"{name} is not zero, and Octile supports no zero points")
-        if tensor.dtype in FORMATS.values() and not is_described:
+        if tensor.dtype in FORMATS.values() and not description:
             raise ValueError(f"{name} is {tensor.dtype}, but config.json has no quantization_config")
+        if name.endswith(".input_smooth") and description.get("format") != _SMOOTHED_FORMAT:
+            raise ValueError(f"the checkpoint has {name}, but quantization_config.format is not {_SMOOTHED_FORMAT}")
+        if name.endswith((".k_scale", ".v_scale")) and has_one_cache_scale and tensor.numel() != 1:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}, but kv_cache_scheme.strategy is 'tensor'")
+
+
+def scheme_of(description: Mapping[str, Any], layer: str) -> Scheme | None:
+    """Return the scheme of the linear layer with this name, or None if it stays floats."""
+    if any(_rank(target, layer) is not None for target in description.get("ignore") or ()):
+        return None
+    groups = {target: group for group in _linear_groups(description).values() for target in group["targets"]}
+    matches = [(rank, target) for target in groups if (rank := _rank(target, layer)) is not None]
+    if not matches:
+        return None
+    group = groups[min(matches)[1]]
+    return Scheme(
+        dtype=_TYPES[group["weights"]["type"]],
+        strategy=group["weights"]["strategy"],
+        static_input=not group["input_activations"].get("dynamic"),
+        smoothed=description["format"] == _SMOOTHED_FORMAT,
+    )
+
+
+def _rank(target: str, layer: str) -> int | None:
+    """None if a target does not match a linear layer. Its exact name outranks a pattern, and that its class."""
+    if target.startswith("re:"):
+        return 1 if re.match(target.removeprefix("re:"), layer) else None
+    return {"Linear": 2, layer: 0}.get(target)
 
 
 def weight_dtypes(description: Mapping[str, Any]) -> set[torch.dtype]:
-    return {_TYPES[group["weights"]["type"]] for group in (description.get("config_groups") or {}).values()}
+    return {_TYPES[group["weights"]["type"]] for group in _linear_groups(description).values()}
 
 
 def cache_dtype(description: Mapping[str, Any]) -> torch.dtype | None:

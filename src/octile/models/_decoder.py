@@ -147,7 +147,7 @@ class Decoder(Model):
 
         A checkpoint describes only a cache with static scales, so `kv` is left out, with a warning.
         """
-        if self._kv not in (None, cache_dtype(self._quantization)):
+        if self._kv not in (None, cache_dtype(self._weights.quantization)):
             warnings.warn("kv is not saved with a model; pass it to from_pretrained again", stacklevel=2)
         super().save_pretrained(folder)
 
@@ -188,7 +188,7 @@ class Decoder(Model):
         return self._shape.sites()
 
     def _build(self) -> LanguageModel:
-        stored = cache_dtype(self._quantization)
+        stored = cache_dtype(self._weights.quantization)
         dtype = self._kv or stored
         layers = Llama(self._shape, self._weights, dtype, static_cache=stored is not None and dtype == stored)
         return LanguageModel(layers, self._weights, self._source.config)

@@ -30,7 +30,7 @@ class Llama:
         self, shape: LlamaShape, weights: Weights, cache_dtype: torch.dtype | None, static_cache: bool = False
     ) -> None:
         def cache_scale(name: str) -> torch.Tensor:
-            scale = weights.floats(name).flatten()
+            scale = weights.static_scale(name)
             return scale[0] if len(scale) == 1 else scale
 
         def layer(index: int, window: int | None) -> _Layer:

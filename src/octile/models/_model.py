@@ -54,9 +54,8 @@ class Model(ABC):
         self.device = chosen_device(device)
         self._source = source = Source(name)
         source.check(self._MODEL_TYPES)
-        self._quantization = source.quantization
-        if self._quantization and codes is not None:
-            if texts is not None or _compressed.weight_dtypes(self._quantization) != {codes}:
+        if source.quantization and codes is not None:
+            if texts is not None or _compressed.weight_dtypes(source.quantization) != {codes}:
                 raise ValueError(f"{source.name} is quantized already; load it without weights and calibration")
             codes = None
         with loading(source.name):
@@ -65,12 +64,12 @@ class Model(ABC):
         self.dtype = torch.float32 if self.device.type == "cpu" else self._gpu_dtype()
         with loading(source.name):
             self._files = source.small_files()
-            self._weights = Weights(source.read_tensors(), self.device, self.dtype)
-            _compressed.check_tensors(self._weights.tensors, bool(self._quantization))
+            self._weights = Weights(source.read_tensors(), self.device, self.dtype, source.quantization)
+            _compressed.check_tensors(self._weights.tensors, source.quantization)
             self._weights.check_layers(source.config.num_hidden_layers, self._layer_name)
         if codes is not None:
-            quantize_sites(self._weights, self._sites(), codes, {} if texts is None else self._calibrate(texts))
-            self._quantization = _compressed.describe(codes, self._weights.tensors, self._HEADS)
+            maxima = {} if texts is None else self._calibrate(texts)
+            quantize_sites(self._weights, self._sites(), codes, maxima, self._HEADS)
         self._network = self._build()
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
@@ -79,7 +78,8 @@ class Model(ABC):
         8-bit weights are stored as they are, in the compressed-tensors format.
         """
         check_new_folder(Path(folder))
-        settings = self._source.settings | ({"quantization_config": self._quantization} if self._quantization else {})
+        quantization = self._weights.quantization
+        settings = self._source.settings | ({"quantization_config": quantization} if quantization else {})
         files = self._files | {"config.json": json.dumps(settings, indent=2).encode() + b"\n"}
         write_folder(Path(folder), files, self._weights.for_saving())
 

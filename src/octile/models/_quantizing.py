@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from octile import Quant, quantize
+from octile.models._compressed import describe
 from octile.models._progress import tracked
 from octile.models._projection import Site
 from octile.models._smoothing import smoothing_factors
@@ -12,9 +13,16 @@ from octile.models._weights import Weights
 
 
 def quantize_sites(
-    weights: Weights, sites: Sequence[Site], dtype: torch.dtype, maxima: Mapping[Site, torch.Tensor]
+    weights: Weights,
+    sites: Sequence[Site],
+    dtype: torch.dtype,
+    maxima: Mapping[Site, torch.Tensor],
+    heads: Sequence[str] = (),
 ) -> None:
-    """Rewrite `weights` in place, one layer at a time, so that the floats need never be on the device all at once."""
+    """Rewrite `weights` in place, one layer at a time, so that the floats need never be on the device all at once.
+
+    `heads` name the linear layers that are not among the sites.
+    """
     factors = {site: _factors(weights, site, inputs) for site, inputs in maxima.items()}
     for site in tracked(sites, "Quantizing"):
         quant = Quant(dtype, smooth=1 / factors[site] if site in factors else None)
@@ -26,6 +34,7 @@ def quantize_sites(
             weights.tensors |= {f"{name}.input_smooth": smooth for name in site.names}
         else:
             _scale_outputs(weights, site.source, _by_source(smooth, site)[:, 0].flatten())
+    weights.quantization = describe(dtype, weights.tensors, heads)
 
 
 def _factors(weights: Weights, site: Site, input_maxima: torch.Tensor) -> torch.Tensor:

@@ -2,20 +2,32 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
 
 from octile import Quant, Quantized
-from octile.models._compressed import BLOCK
+from octile.models._compressed import BLOCK, Scheme, scheme_of
 from octile.models._projection import Projection, Site
 from octile.models._smoothing import FORMATS
 
 
 class Weights:
-    """Each tensor is checked, and moves to the device, when it is first asked for."""
+    """Each tensor is checked, and moves to the device, when it is first asked for.
 
-    def __init__(self, tensors: dict[str, torch.Tensor], device: torch.device, dtype: torch.dtype) -> None:
+    Attributes:
+        quantization: The `quantization_config` that describes the tensors; empty if they are all floats.
+    """
+
+    def __init__(
+        self,
+        tensors: dict[str, torch.Tensor],
+        device: torch.device,
+        dtype: torch.dtype,
+        quantization: dict[str, Any] | None = None,
+    ) -> None:
         self.tensors, self.device, self.dtype = tensors, device, dtype
+        self.quantization = quantization or {}
         self._stored_dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
 
     def stored(self, name: str, *shape: int) -> torch.Tensor:
@@ -48,19 +60,25 @@ class Weights:
         self.tensors[name] = tensor.to(self.device, self.dtype if len(shape) == 2 else torch.float32)
         return self.tensors[name]
 
+    def static_scale(self, name: str) -> torch.Tensor:
+        """The flattened scales of an activation, which is divided by them."""
+        scale = self.floats(name).flatten()
+        if not (scale > 0).all():
+            raise ValueError(f"{name} must be positive, but holds {scale.min().item()}")
+        return scale
+
     def projection(self, site: Site) -> Projection:
         layers = list(zip(site.names, site.outputs, strict=True))
-        dtypes = {self.stored(f"{name}.weight", rows, site.inputs).dtype for name, rows in layers}
+        _check_alike(site, {self.stored(f"{name}.weight", rows, site.inputs).itemsize == 1 for name, rows in layers})
+        _check_alike(site, schemes := {self._scheme(name) for name in site.names})
         bias = _joined([self.floats(f"{name}.bias", rows) for name, rows in layers], site) if site.bias else None
-        if dtypes.isdisjoint(FORMATS.values()):
+        if (scheme := schemes.pop()) is None:
             matrices = [self.floats(f"{name}.weight", rows, site.inputs) for name, rows in layers]
             return Projection(self._fused(matrices, site).T, bias, None, self.dtype)
-        _check_alike(site, dtypes)
-        scales, blocks = zip(*(self._weight_scale(name, rows, site) for name, rows in layers), strict=True)
-        _check_alike(site, set(blocks))
+        scales, blocks = zip(*(self._weight_scale(name, rows, site, scheme) for name, rows in layers), strict=True)
         codes = self._fused([self.tensors[f"{name}.weight"].to(self.device) for name in site.names], site)
         weight = Quantized(codes, _joined(scales, site), blocks[0])
-        return Projection(weight.T, bias, self._input_quant(site, weight), self.dtype)
+        return Projection(weight.T, bias, self._input_quant(site, weight, scheme), self.dtype)
 
     def for_saving(self) -> dict[str, torch.Tensor]:
         """Copies on the CPU, each back in the dtype that it was read in if that is smaller and loses nothing."""
@@ -79,16 +97,31 @@ class Weights:
         self.tensors.update({f"{name}.weight": view for name, view in zip(site.names, views, strict=True)})
         return fused
 
-    def _weight_scale(self, name: str, rows: int, site: Site) -> tuple[torch.Tensor, tuple[int, int] | None]:
+    def _scheme(self, name: str) -> Scheme | None:
+        """Return what the config says of a layer, having checked that its weight is stored so."""
+        scheme, stored = scheme_of(self.quantization, name), self.tensors[f"{name}.weight"].dtype
+        codes = stored if stored in FORMATS.values() else None
+        if name == "lm_head" and codes is None:  # vLLM's is no Linear, so configs for it need not ignore it
+            return None
+        if codes != (expected := None if scheme is None else scheme.dtype):
+            raise ValueError(f"{name}.weight is {stored}, but quantization_config implies {expected or 'floats'}")
+        return scheme
+
+    def _weight_scale(
+        self, name: str, rows: int, site: Site, scheme: Scheme
+    ) -> tuple[torch.Tensor, tuple[int, int] | None]:
         """A layer's scales and their block, in a form that can be joined to its neighbours'."""
         scale = self.floats(f"{name}.weight_scale")
-        if scale.numel() == 1 or scale.shape == (rows, 1):
-            return scale.reshape(-1, 1).expand(rows, 1).contiguous(), None
-        if scale.shape != (math.ceil(rows / BLOCK), math.ceil(site.inputs / BLOCK)):
+        blocks = math.ceil(rows / BLOCK), math.ceil(site.inputs / BLOCK)
+        shape = {"tensor": (1, 1), "channel": (rows, 1), "block": blocks}[scheme.strategy]
+        if shape != ((1, 1) if scale.numel() == 1 else scale.shape):
             raise ValueError(
-                f"{name}.weight_scale has shape {list(scale.shape)}, which is not one scale for a weight of "
-                f"{[rows, site.inputs]}, nor one for each row, nor one for each block of {BLOCK} × {BLOCK}"
+                f"{name}.weight_scale has shape {list(scale.shape)}, but the strategy {scheme.strategy!r} "
+                f"implies {list(shape)}"
             )
+        scale = scale.reshape(shape)
+        if scheme.strategy != "block":
+            return scale.expand(rows, 1).contiguous(), None
         each_row = scale.repeat_interleave(BLOCK, 0)[:rows]
         if site.inputs <= BLOCK:
             return each_row, None
@@ -96,17 +129,17 @@ class Weights:
             return each_row, (1, BLOCK)
         return scale, (BLOCK, BLOCK)
 
-    def _input_quant(self, site: Site, weight: Quantized) -> Quant:
+    def _input_quant(self, site: Site, weight: Quantized, scheme: Scheme) -> Quant:
         if weight.block is not None:
             return Quant(weight.dtype, group=BLOCK)
-        first = site.names[0]
-        if (
-            f"{first}.input_scale" in self.tensors
-        ):  # they saw the same input, so their scales differ by rounding at most
-            scales = [self.floats(f"{name}.input_scale").flatten() for name in site.names]
-            return Quant(weight.dtype, scale=torch.cat(scales).max())
-        is_smoothed = f"{first}.input_smooth" in self.tensors
-        return Quant(weight.dtype, smooth=self.floats(f"{first}.input_smooth", site.inputs) if is_smoothed else None)
+        if scheme.static_input:  # the layers saw the same input, so their scales differ by rounding at most
+            scales = torch.cat([self.static_scale(f"{name}.input_scale") for name in site.names])
+            if len(scales) != len(site.names):
+                raise ValueError(f"the input_scale of {' and '.join(site.names)} must be one number for each layer")
+            return Quant(weight.dtype, scale=scales.max())
+        if scheme.smoothed and site.source is None:
+            return Quant(weight.dtype, smooth=self.floats(f"{site.names[0]}.input_smooth", site.inputs))
+        return Quant(weight.dtype)
 
 
 def _check_alike(site: Site, kinds: Collection[object]) -> None:
