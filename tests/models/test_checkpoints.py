@@ -9,6 +9,7 @@ import torch
 from support.tiny_models import CALIBRATION, TEXTS, edit_json, new_decoder, new_encoder, our_logits, saved
 
 from octile.models import Decoder, Encoder
+from octile.models._weights import Weights
 
 safetensors = pytest.importorskip("safetensors.torch")
 
@@ -252,6 +253,32 @@ def test_frozen_floats_are_refused(quantized):
     edit_tensors(quantized, lambda tensors: {name: tensor.float() for name, tensor in tensors.items()})
     with pytest.raises(ValueError, match=r"weight is torch\.float32, but quantization_config implies torch\.int8"):
         Encoder.from_pretrained(quantized)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "value"),
+    [
+        ("embeddings.word_embeddings.weight", torch.bfloat16, torch.nan),
+        ("encoder.layer.1.output.dense.weight", torch.float8_e4m3fn, torch.nan),
+        ("encoder.layer.1.output.dense.weight_scale", torch.float32, torch.inf),
+        ("pooler.dense.bias", torch.float16, -torch.inf),
+    ],
+)
+def test_a_tensor_that_is_not_finite_is_refused_by_name(quantized, name, dtype, value):
+    def spoil(tensors):
+        tensor = tensors[name].float()
+        tensor.view(-1)[-3] = value
+        return tensors | {name: tensor.to(dtype)}
+
+    edit_tensors(quantized, spoil)
+    with pytest.raises(ValueError, match=f"{name} holds NaN or infinity"):
+        Encoder.from_pretrained(quantized)
+
+
+def test_a_matrix_that_overflows_fp16_is_refused_by_name():
+    weights = Weights({"table": torch.full((2, 2), 1e5)}, torch.device("cpu"), torch.float16)
+    with pytest.raises(ValueError, match="table holds values that are too large"):
+        weights.floats("table", 2, 2)
 
 
 def test_weights_that_are_not_safetensors(quantized):

@@ -65,6 +65,7 @@ class Model(ABC):
         with loading(source.name):
             self._files = source.small_files()
             self._weights = Weights(source.read_tensors(), self.device, self.dtype, source.quantization)
+            self._weights.check_finite()
             _compressed.check_tensors(self._weights.tensors, source.quantization)
             self._weights.check_layers(source.config.num_hidden_layers, self._layer_name)
         if codes is not None:

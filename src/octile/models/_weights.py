@@ -11,6 +11,8 @@ from octile.models._compressed import BLOCK, Scheme, scheme_of
 from octile.models._projection import Projection, Site
 from octile.models._smoothing import FORMATS
 
+_CHECKED_AT_ONCE = 1 << 20  # values, which are copied to fp32
+
 
 class Weights:
     """Each tensor is checked, and moves to the device, when it is first asked for.
@@ -39,6 +41,12 @@ class Weights:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
         return tensor
 
+    def check_finite(self) -> None:
+        """Quantizing would turn NaN or infinity into ordinary codes, or pass it on to every result."""
+        for name, tensor in self.tensors.items():
+            if tensor.is_floating_point() and not _is_finite(tensor):
+                raise ValueError(f"{name} holds NaN or infinity")
+
     def check_layers(self, count: int, layer_name: Callable[[int], str]) -> None:
         """Nothing else would notice layers that are left over."""
 
@@ -58,6 +66,8 @@ class Weights:
         if not tensor.is_floating_point() or tensor.itemsize == 1:
             raise ValueError(f"{name} is {tensor.dtype}, but must be a float of 16 bits or more")
         self.tensors[name] = tensor.to(self.device, self.dtype if len(shape) == 2 else torch.float32)
+        if self.tensors[name].dtype == torch.float16 != tensor.dtype and not _is_finite(self.tensors[name]):
+            raise ValueError(f"{name} holds values that are too large for {torch.float16}")
         return self.tensors[name]
 
     def static_scale(self, name: str) -> torch.Tensor:
@@ -140,6 +150,12 @@ class Weights:
         if scheme.smoothed and site.source is None:
             return Quant(weight.dtype, smooth=self.floats(f"{site.names[0]}.input_smooth", site.inputs))
         return Quant(weight.dtype)
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """The extremes tell, and are faster to find than a flag for each value."""
+    parts = tensor.flatten().split(_CHECKED_AT_ONCE)
+    return all(math.isfinite(extreme) for part in parts if len(part) for extreme in part.float().aminmax())
 
 
 def _check_alike(site: Site, kinds: Collection[object]) -> None:
