@@ -1,5 +1,6 @@
 """An 8-bit stand-in for `torch.nn.Linear`, and the call that puts it into any module."""
 
+import inspect
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -75,7 +76,7 @@ class Linear(nn.Module):
 
         A layer does not know which model holds it, and `save_pretrained` has no hook, so only the stack can tell.
         """
-        for frame, _ in traceback.walk_stack(None):
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
             package = frame.f_globals.get("__name__", "").partition(".")[0]
             if frame.f_code.co_name == "save_pretrained" and package in _REBUILDING_PACKAGES:
                 raise ValueError(
@@ -151,7 +152,7 @@ def _matrices(layer: nn.Module) -> list[nn.Parameter]:
     """A layer's own parameters that extend along several axes. An embedding's are looked up, and do not count."""
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
         return []
-    return [each for each in _materialized(layer.parameters(recurse=False)) if each.squeeze().ndim > 1]
+    return [each for each in _materialized(layer.parameters(recurse=False)) if sum(n > 1 for n in each.shape) > 1]
 
 
 def _materialized(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
