@@ -18,7 +18,7 @@ _LIMITS = (
 _NO_LIMIT = int(1e30)  # what transformers gives a tokenizer that has none
 # These choose how the work is done, or apply only to `encode_query` and `encode_document`.
 _WITHOUT_EFFECT = ("backend", "unpad_inputs", "query_length", "document_length", "query_expansion")
-_CALL_OPTIONS = {
+_CALL_OPTIONS: dict[str, list[Any]] = {
     "padding": [True, "longest", "max_length"],
     "truncation": [True, "longest_first"],
     "add_special_tokens": [True],
@@ -56,7 +56,7 @@ class TextOptions(NamedTuple):
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Return each value that is not null, under its keys joined by dots."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(value, dict):
             flat |= _flattened(value, f"{prefix}{key}.")
