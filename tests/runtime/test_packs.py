@@ -2,9 +2,11 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -199,3 +201,69 @@ def test_interrupted_write_leaves_things_as_they_were(pack, tmp_path, monkeypatc
     with pytest.raises(KeyboardInterrupt):
         make_pack(tmp_path / name, orders_of(norm, arch="sm_80"))
     assert (sorted(tmp_path.rglob("*")), read_pack(pack).entries) == before
+
+
+@pytest.mark.parametrize("name", ["pack", "empty"])
+def test_interrupted_filling_leaves_things_as_they_were(pack, tmp_path, monkeypatch, name):
+    def replace(draft, target):
+        if target == tmp_path / name / MANIFEST:
+            raise KeyboardInterrupt
+        os.replace(draft, target)
+
+    (tmp_path / "empty").mkdir()
+    before = sorted(tmp_path.rglob("*")), read_pack(pack).entries
+    monkeypatch.setattr(Path, "replace", replace)
+    with pytest.raises(KeyboardInterrupt):
+        make_pack(tmp_path / name, orders_of(norm) + orders_of(norm, arch="sm_80"))
+    assert (sorted(tmp_path.rglob("*")), read_pack(pack).entries) == before
+
+
+def test_the_working_folder_is_filled_and_modes_are_kept(tmp_path, monkeypatch):
+    folder = tmp_path / "private"
+    folder.mkdir(0o700)
+    monkeypatch.chdir(folder)
+    before = folder.stat()
+    for file in make_pack(Path(), orders_of(norm)).iterdir():
+        file.chmod(0o600)
+    assert [file.stat().st_mode & 0o777 for file in make_pack(Path(), orders_of(norm)).iterdir()] == [0o600] * 2
+    assert (folder.stat().st_ino, folder.stat().st_mode) == (before.st_ino, before.st_mode)
+
+
+def test_a_copy_by_hard_links_is_not_changed(pack, tmp_path):
+    copy = shutil.copytree(pack, tmp_path / "copy", copy_function=os.link)
+    make_pack(pack, orders_of(norm, arch="sm_80"))
+    assert_sound(copy, kernels=3)
+
+
+def assert_sound(path, kernels):
+    pack = read_pack(path)
+    assert list(map(pack.state, pack.entries.values())) == ["ok"] * kernels
+    assert {file.name for file in path.iterdir()} == {MANIFEST, *(entry.file for entry in pack.entries.values())}
+
+
+@pytest.mark.parametrize("name", ["pack", "empty", "new"])
+@pytest.mark.parametrize("step", ["before", "after"])
+def test_a_second_build_in_the_middle_of_the_first(pack, tmp_path, monkeypatch, name, step):
+    """The first pauses as it publishes, long enough for a second one that is not kept out to finish."""
+    path, first, second, started = tmp_path / name, orders_of(norm, arch="sm_80"), orders_of(norm), []
+
+    def move(draft, target):
+        is_last = target in (path, path / MANIFEST) and threading.current_thread() is threading.main_thread()
+        if is_last and step == "before":
+            interrupt()
+        os.replace(draft, target)
+        if is_last:
+            interrupt()
+
+    def interrupt():
+        if not started:
+            started.append(other.submit(make_pack, path, second))
+            wait(started, timeout=0.2)
+
+    (tmp_path / "empty").mkdir()
+    monkeypatch.setattr(Path, "replace", move)
+    monkeypatch.setattr(Path, "rename", move)
+    with ThreadPoolExecutor(1) as other:
+        make_pack(path, first)
+        started[0].result()
+    assert_sound(path, kernels=1)

@@ -1,23 +1,86 @@
 """Files that appear whole or not at all, and the versioned JSON that packs and traces are kept in."""
 
+import errno
 import json
+import os
+import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
+DRAFT_PREFIX = ".octile-"
 MOST_JSON_BYTES = 64 << 20
 
 _Parsed = TypeVar("_Parsed")
 
 
+@contextmanager
+def writing(name: object) -> Iterator[None]:
+    """Make an OSError say what the user asked to write. By itself it names a draft, or nothing."""
+    try:
+        yield
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        raise OSError(error.errno, f"cannot write {name}: {cause}") from error
+
+
+@contextmanager
+def draft_in(folder: Path) -> Iterator[Path]:
+    """Yield a path that does not exist yet, on the file system of `folder`. Whatever is left there is removed."""
+    with tempfile.TemporaryDirectory(dir=folder, prefix=DRAFT_PREFIX) as private:
+        yield Path(private, "draft")
+
+
 def write_whole(path: Path, content: bytes) -> None:
-    """Write `content` to `path`. The file appears whole or not at all."""
-    path = path.resolve()  # replace a link's target, not the link
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(content)
-        draft.replace(path)
+    """Write `content` to `path`, as `whole_file` does."""
+    with whole_file(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """Yield a draft, which takes the place of `path` if the block succeeds. An older file's mode and owner are kept.
+
+    Where a rename would lose a hard link, a mount or the owner, the finished draft is copied into the older file.
+    """
+    with writing(path):
+        if path.exists() and not path.is_file():  # a device or a pipe, which must never be replaced
+            with path.open("wb") as file:
+                yield file
+            return
+        target = path.resolve()  # replace a link's target, not the link
+        with draft_in(target.parent) as draft:
+            with draft.open("wb") as file:
+                yield file
+            if not _renamed(draft, target):
+                shutil.copyfile(draft, target)
+
+
+def _renamed(draft: Path, target: Path) -> bool:
+    if target.exists() and (target.stat().st_nlink > 1 or not copy_access(target, draft)):
+        return False
+    try:
+        draft.replace(target)
+    except OSError as error:
+        if error.errno == errno.EBUSY:  # the file is a mount point
+            return False
+        raise
+    return True
+
+
+def copy_access(old: Path, new: Path) -> bool:
+    """Give `new` the mode, access lists and owner of `old`. Return False if this user may not do all of that."""
+    wanted, present = old.stat(), new.stat()
+    try:
+        shutil.copystat(old, new)
+        os.utime(new)  # `copystat` copied the times too
+        if (wanted.st_uid, wanted.st_gid) != (present.st_uid, present.st_gid):
+            os.chown(new, wanted.st_uid, wanted.st_gid)
+    except OSError:
+        return False
+    return True
 
 
 def read_whole(path: Path, most_bytes: int) -> bytes:

@@ -1,12 +1,15 @@
 """Compiling orders in a pool of processes, by way of the disk cache. It needs no GPU."""
 
 import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
+from multiprocessing.connection import Connection
 
 from triton.runtime.jit import JITCallable
 
@@ -46,7 +49,8 @@ def _build_in_pool(
     orders: list[CompileRequest], modules: tuple[str, ...], jobs: int
 ) -> Iterator[tuple[CompileRequest, Binary]]:
     context = multiprocessing.get_context("spawn")  # a fork would inherit the locks of this process's threads
-    pool = ProcessPoolExecutor(min(jobs, len(orders)), context)
+    lifeline, parents_end = context.Pipe(duplex=False)
+    pool = ProcessPoolExecutor(min(jobs, len(orders)), context, _exit_with_parent, (lifeline,))
     try:
         with _deaf_to_ctrl_c():
             futures = {pool.submit(_compile, order, modules): order for order in orders}
@@ -56,7 +60,18 @@ def _build_in_pool(
                 raise BuildError(f"cannot compile {order.name} for {order.arch}: {error}") from error
             yield order, future.result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        with lifeline, parents_end:
+            pool.shutdown(cancel_futures=True)
+
+
+def _exit_with_parent(lifeline: Connection) -> None:
+    """End this worker once the pipe's other end is closed. After a SIGKILL to its parent, it would wait for ever."""
+
+    def watch() -> None:
+        lifeline.poll(None)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 @contextmanager

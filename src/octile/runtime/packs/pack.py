@@ -2,15 +2,17 @@
 
 import dataclasses
 import hashlib
+import os
 import re
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from octile.runtime.compile.binary import Binary, parse_binary
 from octile.runtime.compile.sources import source_hash
-from octile.runtime.files import Format, read_whole, typed
+from octile.runtime.files import DRAFT_PREFIX, Format, copy_access, draft_in, read_whole, typed, writing
 
 MANIFEST = "manifest.json"
 MOST_KERNEL_BYTES = 16 << 20
@@ -97,38 +99,73 @@ def new_entry(name: str, key: str, arch: str, recipe: dict[str, Any], binary: Bi
     return Entry(name, key, arch, *launch, source_hash(), hashlib.sha256(data).hexdigest(), triton, recipe)
 
 
-def check_destination(path: Path) -> list[Entry]:
-    """Raise ValueError unless a pack can be written here, and return the entries of the pack that it would replace."""
-    try:
-        occupied = path.exists() and (not path.is_dir() or any(path.iterdir()))
-        replaced = list(read_pack(path).entries.values()) if occupied else []
+def check_destination(path: Path) -> None:
+    """Raise ValueError unless `path` is new, an empty folder or a pack, and OSError if it cannot be written."""
+    with writing(path):
+        if path.exists():
+            with _locked(path):
+                _files_of(path)
         tempfile.TemporaryFile(dir=_workplace(path.resolve())).close()
-    except OSError as error:
-        raise ValueError(f"cannot write {path}: {error.strerror}") from error
-    except ValueError as error:
-        raise ValueError(f"will not write over {path}: {error}") from error
-    return replaced
+
+
+def write_pack(path: Path, kernels: Iterable[tuple[Entry, Binary]]) -> None:
+    """A reader finds the old pack or the new, never a mixture. Files that were no part of the old one stay.
+
+    A folder that exists is filled and never replaced, since it may be a mount point or someone's working folder.
+    """
+    check_destination(path)
+    target = path.resolve()
+    with writing(path), draft_in(_workplace(target)) as draft:
+        draft.mkdir()
+        entries = []
+        for entry, binary in kernels:
+            (draft / entry.file).write_bytes(binary.to_bytes())
+            entries.append(entry)
+        _FORMAT.write(draft / MANIFEST, list(map(vars, entries)))
+        if not target.exists():
+            with suppress(OSError):  # another build may have just made the folder
+                draft.rename(target)
+                return
+        with _locked(target):
+            _fill(target, draft, {entry.file for entry in entries})
 
 
 def _workplace(path: Path) -> Path:
     return path if path.is_dir() else path.parent
 
 
-def write_pack(path: Path, kernels: Iterable[tuple[Entry, Binary]]) -> None:
-    """A reader finds the old pack or the new, never a mixture. Files that were no part of the old one stay."""
-    replaced, path = check_destination(path), path.resolve()
-    with tempfile.TemporaryDirectory(dir=_workplace(path), prefix=".octile-") as folder:
-        draft, entries = Path(folder, "pack"), []
-        draft.mkdir()
-        for entry, binary in kernels:
-            (draft / entry.file).write_bytes(binary.to_bytes())
-            entries.append(entry)
-        _FORMAT.write(draft / MANIFEST, list(map(vars, entries)))
-        if not path.exists():
-            draft.rename(path)
-            return
-        files = {entry.file for entry in entries}
-        for name in (*files, MANIFEST):  # names follow from contents, so only the last changes what a reader sees
+def _fill(path: Path, draft: Path, files: set[str]) -> None:
+    """Kernels' names follow from their contents, so only moving the manifest changes what a reader sees."""
+    old_files = _files_of(path)
+    try:
+        for name in (*files, MANIFEST):
+            if (path / name).exists():
+                copy_access(path / name, draft / name)
             (draft / name).replace(path / name)
-    for name in {entry.file for entry in replaced} - files:
-        (path / name).unlink(missing_ok=True)
+    finally:
+        for name in files - old_files if (draft / MANIFEST).exists() else old_files - files:
+            (path / name).unlink(missing_ok=True)
+
+
+def _files_of(path: Path) -> set[str]:
+    """Return the kernels' files of the pack that a build would replace. Another build's draft counts for nothing."""
+    if path.is_dir() and all(file.name.startswith(DRAFT_PREFIX) for file in path.iterdir()):
+        return set()
+    try:
+        return {entry.file for entry in read_pack(path).entries.values()}
+    except ValueError as error:
+        raise ValueError(f"will not write over {path}: {error}") from error
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    """Keep other builds out. The lock is on the folder itself, so it leaves no file, and ends with its process."""
+    import fcntl  # Windows has none, and imports this module to read packs
+
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe would block
+    try:
+        with suppress(OSError):  # some network file systems have no locks, and one build at a time needs none
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
