@@ -115,6 +115,7 @@ def test_bad_arguments(arguments, message):
         ({"q": torch.zeros(1, 8, 2, 32)}, "q is torch.float32"),
         ({"k": torch.zeros(1, 9, 2, 32).bfloat16()}, "the shapes do not fit together"),
         ({"v": torch.full((1, 8, 2, 32), torch.nan).bfloat16()}, "v holds a NaN"),
+        ({"v": torch.zeros(1, 8, 2, 32).bfloat16()}, "a NaN or an infinity in the relative errors of bf16"),
     ],
 )
 def test_bad_captures(changes, message):

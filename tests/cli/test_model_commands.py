@@ -1,9 +1,12 @@
 """The commands that run a model, on tiny random ones and on MiniLM."""
 
 import json
+import math
 import re
 import shutil
 import sys
+import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -20,17 +23,18 @@ from support.tiny_models import (
     require_hub,
     saved,
     texts,
+    tokenizer,
 )
 from typer.testing import CliRunner
 
-from octile.cli import app
+from octile.cli import _accuracy, _embed, _texts, app
 from octile.cli._eval import rank_correlation
 from octile.cli._models import DEFAULT_ENCODER
 from octile.models import Decoder, Encoder
 
 
-def octile(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)))
+def octile(*arguments, stdin=None):
+    return CliRunner().invoke(app, list(map(str, arguments)), stdin)
 
 
 def assert_fails(result, message):
@@ -143,6 +147,98 @@ def test_embed_gives_a_row_for_each_line(tiny, tmp_path):
     assert error(printed, mean_vectors(new_encoder(), lines)) < FLOAT_ERROR
     assert "Wrote 3 × 256" in output_of("embed", tmp_path / "texts", "--model", tiny, "-o", tmp_path / "out.npy")
     assert np.array_equal(np.load(tmp_path / "out.npy"), printed.numpy())
+
+
+def test_embed_reads_standard_input_a_batch_at_a_time(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(_embed, "_BATCH_LINES", 2)
+    lines = [TEXTS[0], "", "", TEXTS[1], "café"]
+    content = ("\ufeff" + "\r\n".join(lines) + "\n\n\n").encode()
+    printed = torch.tensor(
+        list(map(json.loads, octile("embed", "-", "--model", tiny, stdin=content).stdout.splitlines()))
+    )
+    assert error(printed, mean_vectors(new_encoder(), lines)) < FLOAT_ERROR
+    assert "Wrote 5 × 256" in octile("embed", "-", "--model", tiny, "-o", tmp_path / "out.npy", stdin=content).stdout
+    assert np.array_equal(np.load(tmp_path / "out.npy"), printed.numpy())
+
+
+def test_embed_warns_of_every_batch_that_it_cuts(tiny, monkeypatch):
+    monkeypatch.setattr(_embed, "_BATCH_LINES", 1)
+    warnings.simplefilter("default")  # as outside pytest
+    assert octile("embed", "-", "--model", tiny, stdin=("cat " * 50 + "\n") * 2).stderr.count("cutting 1 of 1") == 2
+
+
+@pytest.mark.parametrize(("content", "message"), [(b"", "holds no text"), (b"caf\xe9 noir", "is not UTF-8 text")])
+def test_embed_refuses_standard_input(content, message):
+    assert_fails(octile("embed", "-", stdin=content), f"standard input {message}")
+
+
+def test_a_late_bad_line_leaves_the_older_output(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(_embed, "_BATCH_LINES", 1)
+    output = file_of(tmp_path / "out.npy", ["older"])
+    assert_fails(octile("embed", "-", "--model", tiny, "-o", output, stdin=b"cat\ndog\n\0"), "null bytes")
+    assert (output.read_text(), sorted(tmp_path.iterdir())) == ("older\n", [tiny, output])
+
+
+def test_lines_are_read_in_flat_memory(tmp_path):
+    path = file_of(tmp_path / "texts", ["cat " * 250] * 5_000)
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in _texts.read_lines(path)) == 5_000
+        assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 10
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("command", ["eval perplexity --window 32 --windows 1", "bench accuracy"])
+def test_only_the_start_of_a_long_text_is_read(llama, tmp_path, monkeypatch, command):
+    """Reading to the end would find the byte that is not UTF-8."""
+    monkeypatch.setattr(_accuracy, "MODES", _accuracy.MODES[:1])
+    short, long = file_of(tmp_path / "short", texts(90)), tmp_path / "long"
+    long.write_bytes(short.read_bytes() * 3_000 + b"\xff")
+    assert output_of(*command.split(), long, "--model", llama) == output_of(*command.split(), short, "--model", llama)
+
+
+@pytest.mark.parametrize("tokens", [2, 40, 1_000])
+def test_the_start_of_a_text_has_the_whole_texts_tokens(tmp_path, monkeypatch, tokens):
+    monkeypatch.setattr(_texts, "_CHUNK", 25)
+    path, split = file_of(tmp_path / "text", [" " * 60, *texts(3), " " * 200, *texts(200)]), tokenizer()
+    start = _texts.TextStart(path).covering(tokens, split)
+    assert split(start).input_ids[:tokens] == split(path.read_text()).input_ids[:tokens]
+
+
+def spoiled(model, name, value, folder):
+    model.get_parameter(name).fill_(value)
+    return saved(model, folder)
+
+
+@pytest.mark.parametrize(
+    "command", ["embed texts", "embed texts -o out", "demo", "eval spearman pairs", "bench embeddings pairs"]
+)
+def test_an_encoder_that_overflows(tmp_path, monkeypatch, command):
+    monkeypatch.chdir(tmp_path)
+    folder = spoiled(new_encoder(), "encoder.layer.1.output.LayerNorm.weight", 3e38, tmp_path / "model")
+    file_of(tmp_path / "texts", TEXTS), file_of(tmp_path / "pairs", ["cat,dog,1", "cat,sofa,2"])
+    assert_fails(octile(*command.split(), "--model", folder), "infinit")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_perplexity_that_overflows(tmp_path):
+    folder = spoiled(new_decoder(), "model.norm.weight", 6e4, tmp_path / "model")
+    result = octile("eval", "perplexity", file_of(tmp_path / "text", TEXTS), "--window", 32, "--model", folder)
+    assert_fails(result, "an infinity in the perplexity of")
+
+
+@pytest.mark.parametrize(("command", "new"), [("embeddings", new_encoder), ("accuracy", new_decoder)])
+def test_a_nan_in_one_of_transformers_own_models_is_named(tmp_path, command, new):
+    model = new().base_model
+    name, _ = next(model.named_parameters())
+    folder, pairs = spoiled(model, name, math.nan, tmp_path / "model"), file_of(tmp_path / "pairs", ["cat,dog,1"])
+    assert_fails(octile("bench", command, pairs, "--model", folder), f"a NaN or an infinity in {name}")
+
+
+def test_equal_similarities(tiny, tmp_path):
+    pairs = file_of(tmp_path / "pairs.csv", ["cat,dog,1", "cat,dog,2"])
+    assert_fails(octile("eval", "spearman", pairs, "--model", tiny), "finds every pair equally similar")
 
 
 @pytest.mark.parametrize(

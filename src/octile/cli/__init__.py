@@ -10,22 +10,25 @@ from octile.cli import (
     _chart,
     _demo,
     _doctor,
+    _embed,
     _embeddings,
     _eval,
     _kernels,
     _run,
 )
+from octile.cli._program import Program
 
 __all__ = ["app"]
 
 app = typer.Typer(
+    cls=Program,
     help="Fused attention and GEMM kernels for transformer inference.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 app.command()(_demo.demo)
-app.command()(_run.embed)
+app.command()(_embed.embed)
 app.command()(_run.generate)
 app.command()(_run.quantize)
 app.command()(_doctor.doctor)

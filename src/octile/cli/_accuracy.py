@@ -12,10 +12,10 @@ from octile import trace
 from octile.bench._accuracy import MODES, Comparison
 from octile.bench._capture import Capture, read_capture, write_capture
 from octile.bench._files import check_writable
-from octile.cli._models import DEFAULT_DECODER, default_device, device_name, model_command
+from octile.cli._models import DEFAULT_DECODER, check_finite, default_device, device_name, model_command
 from octile.cli._recorder import TOKENS, record
 from octile.cli._terminal import fail, print_kernels, stdout, warn, with_progress
-from octile.cli._texts import read_text
+from octile.cli._texts import TextStart
 
 _MODEL_HELP = f"A causal language model: its Hugging Face name, or a folder. By default {DEFAULT_DECODER}."
 
@@ -43,12 +43,12 @@ def accuracy(
 
 
 def _capture(text: Path, model: str, layer_step: int, save: Path | None, device: torch.device) -> Capture:
-    content = read_text(text, "; a file that --save wrote goes after --load")
+    start = TextStart(text, "; a file that --save wrote goes after --load")
     if save is not None:
         check_writable(save)
         if save.exists() and save.samefile(text):
             raise ValueError(f"--save would overwrite the text {text}")
-    capture = record(model, content, layer_step, device)
+    capture = record(model, start, layer_step, device)
     if save is not None:
         write_capture(capture, save)
         stdout.print(f"Wrote {save}", soft_wrap=True)
@@ -67,6 +67,7 @@ def _print_errors(capture: Capture, device: torch.device) -> None:
         except (ValueError, TypeError) as refusal:  # e4m3, for one, needs a newer GPU than the other modes do
             warn(f"skipping {mode.name}: {refusal}")
             continue
+        check_finite(f"the relative errors of {mode.name}", errors)
         backends = ", ".join(dict.fromkeys(call.backend for call in calls))
         worst_layer = capture.layers[errors.argmax()].item()
         table.add_row(mode.name, f"{errors.mean():.2%}", f"{errors.max():.2%}", str(worst_layer), backends)

@@ -68,7 +68,7 @@ def build(
         kernels = [(order, binaries[order.key]) for order in sorted(orders, key=lambda order: (order.arch, order.name))]
         release = triton.__version__
         write_pack(out, [(new_entry(o.name, o.key, o.arch, o.recipe, code, release), code) for o, code in kernels])
-    except (ValueError, OSError, builder.BuildError) as error:
+    except (ValueError, builder.BuildError) as error:
         fail(error)
     counts = ", ".join(f"{count} for {arch}" for arch, count in Counter(order.arch for order in orders).items())
     stdout.print(f"Wrote {out} with Triton {release}. Kernels: {counts}", soft_wrap=True)

@@ -8,7 +8,14 @@ from rich import box
 from rich.table import Column, Table
 
 from octile import trace
-from octile.cli._models import DEFAULT_ENCODER, EncoderOption, describe_run, eight_bit_default, model_command
+from octile.cli._models import (
+    DEFAULT_ENCODER,
+    EncoderOption,
+    check_finite,
+    describe_run,
+    eight_bit_default,
+    model_command,
+)
 from octile.cli._terminal import fail, print_kernels, stdout
 from octile.models import Encoder
 from octile.models._source import Source
@@ -37,6 +44,7 @@ def demo(
     encoder = Encoder.from_pretrained(model, weights=weights)
     with trace() as calls:
         embeddings = torch.nn.functional.normalize(encoder.encode(sentences)).cpu()
+    check_finite(f"the embeddings from {model}", embeddings)
 
     firsts, seconds = torch.triu_indices(len(sentences), len(sentences), offset=1)
     cosines = (embeddings @ embeddings.T)[firsts, seconds]

@@ -5,7 +5,14 @@ from collections.abc import Sequence
 import torch
 
 from octile import trace
-from octile.cli._models import DEFAULT_ENCODER, default_device, describe_run, import_transformers, load_pretrained
+from octile.cli._models import (
+    DEFAULT_ENCODER,
+    check_finite,
+    default_device,
+    describe_run,
+    import_transformers,
+    load_pretrained,
+)
 from octile.cli._terminal import fail, warn, with_progress
 from octile.models._source import load_tokenizer
 
@@ -31,7 +38,7 @@ class Embedder:
 
     def with_octile(self, sentences: Sequence[str]) -> tuple[torch.Tensor, list[str]]:
         """Return the embeddings with Octile's attention, and the name of every kernel that it launched."""
-        cut = sum(len(tokens) > self._token_limit for tokens in self._tokenizer(list(sentences)).input_ids)
+        cut = sum(len(self._tokenizer(sentence).input_ids) > self._token_limit for sentence in sentences)
         if cut:
             warn(f"cutting {cut} of {len(sentences)} sentences to the model's limit of {self._token_limit} tokens")
         with trace() as calls:
@@ -62,4 +69,6 @@ class Embedder:
             except ValueError as error:
                 fail(f"cannot run {self._name}: {error}")
             sums.append((tokens.float() * batch.attention_mask[..., None]).sum(dim=1))
-        return torch.nn.functional.normalize(torch.cat(sums)).cpu()
+        embeddings = torch.nn.functional.normalize(torch.cat(sums)).cpu()
+        check_finite(f"the embeddings from {self._name} with {attention} attention", embeddings)
+        return embeddings

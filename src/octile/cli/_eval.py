@@ -16,6 +16,7 @@ from octile.cli._models import (
     EncoderOption,
     KvOption,
     PairsArgument,
+    check_finite,
     describe_run,
     eight_bit_default,
     loading_options,
@@ -23,7 +24,7 @@ from octile.cli._models import (
 )
 from octile.cli._pairs import Pair, read_pairs
 from octile.cli._terminal import stdout
-from octile.cli._texts import read_text
+from octile.cli._texts import TextStart
 from octile.models import Decoder, Encoder
 from octile.models._model import chosen_device
 from octile.models._source import Source
@@ -58,6 +59,9 @@ def spearman(
     for name, options in _runs(model, asked, baseline, baseline_device):
         encoder = Encoder.from_pretrained(name, **options)
         similarities, vectors = _similarities(encoder, rows)
+        check_finite(f"the similarities from {name}", similarities)
+        if len(similarities.unique()) < 2:
+            raise ValueError(f"{name} finds every pair equally similar, so there is no order to compare with")
         embeddings.append(vectors)
         _print(f"Spearman {100 * rank_correlation(similarities, scores):.2f}", name, options, encoder)
     ours, plain = embeddings
@@ -82,12 +86,14 @@ def perplexity(
     baseline_device: _BaselineDevice = None,
 ) -> None:
     """Measure a language model's perplexity on the start of a text."""
-    content = read_text(text).rstrip()
+    start = TextStart(text)
     asked = loading_options(calibration, device, weights=weights, kv=kv)
     figures = []
     for name, options in _runs(model, asked, baseline, baseline_device):
         decoder = Decoder.from_pretrained(name, **options)
+        content = start.covering(window * windows, decoder.tokenizer).rstrip()
         figures.append(decoder.perplexity(content, window=window, windows=windows))
+        check_finite(f"the perplexity of {name}", figures[-1])
         _print(f"Perplexity {figures[-1]:.2f}", name, options, decoder)
         del decoder  # the GPU need not hold both
     stdout.print(f"Change in 8 bits: {figures[0] / figures[1] - 1:+.2%}")

@@ -62,7 +62,7 @@ def model_command(command: Callable[_Arguments, None]) -> Callable[_Arguments, N
 
 def loading_options(calibration: Path | None, device: str | None, **formats: Bits | None) -> dict[str, Any]:
     """The keywords of `from_pretrained`."""
-    texts = None if calibration is None else read_lines(calibration)
+    texts = None if calibration is None else list(read_lines(calibration))
     return {"calibration": texts, "device": device} | {name: bits and bits.value for name, bits in formats.items()}
 
 
@@ -99,4 +99,14 @@ def import_transformers() -> Any:
 def load_pretrained(auto_class: Any, name: str, **options: Any) -> Any:
     """Load one of transformers' own models, or its configuration."""
     with loading(name):
-        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+        loaded = auto_class.from_pretrained(name, trust_remote_code=False, **options)
+        if isinstance(loaded, torch.nn.Module):
+            for tensor_name, tensor in loaded.named_parameters():
+                check_finite(tensor_name, tensor)
+    return loaded
+
+
+def check_finite(name: str, values: torch.Tensor | float) -> None:
+    """Finite weights can still overflow, so a command checks each result before it prints or writes it."""
+    if not torch.as_tensor(values).isfinite().all():
+        raise ValueError(f"there is a NaN or an infinity in {name}")

@@ -7,6 +7,7 @@ import torch
 from octile.bench._capture import CAPTURE_DTYPE, Capture
 from octile.cli._models import import_transformers, load_pretrained
 from octile.cli._terminal import fail, warn
+from octile.cli._texts import TextStart
 from octile.models._source import load_tokenizer
 
 TOKENS = 1_024
@@ -15,7 +16,7 @@ _IMPLEMENTATION = "octile_recorder"
 
 
 @torch.no_grad()
-def record(name: str, text: str, layer_step: int, device: torch.device) -> Capture:
+def record(name: str, text: TextStart, layer_step: int, device: torch.device) -> Capture:
     """Return Q, K and V of the text's first tokens, in every `layer_step`th layer of the model `name`.
 
     The model runs in fp32 on transformers' own attention, so that the capture owes nothing to Octile or the device.
@@ -48,10 +49,11 @@ def record(name: str, text: str, layer_step: int, device: torch.device) -> Captu
         fail(f"cannot run {name}: {error}")
 
 
-def _first_tokens(name: str, text: str, count: int) -> torch.Tensor:
+def _first_tokens(name: str, text: TextStart, count: int) -> torch.Tensor:
     tokenizer = load_tokenizer(name)
     tokenizer.truncation_side = "right"
-    tokens: torch.Tensor = tokenizer(text, truncation=True, max_length=count, return_tensors="pt").input_ids
+    content = text.covering(count, tokenizer)
+    tokens: torch.Tensor = tokenizer(content, truncation=True, max_length=count, return_tensors="pt").input_ids
     if tokens.shape[1] < count:
         warn(f"the text has only {tokens.shape[1]} of the {count:,} tokens that this command would take")
     return tokens

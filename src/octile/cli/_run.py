@@ -1,61 +1,26 @@
-"""`octile embed`, `octile generate` and `octile quantize`."""
+"""`octile generate` and `octile quantize`."""
 
-import io
-import json
 from pathlib import Path
 from typing import Annotated
 
-import numpy as np
 import typer
 
-from octile.bench._files import check_writable
 from octile.cli._models import (
     DEFAULT_DECODER,
-    DEFAULT_ENCODER,
     Bits,
     CalibrationOption,
     DecoderOption,
     DeviceOption,
-    EncoderOption,
     KvOption,
     WeightsOption,
     loading_options,
     model_command,
 )
 from octile.cli._terminal import printable, stdout, working
-from octile.cli._texts import read_lines
 from octile.models import Decoder, Encoder
 from octile.models._source import Source, check_new_folder
-from octile.runtime.files import write_whole
 
 _LAYOUT = "\n\t\xa0\u200c\u200d"  # unprintable characters that belong in a text: spaces and joiners
-
-
-@model_command
-def embed(
-    texts: Annotated[Path, typer.Argument(help="A UTF-8 file with one text on each line.")],
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="Write a NumPy .npy file instead.")] = None,
-    model: EncoderOption = DEFAULT_ENCODER,
-    weights: WeightsOption = None,
-    calibration: CalibrationOption = None,
-    device: DeviceOption = None,
-) -> None:
-    """Embed each line of a file, and print each embedding as a JSON array."""
-    lines = read_lines(texts)
-    options = loading_options(calibration, device, weights=weights)
-    if output is not None:
-        check_writable(output)
-        if output.exists() and any(output.samefile(path) for path in (texts, calibration) if path):
-            raise ValueError(f"--output would overwrite the texts in {output}")
-    embeddings = Encoder.from_pretrained(model, **options).encode(lines).cpu().numpy()
-    if output is None:
-        for row in embeddings:
-            print(json.dumps([float(str(value)) for value in row]))  # the shortest digits that give this fp32 back
-    else:
-        content = io.BytesIO()
-        np.save(content, embeddings)
-        write_whole(output, content.getvalue())
-        stdout.print(f"Wrote {len(embeddings):,} × {embeddings.shape[1]} values to {output}", soft_wrap=True)
 
 
 @model_command

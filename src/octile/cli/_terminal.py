@@ -18,8 +18,12 @@ _stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 def fail(cause: object) -> NoReturn:
     """End the command with an error message."""
-    _stderr.print(printable(f"Error: {cause}", allowed="\n"), style="red", soft_wrap=True)
+    print_error(cause)
     raise typer.Exit(1)
+
+
+def print_error(cause: object) -> None:
+    _stderr.print(printable(f"Error: {cause}", allowed="\n"), style="red", soft_wrap=True)
 
 
 def fail_without_extra(error: ImportError) -> NoReturn:
