@@ -18,13 +18,13 @@ from unittest.mock import patch
 import interface
 import torch
 import transformers
+from octile.runtime.sources import source_hash
 from samples import FILES, TEXTS, traced_calls, wave
 
 import octile
 from octile.bench._report import Measurement
 from octile.cli import _bench, app
 from octile.models import Decoder, Encoder, swap_linears
-from octile.runtime.sources import source_hash
 
 RELEASED_SOURCE_HASH = "147ec3189a3512dd1e869f8cafaa409edb3e40f4b45b0e8fde31ef61d037319c"
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted({word for text in TEXTS for word in text.split()})]
