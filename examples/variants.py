@@ -1,6 +1,6 @@
 """Three attention variants for batched self-attention: `python examples/variants.py`.
 
-Each hook is a `@triton.jit` function with a PyTorch twin. None creates a tensor, so all run in the Hopper kernel.
+Each hook is a `@triton.jit` function with a PyTorch reference function. None creates a tensor, so all run in the Hopper kernel.
 """
 
 import math
@@ -14,7 +14,7 @@ import octile
 
 def document_mask(ids: torch.Tensor) -> octile.Variant:
     """A token sees only its own document. `ids`, `[B, S]`, numbers each token's document."""
-    return octile.Variant(mask=(_same_document, _same_document_twin), tensors=(ids, ids.shape[1]))
+    return octile.Variant(mask=(_same_document, _same_document_reference), tensors=(ids, ids.shape[1]))
 
 
 @triton.jit
@@ -23,13 +23,13 @@ def _same_document(b, h, i, j, ids, length):
     return tl.load(row + i) == tl.load(row + j)
 
 
-def _same_document_twin(b, h, i, j, ids, length):
+def _same_document_reference(b, h, i, j, ids, length):
     return ids[b, i] == ids[b, j]
 
 
 def prefix_lm_mask(prefix_lengths: torch.Tensor) -> octile.Variant:
     """Every token sees the first `prefix_lengths[b]` tokens, and the rest causally. Leave `causal` off."""
-    return octile.Variant(mask=(_in_prefix_or_past, _in_prefix_or_past_twin), tensors=(prefix_lengths,))
+    return octile.Variant(mask=(_in_prefix_or_past, _in_prefix_or_past_reference), tensors=(prefix_lengths,))
 
 
 @triton.jit
@@ -37,7 +37,7 @@ def _in_prefix_or_past(b, h, i, j, prefix_lengths):
     return (j < tl.load(prefix_lengths + b)) | (j <= i)
 
 
-def _in_prefix_or_past_twin(b, h, i, j, prefix_lengths):
+def _in_prefix_or_past_reference(b, h, i, j, prefix_lengths):
     return (j < prefix_lengths[b]) | (j <= i)
 
 
@@ -51,7 +51,7 @@ def t5_bias(table: torch.Tensor, *, bidirectional: bool = True, max_distance: in
     distances = torch.arange(-max_distance, max_distance + 1, device="cpu")
     buckets = _t5_buckets(distances, len(table), bidirectional, max_distance)
     by_distance = table[buckets.to(table.device)].T.float().contiguous()
-    return octile.Variant(score=(_add_by_distance, _add_by_distance_twin), tensors=(by_distance, max_distance))
+    return octile.Variant(score=(_add_by_distance, _add_by_distance_reference), tensors=(by_distance, max_distance))
 
 
 def _t5_buckets(ahead: torch.Tensor, buckets: int, bidirectional: bool, max_distance: int) -> torch.Tensor:
@@ -74,7 +74,7 @@ def _add_by_distance(s, b, h, i, j, by_distance, reach):
     return s + tl.load(level + tl.minimum(tl.maximum(j - i, -limit), limit))
 
 
-def _add_by_distance_twin(s, b, h, i, j, by_distance, reach):
+def _add_by_distance_reference(s, b, h, i, j, by_distance, reach):
     return s + by_distance[h, (j - i).clamp(-reach, reach) + reach]
 
 

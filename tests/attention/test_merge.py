@@ -145,3 +145,15 @@ def test_grid_limits(shape):
 def test_offsets_past_32_bits(huge_buffer, axis):
     outs, lses = random_parts(3, (3, 40, 2, 64))
     check_merge(spread_over(huge_buffer, torch.stack(outs), axis), torch.stack(lses), None)
+
+
+def test_a_part_with_an_lse_of_plus_infinity_is_empty(backend):
+    """flash-attn 2 marks a row with no keys so."""
+    outs, lses = random_parts(3, (1, 4, 2, 64))
+    for part, rows in enumerate((slice(0, 2), slice(1, 2), slice(1, 3))):
+        lses[part][..., rows] = -math.inf
+    marked = [lse.masked_fill(lse == -math.inf, math.inf) for lse in lses]
+    out, lse = octile.merge_attention(outs, marked, backend=backend)
+    assert_same_bits((out, lse), check_merge(outs, lses, backend))
+    assert out[:, 1].eq(0).all()
+    assert lse[..., 1].eq(-math.inf).all()

@@ -11,7 +11,7 @@ from octile.operands import checks
 
 @dataclass(frozen=True, eq=False)
 class Variant:
-    """Each hook is a `@triton.jit` function, or the pair of one and its PyTorch twin, which the reference needs.
+    """Each hook is a `@triton.jit` function, or the pair of one and its PyTorch reference function.
 
     A hook is told the sequence b, the query head h, and the query i and the key j, counted from the sequence's start.
 

@@ -26,13 +26,13 @@ def _check_references(args: AttentionArgs) -> None:
     for name, hook in (("query", args.hooks.query), ("score", args.hooks.score), ("mask", args.hooks.mask)):
         if hook is not None and hook.twin is None:
             raise ValueError(
-                f"variant.{name} is a bare @triton.jit function, but the reference needs its PyTorch twin; "
+                f"variant.{name} is a bare @triton.jit function, but the reference back end needs its PyTorch reference function; "
                 "pass the pair (jit_function, torch_function)"
             )
 
 
 def attention(args: AttentionArgs, fill_padding: bool = False) -> None:
-    """Write the rows of `call.out` and `call.lse` that belong to a sequence, and with `fill_padding` the others."""
+    """Write the rows of `args.out` and `args.lse` that belong to a sequence, and with `fill_padding` the others."""
     _check_references(args)
     if args.panels is not None:
         _attention_on_copies(args, args.panels, fill_padding)
@@ -87,26 +87,26 @@ def _attend(whole: Block) -> tuple[torch.Tensor, torch.Tensor]:
     """An online softmax. Merging blocks by their LSEs would not do: beside a huge bias, an LSE loses the sum."""
     args, q = whole.args, load_queries(whole)
     out = q.new_zeros(*q.shape[:2], args.v.shape[3])
-    peak, total = q.new_full((*q.shape[:2], 1), -math.inf), q.new_ones(*q.shape[:2], 1)
-    key_peak = peak.clone()  # fp8 weights are relative to it, so that no sink makes them underflow
+    row_max, row_sum = q.new_full((*q.shape[:2], 1), -math.inf), q.new_ones(*q.shape[:2], 1)
+    key_max = row_max.clone()  # fp8 weights are relative to it, so that no sink makes them underflow
     if args.scores.sinks is not None:
-        peak[:] = args.scores.sinks[:, None, None]
+        row_max[:] = args.scores.sinks[:, None, None]
     for block, scores in _logits_by_block(whole, q):
-        block_peak = scores.amax(-1, keepdim=True)
-        old_peak, peak, key_peak = peak, peak.maximum(block_peak), key_peak.maximum(block_peak)
-        weights, decay = _exp_below(scores, peak), _exp_below(old_peak, peak)
-        total = total * decay + weights.sum(-1, keepdim=True)
+        block_max = scores.amax(-1, keepdim=True)
+        old_max, row_max, key_max = row_max, row_max.maximum(block_max), key_max.maximum(block_max)
+        weights, acc_scale = _exp_below(scores, row_max), _exp_below(old_max, row_max)
+        row_sum = row_sum * acc_scale + weights.sum(-1, keepdim=True)
         if args.int8_probs:
             continue
         if args.probs_scale is not None:
-            unit = args.probs_scale * _exp_below(key_peak, peak)
-            weights = probability_codes(args, _exp_below(scores, key_peak)) * unit
+            unit = args.probs_scale * _exp_below(key_max, row_max)
+            weights = probability_codes(args, _exp_below(scores, key_max)) * unit
         values = _grouped_product(drop(block, weights), block.real_values("v"))
-        out = out * decay + values.masked_fill(block_peak == -math.inf, 0)  # whatever the unseen values hold
-    divisor = total.masked_fill(total == 0, 1)
-    out = _integer_product(whole, q, peak, divisor) if args.int8_probs else out / divisor
+        out = out * acc_scale + values.masked_fill(block_max == -math.inf, 0)  # whatever the unseen values hold
+    divisor = row_sum.masked_fill(row_sum == 0, 1)
+    out = _integer_product(whole, q, row_max, divisor) if args.int8_probs else out / divisor
     out = out * (args.scales.v_factor / (1 if args.dropout is None else 1 - args.dropout.p))
-    return out, (peak.double() + total.double().log()).squeeze(-1)
+    return out, (row_max.double() + row_sum.double().log()).squeeze(-1)
 
 
 def _logits_by_block(whole: Block, q: torch.Tensor) -> Iterator[tuple[Block, torch.Tensor]]:
@@ -117,24 +117,24 @@ def _logits_by_block(whole: Block, q: torch.Tensor) -> Iterator[tuple[Block, tor
         yield block, logits(block, products if mean is None else products + _grouped_product(q, mean.mT))
 
 
-def _integer_product(whole: Block, q: torch.Tensor, peak: torch.Tensor, total: torch.Tensor) -> torch.Tensor:
+def _integer_product(whole: Block, q: torch.Tensor, row_max: torch.Tensor, row_sum: torch.Tensor) -> torch.Tensor:
     """TensorRT's p·v. It rounds normalised probabilities, so it takes a second pass over the keys."""
     args = whole.args
     assert args.probs_scale is not None
     sums = q.new_zeros(*q.shape[:2], args.v.shape[3], dtype=torch.float64)  # whole numbers, which fp64 holds exactly
     for block, scores in _logits_by_block(whole, q):
-        codes = probability_codes(args, _exp_below(scores, peak) / total)
+        codes = probability_codes(args, _exp_below(scores, row_max) / row_sum)
         sums += _grouped_product(drop(block, codes).double(), block.read("v", torch.float64))
     out = sums.to(q.dtype) * args.probs_scale
     if args.scales.v is not None and whole.keys:
         scale = whole.key_rows(args.scales.v)[:, :1].to(q.dtype).repeat_interleave(len(q) // args.v.shape[1], 0)
-        out = (out * scale).masked_fill(peak == -math.inf, 0)
-    return out.masked_fill(total.isnan(), math.nan)  # which no code can hold
+        out = (out * scale).masked_fill(row_max == -math.inf, 0)
+    return out.masked_fill(row_sum.isnan(), math.nan)  # which no code can hold
 
 
-def _exp_below(logit: torch.Tensor, peak: torch.Tensor) -> torch.Tensor:
-    """Until a row has seen a key its peak is −inf, and −inf − −inf is NaN."""
-    return (logit - peak.masked_fill(peak == -math.inf, 0)).exp()
+def _exp_below(logit: torch.Tensor, row_max: torch.Tensor) -> torch.Tensor:
+    """Until a row has seen a key its maximum is −inf, and −inf − −inf is NaN."""
+    return (logit - row_max.masked_fill(row_max == -math.inf, 0)).exp()
 
 
 def _grouped_product(by_head: torch.Tensor, by_kv_head: torch.Tensor) -> torch.Tensor:

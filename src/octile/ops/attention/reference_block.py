@@ -86,7 +86,7 @@ def load_queries(block: Block) -> torch.Tensor:
         q *= args.scales.q[block.batch, :, block.rows].to(block.dtype)
     if args.hooks.query is None:
         return q
-    changed = _run_twin(args, "query", q.shape, q, *block.indices()[:3])
+    changed = _run_hook(args, "query", q.shape, q, *block.indices()[:3])
     # It is rounded, as it is on its way into the tensor cores.
     return changed.to(torch.bfloat16 if args.q.itemsize == 1 else args.q.dtype).to(block.dtype)
 
@@ -102,7 +102,7 @@ def logits(block: Block, products: torch.Tensor) -> torch.Tensor:
     if args.scores.alibi is not None:
         scores -= args.scores.alibi[block.sequence, :, None, None].to(scores.dtype) * block.distances().abs()
     if args.hooks.score is not None:
-        scores = _run_twin(args, "score", scores.shape, scores, *block.indices()).to(scores.dtype)
+        scores = _run_hook(args, "score", scores.shape, scores, *block.indices()).to(scores.dtype)
     return scores.where(_visible(block, scores.shape), -math.inf)
 
 
@@ -124,7 +124,7 @@ def _visible(block: Block, shape: torch.Size) -> torch.Tensor:
     if args.scores.bias is not None and args.scores.bias.dtype == torch.bool:
         visible = visible & block.part_of(args.scores.bias)
     if args.hooks.mask is not None:
-        visible = visible & _run_twin(args, "mask", shape, *block.indices()).bool()
+        visible = visible & _run_hook(args, "mask", shape, *block.indices()).bool()
     return visible
 
 
@@ -135,7 +135,7 @@ def _saturated(bias: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return bias.to(dtype)
 
 
-def _run_twin(args: AttentionArgs, hook: str, shape: torch.Size, *arguments: torch.Tensor) -> torch.Tensor:
+def _run_hook(args: AttentionArgs, hook: str, shape: torch.Size, *arguments: torch.Tensor) -> torch.Tensor:
     name, returned = f"the result of variant.{hook}", getattr(args.hooks, hook).twin(*arguments, *args.hooks.tensors)
     check_type(name, returned, (torch.Tensor, int, float), "a tensor")
     result = torch.as_tensor(returned, device=args.q.device)

@@ -25,6 +25,8 @@ _held_references: dict[str, _Reference] = {}
 
 def hook_key(name: str, hook: Any) -> str:
     """The string that stands for a name, a jit function, or the pair of one and its PyTorch reference function."""
+    if isinstance(hook, str):
+        return _NAMED + hook
     if torch.compiler.is_dynamo_compiling():
         from octile.ops.core.traced_hooks import call_while_tracing  # only now, because Dynamo is slow to import
 
@@ -68,8 +70,6 @@ def is_jit_function(value: Any) -> bool:
 
 
 def _register(name: str, hook: Any, hold_reference: bool) -> str:
-    if isinstance(hook, str):
-        return _NAMED + hook
     kernel, reference = kernel_and_reference(name, hook)
     source = getattr(kernel, "cache_key", None) or inspect.getsource(kernel.fn)  # the first covers callees too
     key = f"{kernel.fn.__name__}:{hashlib.sha256(source.encode()).hexdigest()[:16]}"

@@ -20,7 +20,7 @@ class _Block(NamedTuple):
 
 
 def gemm(args: GemmArgs) -> None:
-    """Write `call.out`."""
+    """Write `args.out`."""
     if args.interleave:
         _gemm_interleaved(args, args.interleave)
         return

@@ -9,7 +9,7 @@ _BLOCK_ELEMENTS = 2**22
 
 
 def rows(args: RowsArgs) -> None:
-    """Write every output of `call`."""
+    """Write every output of `args`."""
     batches, count, width = args.x.shape
     step = max(_BLOCK_ELEMENTS // width, 1)
     batch_step = max(step // count, 1)

@@ -1,0 +1,1 @@
+from launch.conftest import fake  # noqa: F401
