@@ -1,6 +1,6 @@
 import pytest
 
-from octile.bench import _timing
+from octile.bench.harness import timing
 
 
 @pytest.fixture
@@ -12,6 +12,6 @@ def raced(monkeypatch):
         entered.update(contenders)
         return dict.fromkeys(contenders, 1.0)
 
-    monkeypatch.setattr(_timing, "buffer_sets", lambda input_bytes, device: 2)
-    monkeypatch.setattr(_timing, "race", race)
+    monkeypatch.setattr(timing, "buffer_sets", lambda input_bytes, device: 2)
+    monkeypatch.setattr(timing, "race", race)
     return entered

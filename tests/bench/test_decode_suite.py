@@ -8,11 +8,21 @@ from support.machine import needs_hopper
 from torch.nn.attention import SDPBackend
 
 from octile import PagedCache
-from octile.bench import _decode, _timing
-from octile.bench._decode import SUITE, _case
-from octile.bench._decode_inputs import BF16, Batch, Storage, random_inputs, sampled_error, shuffled_pages, written
-from octile.bench._decode_write import write_case
-from octile.bench._measure import WrongResultError, measure
+from octile.bench.harness import timing
+from octile.bench.harness.measure import WrongResultError, measure
+from octile.bench.suites import decode
+from octile.bench.suites.decode import (
+    BF16,
+    SUITE,
+    Batch,
+    Storage,
+    _case,
+    random_inputs,
+    sampled_error,
+    shuffled_pages,
+    write_case,
+    written,
+)
 
 CPU = torch.device("cpu")
 GROUPS = {group.name: group for group in SUITE.groups}
@@ -25,7 +35,7 @@ each_dtype = pytest.mark.parametrize("storage", [BF16, INT8, E4M3], ids=str)
 @pytest.fixture(autouse=True)
 def _a_peer_for_the_cpu(monkeypatch, request):
     if not request.node.get_closest_marker("gpu"):
-        monkeypatch.setattr(_decode, "_PEER_BACKEND", SDPBackend.MATH)
+        monkeypatch.setattr(decode, "_PEER_BACKEND", SDPBackend.MATH)
 
 
 def test_groups():
@@ -51,11 +61,11 @@ def test_pages_are_shuffled_and_no_slot_is_shared():
 
 
 CASES = {
-    **{str(storage): (EVEN, storage, _decode._cudnn) for storage in (BF16, INT8, E4M3, *_decode._LAYOUTS)},
-    "ragged": (Batch((10, 70, 10)), INT8, _decode._even_batch),
-    "chunk": (Batch((100,), queries=40), E4M3, _decode._dense_prefill),
-    "speculative": (Batch((30, 30), queries=4), BF16, _decode._one_query),
-    "dense": (EVEN, BF16, _decode._cudnn, _decode._dense),
+    **{str(storage): (EVEN, storage, decode._cudnn) for storage in (BF16, INT8, E4M3, *decode._LAYOUTS)},
+    "ragged": (Batch((10, 70, 10)), INT8, decode._even_batch),
+    "chunk": (Batch((100,), queries=40), E4M3, decode._dense_prefill),
+    "speculative": (Batch((30, 30), queries=4), BF16, decode._one_query),
+    "dense": (EVEN, BF16, decode._cudnn, decode._dense),
 }
 
 
@@ -103,5 +113,5 @@ def test_a_write_that_does_not_rotate_stops_the_race(monkeypatch, raced, forgott
 @needs_hopper
 @pytest.mark.parametrize("name", ["int8", "write"])
 def test_contenders_replay_in_cuda_graphs(monkeypatch, name):
-    monkeypatch.setattr(_timing, "_BURST_MILLISECONDS", 1)
+    monkeypatch.setattr(timing, "_BURST_MILLISECONDS", 1)
     assert math.isfinite(measure(GROUPS[name].cases[0], torch.device("cuda")).ratio)

@@ -9,28 +9,30 @@ from support.machine import needs_hopper
 from torch.nn.attention import SDPBackend
 
 from octile import Sequences, trace
-from octile.bench import _attention, _encoder, _timing
-from octile.bench._attention import Shape
-from octile.bench._encoder import SUITE, _case
-from octile.bench._measure import measure
+from octile.bench.harness import timing
+from octile.bench.harness.attention import Shape
+from octile.bench.harness.measure import measure
+from octile.bench.peers import attention as attention_peers
+from octile.bench.suites import encoder
+from octile.bench.suites.encoder import SUITE, _case
 
 CPU = torch.device("cpu")
 SINGLE, RAGGED = (Shape(lengths, 2, 2, 64, causal=False, dtype=torch.float16) for lengths in [(48,), (33, 64, 40)])
 
-RACES = {"16-bit": _encoder._SIXTEEN_BIT, "int8": _encoder._INT8_IN_AND_OUT, "tensorrt": _encoder._TENSORRT}
+RACES = {"16-bit": encoder._SIXTEEN_BIT, "int8": encoder._INT8_IN_AND_OUT, "tensorrt": encoder._TENSORRT}
 each_race = pytest.mark.parametrize("race", RACES.values(), ids=RACES)
 
 
 @pytest.fixture
 def _cpu_peers(monkeypatch):
-    monkeypatch.setattr(_encoder, "in_cudnn", functools.partial(_attention._sdpa, SDPBackend.MATH))
-    monkeypatch.setattr(_encoder, "in_varlen", lambda inputs: _encoder._fused(inputs).attend())
+    monkeypatch.setattr(encoder, "in_cudnn", functools.partial(attention_peers._sdpa, SDPBackend.MATH))
+    monkeypatch.setattr(encoder, "in_varlen", lambda inputs: encoder._fused(inputs).attend())
 
 
 def test_shapes():
     assert [group.name for group in SUITE.groups] == list(RACES)
-    assert [(len(shape.lengths), max(shape.lengths)) for shape in _encoder._SHAPES] == [(1, 128), (32, 128), (128, 384)]
-    assert all(min(shape.lengths) >= max(shape.lengths) / 4 for shape in _encoder._SHAPES)
+    assert [(len(shape.lengths), max(shape.lengths)) for shape in encoder._SHAPES] == [(1, 128), (32, 128), (128, 384)]
+    assert all(min(shape.lengths) >= max(shape.lengths) / 4 for shape in encoder._SHAPES)
     assert [group.cases[0].input_bytes // (128 * 3 * 768) for group in SUITE.groups] == [2, 1, 1]
 
 
@@ -47,11 +49,11 @@ def test_contenders_pass_their_checks(raced, shape, race):
 @each_race
 def test_a_key_from_the_next_sequence_fails_the_check(monkeypatch, race):
     torch.manual_seed(0)
-    case, attend = _case(RAGGED, race), _encoder.packed_attention
+    case, attend = _case(RAGGED, race), encoder.packed_attention
     trial = case.prepare(CPU)
     starts = torch.tensor([0, 34, 97, 137])
     with monkeypatch.context() as patch:
-        patch.setattr(_encoder, "packed_attention", lambda qkv, _, **options: attend(qkv, Sequences(starts), **options))
+        patch.setattr(encoder, "packed_attention", lambda qkv, _, **options: attend(qkv, Sequences(starts), **options))
         out = trial.ours()
     assert trial.error(out) > 2 * case.tolerance
 
@@ -65,7 +67,7 @@ def test_preparing_a_trial_runs_no_attention(race):
 
 @pytest.mark.parametrize("shape", [SINGLE, RAGGED], ids=str)
 def test_varlen_attn_accepts_our_arguments(shape):
-    out = _attention.in_varlen(_encoder._packed_inputs(shape, torch.device("meta")))
+    out = attention_peers.in_varlen(encoder._packed_inputs(shape, torch.device("meta")))
     assert out.shape == (sum(shape.lengths), 2, 64)
 
 
@@ -73,5 +75,5 @@ def test_varlen_attn_accepts_our_arguments(shape):
 @needs_hopper
 @pytest.mark.parametrize("group", SUITE.groups, ids=lambda group: group.name)
 def test_encoder_contenders_replay_in_cuda_graphs(monkeypatch, group):
-    monkeypatch.setattr(_timing, "_BURST_MILLISECONDS", 1)
+    monkeypatch.setattr(timing, "_BURST_MILLISECONDS", 1)
     assert math.isfinite(measure(group.cases[1], torch.device("cuda")).ratio)

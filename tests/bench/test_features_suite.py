@@ -9,10 +9,13 @@ import torch
 from support.machine import needs_hopper
 from torch.nn.attention import SDPBackend
 
-from octile.bench import _attention, _features, _timing
-from octile.bench._attention import Shape, attention_case
-from octile.bench._features import SUITE, _feature_case
-from octile.bench._measure import measure
+from octile.bench.harness import attention as attention_cases
+from octile.bench.harness import timing
+from octile.bench.harness.attention import Shape, attention_case
+from octile.bench.harness.measure import measure
+from octile.bench.peers import attention as attention_peers
+from octile.bench.suites import features
+from octile.bench.suites.features import SUITE, _feature_case
 
 CPU = torch.device("cpu")
 UNMASKED = Shape((96, 96), heads=4, kv_heads=4, dim=64, causal=False)
@@ -20,19 +23,19 @@ CAUSAL = dataclasses.replace(UNMASKED, causal=True)
 WINDOWED = dataclasses.replace(CAUSAL, window=40)
 
 CASES = {
-    "softcap-plain": _feature_case(CAUSAL, _features._SOFTCAP, _features._plain),
-    "softcap-flex": _feature_case(CAUSAL, _features._SOFTCAP, _features._causal_flex),
-    "alibi-flex": _feature_case(CAUSAL, _features._ALIBI, _features._causal_flex),
-    "bias": _feature_case(UNMASKED, _features._BIAS, _features._cudnn_with_mask),
-    "padding": _feature_case(UNMASKED, _features._PADDING, _features._cudnn_or_plain),
-    "dropout": _feature_case(UNMASKED, _features._DROPPING, _features._cudnn_dropping),
-    "window": _feature_case(WINDOWED, _features._NONE, _features._causal_flex),
+    "softcap-plain": _feature_case(CAUSAL, features._SOFTCAP, features._plain),
+    "softcap-flex": _feature_case(CAUSAL, features._SOFTCAP, features._causal_flex),
+    "alibi-flex": _feature_case(CAUSAL, features._ALIBI, features._causal_flex),
+    "bias": _feature_case(UNMASKED, features._BIAS, features._cudnn_with_mask),
+    "padding": _feature_case(UNMASKED, features._PADDING, features._cudnn_or_plain),
+    "dropout": _feature_case(UNMASKED, features._DROPPING, features._cudnn_dropping),
+    "window": _feature_case(WINDOWED, features._NONE, features._causal_flex),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
 def sdpa_on_the_cpu(inputs, **options):
-    return _attention._sdpa(SDPBackend.MATH, inputs, **options)
+    return attention_peers._sdpa(SDPBackend.MATH, inputs, **options)
 
 
 def dense_flex_attention(q, k, v, score_mod, block_mask):
@@ -45,8 +48,10 @@ def dense_flex_attention(q, k, v, score_mod, block_mask):
 @pytest.fixture
 def _cpu_peers(monkeypatch):
     """cuDNN needs a GPU, and compiling FlexAttention takes many seconds."""
-    monkeypatch.setattr(_features, "in_cudnn", sdpa_on_the_cpu)
-    monkeypatch.setattr(_features, "create_block_mask", lambda mask_mod, *_, **__: SimpleNamespace(mask_mod=mask_mod))
+    monkeypatch.setattr(features, "in_cudnn", sdpa_on_the_cpu)
+    monkeypatch.setattr(
+        attention_peers, "create_block_mask", lambda mask_mod, *_, **__: SimpleNamespace(mask_mod=mask_mod)
+    )
     monkeypatch.setattr(torch, "compile", lambda function, **_: dense_flex_attention)
 
 
@@ -71,7 +76,7 @@ def test_a_kernel_without_the_feature_fails_the_check(case):
     torch.manual_seed(0)
     trial = case.prepare(CPU)
     (inputs,) = trial.ours.args
-    plain = _attention.in_octile(dataclasses.replace(inputs, shape=dataclasses.replace(inputs.shape, window=None)))
+    plain = attention_cases.in_octile(dataclasses.replace(inputs, shape=dataclasses.replace(inputs.shape, window=None)))
     assert trial.error(plain) > 2 * case.tolerance
 
 
@@ -97,10 +102,10 @@ def test_sampled_rows_follow_a_window_and_a_narrower_v(raced):
 )
 def test_another_stream_of_dropout_is_checked_by_its_statistics(dropped, factor, passes):
     torch.manual_seed(0)
-    inputs = _attention.random_inputs(UNMASKED, CPU)
+    inputs = attention_cases.random_inputs(UNMASKED, CPU)
     out = sdpa_on_the_cpu(inputs, dropout_p=dropped) * factor
-    assert (_features._dropout_error(inputs, 0.1, out) <= _attention.TOLERANCE) == passes
-    assert not _features._dropout_error(inputs, 0.1, out.flip(1)) <= _attention.TOLERANCE
+    assert (features._dropout_error(inputs, 0.1, out) <= attention_cases.TOLERANCE) == passes
+    assert not features._dropout_error(inputs, 0.1, out.flip(1)) <= attention_cases.TOLERANCE
 
 
 @pytest.mark.parametrize(("name", "substitute"), [("padding", "plain octile"), ("dropout", "cuDNN at 0.125")])
@@ -110,7 +115,7 @@ def test_a_substitute_for_cudnn_goes_by_its_own_name(monkeypatch, raced, name, s
             raise RuntimeError("no kernel")
         return sdpa_on_the_cpu(inputs, dropout_p=dropout_p)
 
-    monkeypatch.setattr(_features, "in_cudnn", picky)
+    monkeypatch.setattr(features, "in_cudnn", picky)
     with pytest.warns(UserWarning, match="cuDNN refused .*: no kernel"):
         assert list(measure(CASES[name], CPU).microseconds) == ["octile", substitute]
 
@@ -119,5 +124,5 @@ def test_a_substitute_for_cudnn_goes_by_its_own_name(monkeypatch, raced, name, s
 @needs_hopper
 @pytest.mark.parametrize("group", SUITE.select(["alibi-flex", "padding", "dropout"]), ids=lambda group: group.name)
 def test_feature_contenders_replay_in_cuda_graphs(monkeypatch, group):
-    monkeypatch.setattr(_timing, "_BURST_MILLISECONDS", 1)
+    monkeypatch.setattr(timing, "_BURST_MILLISECONDS", 1)
     assert math.isfinite(measure(group.cases[0], torch.device("cuda")).ratio)

@@ -7,29 +7,32 @@ import torch
 from support.machine import needs_hopper
 
 from octile import Quantized
-from octile.bench import _attention, _fused, _matmul, _timing
-from octile.bench._measure import measure
+from octile.bench.harness import attention as attention_cases
+from octile.bench.harness import gemm as gemm_cases
+from octile.bench.harness import timing
+from octile.bench.harness.measure import measure
+from octile.bench.suites import fused
 
 CPU = torch.device("cpu")
-LAYER = _matmul.Shape(96, 256, 384)
-BATCH = _attention.Shape((200, 200), heads=2, kv_heads=2, dim=64, causal=True)
+LAYER = gemm_cases.Shape(96, 256, 384)
+BATCH = attention_cases.Shape((200, 200), heads=2, kv_heads=2, dim=64, causal=True)
 
 CASES = {
-    "gelu": _fused._gemm_case(LAYER, bias_and_gelu=True),
-    "gemm": _fused._gemm_case(LAYER),
-    "per-head": _fused._attention_case(BATCH, _fused._per_head, _fused._unquantized),
-    "static": _fused._attention_case(BATCH, _fused._static, _fused._unquantized),
-    "per-token": _fused._attention_case(BATCH, _fused._per_token, _fused._two_passes),
+    "gelu": fused._gemm_case(LAYER, bias_and_gelu=True),
+    "gemm": fused._gemm_case(LAYER),
+    "per-head": fused._attention_case(BATCH, fused._per_head, fused._unquantized),
+    "static": fused._attention_case(BATCH, fused._static, fused._unquantized),
+    "per-token": fused._attention_case(BATCH, fused._per_token, fused._two_passes),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
 def test_groups():
-    sizes = {group.name: len({case.name for case in group.cases}) for group in _fused.SUITE.groups}
+    sizes = {group.name: len({case.name for case in group.cases}) for group in fused.SUITE.groups}
     assert sizes == {"gelu": 1, "gemm": 5, "per-head": 8, "static": 8, "per-token": 8}
 
 
-@pytest.mark.parametrize("group", _fused.SUITE.groups, ids=lambda group: group.name)
+@pytest.mark.parametrize("group", fused.SUITE.groups, ids=lambda group: group.name)
 def test_every_contender_accepts_every_shape(group):
     for case in group.cases:
         trial = case.prepare(torch.device("meta"))
@@ -66,7 +69,7 @@ def test_a_wrong_scale_fails_the_check(case, factor):
 
 @pytest.mark.gpu
 @needs_hopper
-@pytest.mark.parametrize("group", _fused.SUITE.groups, ids=lambda group: group.name)
+@pytest.mark.parametrize("group", fused.SUITE.groups, ids=lambda group: group.name)
 def test_fused_contenders_replay_in_cuda_graphs(monkeypatch, group):
-    monkeypatch.setattr(_timing, "_BURST_MILLISECONDS", 1)
+    monkeypatch.setattr(timing, "_BURST_MILLISECONDS", 1)
     assert math.isfinite(measure(group.cases[0], torch.device("cuda")).ratio)

@@ -8,10 +8,11 @@ import torch
 from support.machine import needs_hopper
 
 from octile import gemm
-from octile.bench import _timing
-from octile.bench._gemm import _BF16, _FP8, _INT8, _INT8_WEIGHTS, SUITE
-from octile.bench._matmul import CUBLAS_BF16, INT_MM, SCALED_MM, Shape, matmul_case
-from octile.bench._measure import WrongResultError, measure
+from octile.bench.harness import timing
+from octile.bench.harness.gemm import Shape, matmul_case
+from octile.bench.harness.measure import WrongResultError, measure
+from octile.bench.peers.gemm import CUBLAS_BF16, INT_MM, SCALED_MM
+from octile.bench.suites.gemm import _BF16, _FP8, _INT8, _INT8_WEIGHTS, SUITE
 
 CPU = torch.device("cpu")
 SHAPE = Shape(96, 256, 384)
@@ -77,6 +78,6 @@ def test_a_wrong_piece_of_one_row_stops_the_race(raced, row, value):
 @needs_hopper
 @each_pairing
 def test_gemm_contenders_replay_in_cuda_graphs(monkeypatch, recipe, peers):
-    monkeypatch.setattr(_timing, "_BURST_MILLISECONDS", 1)
+    monkeypatch.setattr(timing, "_BURST_MILLISECONDS", 1)
     result = measure(matmul_case(Shape(512, 4096, 4096), recipe, peers), torch.device("cuda"))
     assert math.isfinite(result.ratio)

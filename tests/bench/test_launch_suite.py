@@ -5,19 +5,20 @@ import torch
 from support.machine import DEVICE
 from typer.testing import CliRunner
 
-from octile.bench import _launch_timing, read_report
-from octile.bench._launch import _NEW_LENGTHS, SUITE
+from octile.bench import read_report
+from octile.bench.harness import timing
+from octile.bench.suites.launch import _NEW_LENGTHS, SUITE
 from octile.cli import _bench, app
 
 
 def test_no_length_comes_twice_in_a_race():
-    assert len(_NEW_LENGTHS) > _launch_timing._ROUNDS * _launch_timing._CALLS + 10
+    assert len(_NEW_LENGTHS) > timing._HOST_ROUNDS * timing._HOST_CALLS + 10
 
 
 def test_every_case_is_checked_timed_and_reported(monkeypatch, tmp_path):
     pytest.importorskip("triton")
-    monkeypatch.setattr(_launch_timing, "_ROUNDS", 1)
-    monkeypatch.setattr(_launch_timing, "_CALLS", 2)
+    monkeypatch.setattr(timing, "_HOST_ROUNDS", 1)
+    monkeypatch.setattr(timing, "_HOST_CALLS", 2)
     if DEVICE.type == "cpu":
         monkeypatch.setattr(_bench, "_gpu", lambda: DEVICE)
         monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)

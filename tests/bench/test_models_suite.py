@@ -5,9 +5,9 @@ import functools
 import pytest
 import torch
 
-from octile.bench import _models_peers
-from octile.bench._measure import measure
-from octile.bench._models import SUITE, bert_case, llama_case, llama_shape
+from octile.bench.harness.measure import measure
+from octile.bench.peers import transformers as transformers_peers
+from octile.bench.suites.models import SUITE, bert_case, llama_case, llama_shape
 from octile.models import _bert, _llama
 from octile.models._bert import BertShape
 
@@ -32,7 +32,7 @@ def test_cases():
 
 @pytest.mark.parametrize("name", CASES)
 def test_contenders_pass_their_checks(monkeypatch, raced, name):
-    monkeypatch.setattr(_models_peers, "compiled", _models_peers.eagerly)
+    monkeypatch.setattr(transformers_peers, "compiled", transformers_peers.eagerly)
     result = measure(CASES[name], CPU)
     assert list(raced) == ["octile", "transformers", *["unmasked"] * (name == "decode")]
     assert result.errors["octile"] > 1e-3
@@ -55,7 +55,7 @@ def test_one_compilation_serves_every_layer_and_both_formats(monkeypatch):
     graphs = []
     compile_to = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
     monkeypatch.setattr(torch, "compile", compile_to)
-    monkeypatch.setattr(_models_peers, "_compiled", functools.cache(_models_peers._compiled.__wrapped__))
+    monkeypatch.setattr(transformers_peers, "_compiled", functools.cache(transformers_peers._compiled.__wrapped__))
     for bits in ("int8", "fp8"):
         measure(llama_case(LLAMA, bits, 2, 20, decodes=False), CPU)
     assert len(graphs) == 2  # a layer, and the final norm

@@ -10,17 +10,20 @@ from support.machine import needs_hopper
 from torch.nn.attention import SDPBackend
 
 from octile import Quantized, attention
-from octile.bench import _attention, _prefill8, _timing
-from octile.bench._attention import Shape
-from octile.bench._measure import measure
-from octile.bench._prefill8 import SUITE, _case
-from octile.bench._scaling import Scaling
+from octile.bench.harness import attention as attention_cases
+from octile.bench.harness import timing
+from octile.bench.harness.attention import Shape
+from octile.bench.harness.measure import measure
+from octile.bench.harness.numerics import Scaling
+from octile.bench.peers import attention as attention_peers
+from octile.bench.suites import prefill8
+from octile.bench.suites.prefill8 import SUITE, _case
 
 CPU = torch.device("cpu")
 SHAPE = Shape((192,), heads=2, kv_heads=2, dim=128, causal=False)
 
-QUANTIZED = {"tensor": _prefill8._FP8_PER_TENSOR, "head": _prefill8._FP8_PER_HEAD, "token": _prefill8._INT8_PER_TOKEN}
-MODES = QUANTIZED | {"compute-int8": _prefill8._COMPUTE_INT8, "compute-fp8": _prefill8._COMPUTE_FP8}
+QUANTIZED = {"tensor": prefill8._FP8_PER_TENSOR, "head": prefill8._FP8_PER_HEAD, "token": prefill8._INT8_PER_TOKEN}
+MODES = QUANTIZED | {"compute-int8": prefill8._COMPUTE_INT8, "compute-fp8": prefill8._COMPUTE_FP8}
 
 
 def test_groups():
@@ -32,7 +35,7 @@ def test_groups():
 
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 def test_contenders_pass_their_checks(monkeypatch, raced, mode):
-    monkeypatch.setattr(_prefill8, "in_cudnn", functools.partial(_attention._sdpa, SDPBackend.MATH))
+    monkeypatch.setattr(prefill8, "in_cudnn", functools.partial(attention_peers._sdpa, SDPBackend.MATH))
     result = measure(_case(dataclasses.replace(SHAPE, causal=True), mode), CPU)
     assert result.errors["cuDNN bf16"] < 0.01
     assert raced["octile"][0]().dtype == torch.bfloat16
@@ -41,7 +44,7 @@ def test_contenders_pass_their_checks(monkeypatch, raced, mode):
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 def test_losing_one_key_in_a_hundred_fails_the_check(mode):
     torch.manual_seed(0)
-    inputs = _attention.random_inputs(SHAPE, CPU)
+    inputs = attention_cases.random_inputs(SHAPE, CPU)
     _, error = mode.ours(inputs)
     assert error(attention(inputs.q, inputs.k[:, 2:], inputs.v[:, 2:])) > 1.5 * mode.tolerance
 
@@ -50,7 +53,7 @@ def test_losing_one_key_in_a_hundred_fails_the_check(mode):
 @pytest.mark.parametrize("operand", range(3), ids=list("qkv"))
 def test_a_dropped_or_misplaced_scale_fails_the_check(mode, operand):
     torch.manual_seed(0)
-    ours, error = mode.ours(_attention.random_inputs(SHAPE, CPU))
+    ours, error = mode.ours(attention_cases.random_inputs(SHAPE, CPU))
     operands = list(ours.args)
     data, scale = operands[operand].data, operands[operand].scale
     operands[operand] = Quantized(data, scale.flip(2) if scale.ndim else 1.0)
@@ -72,5 +75,5 @@ def test_scalings(dtype, per, shape):
 @pytest.mark.gpu
 @needs_hopper
 def test_fp8_contenders_replay_in_cuda_graphs(monkeypatch):
-    monkeypatch.setattr(_timing, "_BURST_MILLISECONDS", 1)
+    monkeypatch.setattr(timing, "_BURST_MILLISECONDS", 1)
     assert math.isfinite(measure(SUITE.groups[0].cases[0], torch.device("cuda")).ratio)

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from octile.bench import Report, read_report
-from octile.bench._report import GroupResult, Measurement, write_report
+from octile.bench.harness.report import GroupResult, Measurement, write_report
 
 FAST = Measurement("fast", 2e9, ["kernel"], {"octile": 10.0, "one": 90.0, "other": 80.0}, {"octile": 0.001})
 SLOW = Measurement("slow", 2e9, ["kernel"], {"octile": 40.0, "one": 20.0, "other": 30.0}, {"octile": 0.001})

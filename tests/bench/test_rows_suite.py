@@ -5,8 +5,16 @@ import functools
 import pytest
 import torch
 
-from octile.bench._measure import WrongResultError, measure
-from octile.bench._rows import PER_ROW_INT8, RECIPES, SUITE, _in_octile, against_bandwidth, against_compile, rows_case
+from octile.bench.harness.measure import WrongResultError, measure
+from octile.bench.suites.rows import (
+    PER_ROW_INT8,
+    RECIPES,
+    SUITE,
+    _in_octile,
+    against_bandwidth,
+    against_compile,
+    rows_case,
+)
 
 CPU = torch.device("cpu")
 SHAPE = (70, 512)

@@ -6,10 +6,12 @@ import math
 import pytest
 import torch
 
-from octile.bench import _attention, _timing
-from octile.bench._attention import CUDNN, FLASH_ATTENTION_2, VARLEN, Shape, attention_case
-from octile.bench._measure import WrongResultError, measure
-from octile.bench._prefill import SUITE
+from octile.bench.harness import attention as attention_cases
+from octile.bench.harness import timing
+from octile.bench.harness.attention import Shape, attention_case
+from octile.bench.harness.measure import WrongResultError, measure
+from octile.bench.peers.attention import CUDNN, FLASH_ATTENTION_2, VARLEN
+from octile.bench.suites.prefill import SUITE
 
 CPU = torch.device("cpu")
 
@@ -48,7 +50,7 @@ def test_every_contender_is_checked_and_raced_on_rotating_buffers(raced, causal)
 @pytest.mark.parametrize("value", [0.0, math.nan])
 def test_one_wrong_row_stops_the_race(raced, shape, row, value):
     def faulty(inputs):
-        out = _attention.in_octile(inputs)
+        out = attention_cases.in_octile(inputs)
         out.view(-1, shape.dim)[row] = value
         return out
 
@@ -65,7 +67,7 @@ def test_varlen_attn_accepts_our_arguments():
 @pytest.mark.gpu
 @pytest.mark.parametrize(("shape", "peers"), [(BATCHED, CUDNN | FLASH_ATTENTION_2), (PACKED, VARLEN)])
 def test_contenders_replay_in_cuda_graphs(monkeypatch, shape, peers):
-    monkeypatch.setattr(_timing, "_BURST_MILLISECONDS", 1)
+    monkeypatch.setattr(timing, "_BURST_MILLISECONDS", 1)
     result = measure(attention_case(shape, peers), torch.device("cuda"))
     assert list(result.microseconds) == ["octile", *peers]
     assert math.isfinite(result.ratio)

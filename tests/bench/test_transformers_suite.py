@@ -5,9 +5,9 @@ import torch
 from support.machine import DEVICE
 
 import octile
-from octile.bench import _launch_timing
-from octile.bench._measure import WrongResultError, measure
-from octile.bench._transformers import _MOST_STEPS, SUITE, Llama, decode_case, prefill_case
+from octile.bench.harness import timing
+from octile.bench.harness.measure import WrongResultError, measure
+from octile.bench.suites.transformers import _MOST_STEPS, SUITE, Llama, decode_case, prefill_case
 
 pytest.importorskip("transformers")
 
@@ -17,8 +17,8 @@ CASES = {"prefill": prefill_case(SMALL, 130), "decode": decode_case(SMALL, 130)}
 
 @pytest.fixture(autouse=True)
 def _short_races(monkeypatch, raced):
-    monkeypatch.setattr(_launch_timing, "_ROUNDS", 1)
-    monkeypatch.setattr(_launch_timing, "_CALLS", 2)
+    monkeypatch.setattr(timing, "_HOST_ROUNDS", 1)
+    monkeypatch.setattr(timing, "_HOST_CALLS", 2)
     if DEVICE.type == "cpu":
         monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
 
@@ -46,7 +46,7 @@ def test_every_step_has_one_more_key(monkeypatch):
     for step in (trial.ours, trial.peers["sdpa"]):
         assert [step()[0] for _ in range(3)] == [131, 132, 133]
     monkeypatch.undo()
-    assert _MOST_STEPS > _launch_timing._ROUNDS * _launch_timing._CALLS + 10
+    assert _MOST_STEPS > timing._HOST_ROUNDS * timing._HOST_CALLS + 10
 
 
 @pytest.mark.parametrize("name", CASES)

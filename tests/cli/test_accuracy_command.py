@@ -8,8 +8,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from octile.bench import _accuracy
-from octile.bench._capture import read_capture
+from octile.bench.suites.accuracy import MODES, Mode, read_capture
 from octile.cli import _accuracy as command
 from octile.cli import app
 
@@ -64,7 +63,7 @@ def test_a_saved_capture_gives_the_same_table():
     assert "model: 16 tokens, 2 layers, 2/1 heads of 32, on the CPU" in recorded.stdout
 
     rows = re.findall(r"(?m)^ +(\S.*?) +([\d.]+)% +([\d.]+)% +[02] +reference", recorded.stdout)
-    assert [name for name, _, _ in rows] == [mode.name for mode in _accuracy.MODES]
+    assert [name for name, _, _ in rows] == [mode.name for mode in MODES]
     assert all(0 < float(mean) <= float(worst) < 10 for _, mean, worst in rows)
     means = {name: float(mean) for name, mean, _ in rows}
     assert means["bf16"] < means["int8 Q, K, V per token"] < means["e4m3 Q, K, V per token"]
@@ -77,7 +76,7 @@ def test_a_saved_capture_gives_the_same_table():
 
 
 def test_a_refused_mode_is_skipped_with_a_warning(monkeypatch):
-    monkeypatch.setattr(command, "MODES", [_accuracy.Mode("odd", options={"softcap": "x"}), _accuracy.Mode("bf16")])
+    monkeypatch.setattr(command, "MODES", [Mode("odd", options={"softcap": "x"}), Mode("bf16")])
     save_capture()
     result = accuracy("--load", "saved")
     assert "skipping odd: softcap" in result.stderr

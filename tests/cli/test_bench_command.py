@@ -8,8 +8,8 @@ import torch
 from typer.testing import CliRunner
 
 from octile.bench import read_report
-from octile.bench._measure import WrongResultError
-from octile.bench._report import Measurement
+from octile.bench.harness.measure import WrongResultError
+from octile.bench.harness.report import Measurement
 from octile.cli import _bench, app
 
 

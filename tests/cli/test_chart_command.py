@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from octile.bench import Report
-from octile.bench._report import GroupResult, Measurement, write_report
+from octile.bench.harness.report import GroupResult, Measurement, write_report
 from octile.cli import app
 
 matplotlib = pytest.importorskip("matplotlib")
@@ -102,6 +102,6 @@ def test_an_impossible_time_is_refused(time):
 
 
 def test_without_matplotlib(monkeypatch):
-    monkeypatch.delitem(sys.modules, "octile.bench._chart", raising=False)
+    monkeypatch.delitem(sys.modules, "octile.bench.harness.chart", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "needs Octile's `chart` extra" in chart("one.json").stderr

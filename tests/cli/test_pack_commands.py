@@ -10,9 +10,10 @@ from support.packs import X, edit_json, empty_runtime, launched, make_pack, norm
 from typer.testing import CliRunner
 
 import octile
-from octile.bench import _SUITES, _examples, _presets, _timing
+from octile.bench import _SUITES, _examples, _presets
 from octile.bench._planned import plan_preset, plan_suites
-from octile.bench._suite import Case, Group, Suite, Trial
+from octile.bench.harness import timing
+from octile.bench.harness.suite import Case, Group, Suite, Trial
 from octile.cli import _bench, _bench_packs, app
 from octile.cli._terminal import stdout
 from octile.runtime.compile import builder
@@ -164,7 +165,7 @@ def test_bench_pack(launched, monkeypatch, packed, error, microseconds, status, 
     case = Case("case", 1, 0, 0.5, lambda device: Trial(norm, {}, lambda result: error), on_host=True)
     monkeypatch.setattr(_bench_packs, "_SUITES", [Suite("rows", "", [Group("group", "", "GB/s", [case])])])
     monkeypatch.setattr(_bench, "_gpu", lambda: torch.device("cpu"))
-    monkeypatch.setattr(_timing, "race", race)
+    monkeypatch.setattr(timing, "race", race)
     make_pack(Path("pack"), orders_of(packed))
     outcome, text = run("bench", "pack", "pack", "--suite", "rows")
     assert outcome == status

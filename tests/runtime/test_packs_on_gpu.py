@@ -10,9 +10,10 @@ from support.packs import binary, norm, orders_of
 from typer.testing import CliRunner
 
 import octile
-from octile.bench import _examples, _rows
+from octile.bench import _examples
 from octile.bench._proof import Origin, check_example, compare
 from octile.bench._start import time_start
+from octile.bench.suites import rows
 from octile.cli import app
 from octile.ops.core import plan_cache
 from octile.runtime.launch import registry
@@ -71,7 +72,7 @@ def test_binary_that_the_driver_refuses_is_a_miss(empty_runtime, tmp_path):
 
 
 def test_proof_checks_and_races_a_pack(pack_of):
-    case = _rows.rows_case(_rows.RECIPES[0], _rows.against_bandwidth, rows=4096)
+    case = rows.rows_case(rows.RECIPES[0], rows.against_bandwidth, rows=4096)
     pack, _ = pack_of(case.prepare(DEVICE).ours, PREFILL.prepare(DEVICE))
     origins = [Origin(read_pack(pack))]
     check_example(PREFILL, origins, DEVICE)

@@ -3,33 +3,33 @@
 A suite is one module that builds a `Suite` out of cases; listing it here makes it an `octile bench` command.
 """
 
-from octile.bench import (
-    _decode,
-    _encoder,
-    _features,
-    _fused,
-    _gemm,
-    _launch,
-    _models,
-    _prefill,
-    _prefill8,
-    _rows,
-    _transformers,
+from octile.bench.harness.report import Report, read_report
+from octile.bench.suites import (
+    decode,
+    encoder,
+    features,
+    fused,
+    gemm,
+    launch,
+    models,
+    prefill,
+    prefill8,
+    rows,
+    transformers,
 )
-from octile.bench._report import Report, read_report
 
 __all__ = ["Report", "read_report"]
 
 _SUITES = (
-    _prefill.SUITE,
-    _prefill8.SUITE,
-    _features.SUITE,
-    _decode.SUITE,
-    _encoder.SUITE,
-    _gemm.SUITE,
-    _rows.SUITE,
-    _fused.SUITE,
-    _launch.SUITE,
-    _models.SUITE,
-    _transformers.SUITE,
+    prefill.SUITE,
+    prefill8.SUITE,
+    features.SUITE,
+    decode.SUITE,
+    encoder.SUITE,
+    gemm.SUITE,
+    rows.SUITE,
+    fused.SUITE,
+    launch.SUITE,
+    models.SUITE,
+    transformers.SUITE,
 )

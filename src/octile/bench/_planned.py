@@ -6,7 +6,7 @@ import torch
 
 from octile.bench._examples import META, Example
 from octile.bench._presets import PRESETS
-from octile.bench._suite import Suite
+from octile.bench.harness.suite import Suite
 from octile.ops.core.backends import format_obstacle
 from octile.runtime.gpu import Gpu
 from octile.runtime.offline import dry_run

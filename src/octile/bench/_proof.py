@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from octile import Quantized, trace
-from octile.bench import _timing
 from octile.bench._examples import Example
-from octile.bench._measure import WrongResultError
-from octile.bench._suite import Case, Contender, Trial
+from octile.bench.harness import timing as _timing
+from octile.bench.harness.measure import WrongResultError
+from octile.bench.harness.suite import Case, Contender, Trial
 from octile.runtime.launch import registry
 from octile.runtime.packs.loaded import LoadedPacks
 from octile.runtime.packs.pack import Pack

@@ -9,9 +9,8 @@ from rich import box
 from rich.table import Column, Table
 
 from octile import trace
-from octile.bench._accuracy import MODES, Comparison
-from octile.bench._capture import Capture, read_capture, write_capture
-from octile.bench._files import check_writable
+from octile.bench.harness.files import check_writable
+from octile.bench.suites.accuracy import MODES, Capture, Comparison, read_capture, write_capture
 from octile.cli._models import DEFAULT_DECODER, check_finite, default_device, device_name, model_command
 from octile.cli._recorder import TOKENS, record
 from octile.cli._terminal import fail, print_kernels, stdout, warn, with_progress

@@ -9,10 +9,10 @@ from rich import box
 from rich.table import Column, Table
 
 from octile.bench import _SUITES
-from octile.bench._files import check_writable
-from octile.bench._measure import WrongResultError, measure
-from octile.bench._report import OURS, GroupResult, describe_run, write_report
-from octile.bench._suite import Suite
+from octile.bench.harness.files import check_writable
+from octile.bench.harness.measure import WrongResultError, measure
+from octile.bench.harness.report import OURS, GroupResult, describe_run, write_report
+from octile.bench.harness.suite import Suite
 from octile.cli._terminal import fail, fail_without_extra, print_kernels, stdout, with_progress
 
 app = typer.Typer(help="Measure Octile against its peers.", no_args_is_help=True)

@@ -13,7 +13,7 @@ from octile.bench import _SUITES
 from octile.bench._first_call import CALLS
 from octile.bench._presets import PRESETS
 from octile.bench._start import time_start
-from octile.bench._suite import Suite
+from octile.bench.harness.suite import Suite
 from octile.cli import _bench
 from octile.cli._kernels import open_pack, summary
 from octile.cli._terminal import fail, stdout, with_progress, working

@@ -5,8 +5,8 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from octile.bench._files import check_writable
-from octile.bench._report import GroupResult, Report, read_report
+from octile.bench.harness.files import check_writable
+from octile.bench.harness.report import GroupResult, Report, read_report
 from octile.cli._terminal import fail, printable, stdout
 from octile.runtime.files import write_whole
 
@@ -36,7 +36,7 @@ def chart(
 ) -> None:
     """Draw reports as a bar chart, with one bar for each group: the peer's time over Octile's."""
     try:
-        from octile.bench._chart import Bar, draw
+        from octile.bench.harness.chart import Bar, draw
     except ModuleNotFoundError as error:
         fail(f"this command needs Octile's `chart` extra: pip install matplotlib ({error})")
     try:

@@ -10,7 +10,7 @@ from typing import Annotated, BinaryIO
 import numpy as np
 import typer
 
-from octile.bench._files import check_writable
+from octile.bench.harness.files import check_writable
 from octile.cli._models import (
     DEFAULT_ENCODER,
     CalibrationOption,

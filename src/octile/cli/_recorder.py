@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from octile.bench._capture import CAPTURE_DTYPE, Capture
+from octile.bench.suites.accuracy import CAPTURE_DTYPE, Capture
 from octile.cli._models import import_transformers, load_pretrained
 from octile.cli._terminal import fail, warn
 from octile.cli._texts import TextStart

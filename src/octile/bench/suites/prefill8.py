@@ -7,10 +7,11 @@ from collections.abc import Callable
 import torch
 
 from octile import attention
-from octile.bench._attention import Inputs, Shape, in_cudnn, in_octile, random_inputs, sampled_error
-from octile.bench._prefill import batches
-from octile.bench._scaling import Scaling
-from octile.bench._suite import Case, Check, Contender, Group, Suite, Trial
+from octile.bench.harness.attention import Inputs, Shape, in_octile, random_inputs, sampled_error
+from octile.bench.harness.numerics import Scaling
+from octile.bench.harness.suite import Case, Check, Contender, Group, Suite, Trial
+from octile.bench.peers.attention import in_cudnn
+from octile.bench.suites.prefill import batches
 
 # Of the worst sampled row. Losing 128 of 16k keys gives it about 0.5.
 _INT8_TOLERANCE = 0.06  # rounding Q and K to int8 gives a typical row 0.013, and the worst 0.04

@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 from octile import Quant, Quantized, layer_norm, quantize, rms_norm
-from octile.bench._rounding import error_beyond_rounding
-from octile.bench._suite import Case, Contender, Group, Suite, Trial
+from octile.bench.harness.numerics import error_beyond_rounding
+from octile.bench.harness.suite import Case, Contender, Group, Suite, Trial
 from octile.operands.scale_grid import count_blocks
 
 _DTYPE = torch.bfloat16

@@ -8,10 +8,12 @@ import torch
 from torch.nn import functional
 
 from octile import Sequences, attention, packed_attention, rms_norm
-from octile.bench import _decode_inputs as decode
-from octile.bench._attention import TOLERANCE, row_error
-from octile.bench._matmul import INT_MM, Peers, Recipe, Shape, matmul_case
-from octile.bench._suite import Case, Group, Suite, Trial
+from octile.bench.harness.attention import TOLERANCE
+from octile.bench.harness.gemm import Peers, Recipe, Shape, matmul_case
+from octile.bench.harness.numerics import row_error
+from octile.bench.harness.suite import Case, Group, Suite, Trial
+from octile.bench.peers.gemm import INT_MM
+from octile.bench.suites import decode
 
 _DTYPE = torch.bfloat16
 _HEADS, _TOKENS, _DIM = 8, 128, 64

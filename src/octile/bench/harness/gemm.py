@@ -3,12 +3,12 @@
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from octile import Quantized, gemm
-from octile.bench._suite import Case, Contender, Trial, Unit
+from octile.bench.harness.suite import Case, Contender, Trial, Unit
 from octile.operands.scale_grid import count_blocks
 
 _SAMPLED_ROWS = 64
@@ -95,7 +95,7 @@ def _random_operand(noise: torch.Tensor, dtype: torch.dtype, recipe: Recipe, blo
     return Quantized(codes.to(dtype), (0.5 + torch.rand(entries, device=noise.device)) / _CODE_SPREAD, block)
 
 
-def _real(operand: Operand, dtype: torch.dtype) -> torch.Tensor:
+def dequantized(operand: Operand, dtype: torch.dtype) -> torch.Tensor:
     return operand.dequantize(dtype) if isinstance(operand, Quantized) else operand.to(dtype)
 
 
@@ -103,7 +103,7 @@ def sampled_product(a: Operand, b: Operand) -> tuple[torch.Tensor, torch.Tensor]
     """Return rows spread evenly from the first to the last, and those rows of `a @ b` in fp32."""
     m = a.shape[0]
     rows = torch.linspace(0, m - 1, min(m, _SAMPLED_ROWS), device=a.device).round().long()
-    return rows, _real(a, torch.float32)[rows] @ _real(b, torch.float32)
+    return rows, dequantized(a, torch.float32)[rows] @ dequantized(b, torch.float32)
 
 
 def _sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
@@ -111,27 +111,3 @@ def _sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
     scaled = out.is_floating_point()  # torch._int_mm multiplies the codes and stops there
     rows, expected = sampled_product(*(operand if scaled else operand.data for operand in (inputs.a, inputs.b)))
     return ((out[rows] - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
-
-
-def _cublas(inputs: Inputs) -> Contender:
-    a, weights = (_real(operand, torch.bfloat16).contiguous() for operand in (inputs.a, inputs.b.T))
-    return functools.partial(torch.matmul, a, weights.T)
-
-
-def _scaled_mm(inputs: Inputs) -> Contender:
-    a, weights = inputs.a, inputs.b.T
-    assert isinstance(a, Quantized)
-    assert isinstance(weights, Quantized)
-    a_codes, weight_codes = (operand.data.to(torch.float8_e4m3fn) for operand in (a, weights))
-    options: dict[str, Any] = {"scale_a": a.scale, "scale_b": weights.T.scale, "out_dtype": torch.bfloat16}
-    fast = inputs.recipe.precision == "fast"
-    return functools.partial(torch._scaled_mm, a_codes, weight_codes.T, use_fast_accum=fast, **options)
-
-
-def _int_mm(inputs: Inputs) -> Contender:
-    return functools.partial(torch._int_mm, inputs.a.data, inputs.b.data)
-
-
-CUBLAS_BF16: Peers = {"cuBLAS bf16": _cublas}
-SCALED_MM: Peers = {"_scaled_mm": _scaled_mm}
-INT_MM: Peers = {"_int_mm": _int_mm}

@@ -1,19 +1,16 @@
 """Self-attention as a benchmark case: its inputs, its peers and its check."""
 
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.varlen import varlen_attn
-from torch.nn.functional import scaled_dot_product_attention
 
 from octile import Sequences, attention
-from octile.bench._suite import Case, Trial
+from octile.bench.harness.numerics import row_error
+from octile.bench.harness.suite import Case, Trial
 
 _SAMPLED_ROWS = 160  # more than a tile, so that every sample crosses an edge
 TOLERANCE = 0.02  # bf16's rounding gives about 0.004; losing 128 of 16k keys gives 0.09
@@ -125,11 +122,6 @@ def sampled_outputs(inputs: Inputs) -> Iterator[tuple[slice, torch.Tensor]]:
         yield rows, expected[0]
 
 
-def row_error(out: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """Return the largest relative error of one head's row."""
-    return ((out - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
-
-
 def sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
     """Return the largest relative error of one head's row, among the sampled tokens."""
     out = out.flatten(end_dim=-3)
@@ -142,30 +134,3 @@ def in_octile(inputs: Inputs, **options: Any) -> torch.Tensor:
     seqs = Sequences(inputs.starts, max_length=max(shape.lengths)) if shape.packed else None
     out: torch.Tensor = attention(inputs.q, inputs.k, inputs.v, q_seqs=seqs, **shape.mask_options, **options)
     return out
-
-
-def _sdpa(backend: SDPBackend, inputs: Inputs, **options: Any) -> torch.Tensor:
-    shape = inputs.shape
-    q, k, v = (tensor.transpose(1, 2) for tensor in (inputs.q, inputs.k, inputs.v))
-    with sdpa_kernel(backend):
-        out = scaled_dot_product_attention(
-            q, k, v, is_causal=shape.causal, enable_gqa=shape.heads != shape.kv_heads, **options
-        )
-    return out.transpose(1, 2)
-
-
-def in_varlen(inputs: Inputs) -> torch.Tensor:
-    shape, longest = inputs.shape, max(inputs.shape.lengths)
-    options: dict[str, Any] = {"window_size": (-1, 0 if shape.causal else -1)}
-    if "enable_gqa" in inspect.signature(varlen_attn).parameters:  # PyTorch 2.11 takes grouped heads unasked
-        options["enable_gqa"] = shape.heads != shape.kv_heads
-    out = varlen_attn(inputs.q, inputs.k, inputs.v, inputs.starts, inputs.starts, longest, longest, **options)
-    assert isinstance(out, torch.Tensor)
-    return out
-
-
-in_cudnn = functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION)
-
-CUDNN: Peers = {"cuDNN": in_cudnn}
-FLASH_ATTENTION_2: Peers = {"FlashAttention-2": functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION)}
-VARLEN: Peers = {"varlen_attn": in_varlen}

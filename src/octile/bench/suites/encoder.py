@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from octile import Quant, Quantized, Sequences, deinterleave, interleave, packed_attention
-from octile.bench._attention import TOLERANCE, Inputs, Shape, in_cudnn, in_varlen, random_inputs, row_error
-from octile.bench._rounding import error_beyond_rounding
-from octile.bench._scaling import TENSORRT_PROBS_SCALE, Scaling
-from octile.bench._suite import Case, Check, Contender, Group, Suite, Trial
+from octile.bench.harness.attention import TOLERANCE, Inputs, Shape, random_inputs
+from octile.bench.harness.numerics import TENSORRT_PROBS_SCALE, Scaling, error_beyond_rounding, row_error
+from octile.bench.harness.suite import Case, Check, Contender, Group, Suite, Trial
+from octile.bench.peers.attention import in_cudnn, in_varlen
 
 _INT8 = Scaling(torch.int8, "tensor")
 _OUT_SCALE = 4 / 127  # an output is a mean of 32 or more rows of V, and stays below 4
@@ -127,10 +127,10 @@ def _case(shape: Shape, race: _Race) -> Case:
 
 
 def _group(name: str, title: str, race: _Race) -> Group:
-    return Group(name, title, "TFLOP/s", [_case(shape, race) for shape in _SHAPES])
+    return Group(name, title, "TFLOP/s", [_case(shape, race) for shape in SHAPES])
 
 
-_SHAPES = [_shape(1, 128), _shape(32, 128), _shape(128, 384)]
+SHAPES = [_shape(1, 128), _shape(32, 128), _shape(128, 384)]
 
 _SIXTEEN_BIT = _Race(_sixteen_bit_trial, torch.float16)
 _INT8_IN_AND_OUT = _Race(functools.partial(_int8_trial, _int8_in_and_out), torch.int8)

@@ -3,9 +3,9 @@
 import torch
 
 from octile import trace
-from octile.bench import _launch_timing, _timing
-from octile.bench._report import OURS, Measurement
-from octile.bench._suite import Case, Contender, Trial
+from octile.bench.harness import timing
+from octile.bench.harness.report import OURS, Measurement
+from octile.bench.harness.suite import Case, Contender, Trial
 
 
 class WrongResultError(RuntimeError):
@@ -16,7 +16,7 @@ class WrongResultError(RuntimeError):
 def measure(case: Case, device: torch.device) -> Measurement:
     """Check and time every contender of `case` on `device`."""
     torch.manual_seed(0)
-    sets = 1 if case.on_host else _timing.buffer_sets(case.input_bytes, device)
+    sets = 1 if case.on_host else timing.buffer_sets(case.input_bytes, device)
     trials = [case.prepare(device) for _ in range(sets)]
     checked = trials[0]
     with trace() as calls:
@@ -30,9 +30,9 @@ def measure(case: Case, device: torch.device) -> Measurement:
                 f"{name} is wrong on {case.name}: its error is {error:.3g}, and at most {case.tolerance:g} would do"
             )
     if case.on_host:
-        microseconds = _launch_timing.race_on_host(_contenders(checked))
+        microseconds = timing.race_on_host(_contenders(checked))
     else:
-        microseconds = _timing.race({name: [_contenders(trial)[name] for trial in trials] for name in errors})
+        microseconds = timing.race({name: [_contenders(trial)[name] for trial in trials] for name in errors})
     return Measurement(case.name, case.work, [call.name for call in calls], microseconds, errors)
 
 

@@ -2,8 +2,9 @@
 
 import random
 
-from octile.bench._attention import CUDNN, FLASH_ATTENTION_2, VARLEN, Peers, Shape, attention_case
-from octile.bench._suite import Group, Suite
+from octile.bench.harness.attention import Peers, Shape, attention_case
+from octile.bench.harness.suite import Group, Suite
+from octile.bench.peers.attention import CUDNN, FLASH_ATTENTION_2, VARLEN
 
 _TOKENS = 16_384
 _WIDTH = 2_048  # heads × dim

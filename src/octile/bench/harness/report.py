@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from octile._version import VERSION
-from octile.bench._suite import Unit
+from octile.bench.harness.suite import Unit
 from octile.runtime.files import MOST_JSON_BYTES, read_whole, typed, write_whole
 
 OURS = "octile"

@@ -9,8 +9,8 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from octile import attention
-from octile.bench._attention import row_error
-from octile.bench._suite import Case, Group, Suite, Trial
+from octile.bench.harness.numerics import row_error
+from octile.bench.harness.suite import Case, Group, Suite, Trial
 
 _DTYPE = torch.bfloat16
 _VOCABULARY = 1_024

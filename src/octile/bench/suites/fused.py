@@ -7,13 +7,14 @@ import torch
 from torch.nn.functional import gelu
 
 from octile import Quant, Quantized, attention, gemm, quantize
-from octile.bench import _attention, _matmul
-from octile.bench._gemm import STANDARD_SHAPES
-from octile.bench._prefill import batches
-from octile.bench._rounding import error_beyond_rounding
-from octile.bench._suite import Case, Contender, Group, Suite, Trial
+from octile.bench.harness import attention as attention_cases
+from octile.bench.harness import gemm as gemm_cases
+from octile.bench.harness.numerics import error_beyond_rounding
+from octile.bench.harness.suite import Case, Contender, Group, Suite, Trial
+from octile.bench.suites.gemm import STANDARD_SHAPES
+from octile.bench.suites.prefill import batches
 
-_INT8 = _matmul.Recipe("int8", torch.int8, torch.int8)
+_INT8 = gemm_cases.Recipe("int8", torch.int8, torch.int8)
 _PER_TOKEN = Quant(torch.int8)
 _STATIC_SCALE = 6 / 127  # a causal sequence's first output is a row of V, whose values stay below 6
 _TOLERANCE = 0.02  # beyond the half step of rounding to int8; bf16's own rounding gives about 0.004
@@ -21,7 +22,7 @@ _TOLERANCE = 0.02  # beyond the half step of rounding to int8; bf16's own roundi
 _Result = torch.Tensor | Quantized
 _Producer = Callable[..., _Result]  # takes `quant`
 _Peers = Callable[[_Producer, Quant], dict[str, Contender]]
-_QuantFor = Callable[[_attention.Inputs], Quant]
+_QuantFor = Callable[[attention_cases.Inputs], Quant]
 
 
 def _two_passes(produce: _Producer, quant: Quant) -> dict[str, Contender]:
@@ -37,27 +38,27 @@ def _unquantized(produce: _Producer, quant: Quant) -> dict[str, Contender]:
     return {"bf16 output": produce}
 
 
-def _per_token(inputs: _attention.Inputs) -> Quant:
+def _per_token(inputs: attention_cases.Inputs) -> Quant:
     return _PER_TOKEN
 
 
-def _per_head(inputs: _attention.Inputs) -> Quant:
+def _per_head(inputs: attention_cases.Inputs) -> Quant:
     return Quant(torch.int8, group=inputs.shape.dim)
 
 
-def _static(inputs: _attention.Inputs) -> Quant:
+def _static(inputs: attention_cases.Inputs) -> Quant:
     return Quant(torch.int8, scale=torch.full((), _STATIC_SCALE, device=inputs.q.device))
 
 
-def _gemm_case(shape: _matmul.Shape, bias_and_gelu: bool = False) -> Case:
+def _gemm_case(shape: gemm_cases.Shape, bias_and_gelu: bool = False) -> Case:
     def prepare(device: torch.device) -> Trial:
-        inputs = _matmul.random_inputs(shape, _INT8, device)
+        inputs = gemm_cases.random_inputs(shape, _INT8, device)
         # As large as the sums, or a kernel that dropped the bias would pass the check.
         bias = torch.randn(shape.n, device=device) * shape.k**0.5 if bias_and_gelu else None
         produce = functools.partial(gemm, inputs.a, inputs.b, bias=bias, activation="gelu" if bias_and_gelu else None)
 
         def error(result: _Result) -> float:
-            rows, product = _matmul.sampled_product(inputs.a, inputs.b)
+            rows, product = gemm_cases.sampled_product(inputs.a, inputs.b)
             return error_beyond_rounding(result, rows, product if bias is None else gelu(product + bias), _PER_TOKEN)
 
         return Trial(functools.partial(produce, quant=_PER_TOKEN), _two_passes(produce, _PER_TOKEN), error)
@@ -65,14 +66,14 @@ def _gemm_case(shape: _matmul.Shape, bias_and_gelu: bool = False) -> Case:
     return Case(str(shape), shape.operations, shape.k * (shape.m + shape.n), _TOLERANCE, prepare)
 
 
-def _attention_case(shape: _attention.Shape, quant_for: _QuantFor, peers: _Peers) -> Case:
+def _attention_case(shape: attention_cases.Shape, quant_for: _QuantFor, peers: _Peers) -> Case:
     def prepare(device: torch.device) -> Trial:
-        inputs = _attention.random_inputs(shape, device)
+        inputs = attention_cases.random_inputs(shape, device)
         quant = quant_for(inputs)
         produce = functools.partial(attention, inputs.q, inputs.k, inputs.v, causal=shape.causal)
 
         def error(result: _Result) -> float:
-            spans, outputs = zip(*_attention.sampled_outputs(inputs), strict=True)
+            spans, outputs = zip(*attention_cases.sampled_outputs(inputs), strict=True)
             rows = torch.cat([torch.arange(span.start, span.stop, device=device) for span in spans])
             return error_beyond_rounding(result, rows, torch.cat(outputs).flatten(1), quant)
 
@@ -93,7 +94,7 @@ SUITE = Suite(
             "gelu",
             "int8 GEMM, bias and GELU, per token",
             "TFLOP/s",
-            [_gemm_case(_matmul.Shape(8192, 3072, 768), bias_and_gelu=True)],
+            [_gemm_case(gemm_cases.Shape(8192, 3072, 768), bias_and_gelu=True)],
         ),
         Group("gemm", "int8 GEMM, per token", "TFLOP/s", [_gemm_case(shape) for shape in STANDARD_SHAPES]),
         _attention_group("per-head", "Attention with a scale for each token and head", _per_head, _unquantized),

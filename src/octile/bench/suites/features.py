@@ -11,21 +11,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from octile import Dropout
-from octile.bench._attention import (
-    CUDNN,
-    TOLERANCE,
-    Inputs,
-    Shape,
-    attention_case,
-    in_cudnn,
-    in_octile,
-    random_inputs,
-    row_error,
-)
-from octile.bench._suite import Case, Check, Contender, Group, Suite, Trial
+from octile.bench.harness.attention import TOLERANCE, Inputs, Shape, attention_case, in_octile, random_inputs
+from octile.bench.harness.numerics import row_error
+from octile.bench.harness.suite import Case, Check, Contender, Group, Suite, Trial
+from octile.bench.peers.attention import CUDNN, causal_flex, in_cudnn
 
 _CAP = 50.0
 _DROPOUT = 0.1
@@ -133,26 +124,7 @@ def _unless_refused(preferred: _PeerFor, substitute: _PeerFor) -> _PeerFor:
 
 
 def _causal_flex(inputs: Inputs, options: _Options) -> _Peer:
-    window, length = inputs.shape.window, inputs.shape.lengths[0]
-
-    def visible(batch: torch.Tensor, head: torch.Tensor, row: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-        return key <= row if window is None else (key <= row) & (row - key <= window)
-
-    cap, slopes = options.get("softcap"), options.get("alibi")
-
-    def score_mod(
-        score: torch.Tensor, batch: torch.Tensor, head: torch.Tensor, row: torch.Tensor, key: torch.Tensor
-    ) -> torch.Tensor:
-        if cap is not None:
-            score = cap * torch.tanh(score / cap)
-        if slopes is not None:
-            score = score + slopes[head] * (key - row)  # no visible key is ahead, which saves it the absolute value
-        return score
-
-    block_mask = create_block_mask(visible, None, None, length, length, device=inputs.q.device)
-    q, k, v = (tensor.transpose(1, 2).contiguous() for tensor in (inputs.q, inputs.k, inputs.v))  # its own layout
-    compiled: Callable[..., Any] = torch.compile(flex_attention, fullgraph=True, dynamic=False)
-    return _Peer("FlexAttention", lambda: compiled(q, k, v, score_mod, block_mask).transpose(1, 2))
+    return _Peer("FlexAttention", causal_flex(inputs, options.get("softcap"), options.get("alibi")))
 
 
 def _feature_case(shape: Shape, feature: _Feature, peer_for: _PeerFor) -> Case:

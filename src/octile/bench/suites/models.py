@@ -5,23 +5,54 @@ Every contender is checked against transformers' eager result, token by token.
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any, TypeVar
 
 import torch
 
-from octile.bench import _encoder, _models_peers
-from octile.bench._attention import row_error
-from octile.bench._models_peers import ROPE_BASE, StaticCache, eagerly
-from octile.bench._models_weights import random_network
-from octile.bench._suite import Case, Check, Group, Suite, Trial
+from octile.bench.harness.numerics import row_error
+from octile.bench.harness.suite import Case, Check, Group, Suite, Trial
+from octile.bench.peers import transformers as transformers_peers
+from octile.bench.peers.transformers import ROPE_BASE, StaticCache, eagerly
+from octile.bench.suites import encoder
 from octile.models._bert import Bert, BertShape
 from octile.models._llama import Llama
 from octile.models._llama_shape import LlamaShape
 from octile.models._pages import Pages
+from octile.models._quantizing import quantize_sites
 from octile.models._smoothing import FORMATS
 from octile.models._tokens import Packed, Tokens, pack
+from octile.models._weights import Weights
 
 _PEER = "transformers"
 _TOLERANCES = {"int8": 0.08, "fp8": 0.15}  # about three times what the 8-bit roundings come to
+
+_Network = TypeVar("_Network")
+
+
+class _RandomWeights(Weights):
+    def stored(self, name: str, *shape: int) -> torch.Tensor:
+        if name not in self.tensors:
+            values = torch.randn(shape, dtype=self.dtype, device=self.device)
+            if len(shape) == 2:  # each layer adds less than the residual holds, as a trained one does
+                self.tensors[name] = values.mul_(0.7 * shape[1] ** -0.5)
+            else:
+                self.tensors[name] = values.mul_(0.05).add_(name.endswith("weight"))
+        return self.tensors[name]
+
+
+def random_network(
+    build: Callable[[Weights], _Network], shape: Any, codes: torch.dtype, dtype: torch.dtype, device: torch.device
+) -> tuple[_Network, dict[str, torch.Tensor]]:
+    """Return the network in 8 bits, and its float tensors.
+
+    It is smoothed wherever that takes work at run time, so it runs the kernels of a calibrated one.
+    """
+    weights = _RandomWeights({}, device, dtype)
+    build(weights)
+    floats, sites = dict(weights.tensors), shape.sites()
+    maxima = {site: torch.ones(site.inputs, device=device) for site in sites if site.source is None}
+    quantize_sites(weights, sites, codes, maxima)
+    return build(weights), floats
 
 
 def llama_shape(layers: int, heads: int, kv_heads: int, dim: int, mlp_width: int) -> LlamaShape:
@@ -51,9 +82,9 @@ def _bert_trial(shape: BertShape, lengths: Sequence[int], device: torch.device) 
     batch = _random_batch(lengths, shape.vocabulary, device)
     kept = torch.arange(max(lengths), device=device) < batch.starts.diff()[:, None]
     ids = torch.zeros_like(kept, dtype=torch.int64).masked_scatter_(kept, batch.ids.long())
-    peer = _built_when_called(partial(_models_peers.bert, shape, floats, ids, kept))
+    peer = _built_when_called(partial(transformers_peers.bert, shape, floats, ids, kept))
     error = _against(lambda: peer(eagerly)[kept])
-    peers = {_PEER: partial(peer, _models_peers.compiled)}
+    peers = {_PEER: partial(peer, transformers_peers.compiled)}
     return Trial(partial(network, batch), peers, error, {_PEER: lambda out: error(out[kept])})
 
 
@@ -61,7 +92,7 @@ def _llama_trial(
     shape: LlamaShape, bits: str, sequences: int, length: int, decodes: bool, device: torch.device
 ) -> Trial:
     """Prefill of `length` tokens into a bf16 cache, or a step that brings an 8-bit one to that length."""
-    codes, dtype = FORMATS[bits], _models_peers.DTYPE
+    codes, dtype = FORMATS[bits], transformers_peers.DTYPE
     build = partial(Llama, shape, cache_dtype=codes if decodes else None)
     network, floats = random_network(build, shape, codes, dtype, device)
     pages = Pages([length] * sequences, device)
@@ -79,11 +110,11 @@ def _llama_trial(
         step = pages.decode(caches, step.lengths - 1)
     embedded = torch.randn(sequences, len(positions), shape.width, dtype=dtype, device=device)
     ours = partial(network, embedded.flatten(0, 1), step)
-    peer = _built_when_called(partial(_models_peers.llama, shape, floats, embedded, dense))
-    peers = {_PEER: partial(peer, _models_peers.compiled)}
+    peer = _built_when_called(partial(transformers_peers.llama, shape, floats, embedded, dense))
+    peers = {_PEER: partial(peer, transformers_peers.compiled)}
     if decodes:  # `generate` masks a static cache, which costs far more; this one is full, and can do without
         mask = torch.ones(sequences, 1, 1, length, dtype=torch.bool, device=device)
-        peers = {_PEER: partial(peer, _models_peers.compiled, mask), "unmasked": peers[_PEER]}
+        peers = {_PEER: partial(peer, transformers_peers.compiled, mask), "unmasked": peers[_PEER]}
     return Trial(ours, peers, _against(partial(peer, eagerly)))
 
 
@@ -112,7 +143,7 @@ SUITE = Suite(
             "bert",
             "BERT-base, on the encoder suite's two larger batches",
             "µs",
-            [bert_case(_BERT_BASE, shape.lengths) for shape in _encoder._SHAPES[1:]],
+            [bert_case(_BERT_BASE, shape.lengths) for shape in encoder.SHAPES[1:]],
         ),
         Group(
             "prefill",

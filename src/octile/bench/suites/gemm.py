@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import torch
 
-from octile.bench._matmul import CUBLAS_BF16, INT_MM, SCALED_MM, Peers, Recipe, Shape, matmul_case
-from octile.bench._suite import Group, Suite
+from octile.bench.harness.gemm import Peers, Recipe, Shape, matmul_case
+from octile.bench.harness.suite import Group, Suite
+from octile.bench.peers.gemm import CUBLAS_BF16, INT_MM, SCALED_MM
 
 _BF16 = Recipe("bf16", torch.bfloat16, torch.bfloat16)
 _FP8 = Recipe("fp8", torch.float8_e4m3fn, torch.float8_e4m3fn)

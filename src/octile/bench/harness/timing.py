@@ -1,4 +1,4 @@
-"""Time GPU functions against each other: one CUDA graph each, replayed in turn."""
+"""Time calls against each other: on the GPU, by replaying a CUDA graph of each in turn, or on the host."""
 
 import math
 import statistics
@@ -13,6 +13,11 @@ _ROUNDS = 5
 _BURST_MILLISECONDS = 12
 _MOST_CALLS = 200
 _REST_SECONDS = 0.03
+
+_HOST_ROUNDS = 11
+_HOST_CALLS = 200  # too few launches to fill the driver's queue, which would make the host wait
+_HOST_ROUND_SECONDS = 0.1  # a call as long as a whole model's step is repeated less
+_HOST_BATCH = 10  # calls between two readings of the clock
 
 
 def race(contenders: Mapping[str, Sequence[Call]], haste: float = 1) -> dict[str, float]:
@@ -63,3 +68,23 @@ def _milliseconds(call: Call) -> float:
     end.record()
     end.synchronize()
     return start.elapsed_time(end)
+
+
+def race_on_host(contenders: Mapping[str, Call]) -> dict[str, float]:
+    """Return each contender's median microseconds per call."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(_HOST_ROUNDS):
+        for name, call in contenders.items():
+            samples[name].append(_microseconds_each(call))
+    torch.cuda.synchronize()
+    return {name: statistics.median(microseconds) for name, microseconds in samples.items()}
+
+
+def _microseconds_each(call: Call) -> float:
+    torch.cuda.synchronize()
+    start, calls, seconds = time.perf_counter(), 0, 0.0
+    while calls < _HOST_CALLS and seconds < _HOST_ROUND_SECONDS:
+        for _ in range(_HOST_BATCH):
+            call()
+        calls, seconds = calls + _HOST_BATCH, time.perf_counter() - start
+    return seconds * 1e6 / calls

@@ -1,0 +1,1 @@
+"""What every suite is built from: cases and their inputs, checks, timing, reports and charts."""

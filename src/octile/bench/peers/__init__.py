@@ -1,0 +1,1 @@
+"""The other libraries' implementations that Octile is raced against."""

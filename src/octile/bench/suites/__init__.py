@@ -1,0 +1,1 @@
+"""One module for each `octile bench` command that measures kernels or models."""
