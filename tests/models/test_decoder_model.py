@@ -149,6 +149,38 @@ def test_generation_stops_at_the_end_token(llama, folder):
     assert sum(call.name.startswith("gemm") for call in calls) == 9 * (stop + 1)
 
 
+def spoil_logits(monkeypatch, decoder, step, value):
+    """One logit of the first prompt is `value` at that step. The device counts steps, so a graph's replays do too."""
+    logits_of_hidden, steps = decoder._network._logits, torch.zeros((), dtype=torch.int32, device=decoder.device)
+
+    def spoiled(hidden):
+        logits = logits_of_hidden(hidden)
+        logits[0, 5] = logits[0, 5].where(steps != step, value)
+        steps.add_(1)
+        return logits
+
+    monkeypatch.setattr(decoder._network, "_logits", spoiled)
+
+
+@pytest.mark.parametrize(("step", "value", "temperature"), [(0, math.nan, 0), (5, math.inf, 0), (11, math.nan, 0.7)])
+def test_logits_that_are_not_finite_raise(monkeypatch, folder, step, value, temperature):
+    decoder = load(folder)
+    decoder._stops = []
+    spoil_logits(monkeypatch, decoder, step, value)
+    with pytest.raises(ValueError, match="a NaN or an infinity in the model's logits"):
+        decoder.generate(TEXTS[:2], max_new_tokens=12, temperature=temperature)
+
+
+def test_logits_after_a_sequences_end_do_not_matter(monkeypatch, folder):
+    decoder = load(folder)
+    prompts = decoder._tokenize(TEXTS)
+    stops = decoder._network.continuations(prompts, 1, 0.0, [])[0]
+    expected = decoder._network.continuations(prompts, 6, 0.0, stops)
+    assert max(map(len, expected)) > 2
+    spoil_logits(monkeypatch, decoder, 2, math.nan)
+    assert decoder._network.continuations(prompts, 6, 0.0, stops) == expected
+
+
 def test_batches_change_nothing(folder):
     decoder = load(folder, device="cpu")
     assert decoder.generate(TEXTS, max_new_tokens=3, batch_tokens=30) == decoder.generate(TEXTS, max_new_tokens=3)

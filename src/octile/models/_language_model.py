@@ -16,6 +16,7 @@ from octile.models._weights import Weights
 
 _SCORED_AT_ONCE = 1_024  # tokens, each with a logit for the whole vocabulary
 _STEPS_BETWEEN_LOOKS = 8  # on a GPU, where looking at the tokens makes the host wait
+_NO_TOKEN = -1  # chosen from logits that are not finite, so that the host learns of them when it reads the tokens
 
 
 class Prefilled(NamedTuple):
@@ -58,7 +59,7 @@ class LanguageModel:
     def continuations(
         self, prompts: Sequence[Tokens], most_tokens: int, temperature: float, stops: Sequence[int]
     ) -> list[list[int]]:
-        """Each prompt's new tokens, up to the first that is one of `stops`."""
+        """Each prompt's new tokens, up to the first that is one of `stops`. Non-finite logits raise ValueError."""
         with graph_lock(self._device):  # the graph is dropped as the inner call returns
             return self._continuations(prompts, most_tokens, temperature, stops)
 
@@ -70,11 +71,11 @@ class LanguageModel:
         del hidden
 
         def decode() -> None:
-            latest.copy_(self._choose(self._hidden(latest, step), temperature))
+            latest.copy_(self._choose(self._hidden(latest.clamp(min=0), step), temperature))
             step.advance()
 
         repeat, chosen = Repeated(decode, self._device), latest.new_empty(most_tokens, len(prompts))
-        stop_ids = latest.new_tensor(stops)
+        stop_ids = latest.new_tensor([*stops, _NO_TOKEN])
         interval = _STEPS_BETWEEN_LOOKS if self._device.type == "cuda" else 1
         for index in tracked(range(most_tokens), "Generating"):
             if index:
@@ -82,7 +83,12 @@ class LanguageModel:
             chosen[index] = latest
             if (index + 1) % interval == 0 and torch.isin(chosen[: index + 1], stop_ids).any(0).all():
                 break
-        return [list(itertools.takewhile(lambda x: x not in stops, row)) for row in chosen[: index + 1].T.tolist()]
+        rows = [list(itertools.takewhile(lambda x: x not in stops, row)) for row in chosen[: index + 1].T.tolist()]
+        if any(_NO_TOKEN in row for row in rows):
+            raise ValueError(
+                f"there is a NaN or an infinity in the model's logits: its values overflow {self._words.dtype}"
+            )
+        return rows
 
     def _hidden(self, ids: torch.Tensor, step: Step) -> torch.Tensor:
         return self._layers(self._words.index_select(0, ids), step)
@@ -93,6 +99,7 @@ class LanguageModel:
 
     def _choose(self, hidden: torch.Tensor, temperature: float) -> torch.Tensor:
         logits = self._logits(hidden)
+        finite = logits.amax(1).isfinite()  # a NaN anywhere in a row makes its maximum NaN
         if temperature:  # the largest under Gumbel noise is a draw from the softmax, and needs no synchronisation
             logits -= temperature * torch.empty_like(logits).exponential_().log_()
-        return logits.argmax(1)
+        return logits.argmax(1).where(finite, _NO_TOKEN)
