@@ -30,7 +30,7 @@ from typer.testing import CliRunner
 from octile.cli import _accuracy, _embed, _texts, app
 from octile.cli._eval import rank_correlation
 from octile.cli._models import DEFAULT_ENCODER
-from octile.models import Decoder, Encoder
+from octile.models import Decoder, Encoder, _tokens
 
 
 def octile(*arguments, stdin=None):
@@ -201,8 +201,9 @@ def test_only_the_start_of_a_long_text_is_read(llama, tmp_path, monkeypatch, com
 @pytest.mark.parametrize("tokens", [2, 40, 1_000])
 def test_the_start_of_a_text_has_the_whole_texts_tokens(tmp_path, monkeypatch, tokens):
     monkeypatch.setattr(_texts, "_CHUNK", 25)
+    monkeypatch.setattr(_tokens, "_SHORTEST_PREFIX", 1)
     path, split = file_of(tmp_path / "text", [" " * 60, *texts(3), " " * 200, *texts(200)]), tokenizer()
-    start = _texts.TextStart(path).covering(tokens, split)
+    start = _tokens.prefix_for(split, _texts.TextStart(path), tokens)
     assert split(start).input_ids[:tokens] == split(path.read_text()).input_ids[:tokens]
 
 
@@ -220,6 +221,12 @@ def test_an_encoder_that_overflows(tmp_path, monkeypatch, command):
     file_of(tmp_path / "texts", TEXTS), file_of(tmp_path / "pairs", ["cat,dog,1", "cat,sofa,2"])
     assert_fails(octile(*command.split(), "--model", folder), "infinit")
     assert not (tmp_path / "out").exists()
+
+
+def test_logits_that_overflow(tmp_path):
+    folder = spoiled(new_decoder(), "model.norm.weight", 3e38, tmp_path / "model")
+    result = octile("generate", "the cat", "--max-new-tokens", 4, "--model", folder)
+    assert_fails(result, "a NaN or an infinity in the model's logits")
 
 
 def test_a_perplexity_that_overflows(tmp_path):

@@ -28,6 +28,7 @@ from octile.cli._texts import TextStart
 from octile.models import Decoder, Encoder
 from octile.models._model import chosen_device
 from octile.models._source import Source
+from octile.models._tokens import prefix_for
 
 app = typer.Typer(help="Measure a model in 8 bits beside the unquantized one.", no_args_is_help=True)
 
@@ -91,7 +92,7 @@ def perplexity(
     figures = []
     for name, options in _runs(model, asked, baseline, baseline_device):
         decoder = Decoder.from_pretrained(name, **options)
-        content = start.covering(window * windows, decoder.tokenizer).rstrip()
+        content = prefix_for(decoder.tokenizer, start, window * windows).rstrip()
         figures.append(decoder.perplexity(content, window=window, windows=windows))
         check_finite(f"the perplexity of {name}", figures[-1])
         _print(f"Perplexity {figures[-1]:.2f}", name, options, decoder)

@@ -9,6 +9,7 @@ from octile.cli._models import import_transformers, load_pretrained
 from octile.cli._terminal import fail, warn
 from octile.cli._texts import TextStart
 from octile.models._source import load_tokenizer
+from octile.models._tokens import prefix_for
 
 TOKENS = 1_024
 
@@ -52,7 +53,7 @@ def record(name: str, text: TextStart, layer_step: int, device: torch.device) ->
 def _first_tokens(name: str, text: TextStart, count: int) -> torch.Tensor:
     tokenizer = load_tokenizer(name)
     tokenizer.truncation_side = "right"
-    content = text.covering(count, tokenizer)
+    content = prefix_for(tokenizer, text, count)
     tokens: torch.Tensor = tokenizer(content, truncation=True, max_length=count, return_tensors="pt").input_ids
     if tokens.shape[1] < count:
         warn(f"the text has only {tokens.shape[1]} of the {count:,} tokens that this command would take")

@@ -1,11 +1,11 @@
-"""Read UTF-8 text: whole, as one text on each line, or only as far as a number of tokens."""
+"""Read UTF-8 text: whole, as one text on each line, or only as far as it is needed."""
 
 import io
 import itertools
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 _HINT = "; save it as UTF-8"
 _CHUNK = 1 << 16  # characters
@@ -40,17 +40,13 @@ class TextStart:
             if chunk.strip():
                 break
 
-    def covering(self, tokens: int, tokenizer: Any) -> str:
-        """Return a text that begins with the file's first `tokens` tokens, or all of a shorter file."""
-        found = index = 0
-        while found < 2 * tokens:  # the tokens beside a cut differ from the whole text's, so stop well past the last
-            if index == len(self._chunks):
-                if (chunk := next(self._unread, None)) is None:
-                    break
-                self._chunks.append(chunk)
-            found += len(tokenizer(self._chunks[index], add_special_tokens=False, verbose=False).input_ids)
-            index += 1
-        return "".join(self._chunks)
+    def __getitem__(self, span: slice) -> str:
+        """Return characters of the file, reading on as far as `span.stop`."""
+        missing = span.stop - sum(map(len, self._chunks))
+        while missing > 0 and (chunk := next(self._unread, None)):
+            self._chunks.append(chunk)
+            missing -= len(chunk)
+        return "".join(self._chunks)[span]
 
 
 def _pieces(path: Path | None, read: Callable[[TextIO], str], hint: str) -> Iterator[str]:

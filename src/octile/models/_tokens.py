@@ -4,7 +4,7 @@ import itertools
 import threading
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -37,6 +37,12 @@ class Packed(NamedTuple):
         return self.seqs.starts
 
 
+class Text(Protocol):
+    """A string, or a file that is read only as far as it is sliced."""
+
+    def __getitem__(self, span: slice, /) -> str: ...
+
+
 def checked_texts(argument: str, texts: Iterable[str]) -> list[str]:
     if isinstance(texts, str) or not isinstance(texts, Iterable):
         raise TypeError(f"{argument} must be a list of strings, not {type(texts).__name__}")
@@ -59,19 +65,19 @@ def token_rows(tokenizer: Any, texts: Sequence[str | tuple[str, str]], **options
     return list(map(Tokens, encoded["input_ids"], encoded.get("token_type_ids") or itertools.repeat(None)))
 
 
-def prefix_for(tokenizer: Any, text: str, count: int) -> str:
+def prefix_for(tokenizer: Any, text: Text, count: int) -> str:
     """Return a prefix that begins with the text's first `count` tokens and has more, or else the whole text.
 
     A tokenizer takes many times a text's size in memory, even to truncate it. A cut changes the tokens near it,
     so a prefix is trusted only if one of twice its length begins with the same tokens.
     """
     size = max(_SHORTEST_PREFIX, count)
-    while 2 * size < len(text):
-        shorter, longer = token_rows(tokenizer, [text[:size], text[: 2 * size]], add_special_tokens=False)
+    while len(start := text[: 2 * size]) == 2 * size:
+        shorter, longer = token_rows(tokenizer, [start[:size], start], add_special_tokens=False)
         if len(shorter.ids) > count and shorter.ids[:count] == longer.ids[:count]:
-            return text[:size]
+            return start[:size]
         size *= 2
-    return text
+    return start
 
 
 def tokenize(tokenizer: Any, texts: Sequence[str | tuple[str, str]], limit: int, **options: Any) -> list[Tokens]:
