@@ -31,8 +31,8 @@ def _cpu_peers(monkeypatch):
 
 def test_shapes():
     assert [group.name for group in SUITE.groups] == list(RACES)
-    assert [(len(shape.lengths), max(shape.lengths)) for shape in encoder._SHAPES] == [(1, 128), (32, 128), (128, 384)]
-    assert all(min(shape.lengths) >= max(shape.lengths) / 4 for shape in encoder._SHAPES)
+    assert [(len(shape.lengths), max(shape.lengths)) for shape in encoder.SHAPES] == [(1, 128), (32, 128), (128, 384)]
+    assert all(min(shape.lengths) >= max(shape.lengths) / 4 for shape in encoder.SHAPES)
     assert [group.cases[0].input_bytes // (128 * 3 * 768) for group in SUITE.groups] == [2, 1, 1]
 
 

@@ -1,6 +1,6 @@
 """Benchmarks: check every contender's result, race them on one GPU, and record the figures.
 
-A suite is one module that builds a `Suite` out of cases; listing it here makes it an `octile bench` command.
+A suite is a module in `suites/` that builds a `Suite` of cases; listing it here makes it an `octile bench` command.
 """
 
 from octile.bench.harness.report import Report, read_report

@@ -1,4 +1,4 @@
-"""Self-attention as a benchmark case: its inputs, its peers and its check."""
+"""Self-attention as a benchmark case: its shape, its inputs and its check."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ TOLERANCE = 0.02  # bf16's rounding gives about 0.004; losing 128 of 16k keys gi
 
 @dataclass(frozen=True)
 class Shape:
-    """Sequences of equal length are passed as a batch, and others packed."""
+    """The sizes and mask of one self-attention call. Sequences of equal length are batched, and others packed."""
 
     lengths: tuple[int, ...]
     heads: int

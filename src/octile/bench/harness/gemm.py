@@ -1,4 +1,4 @@
-"""A linear layer's product as a benchmark case: its inputs, its peers and its check."""
+"""A linear layer's GEMM as a benchmark case: its shape, its inputs and its check."""
 
 import functools
 from collections.abc import Callable, Mapping

@@ -19,18 +19,22 @@ def measure(case: Case, device: torch.device) -> Measurement:
     sets = 1 if case.on_host else timing.buffer_sets(case.input_bytes, device)
     trials = [case.prepare(device) for _ in range(sets)]
     checked = trials[0]
-    with trace() as calls:
-        checked.ours()
-    for _ in range(2 * case.on_host):  # so that the call that is checked is a replay, like those that are timed
-        checked.ours()
-    errors = {name: checked.peer_errors.get(name, checked.error)(call()) for name, call in _contenders(checked).items()}
+    with checked.context():
+        with trace() as calls:
+            checked.ours()
+        for _ in range(2 * case.on_host):  # so that the checked call runs from a cached plan, as the timed ones do
+            checked.ours()
+        result = checked.ours()
+    errors = {OURS: checked.error(result)}
+    del result  # a peer may need its memory
+    errors |= {name: checked.peer_errors.get(name, checked.error)(call()) for name, call in checked.peers.items()}
     for name, error in errors.items():
         if not error <= case.tolerance:  # a NaN fails too
             raise WrongResultError(
                 f"{name} is wrong on {case.name}: its error is {error:.3g}, and at most {case.tolerance:g} would do"
             )
     if case.on_host:
-        microseconds = timing.race_on_host(_contenders(checked))
+        microseconds = timing.race_on_host(_contenders(checked), {OURS: checked.context})
     else:
         microseconds = timing.race({name: [_contenders(trial)[name] for trial in trials] for name in errors})
     return Measurement(case.name, case.work, [call.name for call in calls], microseconds, errors)

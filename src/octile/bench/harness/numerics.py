@@ -22,9 +22,9 @@ class Scaling(NamedTuple):
     def quantize(self, x: torch.Tensor, headroom: torch.Tensor | float = 1.0) -> Quantized:
         """Quantize `[B, S, H, D]`, or any shape per tensor. The codes reach `headroom` times as far as the values."""
         x = x.float()
-        peak = x.abs().amax() if self.per == "tensor" else x.abs().amax(_SHARED_AXES[self.per], keepdim=True)
+        amax = x.abs().amax() if self.per == "tensor" else x.abs().amax(_SHARED_AXES[self.per], keepdim=True)
         largest_code = (torch.finfo if self.dtype.is_floating_point else torch.iinfo)(self.dtype).max
-        scale = peak.where(peak > 0, 1.0) * headroom / largest_code
+        scale = amax.where(amax > 0, 1.0) * headroom / largest_code
         codes = x / scale
         return Quantized((codes if self.dtype.is_floating_point else codes.round()).to(self.dtype), scale)
 

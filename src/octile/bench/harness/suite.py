@@ -1,6 +1,7 @@
 """What a benchmark is made of: a suite holds groups, a group holds cases, and a case prepares trials."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ import torch
 
 Contender = Callable[[], Any]  # returns a tensor, or whatever else its trial's `error` takes
 Check = Callable[[Any], float]  # how far a contender's result lies from the reference's
+Context = Callable[[], AbstractContextManager[Any]]
 Unit = Literal["TFLOP/s", "GB/s", "µs"]
 
 
@@ -19,6 +21,7 @@ class Trial:
     peers: Mapping[str, Contender]
     error: Check
     peer_errors: Mapping[str, Check] = field(default_factory=dict)  # for the peers whose result is not meant to be ours
+    context: Context = nullcontext  # surrounds our eager calls, and is entered before the host's clock starts
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,8 @@ class Case:
     input_bytes: int
     tolerance: float
     prepare: Callable[[torch.device], Trial]
-    without_peers: Callable[[torch.device], Trial] | None = None  # if the peers are slow to prepare, or need a GPU
+    # For planning and proving packs, if the peers are slow to prepare or need a GPU, or if our call changes each time.
+    without_peers: Callable[[torch.device], Trial] | None = None
     on_host: bool = False  # the time is the host's for an eager call, and not the GPU's
 
     def prepare_ours(self, device: torch.device) -> Trial:

@@ -4,8 +4,11 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 
 import torch
+
+from octile.bench.harness.suite import Context
 
 Call = Callable[[], object]
 
@@ -70,12 +73,16 @@ def _milliseconds(call: Call) -> float:
     return start.elapsed_time(end)
 
 
-def race_on_host(contenders: Mapping[str, Call]) -> dict[str, float]:
-    """Return each contender's median microseconds per call."""
+def race_on_host(contenders: Mapping[str, Call], contexts: Mapping[str, Context]) -> dict[str, float]:
+    """Return each contender's median microseconds of host time per eager call, inside its context if it has one.
+
+    Calls are only queued: nothing waits for the GPU until the clock has stopped.
+    """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(_HOST_ROUNDS):
         for name, call in contenders.items():
-            samples[name].append(_microseconds_each(call))
+            with contexts.get(name, nullcontext)():
+                samples[name].append(_microseconds_each(call))
     torch.cuda.synchronize()
     return {name: statistics.median(microseconds) for name, microseconds in samples.items()}
 

@@ -41,7 +41,10 @@ def _filled(build: Callable[[], torch.nn.Module], tensors: Tensors, prefix: str)
 
 
 def bert(shape: BertShape, tensors: Tensors, ids: torch.Tensor, kept: torch.Tensor) -> Callable[[Runner], torch.Tensor]:
-    """`ids` and `kept` are `[B, S]`. The mask is made beforehand, in the additive form that SDPA need not convert."""
+    """Return BERT's forward pass on `ids`, where `kept` marks the real tokens. Both are `[B, S]`.
+
+    The mask is made beforehand, in the additive form that SDPA need not convert.
+    """
     from transformers.models.bert import BertConfig, modeling_bert
 
     config = BertConfig(
@@ -69,7 +72,7 @@ def bert(shape: BertShape, tensors: Tensors, ids: torch.Tensor, kept: torch.Tens
 
 
 class StaticCache(NamedTuple):
-    """One layer's, `[B, H, S, D]`. It is transformers' own less the counter, so that every replay is the same step."""
+    """One layer's KV cache, `[B, H, S, D]`. It has no step counter, so every graph replay is the same step."""
 
     keys: torch.Tensor
     values: torch.Tensor
@@ -82,7 +85,7 @@ class StaticCache(NamedTuple):
 def llama(
     shape: LlamaShape, tensors: Tensors, embedded: torch.Tensor, caches: Sequence[StaticCache]
 ) -> Callable[..., torch.Tensor]:
-    """`embedded` is `[B, S, width]`. The rotary tables' rows are looked up beforehand."""
+    """Return Llama's forward pass on `embedded`, `[B, S, width]`. RoPE's cos and sin are computed beforehand."""
     from transformers.models.llama import LlamaConfig, modeling_llama
 
     config = LlamaConfig(

@@ -30,7 +30,7 @@ _DTYPE_NAMES = {torch.bfloat16: "bf16", torch.int8: "int8", torch.float8_e4m3fn:
 
 @dataclass(frozen=True)
 class Batch:
-    """Each sequence's keys, of which the last `queries` have a query."""
+    """The KV length of each sequence, whose last `queries` tokens are the queries."""
 
     lengths: tuple[int, ...]
     queries: int = 1
@@ -124,7 +124,7 @@ def random_inputs(batch: Batch, device: torch.device) -> Inputs:
 
 
 def shuffled_pages(batch: Batch, storage: Storage, device: torch.device) -> Paged:
-    """Return an empty cache with just enough pages, which are dealt to the sequences at random."""
+    """Return an empty cache with just enough pages, which are assigned to the sequences at random."""
     lengths = torch.tensor(batch.lengths, dtype=torch.int32, device=device)
     positions = torch.arange(max(batch.lengths), dtype=torch.int32, device=device)
     used = positions[:: storage.page_size] < lengths[:, None]

@@ -65,7 +65,7 @@ def _fused(inputs: Inputs) -> _Batch:
 
 
 def _padded_cudnn(inputs: Inputs, packed_error: Check) -> tuple[Contender, Check]:
-    """Only SDPA itself is timed: not the padding, the mask, or packing the result again."""
+    """Return cuDNN on padded inputs, and its check. Padding, making the mask and unpadding are not timed."""
     shape = inputs.shape
     kept = torch.arange(max(shape.lengths), device=inputs.q.device) < inputs.starts.diff()[:, None]
     q, k, v = (
@@ -92,7 +92,10 @@ def _int8_in_and_out(codes: Quantized, seqs: Sequences, quant: Quant) -> tuple[C
 
 
 def _like_tensorrt(codes: Quantized, seqs: Sequences, quant: Quant) -> tuple[Contender, Check]:
-    """The reference rounds its probabilities too: at these lengths, steps of 1/127 are far from the exact result."""
+    """Return our call with TensorRT's layout and int8 P, and its check.
+
+    The reference rounds P too, because at these lengths steps of 1/127 are far from the exact result.
+    """
     panels = Quantized(interleave(codes.data.flatten(1)).unflatten(0, (3, codes.shape[2], -1)), codes.scale)
 
     def error(out: Quantized) -> float:

@@ -103,13 +103,13 @@ def _cudnn_with_dropout(inputs: Inputs, options: _Options) -> _Peer:
 
 
 def _cudnn_with_rounded_dropout(inputs: Inputs, options: _Options) -> _Peer:
-    """PyTorch 2.11 lets cuDNN round the probability; later releases refuse one that it would round."""
+    """Return cuDNN at the nearest probability that it holds exactly. After 2.11, PyTorch refuses any other."""
     p = round(options["dropout"].p / _CUDNN_DROPOUT_STEP) * _CUDNN_DROPOUT_STEP
     return _cudnn_with_dropout(inputs, {"dropout": Dropout(p)})._replace(name=f"cuDNN at {p:g}")
 
 
 def _unless_refused(preferred: _PeerFor, substitute: _PeerFor) -> _PeerFor:
-    """What cuDNN takes depends on the card and the release, and some refusals only come from calling it."""
+    """Use `preferred` unless a trial call of it raises. What cuDNN takes depends on the card and the release."""
 
     def choose(inputs: Inputs, options: _Options) -> _Peer:
         peer = preferred(inputs, options)

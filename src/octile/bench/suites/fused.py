@@ -53,7 +53,7 @@ def _static(inputs: attention_cases.Inputs) -> Quant:
 def _gemm_case(shape: gemm_cases.Shape, bias_and_gelu: bool = False) -> Case:
     def prepare(device: torch.device) -> Trial:
         inputs = gemm_cases.random_inputs(shape, _INT8, device)
-        # As large as the sums, or a kernel that dropped the bias would pass the check.
+        # The bias is as large as the accumulators, or a kernel that dropped the bias would pass the check.
         bias = torch.randn(shape.n, device=device) * shape.k**0.5 if bias_and_gelu else None
         produce = functools.partial(gemm, inputs.a, inputs.b, bias=bias, activation="gelu" if bias_and_gelu else None)
 

@@ -65,19 +65,19 @@ def _random_batch(lengths: Sequence[int], vocabulary: int, device: torch.device)
 
 
 def _built_when_called(build: Callable[[], Callable[..., torch.Tensor]]) -> Callable[..., torch.Tensor]:
-    """Planning our kernels for a pack must not need transformers."""
+    """Put off building a peer until its first call, so that planning a pack does not need transformers."""
     built = cache(build)
     return lambda *args: built()(*args)
 
 
 def _against(expected: Callable[[], torch.Tensor]) -> Check:
-    """The reference runs once, and only if a check asks."""
+    """Return a check against `expected`, which runs at most once, when the check is first used."""
     rows = cache(lambda: expected().flatten(end_dim=-2).float())
     return lambda out: row_error(out.flatten(end_dim=-2), rows()).item()
 
 
 def _bert_trial(shape: BertShape, lengths: Sequence[int], device: torch.device) -> Trial:
-    """transformers pads the batch, as it must for SDPA."""
+    """Return BERT on a packed batch, against transformers on the padded batch that SDPA needs."""
     network, floats = random_network(partial(Bert, shape), shape, torch.int8, torch.float16, device)
     batch = _random_batch(lengths, shape.vocabulary, device)
     kept = torch.arange(max(lengths), device=device) < batch.starts.diff()[:, None]
@@ -91,7 +91,7 @@ def _bert_trial(shape: BertShape, lengths: Sequence[int], device: torch.device) 
 def _llama_trial(
     shape: LlamaShape, bits: str, sequences: int, length: int, decodes: bool, device: torch.device
 ) -> Trial:
-    """Prefill of `length` tokens into a bf16 cache, or a step that brings an 8-bit one to that length."""
+    """Return a prefill of `length` tokens into a bf16 cache, or a decode step that fills an 8-bit one to `length`."""
     codes, dtype = FORMATS[bits], transformers_peers.DTYPE
     build = partial(Llama, shape, cache_dtype=codes if decodes else None)
     network, floats = random_network(build, shape, codes, dtype, device)

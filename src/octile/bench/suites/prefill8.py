@@ -13,7 +13,7 @@ from octile.bench.harness.suite import Case, Check, Contender, Group, Suite, Tri
 from octile.bench.peers.attention import in_cudnn
 from octile.bench.suites.prefill import batches
 
-# Of the worst sampled row. Losing 128 of 16k keys gives it about 0.5.
+# Each tolerance bounds the relative error of the worst sampled row. Losing 128 of 16k keys would give about 0.5.
 _INT8_TOLERANCE = 0.06  # rounding Q and K to int8 gives a typical row 0.013, and the worst 0.04
 _FP8_TOLERANCE = 0.07  # e4m3 probabilities give a typical row 0.025, and the worst 0.04
 _COMPUTE_FP8_TOLERANCE = 0.15  # rounding Q, K and V as well gives a typical row 0.05, and the worst 0.1
@@ -30,7 +30,7 @@ class _Mode:
 
 def _quantized(scaling: Scaling, tolerance: float) -> _Mode:
     def ours(inputs: Inputs) -> tuple[Contender, Check]:
-        # Random heads have much the same peak, so a kernel that took another head's scale would pass the check.
+        # Random heads have much the same amax, so a kernel that took another head's scale would pass the check.
         heads, device = inputs.shape.heads, inputs.q.device
         headroom = torch.linspace(1, 2, heads, device=device)[:, None] if scaling.per == "head" else 1.0
         q, k, v = (scaling.quantize(tensor, headroom) for tensor in (inputs.q, inputs.k, inputs.v))

@@ -21,7 +21,7 @@ _TOLERANCES = {torch.int8: 0.005, torch.float8_e4m3fn: 0.04}  # e4m3's own round
 class Recipe(NamedTuple):
     name: str
     quant: Quant
-    norm: str | None = None  # which comes after a residual add
+    norm: str | None = None  # "rms_norm" or "layer_norm", applied after a residual add
 
 
 class _Inputs(NamedTuple):
@@ -77,7 +77,7 @@ def against_compile(recipe: Recipe, inputs: _Inputs) -> dict[str, Contender]:
 
 
 def against_bandwidth(recipe: Recipe, inputs: _Inputs) -> dict[str, Contender]:
-    """Doubling a tensor that is sized to move as many bytes, so that the ratio of times is that of bandwidths."""
+    """Return a `torch.mul` that moves as many bytes as our call, so that the ratio of times is that of bandwidths."""
     x = inputs.x.new_empty(_bytes_moved(recipe, *inputs.x.shape) // (2 * _DTYPE.itemsize)).normal_()
     return {"torch.mul": functools.partial(torch.mul, x, 2, out=torch.empty_like(x))}
 
