@@ -1,18 +1,18 @@
 """Compile what a public call would launch on a GPU that is not here, and read the machine code."""
 
 import re
-import subprocess
-import tempfile
 
 import pytest
 from support.machine import thorough_case
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
-from octile.runtime.arguments import flatten  # noqa: E402
-from octile.runtime.compile.compiler import Source  # noqa: E402  (this needs Triton)
-from octile.runtime.gpu import NAMED, Gpu  # noqa: E402
-from octile.runtime.offline import dry_run  # noqa: E402
+from sass import instructions
+
+from octile.runtime.arguments import flatten
+from octile.runtime.compile.compiler import Source
+from octile.runtime.gpu import NAMED, Gpu
+from octile.runtime.offline import dry_run
 
 SM_80 = Gpu("cuda", 80, 108, 99 << 10, 40 << 20)  # with the least shared memory of the GPUs that share its tiles
 SM_90 = NAMED["sm_90"]
@@ -43,15 +43,6 @@ def compile_call(call, gpu):
     launches = launches_of(call, gpu)
     assert launches
     return [compile_launch(launch, gpu) for launch in launches]
-
-
-def instructions(binary):
-    """The SASS, by address."""
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(binary.code)
-        file.flush()
-        listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
-    return {int(address, 16): text for address, text in re.findall(r"/\*([0-9a-f]{4,6})\*/\s+(.*?);", listing)}
 
 
 def main_loops(binary, product="GMMA"):
