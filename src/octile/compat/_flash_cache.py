@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from octile import PagedCache, Rotary, Sequences, attention, paged_attention, rotate
-from octile.compat._flash_calls import Window, check_axes, check_indices
+from octile.compat._flash_calls import Window, check_axes, check_indices, score_options
+from octile.compat._scalars import flag, integer
 from octile.operands import checks
 
 
@@ -59,7 +60,11 @@ def flash_attn_with_kvcache(
     True
     """
     check_axes("q", q, "B", "Sq", "H", "D")
-    checks.check_int("num_splits", num_splits, least=0)
+    options = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    interleaved = flag("rotary_interleaved", rotary_interleaved)
+    return_lse = flag("return_softmax_lse", return_softmax_lse)
+    splits = integer("num_splits", num_splits)
+    checks.check_int("num_splits", splits, least=0)
     cache = _Cache(q.shape[0], k_cache, v_cache, cache_batch_idx, block_table)
     _check_companions(k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, cache_seqlens=cache_seqlens)
     for name, tensor in (("k", k), ("v", v)):
@@ -75,22 +80,14 @@ def flash_attn_with_kvcache(
     if k is not None and v is not None:
         positions, rotary = _run_from(used, new), None
         if rotary_cos is not None and rotary_sin is not None:
-            rotary_at = partial(Rotary, rotary_cos, rotary_sin, interleaved=rotary_interleaved)
-            in_order = causal or tuple(window_size) != (-1, -1)
+            rotary_at = partial(Rotary, rotary_cos, rotary_sin, interleaved=interleaved)
+            in_order = options["causal"] or max(options["window"]) >= 0
             q_positions = _run_from(used, q.shape[1]) if in_order else used[:, None].expand(q.shape[:2])
             q = rotate(q.flatten(0, 1), rotary_at(q_positions.flatten())).view(q.shape)
             rotary = rotary_at(positions.flatten())
         cache.pages.write(k.flatten(0, 1), v.flatten(0, 1), cache.slots(positions).flatten(), rotary=rotary)
         used = used + new
-    return cache.reader(q, padding, used)(
-        scale=softmax_scale,
-        causal=causal,
-        window=window_size,
-        softcap=softcap or None,
-        alibi=alibi_slopes,
-        splits=num_splits or None,
-        return_lse=bool(return_softmax_lse),
-    )
+    return cache.reader(q, padding, used)(**options, splits=splits or None, return_lse=return_lse)
 
 
 _NEEDS = {"k": ("v", "cache_seqlens"), "v": ("k",), "rotary_cos": ("rotary_sin", "k"), "rotary_sin": ("rotary_cos",)}
@@ -132,8 +129,8 @@ class _Cache:
         name, positions = "cache_seqlens", self.capacity if cache_seqlens is None else cache_seqlens
         most, why = self.capacity - new, "the cache's capacity, less the new keys"
         if isinstance(positions, torch.Tensor):
-            return self.per_sequence(name, positions, most, why)
-        checks.check_int(name, positions)
+            return self.per_sequence(name, positions if positions.ndim else positions.expand(self.batch), most, why)
+        positions = integer(name, positions)
         if not 0 <= positions <= most:
             raise ValueError(f"{name} is {positions}, but must be from 0 to {most}: {why}")
         return self.pages.k.new_full((self.batch,), positions, dtype=torch.int32)

@@ -7,9 +7,29 @@ from typing import Any, NamedTuple
 import torch
 
 from octile import Dropout, PagedCache, Sequences, attention, packed_attention, paged_attention
+from octile.compat._scalars import flag, integer, length_hint, number, number_or_off
 from octile.operands.checks import INDICES, check_dtype, check_type
 
 Window = tuple[int, int]
+
+
+def score_options(softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, alibi_slopes: Any) -> dict[str, Any]:
+    """Return the options that all seven functions share, as `attention`'s keywords."""
+    options = {"scale": number("softmax_scale", softmax_scale), "causal": flag("causal", causal)}
+    window, cap = _window(window_size), number_or_off("softcap", softcap)
+    check_type("alibi_slopes", alibi_slopes, torch.Tensor, "a tensor", optional=True)
+    return options | {"window": window, "softcap": None if cap <= 0 else cap, "alibi": alibi_slopes}
+
+
+def _window(size: Any) -> Window:
+    if size is None:
+        return -1, -1
+    if not isinstance(size, (tuple, list)) and getattr(size, "ndim", 0) != 1:
+        raise TypeError(f"window_size must be a pair (left, right), not {type(size).__name__}")
+    if len(size) != 2:
+        raise ValueError(f"window_size must be a pair (left, right), not {size!r}")
+    left, right = integer("window_size's left bound", size[0]), integer("window_size's right bound", size[1])
+    return -1 if left is None else left, -1 if right is None else right
 
 
 class Tail(NamedTuple):
@@ -21,22 +41,20 @@ class Tail(NamedTuple):
     window_size: Window
     softcap: float
     alibi_slopes: torch.Tensor | None
+    deterministic: bool
     return_attn_probs: bool
 
     def run(self, attend: Callable[..., Any], q: torch.Tensor, scores: tuple[Any, ...]) -> Any:
         """`scores` is the shape of a dropout record."""
-        recorded = self.return_attn_probs and self.dropout_p
-        record = q.new_zeros(scores if recorded else 0, dtype=torch.uint8) if self.return_attn_probs else None
-        result = attend(
-            scale=self.softmax_scale,
-            causal=self.causal,
-            window=self.window_size,
-            softcap=self.softcap or None,
-            alibi=self.alibi_slopes,
-            dropout=Dropout(self.dropout_p, record=record if recorded else None) if self.dropout_p else None,
-            return_lse=bool(self.return_attn_probs),
-        )
-        return (*result, record) if self.return_attn_probs else result
+        p = number_or_off("dropout_p", self.dropout_p)
+        options = score_options(self.softmax_scale, self.causal, self.window_size, self.softcap, self.alibi_slopes)
+        flag("deterministic", self.deterministic)
+        if not flag("return_attn_probs", self.return_attn_probs):
+            return attend(**options, dropout=Dropout(p) if p else None)
+        if p and scores[-1] is None:
+            raise ValueError("max_seqlen sizes the record of return_attn_probs=True with dropout, so it must be an int")
+        record = q.new_zeros(scores if p else 0, dtype=torch.uint8)
+        return *attend(**options, dropout=Dropout(p, record=record) if p else None, return_lse=True), record
 
 
 def check_axes(name: str, tensor: Any, *axes: str) -> None:
@@ -52,8 +70,7 @@ def check_indices(name: str, tensor: Any, *axes: str) -> None:
 
 def sequences(suffix: str, starts: torch.Tensor, longest: Any) -> Sequences:
     check_indices(f"cu_seqlens{suffix}", starts, "B + 1")
-    # Callers often pass `lengths.max()`, which flash-attn reads back from the device too.
-    return Sequences(starts, max_length=int(longest) if isinstance(longest, torch.Tensor) else longest)
+    return Sequences(starts, max_length=length_hint(f"max_seqlen{suffix}", longest))
 
 
 def keys_and_values(kv: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

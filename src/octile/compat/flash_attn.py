@@ -6,7 +6,7 @@ All but `flash_attn_with_kvcache` end in the same options:
     softmax_scale: `D ** -0.5` by default.
     causal: The diagonal ends at the last key.
     window_size: `(left, right)`; −1 is unlimited.
-    softcap: 0 is off.
+    softcap: 0 or less is off.
     alibi_slopes: `[H]` or `[B, H]`.
     deterministic: Either value will do: results are always repeatable.
     return_attn_probs: Return `(out, lse, record)`. The record is empty without dropout; see `octile.Dropout`.
@@ -48,7 +48,7 @@ def flash_attn_func(
     >>> flash_attn_func(*torch.randn(3, 2, 100, 8, 64), causal=True).shape
     torch.Size([2, 100, 8, 64])
     """
-    tail = Tail(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
+    tail = Tail(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return batched(q, k, v, tail)
 
 
@@ -69,7 +69,7 @@ def flash_attn_kvpacked_func(
     >>> flash_attn_kvpacked_func(torch.randn(2, 5, 8, 64), torch.randn(2, 100, 2, 4, 64)).shape
     torch.Size([2, 5, 8, 64])
     """
-    tail = Tail(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
+    tail = Tail(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return batched(q, *keys_and_values(kv), tail)
 
 
@@ -89,7 +89,7 @@ def flash_attn_qkvpacked_func(
     >>> flash_attn_qkvpacked_func(torch.randn(2, 100, 3, 8, 64)).shape
     torch.Size([2, 100, 8, 64])
     """
-    tail = Tail(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
+    tail = Tail(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return fused(qkv, None, tail)
 
 
@@ -120,7 +120,7 @@ def flash_attn_varlen_func(
     >>> flash_attn_varlen_func(*torch.randn(3, 30, 8, 64), starts, starts, 21, 21).shape
     torch.Size([30, 8, 64])
     """
-    tail = Tail(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
+    tail = Tail(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     q_seqs = sequences("_q", cu_seqlens_q, max_seqlen_q)
     return varlen(q, k, v, q_seqs, sequences("_k", cu_seqlens_k, max_seqlen_k), tail, block_table)
 
@@ -147,7 +147,7 @@ def flash_attn_varlen_kvpacked_func(
     >>> flash_attn_varlen_kvpacked_func(q, kv, starts, starts, 21, 21).shape
     torch.Size([30, 8, 64])
     """
-    tail = Tail(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
+    tail = Tail(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     q_seqs = sequences("_q", cu_seqlens_q, max_seqlen_q)
     return varlen(q, *keys_and_values(kv), q_seqs, sequences("_k", cu_seqlens_k, max_seqlen_k), tail)
 
@@ -170,5 +170,5 @@ def flash_attn_varlen_qkvpacked_func(
     >>> flash_attn_varlen_qkvpacked_func(torch.randn(30, 3, 8, 64), torch.tensor([0, 9, 30]), 21).shape
     torch.Size([30, 8, 64])
     """
-    tail = Tail(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs)
+    tail = Tail(dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)
     return fused(qkv, sequences("", cu_seqlens, max_seqlen), tail)

@@ -8,6 +8,7 @@ from torch.nn.attention import register_flash_attention_impl
 
 from octile import Dropout, attention
 from octile.compat._autocast import autocast
+from octile.compat._scalars import flag, number, number_or_off
 from octile.compat._torch_flash import Overrides
 from octile.operands.checks import check_broadcasts, check_type
 
@@ -56,6 +57,8 @@ def scaled_dot_product_attention(
     >>> scaled_dot_product_attention(query, key, value, is_causal=True).shape
     torch.Size([5, 2, 8, 100, 64])
     """
+    dropout_p, scale = number_or_off("dropout_p", dropout_p), number("scale", scale)
+    is_causal, enable_gqa = flag("is_causal", is_causal), flag("enable_gqa", enable_gqa)
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         _check_operand(name, tensor, 3 if enable_gqa else 2)
     check_type("attn_mask", attn_mask, torch.Tensor, "a tensor", optional=True)
