@@ -144,3 +144,16 @@ def test_what_cannot_be_honoured_is_named(options, message):
     register()
     with pytest.raises(ValueError, match=message):
         transformers.AttentionInterface()["octile"](torch.nn.Module(), *torch.randn(3, 1, 2, 4, 8), **options)
+
+
+def test_causal_layer_that_is_given_no_mask_is_refused():
+    layer = twins("llama")[0].layers[0].self_attn
+    with pytest.raises(ValueError, match="causal LlamaAttention that is given no mask"):
+        transformers.AttentionInterface()["octile"](layer, *torch.randn(3, 1, 2, 4, 8), None)
+
+
+def test_window_keyword_alone_hides_nothing_in_transformers_own_layers():
+    """DiffusionGemma's decoder passes one, and its eager attention and SDPA both ignore it."""
+    layer, qkv = twins("bert")[0].encoder.layer[0].attention.self, torch.randn(3, 1, 2, 4, 8)
+    attend = transformers.AttentionInterface()["octile"]
+    assert torch.equal(attend(layer, *qkv, None, sliding_window=2)[0], attend(layer, *qkv, None)[0])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.machine import DEVICE
+from support.machine import DEVICE, thorough_case
 from tiny_models import GROUPED, LENGTH, assert_close, padding_mask, tokens, transformers, twins
 
 import octile
@@ -82,7 +82,7 @@ def test_overlay_is_honoured(keyword):
         create(model.config, embeddings, padding_mask("left"), None, **{keyword: every_third_key})
         for model in twins("mistral")
     )
-    assert torch.equal(ours.bias, eager == 0)
+    assert torch.equal(ours, eager)
 
 
 @pytest.mark.parametrize("padded", [False, True])
@@ -117,4 +117,36 @@ def test_decode_step_never_waits_for_the_gpu(static):
 def test_padded_model_compiles_whole():
     (ours, eager), ids, mask = twins("mistral", num_hidden_layers=1), tokens(), padding_mask("left")
     out = torch.compile(ours, fullgraph=True, backend="eager")(ids, mask, use_cache=False).last_hidden_state
+    assert_close(out, eager(ids, mask).last_hidden_state, mask)
+
+
+@pytest.mark.usefixtures("_forget_compiled_functions")
+@pytest.mark.parametrize("dynamic", [False, thorough_case(True)])
+def test_mask_from_generate_stays_compact_in_a_compiled_step(biases, dynamic):
+    ours, eager = twins("llama", transformers.AutoModelForCausalLM, num_hidden_layers=1)
+    ours.forward = torch.compile(ours.forward, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    options = {"cache_implementation": "static", "max_new_tokens": 3, "disable_compile": True}
+    ids, mask = tokens(), padding_mask("left")
+    assert torch.equal(*(model.generate(ids, attention_mask=mask, **options) for model in (ours, eager)))
+    assert biases == [None, (3, 1, 1, LENGTH + 2), (3, 1, 1, LENGTH + 2)]
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("_forget_compiled_functions")
+def test_generate_compiles_its_own_cuda_graphs():
+    ours, eager = twins("llama", transformers.AutoModelForCausalLM, num_hidden_layers=1)
+    ids = tokens()
+    options = {"attention_mask": padding_mask("left"), "cache_implementation": "static", "max_new_tokens": 6}
+    actual = ours.generate(ids, **options, compile_config=transformers.CompileConfig(fullgraph=True))
+    assert torch.equal(actual, eager.generate(ids, **options, disable_compile=True))
+
+
+@pytest.mark.gpu
+def test_captured_model_replays_with_other_padding():
+    (ours, eager), ids, mask = twins("mistral"), tokens(), padding_mask("holes")
+    ours(ids, mask, use_cache=False)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = ours(ids, mask, use_cache=False).last_hidden_state
+    mask.copy_(padding_mask("left"))
+    graph.replay()
     assert_close(out, eager(ids, mask).last_hidden_state, mask)

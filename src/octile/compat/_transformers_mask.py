@@ -1,48 +1,14 @@
 """Turn transformers' description of a mask into a window and lengths. Only what those cannot say is made dense."""
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 import torch
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from octile import Sequences
-from octile.compat._transformers_pattern import Predicate, pattern_of
-
-Window = tuple[int | None, int | None]
-UNLIMITED: Window = (None, None)
-
-
-class Mask(NamedTuple):
-    """Which keys each query sees. transformers builds it once a forward pass and hands it to every layer."""
-
-    window: Window
-    shape: tuple[int, int, int, int]  # of the dense mask that this stands for: [B, 1, Sq, Sk]
-    q_seqs: Sequences | None = None
-    k_seqs: Sequences | None = None
-    bias: torch.Tensor | None = None
-    align: str = "bottom_right"
-    packed: bool = False  # the sequences lie in the B × S tokens of the whole batch
-
-    @property
-    def ndim(self) -> int:
-        """transformers tells a finished mask from a padding mask by its rank."""
-        return len(self.shape)
-
-    @property
-    def is_per_key(self) -> bool:
-        """Whether it suits only layers that have its number of keys."""
-        return self.k_seqs is not None or self.bias is not None
-
-    @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
-        """PyTorch calls this when a model uses the mask as a tensor."""
-        refuse("a model that applies the mask itself, outside transformers' attention interface")
-
-
-def refuse(feature: str) -> NoReturn:
-    """Raise the error for something that the back end cannot honour."""
-    raise ValueError(f'attn_implementation="octile" does not support {feature}; "eager" does')
+from octile.compat._transformers_lazy_mask import UNLIMITED, Mask, Shape, Visibility, lazy_mask
+from octile.compat._transformers_pattern import Pattern, Predicate, pattern_of
 
 
 def build_mask(
@@ -53,21 +19,22 @@ def build_mask(
     q_offset: int | torch.Tensor = 0,
     kv_offset: int = 0,
     mask_function: Predicate = masking_utils.causal_mask_function,
-    attention_mask: torch.Tensor | Mask | None = None,
+    attention_mask: torch.Tensor | None = None,
     use_vmap: bool = False,
+    dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **_: Any,
-) -> Mask:
+) -> torch.Tensor:
     """The mask interface. The offsets are the first query's and the first key's positions in the whole text."""
-    if isinstance(attention_mask, Mask):  # with a static cache, `generate` builds it ahead of the model
-        return attention_mask
+    dtype = dtype if dtype.is_floating_point else torch.float32  # some models describe their input by its token ids
     shape = (batch_size, 1, q_length, kv_length)
     is_token = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if is_token is not None and is_token.shape[1] != kv_length:
         is_token = is_token[:, kv_offset : kv_offset + kv_length]
-    mask = _without_scores(mask_function, shape, q_offset - kv_offset, is_token, device)
-    if mask is not None:
-        return mask
+    end = q_offset + (q_length - kv_offset)  # a new tensor, if any: a static cache advances its offset in place
+    pattern = pattern_of(mask_function)
+    if pattern is not None and (mask := _without_scores(pattern, shape, end, is_token, device)) is not None:
+        return lazy_mask(mask, Visibility(pattern, end, is_token), dtype, device)
     dense = masking_utils.sdpa_mask(
         batch_size=batch_size,
         q_length=q_length,
@@ -80,24 +47,21 @@ def build_mask(
         use_vmap=use_vmap,
         device=device,
     )
-    return Mask(UNLIMITED, shape, bias=dense)
+    return lazy_mask(Mask(UNLIMITED, shape, bias=dense), Visibility(Pattern(), end, dense), dtype, device)
 
 
 def _without_scores(
-    predicate: Predicate,
-    shape: tuple[int, int, int, int],
-    first_query: int | torch.Tensor,
+    pattern: Pattern,
+    shape: Shape,
+    end: int | torch.Tensor,
     is_token: torch.Tensor | None,
     device: torch.device | str,
 ) -> Mask | None:
-    """The mask, unless it takes a value for each score. A static cache keeps `first_query` on the device."""
-    if (pattern := pattern_of(predicate)) is None:
-        return None
+    """The mask, unless it takes a value for each score. A static cache keeps `end` on the device."""
     batch, _, queries, keys = shape
     mask = Mask((pattern.left, pattern.right), shape)
-    end = first_query + queries  # a window counts from the bottom right, so the keys must end where the queries do
     on_device = isinstance(end, torch.Tensor)
-    ends_align = not on_device and end == keys
+    ends_align = not on_device and end == keys  # a window counts from the bottom right
     if pattern.documents is not None:
         whole_rows = ends_align and is_token is None and pattern.documents.shape == (batch, queries) == (batch, keys)
         return _packed(mask, pattern.documents) if whole_rows and not is_tracing(pattern.documents) else None

@@ -1,14 +1,17 @@
 """Octile as an attention back end of Hugging Face transformers."""
 
 import math
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from octile import Dropout, Sequences, attention
 from octile.compat._autocast import autocast
-from octile.compat._transformers_mask import UNLIMITED, Mask, build_mask, refuse
+from octile.compat._scalars import number
+from octile.compat._transformers_lazy_mask import UNLIMITED, LazyMask, Mask, Shape
+from octile.compat._transformers_mask import build_mask
+from octile.compat._transformers_models import check_models_at_load, conventions
 
 __all__ = ["register"]
 
@@ -30,6 +33,11 @@ def register() -> None:
     """
     AttentionInterface.register("octile", _attend)
     AttentionMaskInterface.register("octile", build_mask)  # without it, transformers drops the padding silently
+    check_models_at_load()
+
+
+def _refuse(feature: str, remedy: str = '"eager" does') -> NoReturn:
+    raise ValueError(f'attn_implementation="octile" does not support {feature}; {remedy}')
 
 
 def _attend(
@@ -37,7 +45,7 @@ def _attend(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
-    attention_mask: Mask | torch.Tensor | None = None,
+    attention_mask: torch.Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     *,
@@ -47,21 +55,29 @@ def _attend(
     cu_seq_lens_q: torch.Tensor | None = None,
     cu_seq_lens_k: torch.Tensor | None = None,
     output_attentions: bool | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, None]:
     """The attention interface: `[B, H, S, D]` in, `[B, S, H, D]` out, and no attention weights."""
     for keyword, feature in _UNSUPPORTED.items():
         if options.get(keyword) is not None:
-            refuse(f"{feature} (`{keyword}`)")
+            _refuse(f"{feature} (`{keyword}`)")
+    eager_keywords, trusts_is_causal = conventions(type(module).__module__)
+    for keyword in eager_keywords:
+        if options.get(keyword) is not None:
+            _refuse(f"`{keyword}`, which {type(module).__name__} passes to its attention")
     if output_attentions:
-        refuse("output_attentions=True")
+        _refuse("output_attentions=True")
 
-    mask = attention_mask
-    if not isinstance(mask, Mask):
-        shape = (query.shape[0], 1, query.shape[2], key.shape[2])
-        mask = _implied_mask(module, shape, options) if mask is None else _ready_made_mask(mask, shape)
-    elif mask.is_per_key and mask.shape[3] != key.shape[2]:
-        refuse(f"a mask over {mask.shape[3]} keys in a layer that has {key.shape[2]}")
+    shape = (query.shape[0], 1, query.shape[2], key.shape[2])
+    if attention_mask is None:
+        causal = trusts_is_causal and getattr(module, "is_causal", False) if is_causal is None else is_causal
+        mask = _implied_mask(module, shape, causal, sliding_window)
+    elif isinstance(attention_mask, LazyMask):
+        mask = _built_mask(attention_mask, shape)
+    else:
+        mask = _ready_made_mask(attention_mask, shape)
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         mask = _with_boundaries(mask, cu_seq_lens_q, cu_seq_lens_k)
 
@@ -76,6 +92,7 @@ def _attend(
     if dropout:
         terms["dropout"] = Dropout(dropout)
 
+    scaling = number("scaling", scaling)
     query, key, value = autocast(query, key, value)
     if query.shape[2] == 1 and not mask.packed:  # one token's heads lie alike in both layouts, which spares two views
         out = attention(query, key, value, layout="bhsd", scale=scaling, window=mask.window, **terms)
@@ -87,22 +104,36 @@ def _attend(
     return out.unflatten(0, q.shape[:2]), None
 
 
-def _implied_mask(module: torch.nn.Module, shape: tuple[int, int, int, int], options: dict[str, Any]) -> Mask:
-    """Return the mask of a layer that was given none: its keywords decide, and then its module."""
-    causal = options.get("is_causal")
-    if causal is None:
-        causal = getattr(module, "is_causal", True)
-    size = options.get("sliding_window")
-    reach = None if size is None else size - 1  # the size counts the query's own position
-    return Mask((reach, 0 if causal else reach), shape)
+def _implied_mask(module: torch.nn.Module, shape: Shape, causal: bool, size: int | None) -> Mask:
+    """Return the mask of a layer that was given none: eager's in transformers' own layers, and else flash's."""
+    if not type(module).__module__.startswith("transformers."):
+        reach = None if size is None else size - 1  # the size counts the query's own position
+        return Mask((reach, 0 if causal else reach), shape)
+    if causal and shape[2] > 1:  # eager attention would see later tokens and SDPA would not, so neither result is safe
+        _refuse(f"a causal {type(module).__name__} that is given no mask", "pass an attention_mask")
+    return Mask(UNLIMITED, shape)
 
 
-def _ready_made_mask(mask: Any, shape: tuple[int, int, int, int]) -> Mask:
+def _built_mask(mask: LazyMask, shape: Shape) -> Mask:
+    """Return the compact form of a mask, unless the model has read it or gives it to a layer of another shape."""
+    state = mask.state
+    compact = state.compact
+    if state.dense is None:
+        if compact.shape == shape:
+            return compact
+        if compact.window == UNLIMITED and compact.k_seqs is None and compact.bias is None:
+            return Mask(UNLIMITED, shape)  # eager attention gets no mask here, which suits any shape
+    return _ready_made_mask(state.materialize(), shape)
+
+
+def _ready_made_mask(mask: Any, shape: Shape) -> Mask:
     """The caller's or the model's own. It says everything, so nothing is causal unless it is."""
     if not isinstance(mask, torch.Tensor):
-        refuse(f"an attention_mask that is a {type(mask).__name__}")
+        _refuse(f"an attention_mask that is a {type(mask).__name__}")
     if mask.ndim != 4:
-        refuse(f"a ready-made attention_mask of shape {list(mask.shape)}, which is not 4-D")
+        _refuse(f"a ready-made attention_mask of shape {list(mask.shape)}, which is not 4-D")
+    if mask.shape[3] != shape[3] and mask.shape[3] != 1:
+        _refuse(f"a mask over {mask.shape[3]} keys in a layer that has {shape[3]}")
     return Mask(UNLIMITED, shape, bias=mask)
 
 
@@ -122,7 +153,7 @@ def _with_boundaries(mask: Mask, q_starts: torch.Tensor | None, k_starts: torch.
 
 def _joined_bias(mask: Mask, position_bias: torch.Tensor | None) -> torch.Tensor | None:
     if mask.packed:
-        refuse("a position_bias in a packed batch")
+        _refuse("a position_bias in a packed batch")
     return position_bias if mask.bias is None else _both(mask.bias, position_bias)
 
 
