@@ -1,6 +1,7 @@
 """Three attention variants for batched self-attention: `python examples/variants.py`.
 
-Each hook is a `@triton.jit` function with a PyTorch reference function. None creates a tensor, so all run in the Hopper kernel.
+Each hook is a `@triton.jit` function with a PyTorch reference function.
+None creates a tensor, so all run in the Hopper kernel.
 """
 
 import math

@@ -122,10 +122,8 @@ def _after_to(mask: LazyMask, args: Any, kwargs: dict[str, Any]) -> torch.Tensor
 
 
 def _moved(value: Any, target: torch.Tensor) -> Any:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, (torch.Tensor, Sequences)):
         return value.to(target.device)
-    if isinstance(value, Sequences):
-        return Sequences(_moved(value.starts, target), _moved(value.lengths, target), value.max_length)
     if isinstance(value, (Mask, Visibility, Pattern)):
         return type(value)(*[_moved(field, target) for field in value])
     return value

@@ -26,7 +26,7 @@ def _check_references(args: AttentionArgs) -> None:
     for name, hook in (("query", args.hooks.query), ("score", args.hooks.score), ("mask", args.hooks.mask)):
         if hook is not None and hook.twin is None:
             raise ValueError(
-                f"variant.{name} is a bare @triton.jit function, but the reference back end needs its PyTorch reference function; "
+                f"variant.{name} is a bare @triton.jit function, but the reference needs it in PyTorch too; "
                 "pass the pair (jit_function, torch_function)"
             )
 
