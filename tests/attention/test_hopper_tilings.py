@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.gpu, needs_hopper]
 def check_both_tilings(monkeypatch, qkv, **options):
     results = {}
     for threshold in (0, 2**30):
-        monkeypatch.setattr("octile.kernels.hopper.attention.plan._SHORT", threshold)
+        monkeypatch.setattr("octile.kernels.attention.fwd_sm90.plan._SHORT", threshold)
         with octile.trace() as calls:
             result = attend(*qkv, "hopper", **options)
         results[calls[0].config.groups] = result

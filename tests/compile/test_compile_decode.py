@@ -17,7 +17,7 @@ from support.machine import thorough_case
 
 import octile
 
-_PROCESSOR_BYTES, _DRIVER_BYTES = 228 << 10, 1 << 10
+_SM_BYTES, _DRIVER_BYTES = 228 << 10, 1 << 10
 
 
 def paged(backend, dtype, queries=1, dim=128, layouts=(None, None), **options):
@@ -32,7 +32,7 @@ def test_portable(gpu):
     binaries = compile_call(
         paged("portable", torch.int8, window=(9, 0), quant=octile.Quant(torch.int8, group=128)), gpu
     )
-    assert [binary.entry for binary in binaries] == ["decode_kernel", "join_kernel"]
+    assert [binary.entry for binary in binaries] == ["decode_kernel", "combine_kernel"]
 
 
 @each_gpu
@@ -40,12 +40,12 @@ def test_portable(gpu):
 @pytest.mark.parametrize(
     "options", [{}, thorough_case({"return_lse": True, "quant": octile.Quant(torch.int8, group=32)})]
 )
-def test_joining_the_few_pieces_of_many_sequences(gpu, dim, options):
+def test_combining_the_few_splits_of_many_sequences(gpu, dim, options):
     q, k = (torch.empty(200, length, 8, dim, dtype=torch.float16, device="meta") for length in (1, 999))
     launches = launches_of(lambda: octile.attention(q, k, k, **options), gpu)
-    (join,) = (launch for launch in launches if launch.kernel.name == "decode_join")
-    assert join.kernel.config.sharings > 1
-    compile_launch(join, gpu)
+    (combine,) = (launch for launch in launches if launch.kernel.name == "decode_join")
+    assert combine.kernel.config.sharings > 1
+    compile_launch(combine, gpu)
 
 
 @pytest.mark.parametrize(
@@ -57,23 +57,23 @@ def test_joining_the_few_pieces_of_many_sequences(gpu, dim, options):
         thorough_case(paged("hopper", torch.bfloat16, queries=16, layouts=("phdsx", "phds")), id="columns in 64 rows"),
     ],
 )
-def test_hopper_decode_streams_whole_vectors_on_evenly_filled_processors(call):
+def test_hopper_decode_streams_whole_vectors_on_evenly_filled_sms(call):
     decode, _ = launches_of(call, SM_90)
     binary = compile_launch(decode, SM_90)
-    assert _PROCESSOR_BYTES // (binary.shared_bytes + _DRIVER_BYTES) == decode.programs // SM_90.processors
+    assert _SM_BYTES // (binary.shared_bytes + _DRIVER_BYTES) == decode.programs // SM_90.sms
     assert count(instructions(binary).values(), r"STG(?!\.E\.EL)") == 0, "K and V may push a record out of L2"
     (loop,) = main_loops(binary, "HMMA")
     assert count(loop, r"LDGSTS\.E\.BYPASS\.128") > 0
     assert count(loop, r"\b(STL|LDL)|LDG\.E\.[US](8|16)") == 0
 
 
-@pytest.mark.parametrize(("batch", "long_line"), [(16, False), (64, True)])
-def test_shares_are_found_in_64_bits_if_lengths_could_overflow_32(batch, long_line):
+@pytest.mark.parametrize(("batch", "needs_int64"), [(16, False), (64, True)])
+def test_work_ranges_are_found_in_64_bits_if_lengths_could_overflow_32(batch, needs_int64):
     cache = octile.PagedCache.empty(4, 16, 2, 128, dtype=torch.bfloat16, device="meta")
     q, table = cache.k.new_empty(batch, 1, 8, 128), cache.k.new_empty(batch, 2**25, dtype=torch.int32)
     decode, _ = launches_of(lambda: octile.paged_attention(q, cache, table, table[:, 0]), SM_90)
-    _, _, teams, *_ = decode.arguments
-    assert teams.long_line.value is long_line
+    _, _, split_kv, *_ = decode.arguments
+    assert split_kv.needs_int64.value is needs_int64
 
 
 @pytest.mark.parametrize("dtype", [thorough_case(torch.bfloat16), torch.int8], ids=str)

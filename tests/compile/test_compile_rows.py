@@ -85,7 +85,7 @@ def test_wider_rows_are_shared_among_programs_that_all_run_at_once(call):
     assert launch.kernel.name.endswith("sections")
     assert launch.kernel.cooperative
     assert launch.programs % launch.arguments[1].sections == 0
-    assert launch.programs * launch.kernel.warps * 32 * launch.kernel.registers <= SM_90.processors << 16
+    assert launch.programs * launch.kernel.warps * 32 * launch.kernel.registers <= SM_90.sms << 16
     (launch,) = launches_of(call, GFX942)
     assert launch.kernel.name.endswith("reread")
 

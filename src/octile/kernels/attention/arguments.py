@@ -136,7 +136,7 @@ class AttentionArgs(NamedTuple):
     @property
     def centers_keys(self) -> bool:
         """Whether `compute` takes a mean out of K. That shifts a row's logits, which only a plain softmax ignores."""
-        return self.pages_keys and self.scores.softcap is None and self.hooks.score is None
+        return self.pages_keys and self.scores.only("bias", "mask", "alibi", "sinks") and self.hooks.score is None
 
     @property
     def packed_keys(self) -> bool:

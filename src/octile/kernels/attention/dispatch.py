@@ -1,18 +1,17 @@
 """The launches that make up attention and `merge_attention` on a kernel back end."""
 
-from importlib import import_module
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
+from octile.kernels.attention import combine, decode_triton, fwd_triton, merge
 from octile.kernels.attention.arguments import AttentionArgs, MergeArgs
-from octile.kernels.parts.attention.encoder import can_fill_padding, suits_encoder
-from octile.kernels.parts.attention.scales import varies
-from octile.kernels.parts.attention.sequences import query_spans
-from octile.kernels.parts.attention.widen import wide_dtype, widen
-from octile.kernels.parts.decode.routing import FEW_QUERIES, route_of
-from octile.kernels.portable.attention import merge, padding, record
-from octile.kernels.portable.attention.compute import in_8_bits
-from octile.kernels.portable.decode import join
-from octile.kernels.portable.second_pass import two_passes
+from octile.kernels.attention.convert import dequantize, dequantized_dtype, in_8_bits
+from octile.kernels.attention.dropout import prepare_record
+from octile.kernels.attention.epilogue import prepare_padding
+from octile.kernels.attention.problem import FEW_QUERIES, route_of
+from octile.kernels.attention.scales import varies
+from octile.kernels.attention.scheduler import can_fill_padding, query_spans, suits_encoder
+from octile.kernels.common.second_pass import two_passes
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Launch
 from octile.runtime.plans.slots import fixed
@@ -20,9 +19,23 @@ from octile.runtime.plans.slots import fixed
 _ByHeads = TypeVar("_ByHeads", AttentionArgs, MergeArgs)
 
 
-def _planner(backend: str, operation: str) -> Any:
-    """Imported on demand, because the interpreter cannot import Gluon code."""
-    return import_module(f"octile.kernels.{backend}.{operation}.plan")
+class _Planners(NamedTuple):
+    """The functions with which one back end builds the launches of each kind of kernel."""
+
+    prefill: Callable[[AttentionArgs, Gpu], list[Launch]]
+    encoder: Callable[[AttentionArgs, bool, Gpu], list[Launch]]
+    decode: Callable[[AttentionArgs, Gpu], Launch]
+
+
+def _planners(backend: str) -> _Planners:
+    if backend != "hopper":
+        return _Planners(fwd_triton.prepare, fwd_triton.prepare_encoder, decode_triton.prepare)
+
+    from octile.kernels.attention import encoder_sm90  # only now, because the interpreter cannot import Gluon code
+    from octile.kernels.attention.decode_sm90 import kernel as decode_sm90
+    from octile.kernels.attention.fwd_sm90 import plan as fwd_sm90
+
+    return _Planners(fwd_sm90.prepare, encoder_sm90.prepare, decode_sm90.prepare)
 
 
 def _head_by_head(args: _ByHeads, gpu: Gpu, written: Any = None) -> tuple[_ByHeads, list[Launch]]:
@@ -45,18 +58,21 @@ def _head_by_head(args: _ByHeads, gpu: Gpu, written: Any = None) -> tuple[_ByHea
 def why_not(args: AttentionArgs, backend: str) -> str | None:
     if backend != "hopper":
         return None
-    return import_module("octile.kernels.hopper.attention.objections").objection(args)
+
+    from octile.kernels.attention.fwd_sm90.plan import cannot_implement  # Gluon code, as in `_planners`
+
+    return cannot_implement(args)
 
 
-def _decode_and_prefill(args: AttentionArgs, backend: str, gpu: Gpu) -> list[Launch]:
+def _decode_and_prefill(args: AttentionArgs, planners: _Planners, gpu: Gpu) -> list[Launch]:
     route, launches = route_of(args), []
     if route.decodes:
-        decode = _planner(backend, "decode").prepare(args, gpu)
-        launches = [decode, join.prepare(args, decode, gpu)]
+        decode = planners.decode(args, gpu)
+        launches = [decode, combine.prepare(args, decode, gpu)]
     if route.decodes and route.prefills:
         launches[0] = decode._replace(note=f"{decode.kernel.name} took the sequences of up to {FEW_QUERIES} queries")
         args = args._replace(skip_short=max(args.skip_short, FEW_QUERIES))
-    return launches + (_planner(backend, "attention").prepare(args, gpu) if route.prefills else [])
+    return launches + (planners.prefill(args, gpu) if route.prefills else [])
 
 
 def _why_real_queries(args: AttentionArgs) -> str | None:
@@ -70,16 +86,14 @@ def for_attention(args: AttentionArgs, backend: str, gpu: Gpu, fill_padding: boo
     first_pass, after = _head_by_head(args, gpu, written)
     encoder = suits_encoder(args)
     fills_its_own = fill_padding and encoder and not after and can_fill_padding(args)
-    before = [padding.prepare(args)] if fill_padding and not fills_its_own else []
-    args, narrowing = in_8_bits(first_pass, gpu)
+    before = [prepare_padding(args)] if fill_padding and not fills_its_own else []
+    args, quantizing = in_8_bits(first_pass, gpu)
     if args.q.itemsize == 1 and (why := _why_real_queries(args)):
-        args, widening = widen(args, "q", wide_dtype(gpu), why)
-        before.append(widening)
-    if encoder:
-        main = _planner(backend, "attention").prepare_encoder(args, fills_its_own, gpu)
-    else:
-        main = _decode_and_prefill(args, backend, gpu)
-    return [*before, *narrowing, *main, *after, *record.prepare(args, gpu)]
+        args, dequantizing = dequantize(args, "q", dequantized_dtype(gpu), why)
+        before.append(dequantizing)
+    planners = _planners(backend)
+    main = planners.encoder(args, fills_its_own, gpu) if encoder else _decode_and_prefill(args, planners, gpu)
+    return [*before, *quantizing, *main, *after, *prepare_record(args, gpu)]
 
 
 def for_merge(args: MergeArgs, gpu: Gpu) -> list[Launch]:

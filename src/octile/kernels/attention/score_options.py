@@ -30,6 +30,17 @@ class ScoreOptions(NamedTuple):
     alibi: torch.Tensor | None = None  # [sequences, heads]
     sinks: torch.Tensor | None = None  # [heads]
 
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """The options that are on, as a kernel's name spells them. A bool bias is called "mask"."""
+        is_mask = self.bias is not None and self.bias.dtype == torch.bool
+        names = (name for name, value in zip(self._fields, self, strict=True) if value is not None)
+        return tuple("mask" if name == "bias" and is_mask else name for name in names)
+
+    def only(self, *flags: str) -> bool:
+        """Whether no option is on but these. Shortcuts list the options that they allow, so a new one takes none."""
+        return set(self.flags) <= set(flags)
+
     def checked(self, args: _Attention) -> "ScoreOptions":
         """The form that back ends read. This needs no values."""
         heads = args.q.shape[1]

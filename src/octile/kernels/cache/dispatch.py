@@ -7,11 +7,10 @@ import torch
 import triton
 
 from octile.kernels.cache.arguments import Entries, Rotation, WriteArgs
+from octile.kernels.cache.kernel import Config, Indices, Move, Slots, Tables, cache_kernel
 from octile.kernels.common.arguments import Quantizing
-from octile.kernels.parts.quant import LARGEST_CODE, Quantizer, quantizer_of
-from octile.kernels.parts.strided import VECTOR_BYTES, Strided, is_aligned
-from octile.kernels.portable.cache.heads import Indices, Tables
-from octile.kernels.portable.cache.kernel import Config, Move, Slots, cache_kernel
+from octile.kernels.common.quant import LARGEST_CODE, Quantizer, quantizer_of
+from octile.kernels.common.strided import VECTOR_BYTES, Strided, is_aligned
 from octile.operands.scale_grid import count_blocks
 from octile.runtime.arguments import Aligned, Const, Int64
 from octile.runtime.gpu import Gpu
@@ -28,28 +27,28 @@ def prepare_write(args: WriteArgs, gpu: Gpu) -> Launch:
     has_q = args.q is not None and args.q.numel() > 0
     dtypes = dict.fromkeys(short_name(x.dtype) for x in (k.x, k.pages, v.pages))
     features = "write", "portable", *dtypes, _scaling(k), _rotation_name(rotation), "q" * has_q
-    plan = _choose(features, max(fixed(k.x.shape[2]), fixed(v.x.shape[2])), (rotation is not None, has_q, True), gpu)
+    kernel = _choose(features, max(fixed(k.x.shape[2]), fixed(v.x.shape[2])), (rotation is not None, has_q, True), gpu)
     vector = _vector(k.x, v.x, k.pages, args.q)
-    moves: list[Any] = [(), _to_cache(k, vector, plan), _to_cache(v, vector, plan)]
+    moves: list[Any] = [(), _to_cache(k, vector, kernel), _to_cache(v, vector, kernel)]
     if has_q and args.q is not None and rotation is not None:
-        moves[0] = _move(args.q, _heads(args.q, vector), rotation.width, vector, plan)  # its other values stay put
+        moves[0] = _move(args.q, _heads(args.q, vector), rotation.width, vector, kernel)  # its other values stay put
     slots = Slots(_indices(args.slots), Int64(args.capacity), k.pages.shape[3])
     programs = sum(move.programs for move in moves if move)
-    return Launch(plan, programs, (*moves, slots, _tables(rotation, vector), args.slots.shape[0]))
+    return Launch(kernel, programs, (*moves, slots, _tables(rotation, vector), args.slots.shape[0]))
 
 
 def prepare_rotate(x: torch.Tensor, out: torch.Tensor, rotation: Rotation, gpu: Gpu) -> Launch:
     features = "rotate", "portable", short_name(x.dtype), _rotation_name(rotation)
-    plan, vector = _choose(features, fixed(x.shape[2]), (True, True, False), gpu), _vector(x)
-    move = _move(x, _heads(out, vector), x.shape[2], vector, plan)
-    return Launch(plan, move.programs, (move, (), (), (), _tables(rotation, vector), x.shape[0]))
+    kernel, vector = _choose(features, fixed(x.shape[2]), (True, True, False), gpu), _vector(x)
+    move = _move(x, _heads(out, vector), x.shape[2], vector, kernel)
+    return Launch(kernel, move.programs, (move, (), (), (), _tables(rotation, vector), x.shape[0]))
 
 
 @cache
 def _choose(features: tuple[str, ...], dim: int, steps: tuple[bool, bool, bool], gpu: Gpu) -> Kernel:
     rows = _WARPS * gpu.warp_size * _VALUES_BY_THREAD // max(triton.next_power_of_2(dim), _VALUES_BY_THREAD)
-    name, early = "_".join((*filter(None, features), f"{rows}x{dim}")), gpu.arch == 90
-    return Kernel(name, cache_kernel, Config(rows, *steps, early), _WARPS, pdl=early)
+    name, pdl = "_".join((*filter(None, features), f"{rows}x{dim}")), gpu.arch == 90
+    return Kernel(name, cache_kernel, Config(rows, *steps, pdl), _WARPS, pdl=pdl)
 
 
 def _rotation_name(rotation: Rotation | None) -> str:
@@ -75,17 +74,17 @@ def _heads(x: torch.Tensor, vector: int) -> Strided:
     return Strided(pointer, Const(0), head, token, column)
 
 
-def _move(x: torch.Tensor, out: Strided, dim: int, vector: int, plan: Kernel) -> Move:
+def _move(x: torch.Tensor, out: Strided, dim: int, vector: int, kernel: Kernel) -> Move:
     tokens, heads, _ = x.shape
-    programs = count_blocks(tokens * heads, plan.config.rows)
+    programs = count_blocks(tokens * heads, kernel.config.rows)
     return Move(_heads(x, vector), out, heads, programs, (), Const(dim), Const(""))
 
 
-def _to_cache(entries: Entries, vector: int, plan: Kernel) -> Move:
+def _to_cache(entries: Entries, vector: int, kernel: Kernel) -> Move:
     pointer, page, head, panel, offset, column = _promised(entries.pages, vector)
     _, _, panels, _, width = entries.pages.shape
     out = Strided(pointer, page, head, offset, column, *((panel, Const(width)) if panels > 1 else ()))
-    move = _move(entries.x, out, panels * width, vector, plan)
+    move = _move(entries.x, out, panels * width, vector, kernel)
     return move._replace(scaling=Const(_scaling(entries)), quantizer=_quantizer(entries) or ())
 
 

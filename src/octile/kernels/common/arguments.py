@@ -1,6 +1,7 @@
 """A checked `Quant`, in the one form that every back end reads."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,3 +14,9 @@ class Quantizing(NamedTuple):
     smooth: torch.Tensor | None  # [columns], any stride
     group: int | None  # columns that share a dynamic scale; None if a whole row does
     truncate: bool
+
+
+class Activation(NamedTuple):
+    name: str  # of a built-in one, or "custom"
+    kernel: Any = None  # a custom one's @triton.jit function
+    reference: Callable[[torch.Tensor], torch.Tensor] | None = None  # and its PyTorch twin

@@ -1,11 +1,10 @@
 """A checked GEMM, in the one form that every back end reads."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from octile.kernels.common.arguments import Quantizing
+from octile.kernels.common.arguments import Activation, Quantizing
 from octile.operands.gemm_config import GemmConfig
 
 MAX_EXTENT = 2**30  # of M, N and K: kernels index them in int32
@@ -22,12 +21,6 @@ class Factor(NamedTuple):
     scale: torch.Tensor | float | None  # a tensor is expanded to its full 3-D shape, with strides of 0 if need be
     block_rows: int
     block_k: int | None  # None if the scale is the same all along K; its last axis then has one entry
-
-
-class Activation(NamedTuple):
-    name: str  # of a built-in one, or "custom"
-    kernel: Any = None  # a custom one's @triton.jit function
-    reference: Callable[[torch.Tensor], torch.Tensor] | None = None  # and its PyTorch twin
 
 
 class GemmArgs(NamedTuple):

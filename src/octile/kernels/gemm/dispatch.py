@@ -1,22 +1,26 @@
 """The launches that make up a GEMM on a kernel back end."""
 
-from importlib import import_module
-from typing import Any
+from types import ModuleType
 
+from octile.kernels.common.second_pass import two_passes
+from octile.kernels.gemm import gemm_triton
 from octile.kernels.gemm.arguments import GemmArgs
-from octile.kernels.parts.gemm.problem import problem_of
-from octile.kernels.portable.second_pass import two_passes
+from octile.kernels.gemm.problem import problem_of
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Launch
 
 
-def _planner(backend: str) -> Any:
-    """Imported on demand, because the interpreter cannot import Gluon code."""
-    return import_module(f"octile.kernels.{backend}.gemm.plan")
+def _planner(backend: str) -> ModuleType:
+    if backend != "hopper":
+        return gemm_triton
+
+    from octile.kernels.gemm.sm90 import plan  # only now, because the interpreter cannot import Gluon code
+
+    return plan
 
 
 def why_not(args: GemmArgs, backend: str, gpu: Gpu) -> str | None:
-    return _planner(backend).objection(args, gpu)
+    return _planner(backend).cannot_implement(args, gpu)
 
 
 def launches(args: GemmArgs, backend: str, gpu: Gpu) -> list[Launch]:

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from octile.kernels.common.arguments import Quantizing
-from octile.kernels.gemm.arguments import Activation
+from octile.kernels.common.arguments import Activation, Quantizing
 
 MAX_WIDTH = 131_072  # one program may have to take a whole row
 

@@ -1,28 +1,85 @@
 """The row kernel's name and arguments."""
 
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from triton import cdiv, next_power_of_2
 
-from octile.kernels.parts import activations
-from octile.kernels.parts.overlap import FEW_PROGRAMS
-from octile.kernels.parts.quant import quant_name, quantizer_of
-from octile.kernels.parts.strided import VECTOR_BYTES, Strided
-from octile.kernels.portable.rows.kernel import Operands, rows_kernel
-from octile.kernels.portable.rows.meeting import MOST_SECTIONS, empty_board
-from octile.kernels.portable.rows.tiles import Config, Grid
-from octile.kernels.portable.rows.tiling import SECTION, Shape, choose_sections, choose_tiles
+from octile.kernels.common import activations
+from octile.kernels.common.pdl import FEW_CTAS
+from octile.kernels.common.quant import quant_name, quantizer_of
+from octile.kernels.common.strided import VECTOR_BYTES, Strided
 from octile.kernels.rows.arguments import RowsArgs
+from octile.kernels.rows.kernel import MOST_SECTIONS, Config, Grid, Operands, empty_workspace, rows_kernel
 from octile.operands.scale_grid import count_blocks
 from octile.runtime.arguments import Aligned, Const, Int64
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch, short_name
 from octile.runtime.plans.slots import fixed, smaller
 
+# --- The row kernel's choice of tiles. It never sees the number of rows, so a row's result does not depend on it.
+
+_PER_THREAD = 8  # elements of each piece: one 16-byte load of 16-bit values
+_PIECES = 4  # that a thread should have in flight
+_LEAST_COLUMNS = 64  # a cache line of 16-bit values
+_LEAST_THREADS, _MOST_THREADS = 128, 512  # the most leaves each thread 128 registers
+_MOST_HELD_BYTES = 256  # half of those registers
+SECTION = 16384  # columns of a wider row that each of its programs holds
+_SECTION_THREADS = 256  # so that a processor has two, and one loads while the other waits
+
+
+class Shape(NamedTuple):
+    """What a tiling depends on."""
+
+    group: int  # columns in each
+    groups: int  # in a row
+    whole_rows: bool  # a norm needs them in one program
+    held_itemsize: int  # 2 if 16-bit values go unchanged to be encoded, and otherwise 4
+
+
+def _cut(size: int, parts: int, least: int, most: int) -> tuple[int, int]:
+    """A power of two, and how many of it cover `size`: up to `parts`, or twice that if it saves padding."""
+    coarse = next_power_of_2(cdiv(size, parts))
+    blocks = (min(max(block, least), most) for block in (coarse, coarse // 2))
+    block = min(blocks, key=lambda block: cdiv(size, block) * block)
+    return block, cdiv(size, block)
+
+
+def choose_tiles(shape: Shape, warp_size: int) -> Config:
+    """Hold a tile in registers if it fits. A loop has only one piece in flight, so its pieces are larger."""
+    config = _tiles(shape, _MOST_THREADS * _PER_THREAD, warp_size)
+    if config.bands * config.chunks * _PER_THREAD * shape.held_itemsize <= _MOST_HELD_BYTES:
+        return config
+    return _tiles(shape, 2 * _MOST_THREADS * _PER_THREAD, warp_size)._replace(held=False)
+
+
+def choose_sections(shape: Shape, warp_size: int) -> Config | None:
+    """Tiles that each hold a section of a row, unless its groups are wider than that."""
+    cut = shape.groups == 1
+    if shape.group > SECTION and not cut:
+        return None
+    group = SECTION if cut else shape.group
+    section = Shape(group, SECTION // next_power_of_2(group), True, shape.held_itemsize)
+    return _tiles(section, _SECTION_THREADS * _PER_THREAD, warp_size)._replace(cut=cut)
+
+
+def _tiles(shape: Shape, largest_piece: int, warp_size: int) -> Config:
+    columns, chunks = _cut(shape.group, _PIECES, min(next_power_of_2(shape.group), _LEAST_COLUMNS), largest_piece)
+    if shape.whole_rows:
+        groups, bands = _cut(shape.groups, max(_PIECES // chunks, 1), 1, largest_piece // columns)
+    else:  # other programs take the other bands
+        groups, bands = _cut(shape.groups, _PIECES, 1, max(_LEAST_THREADS * _PER_THREAD // columns, 1))[0], 1
+    threads = min(max(groups * columns // _PER_THREAD, _LEAST_THREADS), _MOST_THREADS)
+    rows = max(threads * _PER_THREAD // (groups * columns), 1) * max(_PIECES // (bands * chunks), 1)
+    return Config(rows, groups, columns, chunks, bands, held=True, warps=threads // warp_size)
+
+
+# --- The kernel's name and arguments.
+
 _STATIC_GROUP = 128  # under a static scale nothing ties a row together, so it is dealt out in runs of this many
 _RESIDENT = 2  # programs on each processor, when they meet; a cap on their registers makes sure that they fit
-_PROCESSOR_REGISTERS = 1 << 16
+_SM_REGISTERS = 1 << 16
 
 
 def prepare(args: RowsArgs, gpu: Gpu) -> Launch:
@@ -30,8 +87,8 @@ def prepare(args: RowsArgs, gpu: Gpu) -> Launch:
     group = max(min(_group(args), width), 1)
     vector = _vector(args, group)
     shape = Shape(group, max(count_blocks(width, group), 1), args.norm is not None, _held_itemsize(args, vector))
-    plan = _choose(_features(args), shape, gpu)
-    config = plan.config
+    kernel = _choose(_features(args), shape, gpu)
+    config = kernel.config
     if config.cut:
         group = SECTION
 
@@ -40,15 +97,15 @@ def prepare(args: RowsArgs, gpu: Gpu) -> Launch:
         max(count_blocks(width, group * config.groups * config.bands), 1),
     )
     programs = items = batch * row_blocks * sections
-    board = None
-    if plan.cooperative:
-        programs, board = (
+    workspace = None
+    if kernel.cooperative:
+        programs, workspace = (
             smaller(items, _RESIDENT * gpu.sms // sections * sections),
-            empty_board(items, args.x),
+            empty_workspace(items, args.x),
         )
     sizes = Int64(rows), Aligned(width, vector), Aligned(group, vector)
     grid = Grid(*sizes, row_blocks, Const(1) if sections == 1 else sections, items)
-    return Launch(plan, programs, (_operands(args, vector, board), grid))
+    return Launch(kernel, programs, (_operands(args, vector, workspace), grid))
 
 
 def _group(args: RowsArgs) -> int:
@@ -74,16 +131,16 @@ def _features(args: RowsArgs) -> tuple[str, ...]:
 @lru_cache(maxsize=4096)
 def _choose(features: tuple[str, ...], shape: Shape, gpu: Gpu) -> Kernel:
     config = choose_tiles(shape, gpu.warp_size)
-    can_meet = gpu.platform == "cuda" and gpu.sms >= MOST_SECTIONS.value
-    sections = choose_sections(shape, gpu.warp_size) if can_meet and not config.held else None
-    return _plan(features, sections or config._replace(pdl=gpu.arch == 90), meets=sections is not None)
+    can_cooperate = gpu.platform == "cuda" and gpu.sms >= MOST_SECTIONS.value
+    sections = choose_sections(shape, gpu.warp_size) if can_cooperate and not config.held else None
+    return _kernel_for(features, sections or config._replace(pdl=gpu.arch == 90), cooperative=sections is not None)
 
 
 @cache
-def _plan(features: tuple[str, ...], config: Config, meets: bool) -> Kernel:
+def _kernel_for(features: tuple[str, ...], config: Config, cooperative: bool) -> Kernel:
     tile = f"{config.rows}x{config.bands * config.groups * config.chunks * config.columns}"
-    name = "_".join((*features, tile + "_sections" * meets + "_reread" * (not config.held)))
-    registers = _PROCESSOR_REGISTERS // _RESIDENT // (32 * config.warps) if meets else None
+    name = "_".join((*features, tile + "_sections" * cooperative + "_reread" * (not config.held)))
+    registers = _SM_REGISTERS // _RESIDENT // (32 * config.warps) if cooperative else None
     return Kernel(
         name,
         rows_kernel,
@@ -91,8 +148,8 @@ def _plan(features: tuple[str, ...], config: Config, meets: bool) -> Kernel:
         config.warps,
         registers=registers,
         pdl=config.pdl,
-        pdl_up_to=FEW_PROGRAMS,
-        cooperative=meets,
+        pdl_up_to=FEW_CTAS,
+        cooperative=cooperative,
     )
 
 
@@ -134,7 +191,7 @@ def _strided(tensor: torch.Tensor | None, vector: int) -> Strided | None:
     return Strided(_aligned(tensor, vector), outer[0], Const(0), outer[1], Const(1) if last == 1 else Int64(last))
 
 
-def _operands(args: RowsArgs, vector: int, board: torch.Tensor | None) -> Operands:
+def _operands(args: RowsArgs, vector: int, workspace: torch.Tensor | None) -> Operands:
     weight, bias, eps, centered = args.norm or (None, None, None, False)
     x = _strided(args.x, vector * _spread(args))
     others = (_strided(each, vector) for each in (args.residual, args.sum, weight, bias, args.keep, args.out))
@@ -142,4 +199,4 @@ def _operands(args: RowsArgs, vector: int, board: torch.Tensor | None) -> Operan
     if quantizer is not None and quantizer.smoothed.value and _holds_vectors(quantizer.smooth, vector):
         quantizer = quantizer._replace(smooth=_aligned(quantizer.smooth, vector))
     activation = args.activation and Const(args.activation.kernel or activations.BY_NAME[args.activation.name])
-    return Operands._make((x, *others, board, eps, quantizer, Const(centered), activation, Const(_spread(args))))
+    return Operands._make((x, *others, workspace, eps, quantizer, Const(centered), activation, Const(_spread(args))))

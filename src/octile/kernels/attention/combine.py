@@ -1,0 +1,157 @@
+"""Joins the pieces that either decode kernel leaves, always in the same order, and ends in attention's epilogue.
+
+A program works on one token. Its rows are several heads or, the fewer the tokens, shares of the pieces of fewer heads.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from octile.kernels.attention.arguments import AttentionArgs
+from octile.kernels.attention.epilogue import Results, results_of, store_results
+from octile.kernels.attention.problem import most_queries
+from octile.kernels.attention.scheduler import SchedulerParams, Tile, sequence_of, tile_at
+from octile.kernels.attention.score_mods import ScoreMods, finalize, for_combine
+from octile.kernels.attention.softmax import rescale_factor
+from octile.kernels.attention.split_kv import (
+    FIRST_WORKER,
+    LAST_WORKER,
+    Decoding,
+    Partials,
+    load_records,
+    record_of,
+    worker_stride,
+    workers_at,
+)
+from octile.kernels.common.pdl import pdl_wait
+from octile.runtime.gpu import Gpu
+from octile.runtime.kernel import Kernel, Launch
+from octile.runtime.plans.slots import larger, smaller
+
+_BLOCK_ELEMENTS = 1024
+_MANY_SPLITS = 16  # for each tile
+_PROGRAMS_EACH = 4  # on a processor; more would slow each other
+
+
+class Config(NamedTuple):
+    rows: int
+    depth: int  # records that each row reads at once
+    sharings: int  # rows share a head if `head_bits` is less than this
+    v_dim: int
+    ptx: bool
+    pdl: bool
+
+
+@triton.jit
+def _add_splits(acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, records: tl.tuple, mods: ScoreMods) -> tl.tuple:
+    """A step of each row's softmax, in which the peaks of some records stand for scores."""
+    new_max = row_max
+    for i in tl.static_range(len(records)):
+        new_max = tl.maximum(new_max, records[i][1])
+    acc_scale = rescale_factor(row_max, new_max, mods.scaling.last)
+    acc, row_sum = acc * acc_scale[:, None], row_sum * acc_scale
+    for i in tl.static_range(len(records)):
+        split_scale = rescale_factor(records[i][1], new_max, mods.scaling.last)
+        acc, row_sum = acc + split_scale[:, None] * records[i][0], row_sum + split_scale * records[i][2]
+    return acc, new_max, row_sum
+
+
+@triton.jit
+def _pooled(acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, mods: ScoreMods, HEADS: tl.constexpr) -> tl.tuple:
+    """Give each row the whole of its head, of which it has a share."""
+    ROWS_PER_HEAD: tl.constexpr = acc.shape[0] // HEADS
+    maxima, accs = row_max.reshape(ROWS_PER_HEAD, HEADS), acc.reshape(ROWS_PER_HEAD, HEADS, acc.shape[1])
+    highest = tl.max(maxima, 0, keep_dims=True) + tl.zeros_like(maxima)
+    acc_scales = rescale_factor(maxima, highest, mods.scaling.last)
+    accs = tl.sum(acc_scales[:, :, None] * accs, 0, keep_dims=True) + tl.zeros_like(accs)
+    sums = tl.sum(acc_scales * row_sum.reshape(ROWS_PER_HEAD, HEADS), 0, keep_dims=True) + tl.zeros_like(maxima)
+    return accs.reshape(acc.shape), highest.reshape(row_max.shape), sums.reshape(row_max.shape)
+
+
+@triton.jit
+def _whole(
+    acc: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    mods: ScoreMods,
+    head_bits: tl.tensor,
+    SHARINGS: tl.constexpr,
+) -> tl.tuple:
+    """`_pooled`, for heads that are counted at run time. The branches nest, because a chain crashes Triton 3.8."""
+    if SHARINGS > 0:
+        if head_bits == SHARINGS - 1:
+            acc, row_max, row_sum = _pooled(acc, row_max, row_sum, mods, 2 ** (SHARINGS - 1))
+        else:
+            acc, row_max, row_sum = _whole(acc, row_max, row_sum, mods, head_bits, SHARINGS - 1)
+    return acc, row_max, row_sum
+
+
+@triton.jit
+def _combine_splits(
+    partials: Partials, params: SchedulerParams, mods: ScoreMods, tile: Tile, head_bits: tl.tensor, config: Config
+) -> tl.tuple:
+    workers = workers_at(partials, params, tile, tile.row, 0)
+    first, last = tl.load(workers + FIRST_WORKER), tl.load(workers + LAST_WORKER)
+    ahead, rows_per_head = tl.arange(0, config.rows) >> head_bits, tl.cast(config.rows, tl.int32) >> head_bits
+    acc = tl.zeros([config.rows, partials.width], tl.float32)
+    row_max, row_sum = tl.full([config.rows], -float("inf"), tl.float32), tl.zeros([config.rows], tl.float32)
+    for worker in range(first, last + 1, rows_per_head * config.depth):
+        pointers = record_of(partials, params, tile, tile.row, tile.head, worker + ahead)
+        records: tl.tuple = ()
+        for i in tl.static_range(config.depth):
+            records += (load_records(partials, pointers, ahead <= last - worker - i * rows_per_head),)
+            pointers += rows_per_head * worker_stride(partials, params)
+        acc, row_max, row_sum = _add_splits(acc, row_max, row_sum, records, mods)
+    return _whole(acc, row_max, row_sum, mods, head_bits, config.sharings)
+
+
+@triton.jit
+def combine_kernel(
+    results: Results,
+    params: SchedulerParams,
+    partials: Partials,
+    mods: ScoreMods,
+    parts: int,
+    head_bits: int,
+    config: Config,
+) -> None:
+    """`parts` programs take turns at a sequence's tokens, each with `2**head_bits` heads.
+
+    Rows that share a head end up storing the same values.
+    """
+    groups = (params.heads - 1 >> head_bits) + 1
+    item, first = tl.program_id(0) // groups, tl.program_id(0) % groups << head_bits
+    heads = tl.minimum(first + (tl.arange(0, config.rows) & (1 << head_bits) - 1), params.heads - 1)
+    sequence = sequence_of(params, item // parts)  # the decode kernel has already waited for whatever wrote this
+    if config.pdl:
+        pdl_wait()
+    for token in range(item % parts, sequence.q_length, parts):
+        tile, rows = tile_at(params, sequence, heads, token, 1, 1), token + 0 * heads
+        acc, row_max, row_sum = _combine_splits(partials, params, mods, tile, head_bits, config)
+        row_sum, lse = finalize(row_max, row_sum, mods, tile, rows)
+        store_results(results, acc, row_sum, lse, mods, tile, rows, config.v_dim, config.ptx)
+
+
+@cache
+def _choose(v_dim: int, width: int, many: bool, gpu: Gpu) -> Kernel:
+    """Latency is all. Many pieces are read in one round of loads, and with few, all programs are resident at once."""
+    depth, warps = (17, 4) if many else (3, 2)  # 8 rows of 17 take a piece from each of an H100's processors
+    rows = min(_BLOCK_ELEMENTS // width, 16)
+    config = Config(rows, depth, 1 if many else rows.bit_length() - 1, v_dim, gpu.platform == "cuda", gpu.arch == 90)
+    return Kernel("decode_join", combine_kernel, config, warps=warps, pdl=config.pdl, helper=True)
+
+
+def prepare(args: AttentionArgs, decode: Launch, gpu: Gpu) -> Launch:
+    params, split_kv, partials, mods = Decoding(*decode.arguments[1:])
+    mods = for_combine(mods)
+    parts = most_queries(args)
+    many = split_kv.count >= _MANY_SPLITS * args.sequences * triton.cdiv(parts, 1 << split_kv.token_bits)
+    kernel = _choose(args.v.shape[3], decode.kernel.config.padded_v_dim, many, gpu)
+    items = args.sequences * parts
+    # One sequence may hold most of the pieces, so spread the heads over as many programs as come free of charge.
+    head_bits = 0 if many else (larger(items * params.heads - 1, 0) // (_PROGRAMS_EACH * gpu.sms)).bit_length()
+    head_bits = smaller(head_bits, kernel.config.sharings)
+    programs = items * triton.cdiv(params.heads, 1 << head_bits)
+    return Launch(kernel, programs, (results_of(args), params, partials, mods, parts, head_bits))

@@ -1,0 +1,1 @@
+"""Decode attention for Hopper: a few queries over many keys, bound by memory bandwidth."""

@@ -1,0 +1,137 @@
+"""Storing one head's results for a block of rows, through the quantizing epilogue if there is one."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from octile.kernels.attention.arguments import AttentionArgs
+from octile.kernels.attention.scales import of_channels
+from octile.kernels.attention.scheduler import Tile, query_spans
+from octile.kernels.attention.score_mods import ScoreMods, output_divisor
+from octile.kernels.attention.softmax import as_column, normalizer
+from octile.kernels.common.quant import (
+    Quantizer,
+    dynamic_scale,
+    encode,
+    magnitudes,
+    quantizer_of,
+    smoothing,
+    static_scale,
+    store_scale,
+)
+from octile.kernels.common.sequences import Spans, in_sequence
+from octile.kernels.common.strided import Strided, block_pointers, in_panels, is_aligned, row_pointers, strided
+from octile.runtime.kernel import Kernel, Launch
+
+
+class Results(NamedTuple):
+    out: Any
+    quantizer: Any  # empty if there is none, as is `lse`
+    lse: Any
+
+
+def results_of(args: AttentionArgs) -> Results:
+    out = strided(args.out, is_aligned(args.out)) if args.panels is None else in_panels(args.panels.out)
+    return Results(out, quantizer_of(args.quant, args.out.dtype) or (), strided(args.lse) or ())
+
+
+@triton.jit
+def store_head(
+    out: Strided,
+    quantizer: Quantizer,
+    x: tl.tensor,
+    batch: tl.tensor,
+    head: tl.tensor,
+    rows: tl.tensor,
+    in_rows: tl.tensor,
+    dim: tl.tensor,
+    PTX: tl.constexpr,
+) -> None:
+    """`x` has the whole head, and zeros after it. A dynamic scale is the head's own."""
+    columns = tl.arange(0, x.shape[1])
+    if len(quantizer) > 0:
+        heads = as_column(head)
+        x *= smoothing(quantizer, heads * dim + columns[None, :], (heads + 1) * dim)
+        if quantizer.static:
+            scale = static_scale(quantizer)
+        else:
+            scale = dynamic_scale(quantizer, tl.max(magnitudes(x), 1, keep_dims=True))
+            store_scale(quantizer, batch, rows[:, None], heads, scale, in_rows[:, None])
+        x = encode(quantizer, x, scale, out.pointer.dtype.element_ty, PTX)
+    tl.store(block_pointers(out, batch, head, rows, columns), x, in_rows[:, None] & (columns < dim)[None, :])
+
+
+@triton.jit
+def store_results(
+    results: Results,
+    acc: tl.tensor,
+    row_sum: tl.tensor,
+    lse: tl.tensor,
+    mods: ScoreMods,
+    tile: Tile,
+    rows: tl.tensor,
+    DIM: tl.constexpr,
+    PTX: tl.constexpr,
+) -> None:
+    """Normalize attention's sums for some of a tile's rows, and store them."""
+    acc *= normalizer(output_divisor(row_sum, mods, tile))[:, None]
+    acc *= of_channels(mods.v_scale, tile, tl.arange(0, acc.shape[1])[None, :], DIM)
+    in_rows = rows < tile.row_end
+    store_head(results.out, results.quantizer, acc, tile.batch, tile.head, tile.q_start + rows, in_rows, DIM, PTX)
+    if len(results.lse) > 0:
+        tl.store(row_pointers(results.lse, tile.batch, tile.head, tile.q_start + rows), lse, in_rows)
+
+
+# --- Gives the rows that belong to no sequence the results of a row of zeros and an LSE of −inf, and touches no others.
+
+
+class PaddingConfig(NamedTuple):
+    packed: bool
+    rows: int = 32
+    columns: int = 64
+
+
+@triton.jit
+def padding_kernel(
+    out: Strided,
+    quantizer: Quantizer,
+    lse: Strided,
+    spans: Spans,
+    sequences: int,
+    heads: int,
+    dim: int,
+    groups: int,
+    config: PaddingConfig,
+) -> None:
+    blocks = tl.cdiv(spans.rows, config.rows)
+    batch, rows = tl.program_id(0) // blocks, tl.program_id(0) % blocks * config.rows + tl.arange(0, config.rows)
+    padding = (rows < spans.rows) & ~in_sequence(spans, sequences, batch, rows, config.packed)
+    if tl.max(padding.to(tl.int32)) > 0:
+        for head in range(heads):
+            for first in range(0, dim, config.columns):
+                columns = first + tl.arange(0, config.columns)
+                pointers = block_pointers(out, batch, head, rows, columns)
+                tl.store(pointers, tl.zeros(pointers.shape, tl.float32), padding[:, None] & (columns < dim)[None, :])
+            if lse is not None:
+                tl.store(row_pointers(lse, batch, head, rows), -float("inf"), padding)
+        if quantizer is not None:
+            for group in range(groups):
+                store_scale(quantizer, batch, rows, group, quantizer.smallest_scale, padding)
+
+
+@cache
+def _choose(packed: bool) -> Kernel:
+    return Kernel("attention_padding", padding_kernel, PaddingConfig(packed), warps=4, helper=True)
+
+
+def prepare_padding(args: AttentionArgs) -> Launch:
+    kernel = _choose(args.packed)
+    batches, heads, rows, dim = args.out.shape
+    quant = None if args.quant is None or args.quant.static else args.quant._replace(smooth=None)
+    out = strided(args.out) if args.panels is None else in_panels(args.panels.out)
+    results = out, quantizer_of(quant, args.out.dtype), strided(args.lse)
+    groups = quant.scale.shape[2] if quant else 0
+    arguments = *results, query_spans(args), args.sequences, heads, dim, groups
+    return Launch(kernel, batches * triton.cdiv(rows, kernel.config.rows), arguments)

@@ -1,0 +1,168 @@
+"""What the attention kernel's roles have in common."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from octile.kernels.attention.problem import Problem
+from octile.kernels.sm90.pipeline import FEWEST_REGISTERS
+from octile.kernels.sm90.wgmma import ROWS
+from octile.runtime.gpu import Gpu
+
+
+class Config(NamedTuple):
+    block_m: int  # 64 rows for each consumer
+    block_n: int
+    dim: int
+    v_dim: int
+    column_major_v: bool
+    promoted: bool  # V is fp8
+    clears_output: bool  # for each tile; or else the first P·V is told to overwrite it
+    groups: int  # consumer warpgroups
+    q_stages: int
+    k_stages: int
+    v_stages: int
+    staging_bytes: int  # for each consumer's output
+    held_chunks: int  # of Q, that stay in registers
+    pingpong: bool
+    overlapped_keys: int  # those of a block whose exponentials run under P·V: all, half or none
+    registers: int  # for each thread of a consumer
+    helper_registers: int  # and of the scheduler and the loader
+    producer_warps: int
+
+
+class Pipelines(NamedTuple):
+    """All that passes between roles."""
+
+    tiles: Any  # a mailbox, from the scheduler to everyone
+    tile_wanted: Any  # a barrier, from the loader to the scheduler
+    q: Any  # a ring for each consumer
+    k: Any
+    v: Any
+
+
+# --- How the Hopper attention kernel shares out registers and shared memory, for each head size and mix of features.
+
+# A head between two sizes is padded by TMA.
+_CHUNKS = {32: (32,), 64: (64,), 96: (64, 32), 128: (128,), 192: (128, 64), 256: (128, 128)}
+WIDEST_HEAD = max(_CHUNKS)
+WIDEST_FP8_VALUES = 128
+_BOOKKEEPING_REGISTERS = 32  # of a consumer's hold addresses, counts and the softmax's state
+_HEADROOM = 8  # Q is not worth the last few
+_SMALL_BYTES = 2048  # for barriers and the mailbox
+STAGING_BYTES = 16 << 10, 8 << 10  # for each consumer
+
+
+class _Roles(NamedTuple):
+    registers: int
+    helper_registers: int
+    producer_warps: int
+
+
+@cache
+def chunks(dim: int) -> tuple[int, ...]:
+    return _CHUNKS[min(size for size in _CHUNKS if size >= dim)]
+
+
+def query_chunks(problem: Problem) -> tuple[int, ...]:
+    """A query hook may look at a whole row, so it gets the head in one piece."""
+    widths = chunks(problem.dim)
+    return (1 << (sum(widths) - 1).bit_length(),) if problem.query_hook else widths
+
+
+def staged_chunks(problem: Problem, config: Config) -> tuple[int, ...]:
+    """The columns of the output that leave at once."""
+    widths, room = chunks(problem.v_dim), config.staging_bytes // ROWS.value // problem.out_dtype.itemsize
+    return widths if sum(widths) <= room else (min(*widths, room),)
+
+
+def _element_bytes(problem: Problem) -> tuple[int, int]:
+    """Of an element of K and of V. A cache's codes are widened on their way in."""
+    return (2, 2) if problem.paged else (problem.dtypes[1].itemsize, problem.dtypes[2].itemsize)
+
+
+def _roles(problem: Problem) -> _Roles:
+    """With two consumers."""
+    if not problem.paged:
+        return _Roles(240, FEWEST_REGISTERS, 1)
+    return _Roles(216, 56, 4) if problem.dtypes[1].itemsize > 1 else _Roles(208, 72, 4)
+
+
+def _room(problem: Problem) -> int:
+    """A consumer's registers for fragments."""
+    return _roles(problem).registers - _BOOKKEEPING_REGISTERS
+
+
+def _is_promoted(problem: Problem) -> bool:
+    return _element_bytes(problem)[1] == 1
+
+
+def _registers(problem: Problem, block_n: int) -> int:
+    """For each thread: the output, a block's scores, the last block's weights, and what the features need."""
+    output, p = sum(chunks(problem.v_dim)) // 2, block_n * _element_bytes(problem)[1] // 8
+    by_score = max(problem.bytes_by_score, 2) * block_n // 8 if problem.bytes_by_score else 0
+    features = by_score + problem.dropout * 32 + problem.key_scales * block_n // 8
+    return output * (1 + _is_promoted(problem)) + block_n // 2 + p + features
+
+
+def _shared_bytes(problem: Problem, config: Config) -> int:
+    key_bytes = sum(query_chunks(problem)) * _element_bytes(problem)[0]
+    value_bytes = sum(chunks(problem.v_dim)) * _element_bytes(problem)[1]
+    buffers = (config.q_stages * config.block_m + config.k_stages * config.block_n) * key_bytes
+    buffers += config.v_stages * config.block_n * value_bytes
+    staging = ROWS.value * sum(staged_chunks(problem, config)) * problem.out_dtype.itemsize
+    bias = ROWS.value * config.block_n * problem.bias_bytes
+    small = _SMALL_BYTES * (1 + problem.paged)
+    return buffers + config.groups * (staging + bias + problem.key_scales * config.block_n * 4) + small
+
+
+def _overlapped_keys(problem: Problem, block_n: int, three: bool) -> int:
+    """With three consumers the others keep the tensor cores busy, and the exponentials run best in one piece.
+
+    An fp8 P·V is over by their middle, so the second half can hide the promotion. That gains up to 3% under a causal
+    mask, and loses as much with none.
+    """
+    return 0 if three else block_n // 2 if _is_promoted(problem) and problem.causal else block_n
+
+
+def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
+    """The ways to run steps of `block_n` keys, best first."""
+    widths = query_chunks(problem)
+    small_head = max(problem.dim, problem.v_dim) <= 64
+    # With small heads the exponentials take as long as the products, and a third warpgroup keeps both units busy.
+    three = small_head and not (short or problem.bytes_by_score or problem.dropout or problem.dtypes[0].itemsize == 1)
+    three &= not problem.paged
+    spare = _room(problem) - _HEADROOM - _registers(problem, block_n)
+    held = (
+        0 if three else sum(sum(widths[: i + 1]) * problem.dtypes[0].itemsize / 8 <= spare for i in range(len(widths)))
+    )
+    return [
+        Config(
+            block_m=ROWS.value * (3 if three else 2),
+            block_n=block_n,
+            dim=problem.dim,
+            v_dim=problem.v_dim,
+            column_major_v=problem.column_major_v or _is_promoted(problem),
+            promoted=_is_promoted(problem),
+            clears_output=_is_promoted(problem) or three,  # three have no register for the flag
+            groups=3 if three else 2,
+            q_stages=q_stages,
+            k_stages=k_stages,
+            v_stages=v_stages,
+            staging_bytes=staging_bytes,
+            held_chunks=held,
+            pingpong=three or "alibi" in problem.score_flags,  # otherwise two fall into step by themselves
+            overlapped_keys=_overlapped_keys(problem, block_n, three),
+            **(_Roles(160, 32, 1) if three else _roles(problem))._asdict(),
+        )
+        for staging_bytes in STAGING_BYTES
+        for q_stages in ((1,) if held == len(widths) else (2, 1))
+        for k_stages, v_stages in ((3, 3), (2, 3), (2, 2))
+    ]
+
+
+def configure(problem: Problem, short: bool, gpu: Gpu) -> Config:
+    """The widest step that fits. That never depends on `short`, so a sequence meets the same blocks in any batch."""
+    fitting = [block_n for block_n in (128, 64) if _registers(problem, block_n) <= _room(problem)]
+    widths = [*fitting, 32]  # where even that spills, it still runs
+    layouts = (config for block_n in widths for config in _layouts(problem, block_n, short))
+    return next(config for config in layouts if _shared_bytes(problem, config) <= gpu.shared_bytes)

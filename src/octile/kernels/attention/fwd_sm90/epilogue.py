@@ -1,0 +1,132 @@
+"""What a consumer does with a finished tile."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from octile.kernels.attention.fwd_sm90.config import Config
+from octile.kernels.attention.scales import Scale, of_channels
+from octile.kernels.attention.scheduler import Tile
+from octile.kernels.attention.score_mods import ScoreMods, finalize, output_divisor
+from octile.kernels.attention.softmax import normalizer
+from octile.kernels.common.quant import (
+    Quantizer,
+    dynamic_scale,
+    encode,
+    magnitudes,
+    smoothing,
+    static_scale,
+    store_scale,
+)
+from octile.kernels.common.strided import row_pointers
+from octile.kernels.sm90.renames import barrier
+from octile.kernels.sm90.tma import Clipped, Place, moved, place_of, store_from
+from octile.kernels.sm90.wgmma import ROWS, by_row, column_numbers, row_magnitudes, strips_of, times_rows
+
+
+class Outputs(NamedTuple):
+    out: Any
+    quantizer: Any  # empty if there is none
+    lse: Any
+
+
+@gluon.jit
+def finalize_rows(
+    row_max: gl.tensor, thread_row_sums: gl.tensor, mods: ScoreMods, tile: Tile, row: gl.tensor
+) -> gl.tuple:
+    """`finalize`, from each thread's share of the totals."""
+    row_sum = gl.convert_layout(gl.sum(thread_row_sums, 1), row_max.type.layout, assert_trivial=True)
+    return finalize(row_max, row_sum, mods, tile, row + gl.arange(0, ROWS, row_max.type.layout))
+
+
+@gluon.jit
+def epilogue(
+    outputs: Outputs,
+    staging: gl.tuple,
+    mods: ScoreMods,
+    tile: Tile,
+    acc: gl.tuple,
+    row_max: gl.tensor,
+    thread_row_sums: gl.tensor,
+    out_scale: gl.tensor,
+    GROUP: gl.constexpr,
+    config: Config,
+) -> None:
+    """Normalize the output and start its store, which drains under the next tile."""
+    row = tile.row + GROUP * ROWS
+    rows = row + gl.arange(0, ROWS, row_max.type.layout)
+    in_rows = (rows >= 0) & (rows < tile.row_end)
+    row_sum, lse = finalize_rows(row_max, thread_row_sums, mods, tile, row)
+    row_sum, acc = output_divisor(row_sum, mods, tile), _times_channels(acc, mods.v_scale, tile, config.v_dim)
+    if len(outputs.quantizer) == 0:
+        results = [times_rows(chunk, normalizer(row_sum)) for chunk in acc]
+    else:
+        results, scale = _quantized(outputs.quantizer, acc, row_sum, out_scale, tile.head, staging[0].dtype, config)
+
+    place = place_of(outputs.out, tile.batch, tile.head, tile.q_start, tile.row_end)
+    _store(results, [chunk.index(GROUP) for chunk in staging], outputs.out, moved(place, row))
+    # Plain stores come last, because the fence before a TMA store waits for them.
+    if len(outputs.quantizer) > 0 and not outputs.quantizer.static:
+        store_scale(outputs.quantizer, tile.batch, tile.q_start + rows, tile.head, scale, in_rows)
+    if outputs.lse is not None:
+        pointers = row_pointers(outputs.lse, tile.batch, tile.head, tile.q_start + rows)
+        gl.store(pointers, lse, in_rows)
+
+
+@gluon.jit
+def _times_channels(acc: gl.tuple, scale: Scale, tile: Tile, DIM: gl.constexpr) -> gl.tuple:
+    scaled: gl.tuple = ()
+    for i in gl.static_range(len(acc)):  # only the last chunk may be narrower
+        scaled += (acc[i] * of_channels(scale, tile, i * acc[0].shape[1] + column_numbers(acc[i]), DIM),)
+    return scaled
+
+
+@gluon.jit
+def _store(results: gl.tuple, buffers: gl.tuple, out: Clipped, place: Place) -> None:
+    """A head that is wider than the buffers goes through them in several rounds."""
+    WIDTH: gl.constexpr = buffers[0].shape[1]
+    strips: gl.tuple = ()
+    for i in gl.static_range(len(results)):
+        strips += strips_of(results[i], min(results[i].shape[1], WIDTH))
+    for first in gl.static_range(0, len(strips), len(buffers)):
+        tma.store_wait(0)
+        barrier()  # only the thread that started the previous store has waited for it
+        for i in gl.static_range(len(buffers)):
+            buffers[i].store(strips[first + i].to(buffers[i].dtype))
+        store_from(buffers, out, place, first * WIDTH)
+
+
+@gluon.jit
+def load_out_scale(outputs: Outputs) -> gl.tensor:
+    """A static scale, for `epilogue` to find ready."""
+    if len(outputs.quantizer) > 0 and outputs.quantizer.static:
+        return static_scale(outputs.quantizer)
+    else:
+        return 1.0
+
+
+@gluon.jit
+def _quantized(
+    quantizer: Quantizer,
+    acc: gl.tuple,
+    row_sum: gl.tensor,
+    out_scale: gl.tensor,
+    head: gl.tensor,
+    dtype: gl.constexpr,
+    config: Config,
+) -> gl.tuple:
+    """The codes of a head's chunks, and their scale. Dividing by `row_sum` is left to the scale, and so costs nothing."""
+    z: gl.tuple = ()
+    first, end = head * config.v_dim, (head + 1) * config.v_dim
+    for i in gl.static_range(len(acc)):
+        z += (acc[i] * smoothing(quantizer, first + column_numbers(acc[i]), end),)
+        first += acc[i].shape[1]
+    scale, row_sum = out_scale, gl.where(row_sum == 0, 1.0, row_sum)
+    if not quantizer.static:
+        largest = gl.zeros_like(row_sum).to(gl.int32)
+        for i in gl.static_range(len(z)):
+            largest = gl.maximum(largest, gl.convert_layout(row_magnitudes((z[i],)), row_sum.type.layout))
+        scale = dynamic_scale(quantizer, magnitudes(largest.to(gl.float32, bitcast=True) * normalizer(row_sum)))
+    return [encode(quantizer, chunk, by_row(scale * row_sum, chunk), dtype, True) for chunk in z], scale

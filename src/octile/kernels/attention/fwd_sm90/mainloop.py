@@ -1,0 +1,172 @@
+"""The role that does the arithmetic, for 64 query rows of each tile.
+
+A step issues Q·K for one block of keys and P·V for the block before, and runs its softmax under the latter. The steps
+of all tiles form one stream: a tile's first step carries the previous tile's last P·V, so the pipeline never drains.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
+
+from octile.kernels.attention.fwd_sm90.config import Config, Pipelines
+from octile.kernels.attention.fwd_sm90.epilogue import Outputs, epilogue, load_out_scale
+from octile.kernels.attention.fwd_sm90.mma import issue_pv, issue_qk, pack_p, promote, take_queries, zero_output
+from octile.kernels.attention.fwd_sm90.scores import (
+    Queries,
+    await_bias,
+    bias_buffer,
+    exponents_of,
+    init_softmax,
+    prefetch_mods,
+    scores_of,
+    update_row_sum,
+)
+from octile.kernels.attention.kv_blocks import key_at, kv_blocks, last_cursor
+from octile.kernels.attention.mask import Window
+from octile.kernels.attention.scheduler import Tile
+from octile.kernels.attention.score_mods import ScoreMods, tile_mods_of
+from octile.kernels.sm90.mailbox import read
+from octile.kernels.sm90.pipeline import consumer_release, consumer_wait, pingpong_arrive, pingpong_wait, stage_buffers
+from octile.kernels.sm90.wgmma import ROWS, pinned, side_by_side, strips_of, times_rows_unless_ones, zero_result
+
+# A loop that never repeats, since no count is −1. The profiler's event keeps ptxas from deleting it.
+_BARE_BRANCH = gl.constexpr(
+    "{ .reg .pred p; setp.eq.s32 p, $1, -1; again: pmevent 0; @p bra.uni again; mov.u32 $0, 0; }"
+)
+
+
+class _Softmax(NamedTuple):
+    p: Any  # of the last block, which the next step multiplies by V
+    acc_scale: Any  # what that block did to the earlier ones' weights
+    row_max: Any
+    row_sum: Any  # each thread's share
+
+
+@gluon.jit
+def consume(
+    pipelines: Pipelines,
+    outputs: Outputs,
+    staging: gl.tuple,
+    window: Window,
+    mods: ScoreMods,
+    GROUP: gl.constexpr,
+    config: Config,
+) -> None:
+    acc, softmax = zero_output(pipelines, config), _fresh_softmax(pipelines, config)
+    if config.pingpong and config.groups - 1 == GROUP:
+        pingpong_arrive(GROUP, config.groups)
+    buffer = bias_buffer(mods.bias, config.block_n)
+    tiles, steps, more, begun = 0, 0, True, False
+    while more:
+        tile = Tile(*read(consumer_wait(pipelines.tiles, tiles)))
+        more = tile.row_end > 0
+        row = tile.row + GROUP * ROWS
+        tile_mods = tile_mods_of(mods, tile, row + gl.arange(0, ROWS, softmax.row_max.type.layout))
+        q = take_queries(pipelines, tiles, mods.variant, tile, GROUP, config)
+        queries = Queries(q, row, tile, tile_mods, window, buffer)
+        blocks = kv_blocks(tile)
+        last = last_cursor(blocks, config.block_n)
+
+        out_scale = load_out_scale(outputs)
+        previous, fresh = softmax, _fresh_softmax(pipelines, config)
+        softmax = _Softmax(previous.p, previous.acc_scale, fresh.row_max, fresh.row_sum)
+        acc, softmax = _step(pipelines, steps, acc, begun, softmax, queries, mods, key_at(blocks, last), GROUP, config)
+        steps += 1
+        if tiles > 0:
+            finished = Tile(*read(stage_buffers(pipelines.tiles, tiles - 1)))
+            epilogue(
+                outputs, staging, mods, finished, acc, previous.row_max, previous.row_sum, out_scale, GROUP, config
+            )
+            consumer_release(pipelines.tiles, tiles - 1)
+
+        begun = False
+        if config.clears_output:
+            acc = zero_output(pipelines, config)
+        for cursor in range(last - config.block_n, blocks.begin - 1, -config.block_n):
+            key = key_at(blocks, cursor)
+            acc, softmax = _step(pipelines, steps, acc, begun, softmax, queries, mods, key, GROUP, config)
+            if not config.promoted:
+                acc = [times_rows_unless_ones(chunk, softmax.acc_scale) for chunk in acc]
+            steps, begun = steps + 1, True
+        if config.held_chunks < len(q):
+            consumer_release(pipelines.q[GROUP], tiles)
+        tiles += 1
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _step(
+    pipelines: Pipelines,
+    count: gl.tensor,
+    acc: gl.tuple,
+    begun: gl.tensor,
+    softmax: _Softmax,
+    queries: Queries,
+    mods: ScoreMods,
+    key: gl.tensor,
+    GROUP: gl.constexpr,
+    config: Config,
+) -> gl.tuple:
+    """Returns the output up to the block before, and the softmax with this block in it.
+
+    Until a tile's output has `begun`, `acc` holds anything, and the product replaces it.
+    """
+    started = prefetch_mods(queries, mods, key, config.block_n)
+    k = consumer_wait(pipelines.k, count)
+    if config.pingpong:
+        pingpong_wait(GROUP)
+    s = issue_qk(queries.q, k)
+    pv = zero_output(pipelines, config) if config.promoted else acc
+    v = consumer_wait(pipelines.v, count)
+    pv = issue_pv(softmax.p, v, pv, (not config.promoted) if config.clears_output else begun, config)
+    if config.pingpong:
+        pingpong_arrive(GROUP, config.groups)
+
+    s = warpgroup_mma_wait(len(acc), (s,))
+    await_bias(mods.bias)
+    consumer_release(pipelines.k, count)
+    scores = scores_of(s, started, queries, mods, key)
+    if config.overlapped_keys == 0:
+        pv = _wait_pv(pv, pipelines, count, config)
+    exponents, acc_scale, row_max = exponents_of(scores, softmax.row_max, queries, mods)
+    if config.overlapped_keys == config.block_n // 2:
+        early, late = strips_of(exponents, config.overlapped_keys)
+        early = pinned(gl.exp2(early))
+        pv = _wait_pv(pv, pipelines, count, config)
+        p = side_by_side(early, gl.exp2(late))
+    else:
+        p = gl.exp2(exponents)
+    p, row_sum = update_row_sum(p, acc_scale, softmax.row_sum, scores, queries, mods)
+    if len(mods.dropout) > 0:
+        p = pinned(p)
+    if config.overlapped_keys == config.block_n:
+        row_sum = pinned(row_sum)
+        pv = _wait_pv(pv, pipelines, count, config)
+    if config.promoted:
+        pv = promote(acc, softmax.acc_scale, pv)
+    return pv, _Softmax(pack_p(p, pipelines.v.buffers[0].dtype), acc_scale, row_max, row_sum)
+
+
+@gluon.jit
+def _wait_pv(pv: gl.tuple, pipelines: Pipelines, count: gl.tensor, config: Config) -> gl.tuple:
+    """Wait for P·V, here and no sooner.
+
+    ptxas would hoist the wait above the softmax, but hoists nothing over a branch. So poll a barrier that is complete.
+    Triton makes the warps meet before a poll, which amid the exponentials would hold them up.
+    """
+    if config.overlapped_keys == config.block_n // 2:
+        gl.inline_asm_elementwise(_BARE_BRANCH, "=r,r", [count], gl.int32, False, 1)
+    else:
+        consumer_wait(pipelines.v, count)
+    pv = [warpgroup_mma_wait(0, (chunk,)) for chunk in pv]
+    consumer_release(pipelines.v, count)
+    return pv
+
+
+@gluon.jit
+def _fresh_softmax(pipelines: Pipelines, config: Config) -> _Softmax:
+    row_max, row_sum = init_softmax(config.block_n)
+    p = pack_p(zero_result(config.block_n), pipelines.v.buffers[0].dtype)
+    return _Softmax(p, gl.zeros_like(row_max), row_max, row_sum)

@@ -1,0 +1,197 @@
+"""The plans and arguments of the Hopper prefill and encoder kernels."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from octile.kernels.attention.arguments import PANEL_WIDTH, AttentionArgs
+from octile.kernels.attention.convert import dequantize
+from octile.kernels.attention.fwd_sm90.config import (
+    WIDEST_FP8_VALUES,
+    WIDEST_HEAD,
+    Config,
+    chunks,
+    configure,
+    query_chunks,
+    staged_chunks,
+)
+from octile.kernels.attention.fwd_sm90.epilogue import Outputs
+from octile.kernels.attention.fwd_sm90.kernel import attention_kernel
+from octile.kernels.attention.fwd_sm90.producer import Cache, KeysAndValues, gathered, produce_dense, produce_paged
+from octile.kernels.attention.fwd_sm90.transpose_v import transposed
+from octile.kernels.attention.paged_kv import in_whole_vectors, table_of
+from octile.kernels.attention.problem import Problem, has_column_major_v, problem_of, route_of
+from octile.kernels.attention.scales import key_and_value_scales, varies
+from octile.kernels.attention.scheduler import SchedulerParams, scheduler_params, suits_encoder
+from octile.kernels.attention.score_mods import score_mods_of
+from octile.kernels.common.quant import quantizer_of
+from octile.kernels.common.strided import is_aligned, strided
+from octile.kernels.sm90.hooks import needs_layouts
+from octile.kernels.sm90.pipeline import FEWEST_REGISTERS, launch_registers
+from octile.kernels.sm90.tma import clipped, clipped_panels, column_major
+from octile.kernels.sm90.wgmma import ROWS
+from octile.runtime.arguments import Const, Counters, constants
+from octile.runtime.gpu import Gpu
+from octile.runtime.kernel import Kernel, Launch
+from octile.runtime.plans.slots import smaller
+
+_FP8_UNIT = 1 / 256  # of the weights, relative to the running maximum: the top of e4m3's range
+_SHORT = 1536  # under this mean length, tiles of 192 rows waste more on their edges than they gain
+
+
+@cache
+def _kernel_for(problem: Problem, config: Config) -> Kernel:
+    name = problem.kernel_name("attention_hopper", config.block_m, config.block_n)
+    scheduler = (FEWEST_REGISTERS,) if config.producer_warps == 4 else ()  # otherwise it is in the loader's group
+    registers = launch_registers(config.groups, config.registers, config.helper_registers, *scheduler)
+    return Kernel(name, attention_kernel, config, warps=4, registers=registers, pdl=True)
+
+
+@cache
+def choose(problem: Problem, short: bool, gpu: Gpu) -> Kernel:
+    return _kernel_for(problem, configure(problem, short, gpu))
+
+
+def outputs_of(args: AttentionArgs, problem: Problem, config: Config) -> Outputs:
+    quantizer = quantizer_of(args.quant, args.out.dtype) or ()
+    if args.panels is not None:
+        return Outputs(clipped_panels(args.panels.out, ROWS.value), quantizer, strided(args.lse))
+    return Outputs(clipped(args.out, ROWS.value, staged_chunks(problem, config)), quantizer, strided(args.lse))
+
+
+def prepare(args: AttentionArgs, gpu: Gpu) -> list[Launch]:
+    args, launches, note = in_reach(args)
+    problem = problem_of(args)
+    kernel = choose(problem, args.q.shape[0] * args.q.shape[2] < _SHORT * args.sequences, gpu)
+    config, params = kernel.config, scheduler_params(args, gpu, kernel.config.block_m)
+    source: Any
+    if args.pages is None:
+        source, first, temporaries = from_tensors(args, problem, config, params)
+    else:
+        (args, source), first, temporaries = from_cache(args, problem), [], None
+    mods = score_mods_of(args, gpu, (args.probs_scale or _FP8_UNIT) if config.promoted else None)
+    q = clipped(args.q, ROWS.value, query_chunks(problem))
+    arguments = q, source, outputs_of(args, problem, config), params, mods, Counters(1)
+    return [
+        *launches,
+        *first,
+        Launch(kernel, smaller(gpu.sms, params.items), arguments, note, keeps=(args.q, temporaries)),
+    ]
+
+
+# --- Bringing a call's K and V within reach of the Hopper kernels' loaders.
+
+
+def from_cache(args: AttentionArgs, problem: Problem) -> tuple[AttentionArgs, Cache]:
+    """The call as the consumers see it, on 16-bit values, and the source that makes it so."""
+    assert args.pages is not None
+    k_scale, v_scale = key_and_value_scales(args)
+    by_channel = varies(args.scales.k, 3)
+    loaded = (
+        k_scale if by_channel or args.pages.k_scale is not None else (),
+        v_scale if args.pages.v_scale is not None else (),
+    )
+    widths = constants(query_chunks(problem)), constants(chunks(problem.v_dim))
+    cache = Cache._make((*gathered(args), *loaded, table_of(args), *widths, Const(produce_paged)))
+    scales = args.scales._replace(k=None) if by_channel else args.scales
+    return args._replace(scales=scales, pages=args.pages._replace(k_scale=None, v_scale=None)), cache
+
+
+def in_reach(args: AttentionArgs) -> tuple[AttentionArgs, list[Launch], str]:
+    """The same call on operands that wgmma and TMA take, the launches that make them, and a note for `trace()`."""
+    launches, wide = [], args.q.dtype if args.q.itemsize > 1 else torch.bfloat16
+    reasons = {"k": "q has 16 bits" if args.q.itemsize > 1 else None, "v": why_dequantize_v(args)}
+    for name, why in (reasons if args.pages is None else {"q": reasons["v"]}).items():
+        if why and getattr(args, name).itemsize == 1:
+            args, launch = dequantize(args, name, wide, why)
+            launches.append(launch)
+    # A column's blocks must start on 16 bytes, and end only with the tensor.
+    if args.v.itemsize > 1 and has_column_major_v(args) and not (args.sees_whole_keys and is_aligned(args.v.mT)):
+        note = "v was copied: TMA reads it by columns only if they are aligned, with no k_seqs and no left window"
+        return args._replace(v=args.v.new_empty(args.v.shape).copy_(args.v)), launches, note
+    return args, launches, ""
+
+
+def from_tensors(
+    args: AttentionArgs, problem: Problem, config: Config, params: SchedulerParams
+) -> tuple[KeysAndValues, list[Launch], Any]:
+    """The source, any launch that it needs first, and the tensors that it knows only by their addresses."""
+    # TMA needs an address even where it will read nothing, and a tensor with no rows has none.
+    k, v = (x if x.numel() else x.new_empty(1, 1, 1, 16) for x in (args.k, args.v))
+    paging: Any = ()
+    launches = []
+    if config.promoted:
+        v, paging, transposition = transposed(args, params)
+        launches.append(transposition)
+    keys = clipped(k, config.block_n, query_chunks(problem))
+    values = (column_major if config.column_major_v else clipped)(v, config.block_n, chunks(problem.v_dim))
+    return KeysAndValues(keys, values, paging, params.window, Const(produce_dense)), launches, (k, v)
+
+
+# --- Why a Hopper attention kernel cannot take a call. Each function returns None if it can.
+
+
+def cannot_implement(args: AttentionArgs) -> str | None:
+    """Of the kernels that the call would be routed to."""
+    if suits_encoder(args):
+        return _why_not_encoder(args)
+    return _why_not_prefill(args) if route_of(args).prefills else _why_not_operands(args)
+
+
+def _why_not_operands(args: AttentionArgs) -> str | None:
+    """What none of them takes."""
+    if torch.float32 in (args.q.dtype, args.v.dtype):
+        return f"{'q' if args.q.dtype == torch.float32 else 'v'} is torch.float32, and it takes 16 bits and 8"
+    for name, tensor in (("q", args.q), ("v", args.v)):
+        if tensor.shape[3] > WIDEST_HEAD or tensor.shape[3] % 8:
+            return f"{name}'s head size is {tensor.shape[3]}, and it takes multiples of 8 up to {WIDEST_HEAD}"
+    for name, hook in zip(args.hooks._fields, args.hooks[:3], strict=False):
+        if hook and (function := needs_layouts(hook.kernel)):
+            return f"variant.{name} calls {function}, which would need a layout in a Gluon kernel"
+    return None
+
+
+def _why_not_tma(**tensors: torch.Tensor) -> str | None:
+    for name, tensor in tensors.items():
+        if not in_whole_vectors(tensor):
+            return f"TMA needs {name}'s last axis contiguous, and its size, address and strides in whole 16 bytes"
+    return None
+
+
+def why_dequantize_v(args: AttentionArgs) -> str | None:
+    """Why an 8-bit V cannot go to the tensor cores as it is."""
+    if args.q.itemsize > 1:
+        return "q has 16 bits"
+    if args.pages is not None:
+        return "a cache is widened as it is read"
+    if args.v.dtype == torch.int8:
+        return "int8 is too coarse for probabilities"
+    if varies(args.scales.v, 2):
+        return "a scale for each token would have to ride on fp8 probabilities, which have no range to spare"
+    if args.v.shape[3] > WIDEST_FP8_VALUES:
+        return f"the registers cannot hold two sums for a head wider than {WIDEST_FP8_VALUES}"
+    return None
+
+
+def _why_not_prefill(args: AttentionArgs) -> str | None:
+    if args.int8_probs:
+        return "int8 probabilities take two sweeps of the keys, and it makes one"
+    if args.probs_scale is not None and (why := why_dequantize_v(args)):
+        return f"probs_scale needs P·V in fp8, but {why}"
+    copied = {"q": args.q, "k": args.k, "v": args.v, "out": args.out}
+    if args.pages is not None:
+        del copied["k"], copied["v"]
+    elif has_column_major_v(args) or args.v.itemsize == 1:
+        del copied["v"]
+    return _why_not_operands(args) or _why_not_tma(**copied)
+
+
+def _why_not_encoder(args: AttentionArgs) -> str | None:
+    if args.panels is not None and args.panels.q.shape[1] > 1:
+        if args.hooks.query is not None:
+            return "variant.query needs a head in one piece, and TMA copies it by panels"
+        if args.panels.q.stride(1) < PANEL_WIDTH:
+            return "qkv's panels overlap"
+    copied = (args.q, args.k, args.v, args.out) if args.panels is None else args.panels
+    return _why_not_operands(args) or _why_not_tma(**dict(zip(("q", "k", "v", "out"), copied, strict=True)))

@@ -1,0 +1,186 @@
+"""The role that fills the K and V rings, for dense tensors.
+
+Consumers see only the rings, so any function that fills them in the same order can stand in for `produce_dense`: at
+each step that step's K and the previous step's V, with zeros for the rows past the tile's last key.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+from octile.kernels.attention.arguments import AttentionArgs
+from octile.kernels.attention.fwd_sm90.config import Config, Pipelines
+from octile.kernels.attention.kv_blocks import KVBlocks, key_at, kv_blocks, last_cursor
+from octile.kernels.attention.mask import origin
+from octile.kernels.attention.paged_kv import PAGE, first_page, in_pages, in_whole_vectors, pages_of, rows_in
+from octile.kernels.attention.scales import Scale
+from octile.kernels.attention.scheduler import Tile
+from octile.kernels.common.strided import is_aligned, row_pointers, strided
+from octile.kernels.sm90.gather import ABSENT, Rows, gather, gather_dequantized, offsets_of, row_each
+from octile.kernels.sm90.mailbox import read
+from octile.kernels.sm90.pipeline import Pipeline, consumer_wait, make_barriers, producer_acquire, producer_commit
+from octile.kernels.sm90.tma import Place, allocate_matrices, load_into, moved, place_of
+from octile.runtime.arguments import Const
+
+_LOOKAHEAD = gl.constexpr(3)  # steps: enough to claim the next tile and find its sequence
+
+
+class KeysAndValues(NamedTuple):
+    k: Any
+    v: Any
+    paging: Any  # empty unless V was transposed
+    window: Any
+    producer: Any  # the function that reads them
+
+
+@gluon.jit
+def produce(pipelines: Pipelines, source: KeysAndValues, config: Config) -> None:
+    source.producer(pipelines, source, config)
+
+
+@gluon.jit
+def _nearly_done(blocks: KVBlocks, BLOCK_N: gl.constexpr) -> gl.tensor:
+    """The cursor at which the producer asks the scheduler for the next tile."""
+    return gl.minimum(blocks.begin + _LOOKAHEAD * BLOCK_N, last_cursor(blocks, BLOCK_N))
+
+
+@gluon.jit
+def _place_of_values(source: KeysAndValues, tile: Tile, key: gl.tensor) -> Place:
+    if len(source.paging) == 0:
+        return moved(place_of(source.v, tile.kv_batch, tile.kv_head, tile.k_start, tile.key_end), key)
+    else:
+        position = key - origin(source.window, tile.shift)
+        page = first_page(source.paging, tile.sequence, tile.k_start) + position // PAGE
+        return place_of(source.v, page, tile.kv_head, position % PAGE, tile.key_end - key)
+
+
+@gluon.jit
+def produce_dense(pipelines: Pipelines, source: KeysAndValues, config: Config) -> None:
+    tiles, steps, more = 0, 0, True
+    previous_v = place_of(source.v, tiles, tiles, tiles, tiles)  # no rows: the first step has no previous one
+    while more:
+        tile = Tile(*read(consumer_wait(pipelines.tiles, tiles)))
+        k = place_of(source.k, tile.kv_batch, tile.kv_head, tile.k_start, tile.key_end)
+        blocks = kv_blocks(tile)
+        last, asking = last_cursor(blocks, config.block_n), _nearly_done(blocks, config.block_n)
+        for cursor in range(last, blocks.begin - 1, -config.block_n):
+            key = key_at(blocks, cursor)
+            mbarrier.arrive(pipelines.tile_wanted, pred=cursor == asking)
+            load_into(pipelines.k, steps, source.k, moved(k, key))
+            load_into(pipelines.v, steps, source.v, previous_v)
+            previous_v = _place_of_values(source, tile, key)
+            steps += 1
+        tiles += 1
+        more = tile.row_end > 0
+
+
+# --- The role that fills the K and V rings from a paged cache, in `load_dense`'s order.
+#
+# Pages of any size and layout are beyond TMA, so several warps gather the rows. They also widen 8-bit codes and apply
+# the scales that vary within a head, so that the consumers need know nothing of the cache.
+
+
+class Cache(NamedTuple):
+    k: Any
+    v: Any
+    k_scale: Any  # by token or by channel; or empty
+    v_scale: Any  # by token; or empty
+    table: Any
+    k_widths: Any  # of the chunks in the rings
+    v_widths: Any
+    producer: Any
+
+
+class _Found(NamedTuple):
+    """A block's rows, one in each thread."""
+
+    offsets: Any
+    scales: Any
+
+
+@gluon.jit
+def make_paged_pipeline(
+    rows: Rows, widths: gl.tuple, dtype: gl.constexpr, STAGES: gl.constexpr, config: Config
+) -> Pipeline:
+    buffers = [allocate_matrices(dtype, STAGES, config.block_n, width) for width in widths]
+    ASYNCHRONOUS: gl.constexpr = dtype == rows.tensor.pointer.dtype.element_ty and rows.whole_vectors
+    WRITERS: gl.constexpr = 32 * config.producer_warps if ASYNCHRONOUS else 1
+    return Pipeline(buffers, make_barriers(STAGES, WRITERS), make_barriers(STAGES, config.groups))
+
+
+@gluon.jit
+def _find(rows: Rows, scale: Scale, tile: Tile, pages: gl.tensor, numbers: gl.tensor, present: gl.tensor) -> _Found:
+    offsets = offsets_of(rows, pages, tile.kv_head, numbers, present)
+    if len(scale) > 0 and scale.by_token:
+        scales = gl.load(row_pointers(scale.tensor, pages, tile.kv_head, numbers), present, 0.0)
+        return _Found(offsets, (scales.to(gl.float32),))
+    else:
+        return _Found(offsets, ())
+
+
+@gluon.jit
+def _fill(pipeline: Pipeline, count: gl.tensor, rows: Rows, found: _Found, channels: gl.tuple) -> None:
+    buffers, full = producer_acquire(pipeline, count)
+    AS_THEY_ARE: gl.constexpr = buffers[0].dtype == rows.tensor.pointer.dtype.element_ty
+    for i in gl.static_range(len(buffers)):  # only the last chunk may be narrower
+        if AS_THEY_ARE:
+            gather(buffers[i], rows, found.offsets, i * buffers[0].shape[1])
+        else:
+            gather_dequantized(buffers[i], rows, found.offsets, found.scales, channels, i * buffers[0].shape[1])
+    if AS_THEY_ARE and rows.whole_vectors:
+        async_copy.mbarrier_arrive(full, increment_count=False)  # each thread, once its own copies have landed
+    else:
+        fence_async_shared()
+        producer_commit(pipeline, count)
+
+
+@gluon.jit
+def _channels_of(scale: Scale, tile: Tile) -> gl.tuple:
+    if len(scale) > 0 and scale.by_channel:
+        return row_pointers(scale.tensor, 0, tile.kv_head, 0), scale.tensor.column
+    else:
+        return ()
+
+
+@gluon.jit
+def produce_paged(pipelines: Pipelines, cache: Cache, config: Config) -> None:
+    offsets = row_each(config.block_n)
+    tiles, steps, more = 0, 0, True
+    nothing = gl.zeros_like(offsets)  # the first step has no previous one
+    previous_v = _Found(nothing.to(gl.int64) + ABSENT, (nothing.to(gl.float32),) * (len(cache.v_scale) > 0))
+    while more:
+        tile = Tile(*read(consumer_wait(pipelines.tiles, tiles)))
+        blocks = kv_blocks(tile)
+        last = last_cursor(blocks, config.block_n)
+        next_pages = pages_of(cache.table, tile, key_at(blocks, last) + offsets)
+        for cursor in range(last, blocks.begin - 1, -config.block_n):
+            key = key_at(blocks, cursor)
+            mbarrier.arrive(pipelines.tile_wanted, pred=cursor == _nearly_done(blocks, config.block_n))
+            pages, next_key = next_pages, key_at(blocks, gl.maximum(cursor - config.block_n, blocks.begin))
+            next_pages = pages_of(cache.table, tile, next_key + offsets)
+            numbers, present = rows_in(cache.table, tile, key + offsets, pages)
+            found = _find(cache.k, cache.k_scale, tile, pages, numbers, present)
+            _fill(pipelines.k, steps, cache.k, found, _channels_of(cache.k_scale, tile))
+            _fill(pipelines.v, steps, cache.v, previous_v, ())
+            previous_v = _find(cache.v, cache.v_scale, tile, pages, numbers, present)
+            steps += 1
+        tiles += 1
+        more = tile.row_end > 0
+
+
+def gathered(args: AttentionArgs, runs: bool = False) -> list[Rows]:
+    """K and V, paged or not, for a loader that copies row by row or, with `runs`, also down the columns."""
+    stored = (args.k, args.v) if args.pages is None else (args.pages.k, args.pages.v)
+    runs &= args.pages is not None and args.left is None  # so that blocks begin with a run
+    return [
+        Rows(
+            strided(x, is_aligned(x)) if args.pages is None else in_pages(x),
+            Const(dim),
+            Const(in_whole_vectors(x)),
+            Const(runs and not in_whole_vectors(x) and in_whole_vectors(x.mT)),
+        )
+        for x, dim in zip(stored, (args.k.shape[3], args.v.shape[3]), strict=True)
+    ]

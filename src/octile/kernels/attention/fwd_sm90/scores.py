@@ -1,0 +1,159 @@
+"""From a block's q·k to its weights, in registers. What the terms read is asked for before the product."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
+
+from octile.kernels.attention.bias import ByScore, elements_of, load_bias
+from octile.kernels.attention.dropout import apply_dropout
+from octile.kernels.attention.mask import Block
+from octile.kernels.attention.scales import of_keys
+from octile.kernels.attention.scheduler import Tile
+from octile.kernels.attention.score_mods import ScoreMods, apply_score_mods, to_exponents
+from octile.kernels.sm90.renames import copy_async
+from octile.kernels.sm90.wgmma import (
+    ROWS,
+    column_each,
+    column_numbers,
+    row_numbers,
+    spread,
+    strips_of,
+    thread_sums,
+    times_rows,
+    zero_result,
+)
+
+_RESCALE_THRESHOLD = gl.constexpr(4)  # weights then reach 16 or 55, by the logits' base, which fp16 holds with ease
+
+
+class Queries(NamedTuple):
+    """What stays the same through a tile's steps."""
+
+    q: Any
+    row: Any  # this warpgroup's first
+    tile: Any
+    tile_mods: Any
+    window: Any
+    bias_buffer: Any
+
+
+class Scores(NamedTuple):
+    """One block's, with every term in them."""
+
+    each: Any
+    block_max: Any  # of each row
+    key_scales: Any
+    block: Any
+
+
+@gluon.jit
+def init_softmax(KEYS: gl.constexpr) -> gl.tuple:
+    """Each row's peak logit, and each thread's share of its total."""
+    zeros = zero_result(KEYS)
+    row_max = gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, zeros.type.layout))
+    return row_max, gl.zeros_like(thread_sums(zeros))
+
+
+@gluon.jit
+def prefetch_mods(queries: Queries, mods: ScoreMods, key: gl.tensor, KEYS: gl.constexpr) -> gl.tuple:
+    bias = start_bias(mods.bias, queries.bias_buffer, queries.tile, queries.row, key, KEYS)
+    return bias, of_keys(mods.k_scale, queries.tile, key, column_each(KEYS))
+
+
+@gluon.jit
+def scores_of(s: gl.tensor, started: gl.tuple, queries: Queries, mods: ScoreMods, key: gl.tensor) -> Scores:
+    (s,) = strips_of(s, s.shape[1])  # 8-bit products have the same layout by another name
+    block = Block(queries.row, key, row_numbers(s), column_numbers(s))
+    bias, key_scales = take_bias(mods.bias, started[0], s), spread(started[1], s)
+    each, block_max = apply_score_mods(
+        s, key_scales, bias, mods, queries.window, queries.tile, queries.tile_mods, block
+    )
+    return Scores(each, block_max, key_scales, block)
+
+
+@gluon.jit
+def exponents_of(scores: Scores, row_max: gl.tensor, queries: Queries, mods: ScoreMods) -> gl.tuple:
+    """Those of the block's weights, what it does to the earlier ones, and the new peak."""
+    RESCALE_THRESHOLD: gl.constexpr = _RESCALE_THRESHOLD if mods.factors.max_offset is None else 0
+    return to_exponents(
+        scores.each, scores.block_max, row_max, scores.key_scales, mods, queries.tile_mods, RESCALE_THRESHOLD
+    )
+
+
+@gluon.jit
+def update_row_sum(
+    p: gl.tensor, acc_scale: gl.tensor, row_sum: gl.tensor, scores: Scores, queries: Queries, mods: ScoreMods
+) -> gl.tuple:
+    """The weights that dropout leaves, and the total with all of them in it."""
+    row_sum = times_rows(row_sum, acc_scale) + thread_sums(p)
+    return apply_dropout(p, mods.dropout, queries.tile_mods.stream, scores.block), row_sum
+
+
+@gluon.jit
+def online_softmax(
+    scores: Scores, row_max: gl.tensor, row_sum: gl.tensor, queries: Queries, mods: ScoreMods
+) -> gl.tuple:
+    """Both of the above, and the exponentials between them."""
+    exponents, acc_scale, row_max = exponents_of(scores, row_max, queries, mods)
+    p, row_sum = update_row_sum(gl.exp2(exponents), acc_scale, row_sum, scores, queries, mods)
+    return p, acc_scale, row_max, row_sum
+
+
+# --- A consumer's way to its block of the bias.
+#
+# TMA would want aligned rows, and a fragment's own layout would fetch four bytes from each of eight lines. So the warps
+# copy along rows into a buffer of their own, while Q·K runs, and read it back as a fragment.
+
+
+@gluon.constexpr_function
+def _along_rows(keys: int, vector: int) -> gl.BlockedLayout:
+    threads = min(keys // vector, 16)  # more would give each thread too many rows to keep pointers to
+    return gl.BlockedLayout([1, vector], [32 // threads, threads], [4, 1], [1, 0])
+
+
+@gluon.jit
+def bias_buffer(bias: ByScore, KEYS: gl.constexpr) -> gl.shared_memory_descriptor:
+    if len(bias) == 0 or bias.one_row:
+        return 0
+    else:
+        dtype: gl.constexpr = bias.tensor.pointer.dtype.element_ty
+        layout: gl.constexpr = gl.SwizzledSharedLayout(128 // dtype.primitive_bitwidth, 1, 8, [1, 0])
+        return gl.allocate_shared_memory(dtype, [ROWS, KEYS], layout)
+
+
+@gluon.jit
+def start_bias(
+    bias: ByScore, buffer: gl.tensor, tile: Tile, row: gl.tensor, key: gl.tensor, KEYS: gl.constexpr
+) -> gl.tensor:
+    """Returns what `take_bias` needs."""
+    if len(bias) == 0:
+        return buffer
+    elif bias.one_row:
+        return load_bias(bias, tile, Block(row, key, 0, column_each(KEYS)))
+    else:
+        layout: gl.constexpr = _along_rows(KEYS, bias.vector)
+        rows, columns = gl.arange(0, ROWS, gl.SliceLayout(1, layout)), gl.arange(0, KEYS, gl.SliceLayout(0, layout))
+        block = Block(row, key, rows[:, None], columns[None, :])
+        if bias.vector == 1:
+            buffer.store(load_bias(bias, tile, block))
+        else:
+            copy_async(buffer, *elements_of(bias, tile, block))
+            async_copy.commit_group()
+        return buffer
+
+
+@gluon.jit
+def await_bias(bias: ByScore) -> None:
+    """A barrier must follow, since each thread waits only for its own copies."""
+    if len(bias) > 0 and bias.vector > 1:
+        async_copy.wait_group(0)
+
+
+@gluon.jit
+def take_bias(bias: ByScore, started: gl.tensor, scores: gl.tensor) -> gl.tensor:
+    if len(bias) == 0 or bias.one_row:
+        return spread(started, scores)
+    else:
+        return started.load(scores.type.layout)

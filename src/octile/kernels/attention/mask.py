@@ -1,0 +1,100 @@
+"""Where a block of scores lies in its sequence."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+
+class Block(NamedTuple):
+    """Score (r, c) is that of query `row + r` and key `key + c`.
+
+    The corner stays apart from the offsets, because those are nearly constants: the compiler knows them for each
+    register, but for a few bits that name the thread.
+    """
+
+    row: Any  # a multiple of 16
+    key: Any
+    rows: Any  # [rows, 1], from 0 up
+    columns: Any  # [1, keys], from 0 up
+
+
+@triton.jit
+def split_keys(block: Block) -> tl.tuple:
+    """Key numbers as two terms: a constant for each register of a tensor core's result, and one for each thread.
+
+    Moving the second to the other side of a comparison or a difference saves a register for every column.
+    """
+    return block.columns & ~6, block.key + (block.columns & 6)
+
+
+# --- Which keys a query sees. Rows and keys are counted from their sequence's start.
+
+
+class Window(NamedTuple):
+    """How far a query sees on either side of its diagonal. An unlimited side is None, and compiles out."""
+
+    left: Any
+    right: Any
+    bottom_right: Any  # 1 or 0
+
+
+@triton.jit
+def diagonal_shift(window: Window, q_length: tl.tensor, k_length: tl.tensor) -> tl.tensor:
+    """Query i is level with key i + shift."""
+    return window.bottom_right * (k_length - q_length)
+
+
+@triton.jit
+def first_key(window: Window, diagonal: tl.tensor) -> tl.tensor:
+    return 0 * diagonal if window.left is None else diagonal - window.left
+
+
+@triton.jit
+def end_key(window: Window, diagonal: tl.tensor, k_length: tl.tensor) -> tl.tensor:
+    """One past the last visible key."""
+    return k_length + 0 * diagonal if window.right is None else tl.minimum(diagonal + window.right + 1, k_length)
+
+
+@triton.jit
+def origin(window: Window, shift: tl.tensor) -> tl.tensor:
+    """The first key that a sequence's first query sees. Blocks of keys are laid from there.
+
+    So nothing before that key is ever read, and a row meets the same blocks however the queries are tiled.
+    """
+    return tl.maximum(first_key(window, shift), 0)
+
+
+@triton.jit
+def keys_to_visit(
+    window: Window, shift: tl.tensor, row: tl.tensor, row_end: tl.tensor, k_length: tl.tensor, BLOCK_N: tl.constexpr
+) -> tl.tuple:
+    """The keys that some of the rows see, widened at the front to a whole block."""
+    first = origin(window, shift)
+    begin = first + tl.maximum(first_key(window, row + shift) - first, 0) // BLOCK_N * BLOCK_N
+    return begin, tl.maximum(end_key(window, row_end - 1 + shift, k_length), begin)
+
+
+@triton.jit
+def in_window(window: Window, block: Block, shift: tl.tensor, k_length: tl.tensor) -> tl.tensor:
+    diagonals = block.row + shift + block.rows
+    of_register, of_thread = split_keys(block)
+    visible = of_register < end_key(window, diagonals, k_length) - of_thread
+    if window.left is not None:
+        visible &= of_register >= first_key(window, diagonals) - of_thread
+    return visible
+
+
+@triton.jit
+def mask_out(s: tl.tensor, visible: tl.tensor) -> tl.tensor:
+    """A select, so that a hidden NaN goes too."""
+    return tl.where(visible, s, -float("inf"))
+
+
+@triton.jit
+def needs_mask(window: Window, block: Block, shift: tl.tensor, k_length: tl.tensor) -> tl.tensor:
+    """Whether any row of a block misses any of its keys."""
+    cut = block.key + block.columns.shape[1] > end_key(window, block.row + shift, k_length)
+    if window.left is not None:
+        cut |= block.key < first_key(window, block.row + shift + block.rows.shape[0] - 1)
+    return cut

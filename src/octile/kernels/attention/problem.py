@@ -1,0 +1,125 @@
+"""What of an attention call may decide its kernel. Lengths, batch sizes and strides are not among it."""
+
+from typing import NamedTuple
+
+import torch
+
+from octile.kernels.attention.arguments import AttentionArgs
+from octile.kernels.attention.scales import varies
+from octile.kernels.common.quant import quant_name
+from octile.runtime.kernel import short_name
+from octile.runtime.plans.slots import larger, smaller
+
+
+class Problem(NamedTuple):
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype]  # of Q, K and V
+    out_dtype: torch.dtype
+    dim: int
+    v_dim: int
+    packed: bool
+    paged: bool
+    causal: bool
+    window: bool
+    score_flags: tuple[str, ...]  # `ScoreOptions.flags`
+    query_hook: bool
+    score_hook: bool
+    mask_hook: bool
+    dropout: bool
+    column_major_v: bool
+    key_scales: bool  # one for each token
+    int8_probs: bool
+    interleaved: bool
+    lse: bool
+    quant: str
+    bias_bytes: int  # of one element; 0 with no bias or mask
+
+    @property
+    def bytes_by_score(self) -> int:
+        """What the main loop may read from memory for each score, and so needs room for."""
+        return self.bias_bytes + 4 * (self.score_hook or self.mask_hook)
+
+    def kernel_name(self, family: str, block_m: int, block_n: int) -> str:
+        types = "x".join(dict.fromkeys(map(short_name, self.dtypes)))
+        types += "" if self.out_dtype == self.dtypes[0] else f"_to_{short_name(self.out_dtype)}"
+        dims = f"d{self.dim}" + ("" if self.v_dim == self.dim else f"v{self.v_dim}")
+        features: list[str] = []
+        for name, value in self._asdict().items():
+            features += self.score_flags if name == "score_flags" else [name] * (value is True)
+        return "_".join(filter(None, (family, types, dims, f"{block_m}x{block_n}", *features, self.quant)))
+
+
+def has_column_major_v(args: AttentionArgs) -> bool:
+    return args.v.stride(2) == 1 and args.v.stride(3) != 1 and args.v.shape[3] > 1 and args.v.numel() > 0
+
+
+def problem_of(args: AttentionArgs) -> Problem:
+    return Problem(
+        (args.q.dtype, args.k.dtype, args.v.dtype),
+        args.out.dtype,
+        args.q.shape[3],
+        args.v.shape[3],
+        args.packed,
+        paged=args.pages is not None,
+        causal=args.right == 0,
+        window=args.left is not None or bool(args.right),
+        score_flags=args.scores.flags,
+        query_hook=args.hooks.query is not None,
+        score_hook=args.hooks.score is not None,
+        mask_hook=args.hooks.mask is not None,
+        dropout=args.dropout is not None,
+        column_major_v=has_column_major_v(args),
+        key_scales=varies(args.scales.k, 2) and not args.pages_keys,
+        int8_probs=args.int8_probs,
+        interleaved=args.panels is not None,
+        lse=args.lse is not None,
+        quant=quant_name(args.quant),
+        bias_bytes=0 if args.scores.bias is None else args.scores.bias.itemsize,
+    )
+
+
+# --- Which of a call's sequences go to the decode kernel. The host decides by shapes and hints, never by lengths.
+
+FEW_QUERIES = 16
+_FEW_KEYS = 64  # they are one step of any kernel, and not worth the decode kernel's second launch
+
+
+class Route(NamedTuple):
+    """With both, the device sends each sequence one way by its number of queries."""
+
+    decodes: bool
+    prefills: bool
+
+
+def _hint(args: AttentionArgs) -> int | None:
+    return args.max_length if args.max_length is not None and args.max_length > 0 else None
+
+
+def _longest(args: AttentionArgs) -> int:
+    """In queries, as far as the host can tell."""
+    rows = args.q.shape[2]
+    if not args.packed:
+        return rows
+    return smaller(_hint(args) or (1 if rows <= args.sequences else rows), rows)
+
+
+def route_of(args: AttentionArgs) -> Route:
+    if args.splits is not None:
+        return Route(args.splits > 1, args.splits == 1)
+    few_keys = args.pages is None and args.k.shape[2] <= _FEW_KEYS * (args.sequences if args.packed else 1)
+    if few_keys or args.encoder or args.compute is not None or args.probs_scale is not None:
+        return Route(False, True)
+    if _longest(args) <= FEW_QUERIES:
+        return Route(True, False)
+    return Route(args.packed and args.pages is not None, True)
+
+
+def query_limit(args: AttentionArgs) -> int:
+    """The most that a sequence can have and go to the decode kernel, whatever the hint."""
+    return FEW_QUERIES if route_of(args).prefills else args.q.shape[2]
+
+
+def most_queries(args: AttentionArgs) -> int:
+    """What to size the decode kernel's tiles for. A sequence with more takes several."""
+    if route_of(args).prefills:
+        return 1
+    return -(-args.q.shape[2] // larger(args.sequences, 1)) if args.packed and not _hint(args) else _longest(args)

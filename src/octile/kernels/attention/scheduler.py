@@ -1,0 +1,251 @@
+"""Attention's work as a numbered list of tiles, each some query rows of one head.
+
+The order suits a queue. Heads come in sections, and a section's last rows come first: under a causal mask they take
+longest, so the queue ends in short tiles and all processors finish together. There a section is as many heads as keep
+their keys and values in L2. With no such mask there is nothing to balance, and it is the heads of one KV head.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from octile.kernels.attention.arguments import AttentionArgs
+from octile.kernels.attention.mask import Window, diagonal_shift, keys_to_visit, origin
+from octile.kernels.common.fast_divmod import divisor, quotient
+from octile.kernels.common.sequences import Spans, first_slot, owner_of, span_of, spans_of, start_of
+from octile.runtime.arguments import Const
+from octile.runtime.gpu import Gpu
+from octile.runtime.plans.slots import larger, smaller
+
+_L2_SHARE = 0.35  # each half of L2 keeps its own copy of what it reads, and Q and the output pass through too
+
+
+class SchedulerParams(NamedTuple):
+    """What the list is made from."""
+
+    packed: Any
+    across_batch: Any  # a KV head's work in all sequences comes together, to share a bias in L2
+    q_spans: Any
+    k_spans: Any
+    window: Any
+    sequences: Any
+    heads: Any
+    heads_per_kv: Any
+    batches_per_kv: Any
+    keys_in_section: Any  # of all its KV heads together
+    items: Any  # the length of the list
+
+
+class Sequence(NamedTuple):
+    number: Any
+    batch: Any
+    kv_batch: Any
+    q_start: Any
+    q_length: Any
+    k_start: Any
+    k_length: Any
+    shift: Any
+
+
+class Tile(NamedTuple):
+    """`row`, `key` and their ends are counted from the sequence's start."""
+
+    sequence: Any
+    batch: Any
+    head: Any  # when decoding, one for each row
+    kv_batch: Any
+    kv_head: Any
+    q_start: Any
+    k_start: Any
+    shift: Any
+    row: Any
+    row_end: Any  # at most 0 if the tile is empty
+    key: Any
+    key_end: Any
+
+
+def scheduler_params(args: AttentionArgs, gpu: Gpu, block_m: int) -> SchedulerParams:
+    (batches, heads, rows, dim), (kv_batches, kv_heads, _, v_dim) = args.q.shape, args.v.shape
+    slots = rows // block_m + args.sequences if args.packed else batches * triton.cdiv(rows, block_m)
+    keys_in_l2 = int(gpu.l2_bytes * _L2_SHARE) // ((dim + v_dim) * args.k.itemsize)
+    return SchedulerParams(
+        Const(args.packed),
+        Const(args.scores.bias is not None),
+        query_spans(args),
+        spans_of(args.k_seqs, args.k),
+        Window(args.left, args.right, int(args.bottom_right)),
+        args.sequences,
+        heads,
+        heads // kv_heads,
+        batches // kv_batches,
+        0 if args.right is None else keys_in_l2,
+        slots * heads if args.sequences else 0,
+    )
+
+
+@triton.jit
+def sequence_of(params: SchedulerParams, number: tl.tensor) -> Sequence:
+    q_start, q_length = span_of(params.q_spans, number, params.packed)
+    k_start, k_length = span_of(params.k_spans, number, params.packed)
+    batch, shift = 0 * number if params.packed else number, diagonal_shift(params.window, q_length, k_length)
+    return Sequence(number, batch, batch // params.batches_per_kv, q_start, q_length, k_start, k_length, shift)
+
+
+@triton.jit
+def first_seen(params: SchedulerParams, sequence: Sequence) -> tl.tensor:
+    return origin(params.window, sequence.shift)
+
+
+@triton.jit
+def tile_at(
+    params: SchedulerParams,
+    sequence: Sequence,
+    head: tl.tensor,
+    row: tl.tensor,
+    height: tl.tensor,
+    BLOCK_N: tl.constexpr,
+) -> Tile:
+    number, batch, kv_batch, q_start, q_length, k_start, k_length, shift = sequence
+    row_end = tl.minimum(row + height, q_length)
+    key, key_end = keys_to_visit(params.window, shift, row, row_end, k_length, BLOCK_N)
+    kv_head = head // params.heads_per_kv
+    return Tile(number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)
+
+
+@triton.jit
+def _swizzle(
+    index: tl.tensor, heads: tl.tensor, blocks: tl.tensor, keys: tl.tensor, params: SchedulerParams
+) -> tl.tuple:
+    """Item `index` of `heads × blocks`: its head, and how many blocks come before its own."""
+    kv_heads = tl.minimum(tl.maximum(params.keys_in_section // tl.maximum(keys, 1), 1), heads // params.heads_per_kv)
+    section = kv_heads * params.heads_per_kv
+    # The last section takes the remainder too: a small one would end the queue with long tiles on idle processors.
+    first = tl.minimum(index // (section * blocks), heads // section - 1) * section
+    width = tl.where(heads - first < 2 * section, heads - first, section)
+    index -= first * blocks
+    return first + index % width, index // width
+
+
+@triton.jit
+def locate(
+    params: SchedulerParams, item: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GRAIN: tl.constexpr
+) -> Tile:
+    """The tile numbered `item`. It is empty if the slot is spare, or holds only padding.
+
+    Where the rows do not fill their tiles, whole multiples of GRAIN are left out of the first tile and not the last,
+    which is the costly one under a causal mask. The first tile's `row` is then negative.
+    """
+    if params.packed:
+        number = owner_of(params.q_spans, params.sequences, item // params.heads, BLOCK_M)
+        slot = first_slot(params.q_spans, number, BLOCK_M)
+        slots = tl.maximum(first_slot(params.q_spans, number + 1, BLOCK_M) - slot, 1)
+        sequence = sequence_of(params, number)
+        head, rank = _swizzle(tl.maximum(item - slot * params.heads, 0), params.heads, slots, sequence.k_length, params)
+        rank = tl.where(item < slot * params.heads, slots, rank)
+    else:
+        slots = (params.q_spans.rows + BLOCK_M - 1) // BLOCK_M
+        head, rank = _swizzle(item, params.sequences * params.heads, slots, params.k_spans.rows, params)
+        if params.across_batch:
+            group, member = head // params.heads_per_kv, head % params.heads_per_kv
+            number, head = group % params.sequences, group // params.sequences * params.heads_per_kv + member
+        else:
+            number, head = head // params.heads, head % params.heads
+        sequence = sequence_of(params, number)
+
+    blocks = (sequence.q_length + BLOCK_M - 1) // BLOCK_M
+    row = (blocks - 1 - tl.minimum(rank, blocks)) * BLOCK_M - (blocks * BLOCK_M - sequence.q_length) // GRAIN * GRAIN
+    return tile_at(params, sequence, head, row, BLOCK_M, BLOCK_N)
+
+
+def query_spans(args: AttentionArgs) -> Spans:
+    return spans_of(args.q_seqs, args.q, args.skip_short)
+
+
+# --- How the encoder kernels deal out short sequences: `parts` programs to each head of each sequence.
+#
+# None has to search for its sequence before it can load. With one part, a program loops over all the queries. With as
+# many as the longest sequence has tiles, that loop is unrolled over the grid. Any number gives the same result.
+
+TILE_ROWS = 64
+WIDEST_HEAD = 64
+_LONGEST = 512  # beyond it the kernels for long sequences are faster, as they are for wider heads
+_LOOPED_PROGRAMS = 64  # for each processor. With fewer, the longest sequences would finish long after the rest
+
+
+class EncoderParams(NamedTuple):
+    parts: Any
+    by_parts: Any  # Divisors
+    by_heads: Any
+    fills_padding: Any
+
+
+def _longest(args: AttentionArgs) -> int:
+    """As far as the host can tell."""
+    rows = args.q.shape[2]
+    if args.max_length is not None and args.max_length > 0:
+        return smaller(args.max_length, rows)
+    return triton.cdiv(rows, larger(args.sequences, 1)) if args.packed else rows
+
+
+def suits_encoder(args: AttentionArgs) -> bool:
+    if not args.encoder:
+        return False
+    short = args.splits is None and _longest(args) <= _LONGEST and args.q.shape[3] <= WIDEST_HEAD
+    return short or args.panels is not None or args.int8_probs
+
+
+def can_fill_padding(args: AttentionArgs) -> bool:
+    """Whether padding may pass for queries that see no key. Its own launch would be a third of a small call."""
+    no_key_gives_zeros = args.scores.only("softcap", "bias", "mask", "alibi")
+    return args.sequences > 0 and no_key_gives_zeros and args.compute is None and args.hooks.query is None
+
+
+def encoder_scheduler_params(args: AttentionArgs, gpu: Gpu) -> SchedulerParams:
+    return scheduler_params(args, gpu, TILE_ROWS)._replace(k_spans=(), heads_per_kv=Const(1))
+
+
+def encoder_params(args: AttentionArgs, fill_padding: bool, gpu: Gpu) -> tuple[EncoderParams, int, str]:
+    """And the number of programs, and the form's name."""
+    items = args.sequences * args.q.shape[1]
+    parts = 1 if items >= _LOOPED_PROGRAMS * gpu.sms else larger(triton.cdiv(_longest(args), TILE_ROWS), 1)
+    encoder = EncoderParams(parts, divisor(parts), divisor(args.q.shape[1]), Const(fill_padding))
+    return encoder, items * parts, "looped" if parts == 1 else "unrolled"
+
+
+@triton.jit
+def encoder_work_tile(params: SchedulerParams, encoder: EncoderParams) -> tl.tuple:
+    """The number of its sequence, its head and its part."""
+    item = quotient(tl.program_id(0), encoder.by_parts)
+    number = quotient(item, encoder.by_heads)
+    return number, item - number * params.heads, tl.program_id(0) - item * encoder.parts
+
+
+@triton.jit
+def own_sequence(params: SchedulerParams, number: tl.tensor) -> Sequence:
+    """Keys lie where their queries do. A compiler that knows so needs half the registers for them."""
+    start, length = span_of(params.q_spans, number, params.packed)
+    batch = 0 * number if params.packed else number
+    return Sequence(number, batch, batch, start, length, start, length, 0 * number)
+
+
+@triton.jit
+def segment_of(params: SchedulerParams, sequence: Sequence, index: tl.tensor) -> Sequence:
+    """The sequence itself, then the padding after it, and then any before it that follows no other sequence."""
+    number, batch, start, length = sequence.number, sequence.batch, sequence.q_start, sequence.q_length
+    if index > 0:
+        end, before, after = params.q_spans.rows, start, start + length
+        if params.packed:
+            end = tl.where(number == params.sequences - 1, end, start_of(params.q_spans, number + 1))
+            before = tl.where(number == 0, before, 0)
+        start, length = tl.where(index == 1, after, 0), tl.where(index == 1, end - after, before)
+    return Sequence(number, batch, batch, start, length, start, tl.where(index > 0, 0, length), sequence.shift)
+
+
+@triton.jit
+def count_segments(params: SchedulerParams, encoder: EncoderParams, sequence: Sequence) -> tl.tensor:
+    """How many of `segment_of` a program must visit."""
+    if encoder.fills_padding:
+        return tl.where(segment_of(params, sequence, 1).q_length | segment_of(params, sequence, 2).q_length != 0, 3, 1)
+    else:
+        return 1

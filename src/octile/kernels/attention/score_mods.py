@@ -1,0 +1,317 @@
+"""The scale and the soft cap. As much of them as can be is left for the softmax, where a factor is free."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from octile.kernels.attention.arguments import AttentionArgs, Hooks
+from octile.kernels.attention.bias import as_fp32, by_score
+from octile.kernels.attention.dropout import dropout_of, stream_of
+from octile.kernels.attention.mask import Block, Window, in_window, mask_out, needs_mask, split_keys
+from octile.kernels.attention.scales import key_and_value_scales, of_kv_head, of_rows, scale_of, varies
+from octile.kernels.attention.scheduler import Tile
+from octile.kernels.attention.softmax import add_sink, as_column, log_sum_exp, natural, softmax_step
+from octile.runtime.arguments import Const, Int64
+from octile.runtime.gpu import Gpu
+
+_LOG2_E = math.log2(math.e)
+_FOLDED = 1e-12, 1e12  # factors that may wait for the softmax, because a term divided by one stays well inside fp32
+_FP32_MAX = torch.finfo(torch.float32).max
+_SERIES_LIMIT = tl.constexpr(0.2)  # under it, five terms of tanh's series are as good as fp32
+
+
+class Scaling(NamedTuple):
+    """A score is `q·k · first`, then its tanh, then that times `cap`. Whatever is None compiles out."""
+
+    first: Any
+    cap: Any
+    last: Any  # the softmax's `factor`
+    tanh: Any  # a function
+
+
+@triton.jit
+def _hardware_tanh(x: tl.tensor) -> tl.tensor:
+    """One instruction, and at least as precise as a 16-bit score."""
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def _precise_tanh(x: tl.tensor) -> tl.tensor:
+    """The formula cancels near 0, where a large cap puts every score, so the series takes over there."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(tl.abs(x) < _SERIES_LIMIT, series, 1 - 2 / (tl.exp(2 * x) + 1))
+
+
+def scaling_of(args: AttentionArgs, gpu: Gpu) -> Scaling:
+    factor = args.scores.softcap or args.scale
+    unbounded = args.hooks.score is not None or not args.scores.only("softcap", "mask", "alibi", "sinks")
+    last = None if unbounded or not _FOLDED[0] < factor < _FOLDED[1] else factor * _LOG2_E
+    if args.scores.softcap is None:
+        return Scaling(None if last else args.scale, None, last, None)
+    first = min(max(args.scale / args.scores.softcap, -_FP32_MAX), _FP32_MAX)
+    tanh = _hardware_tanh if gpu.platform == "cuda" and args.q.itemsize <= 2 else _precise_tanh
+    return Scaling(first, None if last else args.scores.softcap, last, Const(tanh))
+
+
+def scores_per_logit(scaling: Scaling) -> float:
+    """What a natural logit is worth, before the softmax has applied its factor."""
+    return 1.0 if scaling.last is None else _LOG2_E / scaling.last
+
+
+@triton.jit
+def apply_scaling(s: tl.tensor, scaling: Scaling) -> tl.tensor:
+    if scaling.first is not None:
+        s *= scaling.first
+    if scaling.tanh is not None:
+        s = scaling.tanh(s)
+    if scaling.cap is not None:
+        s *= scaling.cap
+    return s
+
+
+# --- A number for each head, or for each head of each sequence: ALiBi's slopes, and the sinks.
+
+
+class ByHead(NamedTuple):
+    pointer: Any
+    sequence: Any
+    head: Any
+    factor: Any  # to read them with
+
+
+def by_head(tensor: torch.Tensor | None, factor: float = 1.0) -> ByHead | tuple[()]:
+    """`tensor` is `[sequences, heads]` or `[heads]`."""
+    if tensor is None:
+        return ()
+    return ByHead(tensor, Int64(tensor.stride(0) if tensor.ndim == 2 else 0), Int64(tensor.stride(-1)), factor)
+
+
+@triton.jit
+def load_by_head(values: ByHead, sequence: tl.tensor, head: tl.tensor) -> tl.tensor:
+    pointer = values.pointer + sequence.to(tl.int64) * values.sequence + head.to(tl.int64) * values.head
+    return tl.load(pointer).to(tl.float32) * values.factor
+
+
+# --- Calling a user's hooks. They only ever see positions inside their sequence, so they may index by them unmasked.
+
+
+class Variant(NamedTuple):
+    tensors: Any
+    query: Any  # a function or None, as are the others
+    score: Any
+    mask: Any
+
+
+def variant_of(hooks: Hooks) -> Variant:
+    tensors = tuple(x if isinstance(x, torch.Tensor) else Int64(x) for x in hooks.tensors)
+    return Variant(tensors, *(hook and Const(hook.kernel) for hook in (hooks.query, hooks.score, hooks.mask)))
+
+
+@triton.jit
+def _queries(tile: Tile, rows: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.minimum(rows, tile.row_end - 1), 0)
+
+
+@triton.jit
+def hook_query(
+    q: tl.tensor, variant: Variant, tile: Tile, rows: tl.tensor, columns: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
+    """`q` is the whole head, and zeros after it."""
+    if variant.query is not None:  # noqa: SIM102  (the first is decided while compiling)
+        if tile.row_end > 0:
+            hooked = variant.query(q.to(tl.float32), tile.sequence, tile.head, _queries(tile, rows), *variant.tensors)
+            q = tl.where(columns < DIM, hooked.to(q.dtype), q)
+    return q
+
+
+@triton.jit
+def hook_scores(s: tl.tensor, variant: Variant, tile: Tile, block: Block) -> tl.tensor:
+    if variant.score is not None or variant.mask is not None:  # noqa: SIM102
+        if block.key < tile.key_end:
+            i, j = _queries(tile, block.row + block.rows), tl.minimum(block.key + block.columns, tile.key_end - 1)
+            if variant.score is not None:
+                hooked = variant.score(s, tile.sequence, tile.head, i, j, *variant.tensors)
+                s, _ = tl.broadcast(tl.cast(hooked, tl.float32), s)
+            if variant.mask is not None:
+                s = mask_out(s, variant.mask(tile.sequence, tile.head, i, j, *variant.tensors) != 0)
+    return s
+
+
+# --- All that a call does to its scores, in order: from q·k to the softmax, and from its sums to the output's divisor.
+
+_SMALLEST_FOLDED = tl.constexpr(1e-25)  # in place of a scale of 0, which would make NaN of a hidden score
+
+
+class Factors(NamedTuple):
+    """Whatever is None compiles out."""
+
+    max_offset: Any  # the logit that a row's largest score is given, so that 8-bit weights use their whole range
+    divisor: Any  # of the output
+    scaled_rows: Any  # a tensor's scale applies to each row of scores
+    folded: Any  # and its size waits for the softmax, whose factor must be positive
+    folded_page: Any  # as does the scale of a block's keys
+
+
+class ScoreMods(NamedTuple):
+    """A feature that is off is empty, and compiles out."""
+
+    q_scale: Any
+    k_scale: Any
+    v_scale: Any
+    scaling: Any
+    bias: Any
+    alibi: Any
+    variant: Any
+    lost_logits: Any  # what each row's logits lost with K's mean
+    sinks: Any
+    dropout: Any
+    factors: Any
+
+
+class TileMods(NamedTuple):
+    """What the terms need that is the same all through a tile."""
+
+    row_scales: Any
+    any_negative: Any
+    slope: Any
+    stream: Any
+
+
+def score_mods_of(args: AttentionArgs, gpu: Gpu, fp8_unit: float | None) -> ScoreMods:
+    """`fp8_unit` is the value of one unit of the weights, if the kernel rounds them to fp8."""
+    if missing := set(args.scores._fields) - {"softcap", *ScoreMods._fields}:  # the soft cap is part of `scaling`
+        raise NotImplementedError(f"ScoreMods has no field for the score options {sorted(missing)}")
+    scaling, scales = scaling_of(args, gpu), args.scales
+    scaled_rows = scales.q is not None or (scales.k is not None and not varies(scales.k, 2))
+    folded = scaled_rows and scaling.first is None and args.scores.only("sinks") and args.hooks.mask is None
+    max_offset = fp8_unit and -(math.log if scaling.last is None else math.log2)(fp8_unit)
+    kept = 1 - args.dropout.p if args.dropout else 1.0
+    divisor = kept / scales.v_factor if abs(scales.v_factor) >= torch.finfo(torch.float32).tiny else math.inf
+    divides = args.dropout is not None or scales.v is not None or divisor != 1
+    k_scale, v_scale = key_and_value_scales(args)
+    return ScoreMods(
+        scale_of(scales.q),
+        k_scale,
+        v_scale,
+        scaling,
+        by_score(args.scores.bias, args),
+        by_head(args.scores.alibi, scores_per_logit(scaling)),
+        variant_of(args.hooks),
+        scale_of(args.lost_logits),
+        by_head(args.scores.sinks),
+        dropout_of(args),
+        Factors(
+            max_offset, divisor if divides else None, *map(Const, (scaled_rows, folded, folded and args.pages_keys))
+        ),
+    )
+
+
+def for_combine(mods: ScoreMods) -> ScoreMods:
+    """The mods with all turned off that act before the softmax, so that fewer variants of the combine kernel exist."""
+    kept = "v_scale", "scaling", "lost_logits", "sinks", "factors"
+    return ScoreMods._make(mod if name in kept else () for name, mod in zip(mods._fields, mods, strict=True))
+
+
+@triton.jit
+def tile_mods_of(mods: ScoreMods, tile: Tile, rows: tl.tensor) -> TileMods:
+    row_scales, any_negative = of_kv_head(mods.k_scale, tile), False
+    if len(mods.q_scale) > 0:
+        row_scales *= of_rows(mods.q_scale, tile, rows)
+    if mods.factors.folded:
+        any_negative = (tl.min(row_scales, 0) if len(row_scales.shape) else row_scales) < 0
+    slope = load_by_head(mods.alibi, tile.sequence, tile.head) if len(mods.alibi) > 0 else 0.0
+    return TileMods(row_scales, any_negative, slope, stream_of(mods.dropout, tile) if len(mods.dropout) > 0 else 0)
+
+
+@triton.jit
+def _apply_window(
+    s: tl.tensor, mods: ScoreMods, window: Window, tile: Tile, tile_mods: TileMods, block: Block
+) -> tl.tuple:
+    """Most blocks are seen whole, and a branch round the mask lets one loop serve all.
+
+    A folded scale's sign is as rare, and shares the branch. No instruction moves over it, so under a soft cap the
+    maxima are guessed before it, where the slow tanhs leave slots free.
+    """
+    EAGER: tl.constexpr = mods.scaling.tanh is not None
+    if EAGER:
+        block_max = tl.max(s, 1)
+    if needs_mask(window, block, tile.shift, tile.key_end) | tile_mods.any_negative:
+        if mods.factors.folded:
+            s *= as_column(tl.where(tile_mods.row_scales < 0, -1.0, 1.0))
+        s = mask_out(s, in_window(window, block, tile.shift, tile.key_end))
+        if EAGER:
+            block_max = tl.max(s, 1)
+    return s, block_max if EAGER else tl.max(s, 1)
+
+
+@triton.jit
+def apply_score_mods(
+    s: tl.tensor,
+    key_scales: tl.tensor,
+    bias: tl.tensor,
+    mods: ScoreMods,
+    window: Window,
+    tile: Tile,
+    tile_mods: TileMods,
+    block: Block,
+) -> tl.tuple:
+    """A block's scores, and each row's largest. A kernel loads `key_scales` and `bias` well before."""
+    s = s.to(tl.float32)
+    if not mods.factors.folded_page:
+        s *= key_scales
+    if mods.factors.scaled_rows and not mods.factors.folded:
+        s *= as_column(tile_mods.row_scales)
+    s = apply_scaling(s, mods.scaling)
+    if len(mods.bias) > 0 and not mods.bias.is_mask:
+        s += as_fp32(bias)
+    if len(mods.alibi) > 0:
+        of_register, of_thread = split_keys(block)
+        ahead = of_register.to(tl.float32) + (of_thread - (block.row + tile.shift + block.rows)).to(tl.float32)
+        s -= as_column(tile_mods.slope) * tl.abs(ahead)
+    s = hook_scores(s, mods.variant, tile, block)
+    if len(mods.bias) > 0 and mods.bias.is_mask:
+        s = mask_out(s, bias != 0)
+    return _apply_window(s, mods, window, tile, tile_mods, block)
+
+
+@triton.jit
+def to_exponents(
+    s: tl.tensor,
+    block_max: tl.tensor,
+    row_max: tl.tensor,
+    key_scales: tl.tensor,
+    mods: ScoreMods,
+    tile_mods: TileMods,
+    RESCALE_THRESHOLD: tl.constexpr = 0,
+) -> tl.tuple:
+    """`softmax_step`, with the factors that have waited for it."""
+    if mods.factors.folded:
+        factor = mods.scaling.last * tl.abs(tile_mods.row_scales) * (key_scales if mods.factors.folded_page else 1.0)
+        factor = tl.maximum(factor, _SMALLEST_FOLDED, tl.PropagateNan.ALL)
+        return softmax_step(s, block_max, factor, mods.factors.max_offset, row_max, RESCALE_THRESHOLD)
+    else:
+        return softmax_step(s, block_max, mods.scaling.last, mods.factors.max_offset, row_max, RESCALE_THRESHOLD)
+
+
+@triton.jit
+def finalize(row_max: tl.tensor, row_sum: tl.tensor, mods: ScoreMods, tile: Tile, rows: tl.tensor) -> tl.tuple:
+    """What each row's weights add up to, which is 0 if it saw no key; and its log-sum-exp."""
+    row_max = natural(row_max, mods.scaling.last)
+    if len(mods.lost_logits) > 0:
+        row_max += of_rows(mods.lost_logits, tile, rows)
+    if len(mods.sinks) > 0:
+        return add_sink(row_max, row_sum, load_by_head(mods.sinks, tile.sequence, tile.head))
+    else:
+        return row_sum, log_sum_exp(row_max, row_sum)
+
+
+@triton.jit
+def output_divisor(row_sum: tl.tensor, mods: ScoreMods, tile: Tile) -> tl.tensor:
+    """`row_sum`, with dropout's and V's factors in it."""
+    if mods.factors.divisor is not None:
+        row_sum = tl.where(row_sum == 0, 0.0, row_sum * (mods.factors.divisor / of_kv_head(mods.v_scale, tile)))
+    return row_sum

@@ -1,0 +1,96 @@
+"""Online softmax, in base 2 because that is the exponential that the hardware has.
+
+Scores come with a `factor` that makes base-2 logits of them. It is positive, so it keeps their order, and can ride in
+the exponent's multiply-add for free. That rounds the peak on its own, which is ruinous for logits as large as a bias
+can make them. So a factor of None stands for natural logits, whose peak is subtracted first, and exactly.
+"""
+
+import math
+
+import triton
+import triton.language as tl
+
+_LN_2 = tl.constexpr(math.log(2))
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` would spend three more instructions on results too small to matter."""
+    return tl.exp2(x * _LOG2_E)
+
+
+@triton.jit
+def as_column(x: tl.tensor) -> tl.tensor:
+    """A value for each row, or one for all, in a shape that broadcasts over a block."""
+    return x[:, None] if len(x.shape) else x
+
+
+@triton.jit
+def finite_max(row_max: tl.tensor) -> tl.tensor:
+    """What to subtract from a row's logits. Until it has seen a key its peak is −inf, and −inf − −inf is NaN."""
+    return tl.where(row_max == -float("inf"), 0.0, row_max)
+
+
+@triton.jit
+def rescale_factor(logit: tl.tensor, row_max: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """`factor` only tells the logits' base."""
+    return _exp(logit - finite_max(row_max)) if factor is None else tl.exp2(logit - finite_max(row_max))
+
+
+@triton.jit
+def softmax_step(
+    s: tl.tensor,
+    block_max: tl.tensor,
+    factor: tl.tensor,
+    max_offset: tl.tensor,
+    row_max: tl.tensor,
+    RESCALE_THRESHOLD: tl.constexpr,
+) -> tl.tuple:
+    """The base-2 exponents of this block's weights, what earlier blocks' weights shrink by, and each row's new peak.
+
+    Any peak gives the same result in the end. With `max_offset` it lies that far below the largest logit. With SLACK it stays
+    put until a logit passes it by that much, so that most steps shrink nothing.
+    """
+    logit = block_max if factor is None else block_max * factor
+    if max_offset is not None:
+        logit -= max_offset
+    new_max = (
+        tl.where(logit > row_max + RESCALE_THRESHOLD, logit, row_max)
+        if RESCALE_THRESHOLD
+        else tl.maximum(row_max, logit)
+    )
+    offset = finite_max(new_max)[:, None]
+    if factor is None:  # noqa: SIM108
+        exponents = (s - offset) * _LOG2_E
+    else:
+        exponents = s * as_column(tl.cast(factor, tl.float32)) - offset
+    return exponents, rescale_factor(row_max, new_max, factor), new_max
+
+
+@triton.jit
+def normalizer(row_sum: tl.tensor) -> tl.tensor:
+    """A row that saw no key gives 0."""
+    return tl.where(row_sum == 0, 0.0, 1.0 / row_sum)
+
+
+@triton.jit
+def natural(row_max: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    return row_max if factor is None else row_max * _LN_2
+
+
+@triton.jit
+def log_sum_exp(row_max: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
+    """`row_max` is a natural logit."""
+    return row_max + tl.log2(row_sum) * _LN_2
+
+
+@triton.jit
+def add_sink(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor) -> tl.tuple:
+    """The total and the log-sum-exp with one more logit, which has no value.
+
+    It comes last so that, however large, it cannot make the real weights underflow.
+    """
+    new_max = finite_max(tl.maximum(row_max, sink))
+    lse = log_sum_exp(new_max, row_sum * _exp(row_max - new_max) + _exp(sink - new_max))
+    return tl.where(row_sum == 0, 0.0, row_sum + _exp(sink - row_max)), lse

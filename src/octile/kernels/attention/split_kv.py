@@ -1,0 +1,295 @@
+"""How the decode kernels share out a batch, whatever its lengths turn out to be.
+
+A tile is a few query tokens times the heads that share a KV head. Lay all tiles' blocks of keys end to end, and cut
+that line into equal shares. Each goes to a team, which has a program for every KV head. So a long sequence is spread
+over many teams and short ones share one, and the grid never depends on a length. Each program works the cuts out for
+itself, which is quicker than a launch to do so.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from octile.kernels.attention.arguments import AttentionArgs
+from octile.kernels.attention.kv_blocks import narrowed
+from octile.kernels.attention.mask import end_key
+from octile.kernels.attention.problem import most_queries, query_limit
+from octile.kernels.attention.scheduler import (
+    SchedulerParams,
+    Sequence,
+    Tile,
+    first_seen,
+    scheduler_params,
+    sequence_of,
+    tile_at,
+)
+from octile.kernels.attention.score_mods import ScoreMods
+from octile.kernels.common.strided import VECTOR_BYTES, as_mask
+from octile.runtime.arguments import Aligned, Const
+from octile.runtime.gpu import Gpu
+from octile.runtime.kernel import Kernel, Launch
+from octile.runtime.plans.slots import fixed, smaller
+
+_SHORTEST_RANGE = tl.constexpr(2)  # blocks
+_MOST_SPLITS = 256
+_MOST_INT32_UNITS = 2**30  # places; they and their sums then fit in 32 bits
+
+
+class SplitKV(NamedTuple):
+    count: Any
+    head_tiles: Any  # programs for each KV head
+    head_bits: Any  # a tile's row r is head `r % 2**head_bits` of its token
+    token_bits: Any  # a tile has `2**token_bits` tokens
+    needs_int64: Any
+    one_head: Any  # hooks are promised a scalar
+
+
+class WorkRange(NamedTuple):
+    """A program's stretch of the line."""
+
+    worker: Any
+    head: Any  # the first in its tiles
+    size: Any
+    end: Any
+
+
+class Progress(NamedTuple):
+    position: Any
+    sequence: Any  # the one that holds it
+    sequence_position: Any  # where that begins
+
+
+class Split(NamedTuple):
+    """A tile whose keys are cut down to a share."""
+
+    tile: Any
+    is_first: Any
+    last_worker: Any
+
+
+def tile_rows(args: AttentionArgs, fewest: int, most: int) -> int:
+    """One of three heights, so that varying batches compile little: for one token, for 16 rows, and for 16 tokens."""
+    heads = triton.next_power_of_2(fixed(args.q.shape[1] // args.k.shape[1]))
+    heights = [min(max(rows, fewest), most) for rows in (heads, 16, 16 * heads)]
+    return next((rows for rows in heights if rows >= most_queries(args) * heads), heights[-1])
+
+
+def _needs_int64(args: AttentionArgs, tokens: int, keys: int) -> bool:
+    """Whether any lengths, even bad ones, could make it so."""
+    if args.packed and args.pages is None:  # any sequence might span all rows, so the bound is soon passed
+        return True
+    tiles = args.sequences * triton.cdiv(query_limit(args), tokens)
+    return bool(tiles * (args.k.shape[2] // keys + 2) > _MOST_INT32_UNITS)
+
+
+def split_kv_of(args: AttentionArgs, rows: int, keys: int, programs: int) -> tuple[SplitKV, int]:
+    """Teams for steps of `rows` × `keys`, and how many programs they make up. `programs` would fill the GPU."""
+    kv_heads, one_head = args.k.shape[1], any(args.hooks[:3])
+    group = fixed(args.q.shape[1] // kv_heads)
+    heads = 1 if one_head else min(triton.next_power_of_2(group), rows)
+    head_tiles, tokens = triton.cdiv(group, heads), rows // heads
+    count = max(programs // (kv_heads * head_tiles), 1)
+    if args.splits is not None:
+        count = min(args.splits, _MOST_SPLITS) * args.sequences * triton.cdiv(most_queries(args), tokens)
+    bits = heads.bit_length() - 1, tokens.bit_length() - 1
+    split_kv = SplitKV(count, head_tiles, *bits, Const(_needs_int64(args, tokens, keys)), Const(one_head))
+    return split_kv, count * kv_heads * head_tiles if args.sequences else 0
+
+
+@triton.jit
+def _as_position(x: tl.tensor, split_kv: SplitKV) -> tl.tensor:
+    """No key is read until a share is found, and 64 bits would make that take half as long again."""
+    return tl.cast(x, tl.int64 if split_kv.needs_int64 else tl.int32)
+
+
+@triton.jit
+def _extent(params: SchedulerParams, split_kv: SplitKV, sequence: Sequence, BLOCK_N: tl.constexpr) -> tl.tuple:
+    """A sequence's tiles, and the places that each takes: its blocks, and one for the cost of starting."""
+    keys = end_key(params.window, sequence.q_length - 1 + sequence.shift, sequence.k_length) - first_seen(
+        params, sequence
+    )
+    blocks = (tl.maximum(keys, 0) + BLOCK_N - 1) // BLOCK_N
+    return _as_position((sequence.q_length - 1 >> split_kv.token_bits) + 1, split_kv), blocks + 1
+
+
+@triton.jit
+def _units(params: SchedulerParams, split_kv: SplitKV, numbers: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+    tiles, each = _extent(params, split_kv, sequence_of(params, tl.minimum(numbers, params.sequences - 1)), BLOCK_N)
+    return tl.where(numbers < params.sequences, tiles * each, 0)
+
+
+@triton.jit
+def find_range(params: SchedulerParams, split_kv: SplitKV, lanes: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
+    """This program's share, and a progress at its start. `lanes` counts from 0: so many sequences are read at once."""
+    width = params.heads // params.heads_per_kv * split_kv.head_tiles
+    worker, member = tl.program_id(0) // width, tl.program_id(0) % width
+    head = member // split_kv.head_tiles * params.heads_per_kv + (member % split_kv.head_tiles << split_kv.head_bits)
+
+    total = _as_position(0, split_kv)
+    for first in range(0, params.sequences, lanes.shape[0]):
+        total += tl.sum(_units(params, split_kv, first + lanes, BLOCK_N), 0)
+    size = tl.maximum((total + split_kv.count - 1) // split_kv.count, _SHORTEST_RANGE)
+    begin = tl.minimum(worker * size, total)
+
+    first, passed, passed_units = 0, 0, _as_position(0, split_kv)
+    while (passed == first) & (first < params.sequences):
+        units = _units(params, split_kv, first + lanes, BLOCK_N)
+        is_passed = passed_units + tl.cumsum(units, 0) <= begin
+        passed += tl.sum(is_passed.to(tl.int32), 0)
+        passed_units += tl.sum(tl.where(is_passed, units, 0), 0)
+        first += lanes.shape[0]
+    return WorkRange(worker, head, size, tl.minimum(begin + size, total)), Progress(begin, passed, passed_units)
+
+
+@triton.jit
+def has_more(params: SchedulerParams, work_range: WorkRange, progress: Progress) -> tl.tensor:
+    return (progress.position < work_range.end) & (progress.sequence < params.sequences)
+
+
+@triton.jit
+def next_split(
+    params: SchedulerParams, split_kv: SplitKV, work_range: WorkRange, progress: Progress, BLOCK_N: tl.constexpr
+) -> tl.tuple:
+    """The piece at the progress, and the progress after it. A sequence with no queries gives a tile with no rows."""
+    sequence = sequence_of(params, progress.sequence)
+    tiles, each = _extent(params, split_kv, sequence, BLOCK_N)
+    index = (progress.position - progress.sequence_position) // each
+    tile_position = progress.sequence_position + index * each
+    stop = tl.where(tiles > 0, tl.minimum(tile_position + each, work_range.end), progress.position)
+
+    whole = tile_at(
+        params, sequence, work_range.head, index.to(tl.int32) << split_kv.token_bits, 1 << split_kv.token_bits, BLOCK_N
+    )
+    tile = narrowed(whole, tile_position, progress.position, stop, BLOCK_N)
+    split = Split(
+        tile, as_mask(progress.position == tile_position), ((tile_position + each - 1) // work_range.size).to(tl.int32)
+    )
+
+    done = stop == progress.sequence_position + tiles * each
+    return split, Progress(
+        stop, progress.sequence + done.to(tl.int32), tl.where(done, stop, progress.sequence_position)
+    )
+
+
+@triton.jit
+def pack_gqa(params: SchedulerParams, split_kv: SplitKV, tile: Tile, offsets: tl.tensor) -> tl.tuple:
+    """The tile with a head for each of its rows, each row's token, and which rows are real."""
+    number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end = tile
+    tokens = row + (offsets >> split_kv.head_bits)
+    real = tokens < row_end
+    if not split_kv.one_head:
+        heads, last = head + (offsets & (1 << split_kv.head_bits) - 1), (kv_head + 1) * params.heads_per_kv - 1
+        head, real = tl.minimum(heads, last), real & (heads <= last)
+    tile = Tile(number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)
+    return tile, tokens, real
+
+
+# --- What a decode kernel leaves for the kernel that joins its pieces: each piece's softmax, as it stood at the end.
+#
+# A record is one head of one token from one team. Teams take the tokens in order, so `token + team × tokens in a tile`
+# numbers them with no prefix sum.
+
+# After a record's sums. The last two are kept where team 0's record would be, and say which teams have one.
+_ROW_MAX, _ROW_SUM, FIRST_WORKER, LAST_WORKER = map(tl.constexpr, range(4))
+_FIELDS = tl.constexpr(4)
+_NO_KEYS = tl.constexpr(0xFF800000)  # a peak of −inf and a total of 0, as one int64
+
+
+class Partials(NamedTuple):
+    records: Any
+    tokens: Any
+    width: Any  # of the sums
+
+
+def partials_of(args: AttentionArgs, split_kv: SplitKV, width: int) -> Partials:
+    batches, heads, rows, _ = args.q.shape
+    tokens = smaller(1 << split_kv.token_bits, rows)
+    shape = batches * rows + split_kv.count * tokens, heads, width + _FIELDS.value
+    return Partials(Aligned(args.q.new_empty(shape, dtype=torch.float32), VECTOR_BYTES), tokens, Const(width))
+
+
+@triton.jit
+def record_of(
+    partials: Partials, params: SchedulerParams, tile: Tile, token: tl.tensor, head: tl.tensor, worker: tl.tensor
+) -> tl.tensor:
+    row = (
+        tile.batch.to(tl.int64) * params.q_spans.rows
+        + tile.q_start
+        + token
+        + tl.cast(worker, tl.int64) * partials.tokens
+    )
+    return partials.records + (row * params.heads + head) * (partials.width + _FIELDS)
+
+
+@triton.jit
+def workers_at(partials: Partials, params: SchedulerParams, tile: Tile, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return (record_of(partials, params, tile, token, head, 0) + partials.width).to(tl.pointer_type(tl.int32))
+
+
+@triton.jit
+def store_in_l2(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """A store that K and V do not push out of L2. Writing records to memory amid those reads would cost up to 6%."""
+    tl.store(pointers, values, mask, eviction_policy="evict_last")
+
+
+@triton.jit
+def store_softmax(
+    partials: Partials,
+    params: SchedulerParams,
+    work_range: WorkRange,
+    split: Split,
+    tile: Tile,
+    tokens: tl.tensor,
+    real: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+) -> tl.tensor:
+    """Returns where each row's sums belong."""
+    records = record_of(partials, params, tile, tokens, tile.head, work_range.worker)
+    workers = workers_at(partials, params, tile, tokens, tile.head)
+    store_in_l2(records + partials.width + _ROW_MAX, row_max, real)
+    store_in_l2(records + partials.width + _ROW_SUM, row_sum, real)
+    store_in_l2(workers + FIRST_WORKER, work_range.worker, real & split.is_first)
+    store_in_l2(workers + LAST_WORKER, split.last_worker, real & split.is_first)
+    return records
+
+
+@triton.jit
+def worker_stride(partials: Partials, params: SchedulerParams) -> tl.tensor:
+    return tl.cast(partials.tokens, tl.int64) * params.heads * (partials.width + _FIELDS)
+
+
+@triton.jit
+def load_records(partials: Partials, records: tl.tensor, used: tl.tensor) -> tl.tuple:
+    """Their sums, peaks and totals. This is their last use, so they give up their hold on L2."""
+    columns = tl.arange(0, partials.width)[None, :]
+    acc = tl.load(records[:, None] + columns, used[:, None], 0.0, eviction_policy="evict_first")
+    pairs = (records + partials.width + _ROW_MAX).to(tl.pointer_type(tl.int64))
+    both = tl.load(pairs, used, _NO_KEYS, eviction_policy="evict_first")
+    return acc, both.to(tl.int32).to(tl.float32, bitcast=True), (both >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+
+
+# --- A decode kernel's arguments that both families build alike.
+
+
+class Decoding(NamedTuple):
+    """A decode kernel's last arguments, from which the joining kernel takes its own."""
+
+    params: SchedulerParams
+    split_kv: SplitKV
+    partials: Partials
+    mods: ScoreMods
+
+
+def decode_launch(
+    args: AttentionArgs, kernel: Kernel, programs: int, operands: Any, mods: ScoreMods, gpu: Gpu
+) -> Launch:
+    """`programs` are what would fill the GPU."""
+    params = scheduler_params(args, gpu, kernel.config.block_m)
+    if args.packed:  # a limit that is always there, so that mixed batches need no kernel of their own
+        params = params._replace(q_spans=params.q_spans._replace(longest=query_limit(args)))
+    split_kv, programs = split_kv_of(args, kernel.config.block_m, kernel.config.block_n, programs)
+    partials = partials_of(args, split_kv, kernel.config.padded_v_dim)
+    return Launch(kernel, programs, (operands, *Decoding(params._replace(items=0), split_kv, partials, mods)))

@@ -1,0 +1,185 @@
+"""Loading a block of heads, and rotating them.
+
+A head is a tuple of pieces, each `(values, columns, inside)`. Blocks are powers of two and cannot be sliced, so the
+halves that turn together, and the values that do not turn, are loaded apart. A thread then holds both values of each
+of its pairs, and so a head can be rotated in place.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from octile.kernels.common.pdl import pdl_wait
+from octile.kernels.common.quant import Quantizer, dynamic_scale, encode, magnitudes, store_scale
+from octile.kernels.common.strided import Strided, block_pointers
+
+
+class Rows(NamedTuple):
+    """One head of one token each."""
+
+    tokens: Any
+    heads: Any
+    present: Any
+
+
+class Indices(NamedTuple):
+    pointer: Any
+    stride: Any
+
+
+class Tables(NamedTuple):
+    cos: Strided
+    sin: Strided
+    last: Any  # row
+    positions: Any  # `Indices`, if `positioned`
+    positioned: Any
+    pairs: Any
+    interleaved: Any
+
+
+@triton.constexpr_function
+def _padded(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+@triton.jit
+def load_indices(indices: Indices, rows: Rows, other: tl.constexpr) -> tl.tensor:
+    return tl.load(indices.pointer + rows.tokens.to(tl.int64) * indices.stride, rows.present, other)
+
+
+@triton.jit
+def load_piece(x: Strided, rows: Rows, START: tl.constexpr, STOP: tl.constexpr) -> tl.tuple:
+    columns = START + tl.arange(0, _padded(STOP - START))
+    inside = rows.present[:, None] & (columns < STOP)[None, :]
+    values = tl.load(block_pointers(x, 0, rows.heads, rows.tokens, columns), inside, 0.0)
+    return values.to(tl.float32), columns, inside
+
+
+@triton.jit
+def _rope(first: tl.tensor, second: tl.tensor, tables: Tables, rows: Rows) -> tl.tuple:
+    positions = rows.tokens
+    if tables.positioned:
+        positions = tl.minimum(tl.maximum(load_indices(tables.positions, rows, 0), 0), tables.last)
+    angles = Rows(positions, rows.heads, rows.present)
+    cos, sin = load_piece(tables.cos, angles, 0, tables.pairs)[0], load_piece(tables.sin, angles, 0, tables.pairs)[0]
+    # Left to choose which product to fuse, the compiler could round one call's heads unlike another's.
+    return tl.fma(first, cos, -(second * sin)), tl.fma(second, cos, first * sin)
+
+
+@triton.jit
+def load_rotated(x: Strided, rows: Rows, tables: Tables, DIM: tl.constexpr) -> tl.tuple:
+    WIDTH: tl.constexpr = 2 * tables.pairs
+    if tables.interleaved:
+        values, columns, inside = load_piece(x, rows, 0, WIDTH)
+        first, second = tl.split(values.reshape(values.shape[0], values.shape[1] // 2, 2))
+        first, second = _rope(first, second, tables, rows)
+        pieces = ((tl.join(first, second).reshape(values.shape), columns, inside),)
+    else:
+        first, first_columns, inside = load_piece(x, rows, 0, tables.pairs)
+        second, second_columns, _ = load_piece(x, rows, tables.pairs, WIDTH)
+        first, second = _rope(first, second, tables, rows)
+        pieces = (first, first_columns, inside), (second, second_columns, inside)  # type: ignore[assignment]
+    if WIDTH < DIM:
+        pieces = pieces + (load_piece(x, rows, WIDTH, DIM),)  # type: ignore[assignment]
+    return pieces
+
+
+# --- Rotate Q and K, quantize K and V, and scatter them to their slots. Each program takes heads of one of the three.
+
+
+class Config(NamedTuple):
+    rows: int  # heads to a program
+    rotates: bool
+    has_q: bool
+    writes: bool  # without it, the kernel is `rotate`
+    pdl: bool
+
+
+class Move(NamedTuple):
+    """The heads of one tensor, and where they go. A cache's batch axis is its pages."""
+
+    x: Strided
+    out: Strided
+    heads: Any
+    programs: Any
+    quantizer: Any
+    dim: Any
+    scaling: Any  # "" for floats; or what a scale is for: "token", "head", "channel", or "all" if it is a number
+
+
+class Slots(NamedTuple):
+    indices: Indices
+    capacity: Any
+    page_size: Any
+
+
+@triton.jit
+def cache_kernel(q: Move, k: Move, v: Move, slots: Slots, tables: Tables, tokens: tl.tensor, config: Config) -> None:
+    if config.pdl:
+        pdl_wait()
+    block = tl.program_id(0)
+    if config.has_q:
+        if block < q.programs:
+            _rotate(q, _rows_of(q, block, tokens, config), tables)
+        block -= q.programs
+    if config.writes:
+        if block >= k.programs:
+            _write(v, _rows_of(v, block - k.programs, tokens, config), slots, tables, False)
+        elif block >= 0:
+            _write(k, _rows_of(k, block, tokens, config), slots, tables, config.rotates)
+
+
+@triton.jit
+def _rows_of(move: Move, block: tl.tensor, tokens: tl.tensor, config: Config) -> Rows:
+    numbers = block * config.rows + tl.arange(0, config.rows)
+    return Rows(numbers // move.heads, numbers % move.heads, numbers < tokens * move.heads)
+
+
+@triton.jit
+def _rotate(move: Move, rows: Rows, tables: Tables) -> None:
+    pieces = load_rotated(move.x, rows, tables, move.dim)
+    for index in tl.static_range(len(pieces)):
+        values, columns, inside = pieces[index]
+        tl.store(block_pointers(move.out, 0, rows.heads, rows.tokens, columns), values, inside)
+
+
+@triton.jit
+def _write(move: Move, rows: Rows, slots: Slots, tables: Tables, ROTATES: tl.constexpr) -> None:
+    slot = load_indices(slots.indices, rows, -1)
+    if ROTATES:  # noqa: SIM108
+        pieces = load_rotated(move.x, rows, tables, move.dim)
+    else:
+        pieces = (load_piece(move.x, rows, 0, move.dim),)
+    kept, pages, offsets = (slot >= 0) & (slot < slots.capacity), slot // slots.page_size, slot % slots.page_size
+    if move.scaling == "token":
+        token_scale = _token_scale(move.quantizer, pieces)
+        store_scale(move.quantizer, pages, rows.heads, offsets, token_scale, kept)
+    for index in tl.static_range(len(pieces)):
+        values, columns, inside = pieces[index]
+        if move.scaling == "token":
+            values = encode(move.quantizer, values, token_scale[:, None], move.out.pointer.dtype.element_ty)
+        elif move.scaling != "":
+            scale = _static_scale(move, rows, columns, inside)
+            values = encode(move.quantizer, values, scale, move.out.pointer.dtype.element_ty)
+        tl.store(block_pointers(move.out, pages, rows.heads, offsets, columns), values, inside & kept[:, None])
+
+
+@triton.jit
+def _token_scale(quantizer: Quantizer, pieces: tl.tuple) -> tl.tensor:
+    largest = tl.max(magnitudes(pieces[0][0]), 1)
+    for index in tl.static_range(1, len(pieces)):
+        largest = tl.maximum(largest, tl.max(magnitudes(pieces[index][0]), 1))
+    return dynamic_scale(quantizer, largest)
+
+
+@triton.jit
+def _static_scale(move: Move, rows: Rows, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    if move.scaling == "all":
+        return tl.cast(move.quantizer.scale, tl.float32)
+    else:
+        pointers = move.quantizer.scale + rows.heads.to(tl.int64)[:, None] * move.quantizer.row
+        if move.scaling == "head":
+            return tl.load(pointers).to(tl.float32)
+        else:
+            return tl.load(pointers + columns.to(tl.int64)[None, :] * move.quantizer.column, inside, 1.0).to(tl.float32)

@@ -1,0 +1,165 @@
+"""Scales and biases: numbers that belong to an operand's rows, or to blocks of them, and perhaps to blocks of K."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from octile.kernels.common import activations
+from octile.kernels.common.strided import elements, matrix
+from octile.kernels.gemm.arguments import Factor, GemmArgs
+from octile.kernels.gemm.problem import Oriented
+from octile.runtime.arguments import Const, Float64, Int64
+
+NO_VALUES = ()  # not None, which Triton 3.6 mishandles in front of a tuple that holds constants
+
+
+class RowValues(NamedTuple):
+    """Strides are in elements."""
+
+    pointer: Any
+    batch: Any
+    row: Any
+    k: Any
+    last_row: Any
+    block_rows: Any
+    block_k: Any  # 0 if the values are the same all along K
+
+
+class StepScales(NamedTuple):
+    """Scales that change along K, and so must multiply each step's sum. Either may be NO_VALUES."""
+
+    left: Any
+    right: Any
+
+
+def bias_of(bias: torch.Tensor) -> RowValues:
+    return RowValues(bias, Int64(0), Int64(bias.stride(0)), Int64(0), bias.shape[0] - 1, Const(1), Const(0))
+
+
+def scale_of(factor: Factor, along_k: bool) -> RowValues | tuple[()]:
+    """A factor's scale, if it is a tensor and of the kind asked for."""
+    if not isinstance(factor.scale, torch.Tensor) or (factor.block_k is not None) != along_k:
+        return NO_VALUES
+    blocks = Const(factor.block_rows), Const(factor.block_k or 0)
+    batch, row, k = map(Int64, factor.scale.stride())
+    return RowValues(factor.scale, batch, row, k, factor.data.shape[1] - 1, *blocks)
+
+
+def step_scales(left: Factor, right: Factor) -> StepScales:
+    return StepScales(scale_of(left, along_k=True), scale_of(right, along_k=True))
+
+
+@triton.jit
+def values_at(values: RowValues, batch: tl.tensor, rows: tl.tensor, k: tl.tensor, ABSENT: tl.constexpr) -> tl.tensor:
+    """Past the end, scales repeat and a bias is 0. With no values it is the constant ABSENT, which folds away."""
+    if len(values) == 0:
+        return tl.cast(ABSENT, tl.float32)
+    else:
+        pointer = values.pointer + batch.to(tl.int64) * values.batch
+        if values.block_k:
+            pointer += (k // values.block_k).to(tl.int64) * values.k
+        loaded = tl.load(pointer + (tl.minimum(rows, values.last_row) // values.block_rows).to(tl.int64) * values.row)
+        if ABSENT == 0:
+            loaded = tl.where(rows <= values.last_row, loaded, 0)
+        return loaded if loaded.dtype == tl.float64 else loaded.to(tl.float32)
+
+
+# --- From a tile's sums to its results: scales and alpha, beta · c, the bias and the activation.
+#
+# It comes in three calls, so that a kernel can load the edges' values long before it needs them, and can rearrange a
+# tile for an activation that pairs its columns.
+
+
+class Edge(NamedTuple):
+    """What belongs to the tile's rows, or to its columns. Either may be NO_VALUES."""
+
+    scale: Any
+    bias: Any
+
+
+class Scalar(NamedTuple):
+    """The product of a number and of one that lies on the device. Either may be None."""
+
+    host: Any
+    device: Any
+
+
+class EpilogueParams(NamedTuple):
+    """Whatever is None compiles out."""
+
+    bare: Any  # the sums are the results
+    alpha: Any  # with the scales that came by value
+    rows: Any
+    columns: Any
+    c: Any
+    beta: Any
+    activation: Any
+
+
+def _scalar(value: float | torch.Tensor, factor: float, is_fp64: bool) -> Scalar:
+    host, device = (factor, value) if isinstance(value, torch.Tensor) else (factor * value, None)
+    return Scalar(None if host == 1 else Float64(host) if is_fp64 else host * 1.0, device)
+
+
+def epilogue_params(args: GemmArgs, oriented: Oriented) -> EpilogueParams:
+    is_fp64 = args.a.data.dtype == torch.float64
+    host_scale = math.prod(factor.scale for factor in (args.a, args.b) if isinstance(factor.scale, float))
+    bias = NO_VALUES if args.bias is None else bias_of(args.bias)
+    activation = args.activation and (args.activation.kernel or activations.BY_NAME[args.activation.name])
+    return EpilogueParams(
+        Const(args.is_bare),
+        _scalar(args.alpha, host_scale, is_fp64),
+        Edge(scale_of(oriented.left, along_k=False), bias if oriented.swapped else NO_VALUES),
+        Edge(scale_of(oriented.right, along_k=False), NO_VALUES if oriented.swapped else bias),
+        None if oriented.c is None else matrix(oriented.c, args.interleave),
+        _scalar(1.0 if args.c is None else args.beta, 1, is_fp64),
+        activation and Const(activation),
+    )
+
+
+@triton.jit
+def _value(scalar: Scalar, dtype: tl.constexpr) -> tl.tensor:
+    value = tl.cast(1, dtype) if scalar.device is None else tl.load(scalar.device).to(dtype)
+    if scalar.host is not None:
+        value *= scalar.host
+    return value
+
+
+@triton.jit
+def edge_values(edge: Edge, batch: tl.tensor, indices: tl.tensor) -> tl.tuple:
+    """The scale and the bias of some rows or columns. An absent one is a scalar that changes nothing."""
+    return values_at(edge.scale, batch, indices, 0, 1.0), values_at(edge.bias, batch, indices, 0, 0.0)
+
+
+@triton.jit
+def linear_combination(
+    acc: tl.tensor,
+    epilogue: EpilogueParams,
+    of_rows: tl.tuple,
+    of_columns: tl.tuple,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+) -> tl.tensor:
+    """All that comes before the activation. Rows and their values are `[R, 1]`, and columns and theirs `[1, C]`."""
+    if not epilogue.bare:
+        real: tl.constexpr = tl.float64 if acc.dtype == tl.float64 else tl.float32
+        acc = acc.to(real) * (_value(epilogue.alpha, real) * of_rows[0].to(real)) * of_columns[0].to(real)
+        if epilogue.c is not None:
+            beta = _value(epilogue.beta, real)
+            if beta != 0:
+                pointers, inside = elements(epilogue.c, batch, rows, columns)
+                acc += beta * tl.load(pointers, inside, 0).to(real)
+        acc += (of_rows[1] if len(epilogue.rows.bias) > 0 else of_columns[1]).to(real)
+    return acc
+
+
+@triton.jit
+def activate(x: tl.tensor, epilogue: EpilogueParams) -> tl.tensor:
+    """`x` is the right way up: its columns are b's."""
+    if epilogue.activation is not None:
+        x = epilogue.activation(x)
+    return x

@@ -1,0 +1,122 @@
+"""What of a GEMM call may decide its kernel, and the orientation in which a kernel computes it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from octile.kernels.common.quant import quant_name
+from octile.kernels.common.strided import is_column_major
+from octile.kernels.gemm.arguments import Factor, GemmArgs
+from octile.operands.gemm_config import GemmConfig
+from octile.runtime.kernel import short_name
+
+WHOLE_ROW = 0
+
+
+class Sizes(NamedTuple):
+    """These steer the choice of tiles, but are never compiled in."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+
+
+class Problem(NamedTuple):
+    a_dtype: torch.dtype
+    b_dtype: torch.dtype
+    out_dtype: torch.dtype
+    scale_period: int | None  # every scale stays the same over this much of K; None if over all of it
+    scale_heights: tuple[int, int]  # rows of a, and of b, that share a scale which changes along K; 0 without one
+    fast: bool
+    interleave: int | None
+    column_major: bool  # the output
+    gated: bool
+    costly_activation: bool
+    group: int | None  # output columns that share a dynamic scale: WHOLE_ROW, or None if there is no such scale
+    features: tuple[str, ...]
+    split_k: int | None
+    config: GemmConfig
+
+    @property
+    def weight_only(self) -> bool:
+        """A 16-bit a with an 8-bit b, which is widened to meet it."""
+        return self.a_dtype.itemsize > self.b_dtype.itemsize
+
+    @property
+    def acc_dtype(self) -> torch.dtype:
+        if self.a_dtype == torch.int8 and self.scale_period is None:
+            return torch.int32
+        return torch.float64 if self.a_dtype == torch.float64 else torch.float32
+
+    @property
+    def exact_fp8(self) -> bool:
+        """Tensor cores keep about 14 bits of an fp8 sum, so each step's sum must be moved to true fp32."""
+        return self.a_dtype.itemsize == 1 and self.a_dtype.is_floating_point and not self.fast
+
+    @property
+    def sums_per_result(self) -> int:
+        return 2 if self.gated else 1
+
+    @property
+    def first_pass_group(self) -> int:
+        """A group that every back end can fuse, in either orientation."""
+        return max(64 // self.sums_per_result, self.interleave or 0)
+
+    def kernel_name(self, backend: str, tile: tuple[int, int, int], choices: dict[str, bool]) -> str:
+        operands = "x".join(dict.fromkeys(map(short_name, (self.a_dtype, self.b_dtype))))
+        types = operands if self.out_dtype == self.a_dtype else f"{operands}_to_{short_name(self.out_dtype)}"
+        return "_".join(("gemm", backend, types, "x".join(map(str, tile)), *_words(choices), *self.features))
+
+
+def _words(switches: dict[str, bool]) -> tuple[str, ...]:
+    return tuple(word for word, on in switches.items() if on)
+
+
+def problem_of(args: GemmArgs) -> Problem:
+    periods = [factor.block_k for factor in (args.a, args.b) if factor.block_k is not None]
+    present = {
+        "scaled": args.a.scale is not None or args.b.scale is not None,
+        "blocks": bool(periods),
+        "fast": args.fast,
+        "interleaved": args.interleave is not None,
+        "c": args.c is not None,
+        "bias": args.bias is not None,
+        args.activation.name if args.activation else "": args.activation is not None,
+        quant_name(args.quant): args.quant is not None,
+    }
+    return Problem(
+        args.a.data.dtype,
+        args.b.data.dtype,
+        args.out.dtype,
+        math.gcd(*periods) or None,
+        (args.a.block_rows if args.a.block_k else 0, args.b.block_rows if args.b.block_k else 0),
+        args.fast,
+        args.interleave,
+        column_major=args.interleave is None and is_column_major(args.out),
+        gated="swiglu" in present,
+        costly_activation=args.activation is not None and args.activation.name != "relu",
+        group=None if args.quant is None or args.quant.static else args.quant.group or WHOLE_ROW,
+        features=_words(present),
+        split_k=args.split_k,
+        config=args.config,
+    )
+
+
+class Oriented(NamedTuple):
+    """A call as a kernel sees it. Swapped, the kernel computes the transpose, bᵀ·aᵀ."""
+
+    left: Factor
+    right: Factor
+    c: torch.Tensor | None
+    sizes: Sizes
+    swapped: bool
+
+
+def orient(args: GemmArgs, swap: bool) -> Oriented:
+    batch, m, n, k = args.sizes
+    if not swap:
+        return Oriented(args.a, args.b, args.c, Sizes(batch, m, n, k), swapped=False)
+    c = None if args.c is None else args.c.mT
+    return Oriented(args.b, args.a, c, Sizes(batch, n, m, k), swapped=True)

@@ -1,0 +1,103 @@
+"""GEMM's work as a numbered list of units, each a tile of the output or one slice of a tile's K.
+
+Tiles are walked down the columns of a band a few tiles tall, so that those in flight form a square, and share their
+operands in L2.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from octile.kernels.gemm.problem import Sizes
+
+
+class Slicing(NamedTuple):
+    """The first tiles stay whole, and each of the others is cut along K. So a last, thin wave can fill the GPU."""
+
+    whole_tiles: int
+    slices: int
+
+
+class SchedulerParams(NamedTuple):
+    m_tiles: Any
+    n_tiles: Any
+    steps: Any  # blocks of K
+    whole_tiles: Any
+    slices: Any
+    work_tiles: Any
+    last_row: Any  # where the last tiles begin
+    last_column: Any
+    device_count: Any = None
+
+
+class WorkTile(NamedTuple):
+    tile: Any
+    slice: Any
+    batch: Any
+    row: Any
+    column: Any
+    step: Any
+    step_end: Any
+
+
+def count_blocks(sizes: Sizes, tile: tuple[int, int, int]) -> list[int]:
+    """Along M, N and K."""
+    return [-(-size // block) for size, block in zip(sizes[1:], tile, strict=True)]
+
+
+def scheduler_params(sizes: Sizes, tile: tuple[int, int, int], slicing: Slicing) -> SchedulerParams:
+    m_tiles, n_tiles, steps = count_blocks(sizes, tile)
+    whole_tiles, slices = slicing
+    work_tiles = whole_tiles + (sizes.batch * m_tiles * n_tiles - whole_tiles) * slices
+    return SchedulerParams(
+        m_tiles, n_tiles, steps, whole_tiles, slices, work_tiles, (m_tiles - 1) * tile[0], (n_tiles - 1) * tile[1]
+    )
+
+
+def with_device_count(params: SchedulerParams, count: torch.Tensor) -> SchedulerParams:
+    """The same list of work tiles, of which a kernel runs only the first `count[0]`. That int32 is read on the device.
+
+    `params.work_tiles` stays the host's bound, which sizes the grid and clamps the count. A kernel that reduces amax
+    across CTAs needs a count of whole rows of tiles.
+    """
+    if params.slices != 1:
+        raise ValueError("a tile count on the device cannot go with split-K, which needs every slice of a tile to run")
+    return params._replace(device_count=count)
+
+
+@triton.jit
+def count_work_tiles(params: SchedulerParams) -> tl.tensor:
+    """How many work tiles there are. With a count on the device, a kernel under PDL must call `pdl_wait` first."""
+    if params.device_count is None:
+        return params.work_tiles
+    else:
+        return tl.minimum(tl.maximum(tl.load(params.device_count), 0), params.work_tiles)
+
+
+@triton.jit
+def locate(
+    params: SchedulerParams, work: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BAND: tl.constexpr
+) -> WorkTile:
+    tile, part, step, step_end = work, 0 * work, 0 * work, params.steps
+    if work >= params.whole_tiles:
+        tile = params.whole_tiles + (work - params.whole_tiles) // params.slices
+        part = (work - params.whole_tiles) % params.slices
+        each, longer = (
+            params.steps // params.slices,
+            params.steps % params.slices,
+        )  # the first slices take one step more
+        step = part * each + tl.minimum(part, longer)
+        step_end = step + each + (part < longer).to(tl.int32)
+    # Nothing moves until the first unit is located, and it seldom needs these divisions.
+    batch, index, top = 0 * tile, tile, 0 * tile
+    if index >= params.m_tiles * params.n_tiles:
+        batch, index = tile // (params.m_tiles * params.n_tiles), tile % (params.m_tiles * params.n_tiles)
+    if index // BAND >= params.n_tiles:
+        top = index // BAND // params.n_tiles * BAND
+    height = tl.minimum(params.m_tiles - top, BAND)
+    index -= top * params.n_tiles
+    row = tl.minimum((top + index % height) * BLOCK_M, params.last_row)
+    column = tl.minimum(index // height * BLOCK_N, params.last_column)
+    return WorkTile(tile, part, batch, row, column, step, step_end)

@@ -1,0 +1,1 @@
+"""GEMM for Hopper. `kernel` shows how the warp roles fit together, and `mainloop` holds the two main loops."""

@@ -1,0 +1,198 @@
+"""Where a consumer gets the scales for its strips: a group's from its own registers, a whole row's at a meeting."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
+
+from octile.kernels.common.quant import dynamic_scale, encode, smoothing, static_scale, store_scale
+from octile.kernels.common.rounding import converted
+from octile.kernels.gemm.epilogue import EpilogueParams, activate, edge_values, linear_combination
+from octile.kernels.gemm.scheduler import WorkTile
+from octile.kernels.gemm.sm90.amax import reduce_amax
+from octile.kernels.gemm.sm90.config import Config, Corner, Tiled, store_block
+from octile.kernels.gemm.split_k import reduce_slices
+from octile.kernels.sm90 import wgmma
+from octile.kernels.sm90.renames import barrier
+from octile.kernels.sm90.wgmma import column_numbers, row_magnitudes, row_numbers
+
+
+class Quantization(NamedTuple):
+    quantizer: Any
+    size: Any  # the output's rows and columns
+    reduction: Any  # empty unless a scale spans the whole row
+
+
+@gluon.jit
+def scale_for(quant: Quantization, z: gl.tuple, member: gl.tensor, config: Config) -> gl.tensor:
+    """The static scale, or else the dynamic one of each row of these strips."""
+    if quant.quantizer.static:
+        return static_scale(quant.quantizer)
+    else:
+        largest = row_magnitudes(z)
+        if len(quant.reduction) > 0:
+            largest = reduce_amax(quant.reduction, largest, member, config)
+        return dynamic_scale(quant.quantizer, largest)
+
+
+@gluon.jit
+def store_scales(quant: Quantization, scale: gl.tensor, corner: Corner, WIDTH: gl.constexpr) -> None:
+    """The dynamic scales of the WIDTH columns from `corner`."""
+    if len(quant.reduction) > 0:
+        group, ours = 0, corner.left == 0
+    else:
+        group, ours = corner.left // WIDTH, corner.left < quant.size[1]
+    rows = corner.top + gl.arange(0, scale.shape[0], scale.type.layout)
+    store_scale(quant.quantizer, corner.batch, rows, group, scale, (rows < quant.size[0]) & ours)
+
+
+# --- What a consumer does with its sums: strip by strip, through the shared epilogue and out by TMA.
+
+
+class Outputs(NamedTuple):
+    out: Any
+    epilogue: Any
+    quant: Any  # empty if there is none
+    split: Any
+
+
+class Edges(NamedTuple):
+    """Pairs of scales and biases."""
+
+    rows: Any  # for each band
+    columns: Any  # for each strip across a band
+
+
+@gluon.jit
+def load_edges(epilogue: EpilogueParams, corner: Corner, config: Config) -> Edges:
+    """Asked for before the main loop, they show no latency."""
+    rows = corner.top + row_numbers(wgmma.zero_result(config.strip_width))
+    columns = corner.left + wgmma.column_each(config.strip_width)
+    of_columns: gl.tuple = ()
+    for strip in gl.static_range(config.block_n // config.strip_width):
+        of_columns += (edge_values(epilogue.columns, corner.batch, columns + strip * config.strip_width),)
+    of_rows: gl.tuple = ()
+    for band in gl.static_range(config.bands):
+        of_rows += (edge_values(epilogue.rows, corner.batch, rows + band * config.band),)
+    return Edges(of_rows, of_columns)
+
+
+@gluon.jit
+def run_epilogue(
+    outputs: Outputs,
+    staging: gl.tensor,
+    acc: gl.tuple,
+    edges: Edges,
+    work: WorkTile,
+    corner: Corner,
+    MEMBER: gl.constexpr,
+    config: Config,
+) -> None:
+    """`corner` is where this consumer's part of the tile begins, and MEMBER its number in the team."""
+    strips: gl.tuple = ()
+    for i in gl.static_range(len(acc)):
+        strips += wgmma.strips_of(acc[i], config.strip_width)
+    complete = True
+    if outputs.split is not None:
+        complete, strips = reduce_slices(
+            outputs.split, work, strips, _partial_offsets(strips), MEMBER, config.cooperating
+        )
+    if complete:
+        tma.store_wait(0)
+        _write(outputs, staging, strips, edges, corner, work.tile * config.cooperating + MEMBER, config)
+
+
+@gluon.jit
+def _write(
+    outputs: Outputs,
+    staging: gl.tensor,
+    strips: gl.tuple,
+    edges: Edges,
+    corner: Corner,
+    member: gl.tensor,
+    config: Config,
+) -> None:
+    """Strips that share a dynamic scale go through together, and others one at a time."""
+    if config.columns_in_smem:
+        edges = Edges(edges.rows, [[wgmma.in_shared_memory(values) for values in pair] for pair in edges.columns])
+    scales: gl.tuple = ()
+    for first in gl.static_range(0, len(strips), config.group_strips):
+        results: gl.tuple = ()
+        for i in gl.static_range(first, first + config.group_strips):
+            results += (_result(outputs, strips[i], edges, corner, i, config),)
+        if len(outputs.quant) > 0:
+            scale = scale_for(outputs.quant, results, member, config)
+            scales += (scale,)
+            scale = scale if outputs.quant.quantizer.static else scale[:, None]
+            results = [encode(outputs.quant.quantizer, z, scale, staging.dtype, True) for z in results]
+        for i in gl.static_range(len(results)):
+            _store(outputs.out, staging, results[i], corner, first + i, config)
+    # Plain stores come last, because the fence before a TMA store waits for them.
+    if len(outputs.quant) > 0 and not outputs.quant.quantizer.static:
+        WIDTH: gl.constexpr = config.group_strips * results[0].shape[1]
+        for i in gl.static_range(len(scales)):
+            store_scales(outputs.quant, scales[i], _out_corner(corner, i * config.group_strips, config), WIDTH)
+
+
+@gluon.jit
+def _corner(corner: Corner, strip: gl.tensor, config: Config) -> Corner:
+    ACROSS: gl.constexpr = config.block_n // config.strip_width
+    return Corner(
+        corner.batch, corner.top + strip // ACROSS * config.band, corner.left + strip % ACROSS * config.strip_width
+    )
+
+
+@gluon.jit
+def _out_corner(corner: Corner, strip: gl.tensor, config: Config) -> Corner:
+    batch, top, left = _corner(corner, strip, config)
+    if config.swapped:
+        top, left = left, top
+    return Corner(batch, top, left // 2 if config.gated else left)
+
+
+@gluon.jit
+def _result(
+    outputs: Outputs, acc: gl.tensor, edges: Edges, corner: Corner, strip: gl.constexpr, config: Config
+) -> gl.tensor:
+    """A strip activated, smoothed and the right way up."""
+    batch, top, left = _corner(corner, strip, config)
+    of_rows = edges.rows[strip // len(edges.columns)]
+    of_columns = [wgmma.spread(values, acc) for values in edges.columns[strip % len(edges.columns)]]
+    rows, columns = top + row_numbers(acc), left + column_numbers(acc)
+    x = linear_combination(acc, outputs.epilogue, of_rows, of_columns, batch, rows, columns)
+    if config.swapped:
+        x = x.permute(1, 0)
+        if config.gated:  # a gate and its partner lie in different threads
+            x = gl.convert_layout(x, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
+    x = activate(x, outputs.epilogue)
+    if len(outputs.quant) > 0:
+        columns = _out_corner(corner, strip, config).left + column_numbers(x)
+        x *= smoothing(outputs.quant.quantizer, columns, outputs.quant.size[1])
+        if not config.keeps_zero:  # a column past the end must not count towards a maximum
+            x = gl.where(columns < outputs.quant.size[1], x, 0.0)
+    return x
+
+
+@gluon.jit
+def _store(out: Tiled, staging: gl.tensor, x: gl.tensor, corner: Corner, strip: gl.tensor, config: Config) -> None:
+    x = converted(x, staging.dtype)
+    buffer = staging.index(strip % config.staging)
+    tma.store_wait(config.staging - 1)
+    barrier()  # only the thread that started those stores has waited for them
+    buffer.store(x.permute(1, 0) if out.column_major else x)
+    fence_async_shared()
+    barrier()
+    batch, top, left = _out_corner(corner, strip, config)
+    store_block(out, batch, top, left, buffer)
+
+
+@gluon.jit
+def _partial_offsets(strips: gl.tuple) -> gl.tuple:
+    """Any order will do, so this one makes each of a warp's accesses contiguous."""
+    columns = column_numbers(strips[0])
+    within = columns // 8 * (strips[0].shape[0] * 8) + row_numbers(strips[0]) * 8 + columns % 8
+    offsets: gl.tuple = ()
+    for i in gl.static_range(len(strips)):
+        offsets += (within + i * within.numel,)
+    return offsets

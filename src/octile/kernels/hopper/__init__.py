@@ -1,1 +1,0 @@
-"""Gluon kernels for sm_90: TMA, wgmma and warp specialization."""

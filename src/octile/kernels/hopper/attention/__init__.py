@@ -1,1 +1,0 @@
-"""Attention for Hopper. `kernel` shows how the roles fit together, and `consumer` holds the main loop."""

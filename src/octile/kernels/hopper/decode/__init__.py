@@ -1,1 +1,0 @@
-"""Attention for a few queries over many keys, at the speed of memory."""

@@ -1,1 +1,0 @@
-"""What the decode kernels of both families share."""

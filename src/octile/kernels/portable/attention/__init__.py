@@ -1,1 +1,0 @@
-"""Attention in plain Triton, and its helper kernels, which the Hopper back end uses too."""

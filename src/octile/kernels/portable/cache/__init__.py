@@ -1,1 +1,0 @@
-"""Rotating heads, and writing them to a paged cache."""

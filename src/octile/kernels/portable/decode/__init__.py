@@ -1,1 +1,0 @@
-"""Attention for a few queries over many keys, in plain Triton."""

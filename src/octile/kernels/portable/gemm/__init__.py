@@ -1,1 +1,0 @@
-"""GEMM in plain Triton, for every dtype, stride and alignment."""

@@ -1,0 +1,156 @@
+"""What every TMA descriptor needs, on the host and in shared memory."""
+
+from typing import Any, NamedTuple
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+from octile.kernels.sm90.pipeline import Pipeline, producer_acquire
+from octile.kernels.sm90.renames import barrier, tma_load, tma_store
+from octile.runtime.arguments import Box, Const, Int64, TensorMap
+
+
+def byte_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Of all axes but the last. An axis of one element may have any stride, so it gets one that TMA accepts."""
+    axes = zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True)
+    return tuple(stride * tensor.itemsize if size > 1 else 0 for size, stride in axes)
+
+
+@gluon.constexpr_function
+def _rows_in(descriptor: gl.tensor) -> int:
+    return descriptor.block_type.numel // descriptor.block_shape[-1]
+
+
+@gluon.jit
+def allocate_matrices(
+    dtype: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Laid out as TMA and wgmma both want them."""
+    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, WIDTH], dtype)
+    return gl.allocate_shared_memory(dtype, [SLOTS, ROWS, WIDTH], layout)
+
+
+@gluon.jit
+def allocate_boxes(descriptor: gl.tensor, SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Room for SLOTS copies, each as a matrix whose columns are the box's last axis."""
+    return allocate_matrices(descriptor.dtype, SLOTS, _rows_in(descriptor), descriptor.block_shape[-1])
+
+
+@gluon.constexpr_function
+def bytes_in(descriptors: gl.tuple) -> int:
+    return sum(descriptor.block_type.nbytes for descriptor in descriptors)
+
+
+# --- TMA copies that stop at a row chosen at run time: loads give zeros past it, and stores leave memory alone.
+#
+# A sequence ends in the middle of a tensor, where a plain box would run on into its neighbour. TMA clips only at the end
+# of an axis, so the descriptor claims `_ROWS` rows, and each copy slides that axis until its end meets the sequence's.
+# Two more axes do the sliding. Their strides are 16 bytes and 16 GiB, so between them they spell any aligned 64-bit
+# offset, and a negative one wraps round. The head has an axis of its own, and columns past its size are clipped too.
+#
+# TMA cannot slide its innermost axis, nor start part of the way into 16 bytes of it. So a column-major tensor is clipped
+# only at its own end, and its copies must start at aligned rows.
+
+_ROWS = gl.constexpr(2**30)
+_FINE_BYTES = gl.constexpr(16)
+_SLIDE_STEPS = gl.constexpr(2**30)
+
+
+class Clipped(NamedTuple):
+    """A `[batch, heads, rows, dim]` tensor. Blocks are powers of two, so a head is copied as one or more chunks."""
+
+    chunks: Any  # a descriptor for each
+    batch_bytes: Any
+    row_bytes: Any
+    column_major: Any  # and so are its blocks in shared memory
+
+
+class Place(NamedTuple):
+    """The coordinates of one head of one sequence."""
+
+    coarse: Any
+    fine: Any
+    head: Any
+    row: Any
+
+
+def clipped(tensor: torch.Tensor, rows: int, widths: tuple[int, ...]) -> Clipped:
+    """Describe a tensor for copies of `rows` rows."""
+    _, heads, _, dim = tensor.shape
+    batch_bytes, head_bytes, row_bytes = byte_strides(tensor)
+    shape = _SLIDE_STEPS.value, _SLIDE_STEPS.value, heads, _ROWS.value, dim
+    strides = _SLIDE_STEPS.value * _FINE_BYTES.value, _FINE_BYTES.value, head_bytes, row_bytes
+    chunks = tuple(TensorMap(tensor.data_ptr(), shape, strides, Box(tensor.dtype, (1, 1, 1, rows, w))) for w in widths)
+    return Clipped(chunks, Int64(batch_bytes), Int64(row_bytes), Const(False))
+
+
+def clipped_panels(panels: torch.Tensor, rows: int) -> Clipped:
+    """An interleaved `[heads, panels, rows, width]` tensor. A panel is a chunk, set back to its column 0."""
+    heads, count, length, width = panels.shape
+    head, panel, row, _ = panels.stride()
+    offsets = [panels.storage_offset() + i * (panel - width) for i in range(count)]
+    views = [
+        panels.as_strided((1, heads, length, (i + 1) * width), (0, head, row, 1), x) for i, x in enumerate(offsets)
+    ]
+    each = [clipped(view, rows, (width,)) for view in views]
+    return each[0]._replace(chunks=tuple(one.chunks[0] for one in each))
+
+
+def column_major(tensor: torch.Tensor, rows: int, widths: tuple[int, ...]) -> Clipped:
+    batches, heads, length, dim = tensor.shape
+    batch_bytes, head_bytes, column_bytes = byte_strides(tensor.mT)
+    shape, strides = (batches, 1, heads, dim, length), (batch_bytes, 0, head_bytes, column_bytes)
+    chunks = tuple(TensorMap(tensor.data_ptr(), shape, strides, Box(tensor.dtype, (1, 1, 1, w, rows))) for w in widths)
+    return Clipped(chunks, Const(0), Const(0), Const(True))
+
+
+@gluon.jit
+def place_of(tensor: Clipped, batch: gl.tensor, head: gl.tensor, start: gl.tensor, end: gl.tensor) -> Place:
+    """Row 0 of the sequence that begins at the tensor's row `start`. Copies stop at its own row `end`."""
+    if tensor.column_major:
+        return Place(batch, 0 * batch, head, gl.where(end > 0, start, _ROWS))
+    else:
+        offset = batch.to(gl.int64) * tensor.batch_bytes + (start + end - _ROWS).to(gl.int64) * tensor.row_bytes
+        steps = offset.to(gl.uint64, bitcast=True) // _FINE_BYTES
+        return Place((steps // _SLIDE_STEPS).to(gl.int32), (steps % _SLIDE_STEPS).to(gl.int32), head, _ROWS - end)
+
+
+@gluon.jit
+def moved(place: Place, rows: gl.tensor) -> Place:
+    """So many rows further on. Before the sequence's start is nowhere, like past its end."""
+    return Place(place.coarse, place.fine, place.head, gl.where(rows < 0, _ROWS, place.row + rows))
+
+
+@gluon.jit
+def allocate(tensor: Clipped, SLOTS: gl.constexpr) -> gl.tuple:
+    """For each chunk, shared memory for SLOTS copies."""
+    return [allocate_boxes(chunk, SLOTS) for chunk in tensor.chunks]
+
+
+@gluon.jit
+def load_into(pipeline: Pipeline, count: gl.tensor, tensor: Clipped, place: Place) -> None:
+    start_load(*producer_acquire(pipeline, count), tensor, place, True)
+
+
+@gluon.jit
+def start_load(buffers: gl.tuple, full: gl.tensor, tensor: Clipped, place: Place, pred: gl.tensor) -> None:
+    mbarrier.expect(full, bytes_in(tensor.chunks), pred=pred)
+    column = 0
+    for i in gl.static_range(len(buffers)):
+        box = buffers[i].reshape(tensor.chunks[i].block_shape)
+        outer, inner = (column, place.row) if tensor.column_major else (place.row, column)
+        tma_load(tensor.chunks[i], [place.coarse, place.fine, place.head, outer, inner], full, box, pred=pred)
+        column += buffers[i].shape[0 if tensor.column_major else 1]
+
+
+@gluon.jit
+def store_from(buffers: gl.tuple, tensor: Clipped, place: Place, column: gl.tensor) -> None:
+    """Start to store what this role has just written to `buffers`."""
+    fence_async_shared()
+    barrier()
+    for i in gl.static_range(len(buffers)):
+        box = buffers[i].reshape(tensor.chunks[i].block_shape)
+        tma_store(tensor.chunks[i], [place.coarse, place.fine, place.head, place.row, column], box)
+        column += buffers[i].shape[1]
