@@ -1,12 +1,13 @@
 """Checked calls, in the one axis order that every back end reads."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from octile.kernels.attention.score_options import ScoreOptions
 from octile.kernels.common.arguments import Quantizing
+from octile.kernels.common.types import Function
 from octile.operands.sequences import Sequences
 
 MEAN_KEYS = 256  # the most keys that `compute` samples for their mean
@@ -15,7 +16,7 @@ PANEL_WIDTH = 32
 
 
 class Hook(NamedTuple):
-    kernel: Any  # a `@triton.jit` function
+    kernel: Function  # a `@triton.jit` function
     twin: Callable[..., torch.Tensor] | None  # the same in PyTorch, which only the reference needs
 
 

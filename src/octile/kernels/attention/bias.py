@@ -1,6 +1,6 @@
 """Reading a block of an elementwise bias or a bool mask, in place and with any strides."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -10,7 +10,8 @@ from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.attention.mask import Block
 from octile.kernels.attention.scheduler import Tile
 from octile.kernels.attention.softmax import as_column
-from octile.kernels.common.strided import VECTOR_BYTES, as_mask, is_aligned, row_pointers, strided
+from octile.kernels.common.strided import VECTOR_BYTES, Strided, as_mask, is_aligned, row_pointers, strided
+from octile.kernels.common.types import Constexpr, Int32
 from octile.runtime.arguments import Aligned, Const
 
 _FP32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
@@ -19,12 +20,12 @@ _FP32_MAX = tl.constexpr(torch.finfo(torch.float32).max)
 class ByScore(NamedTuple):
     """A tensor with an element for each score."""
 
-    tensor: Any
-    columns: Any
-    vector: Any  # elements in one access: every block's rows begin at a multiple of it
-    one_row: Any  # all queries share it, as they do a mask of padding
-    packed: Any
-    is_mask: Any
+    tensor: Strided  # [batch, heads, rows, columns], any float or uint8
+    columns: Int32
+    vector: Constexpr[int]  # elements in one access: every block's rows begin at a multiple of it
+    one_row: Constexpr[bool]  # all queries share one row, as with a padding mask
+    packed: Constexpr[bool]  # columns count from the sequence's first key, not from K's first row
+    is_mask: Constexpr[bool]
 
 
 def by_score(tensor: torch.Tensor | None, args: AttentionArgs) -> ByScore | tuple[()]:
@@ -61,7 +62,7 @@ def elements_of(array: ByScore, tile: Tile, block: Block) -> tl.tuple:
 
 @triton.jit
 def load_bias(bias: ByScore, tile: Tile, block: Block) -> tl.tensor:
-    """`[rows, keys]` or `[1, keys]`, in its own dtype. With no bias it is a constant that nobody reads."""
+    """Load a block of the bias, `[rows, keys]` or `[1, keys]`, in its own dtype. With no bias this is an unused 0."""
     if len(bias) == 0:
         return 0.0
     else:
@@ -71,7 +72,7 @@ def load_bias(bias: ByScore, tile: Tile, block: Block) -> tl.tensor:
 
 @triton.jit
 def as_fp32(bias: tl.tensor) -> tl.tensor:
-    """What was finite stays so."""
+    """Convert a bias to fp32. Finite fp64 values are clamped, so that they stay finite."""
     if bias.dtype == tl.float64:
         bias = tl.where(tl.abs(bias) < float("inf"), tl.minimum(tl.maximum(bias, -_FP32_MAX), _FP32_MAX), bias)
     return bias.to(tl.float32)

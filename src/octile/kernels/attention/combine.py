@@ -1,6 +1,6 @@
-"""Joins the pieces that either decode kernel leaves, always in the same order, and ends in attention's epilogue.
+"""The combine kernel: it merges the splits that either decode kernel leaves, in a fixed order, and runs the epilogue.
 
-A program works on one token. Its rows are several heads or, the fewer the tokens, shares of the pieces of fewer heads.
+A CTA works on one token. Its rows are several heads or, if tokens are few, several rows share the splits of one head.
 """
 
 from functools import cache
@@ -32,7 +32,7 @@ from octile.runtime.plans.slots import larger, smaller
 
 _BLOCK_ELEMENTS = 1024
 _MANY_SPLITS = 16  # for each tile
-_PROGRAMS_EACH = 4  # on a processor; more would slow each other
+_PROGRAMS_EACH = 4  # on an SM; more would slow each other
 
 
 class Config(NamedTuple):
@@ -46,7 +46,7 @@ class Config(NamedTuple):
 
 @triton.jit
 def _add_splits(acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, records: tl.tuple, mods: ScoreMods) -> tl.tuple:
-    """A step of each row's softmax, in which the peaks of some records stand for scores."""
+    """A step of online softmax in which each record's `row_max` stands for a score, and its `acc` for a value."""
     new_max = row_max
     for i in tl.static_range(len(records)):
         new_max = tl.maximum(new_max, records[i][1])
@@ -60,7 +60,7 @@ def _add_splits(acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, records:
 
 @triton.jit
 def _pooled(acc: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, mods: ScoreMods, HEADS: tl.constexpr) -> tl.tuple:
-    """Give each row the whole of its head, of which it has a share."""
+    """Reduce across the rows that share a head, and give each of them the result."""
     ROWS_PER_HEAD: tl.constexpr = acc.shape[0] // HEADS
     maxima, accs = row_max.reshape(ROWS_PER_HEAD, HEADS), acc.reshape(ROWS_PER_HEAD, HEADS, acc.shape[1])
     highest = tl.max(maxima, 0, keep_dims=True) + tl.zeros_like(maxima)
@@ -79,7 +79,7 @@ def _whole(
     head_bits: tl.tensor,
     SHARINGS: tl.constexpr,
 ) -> tl.tuple:
-    """`_pooled`, for heads that are counted at run time. The branches nest, because a chain crashes Triton 3.8."""
+    """Call `_pooled` for a number of heads known at run time. The branches nest, because a chain crashes Triton 3.8."""
     if SHARINGS > 0:
         if head_bits == SHARINGS - 1:
             acc, row_max, row_sum = _pooled(acc, row_max, row_sum, mods, 2 ** (SHARINGS - 1))
@@ -117,7 +117,7 @@ def combine_kernel(
     head_bits: int,
     config: Config,
 ) -> None:
-    """`parts` programs take turns at a sequence's tokens, each with `2**head_bits` heads.
+    """`parts` CTAs divide a sequence's tokens among them, each with `2**head_bits` heads.
 
     Rows that share a head end up storing the same values.
     """
@@ -136,8 +136,8 @@ def combine_kernel(
 
 @cache
 def _choose(v_dim: int, width: int, many: bool, gpu: Gpu) -> Kernel:
-    """Latency is all. Many pieces are read in one round of loads, and with few, all programs are resident at once."""
-    depth, warps = (17, 4) if many else (3, 2)  # 8 rows of 17 take a piece from each of an H100's processors
+    """Choose for latency. Many splits are read in one round of loads; with few, all CTAs are resident at once."""
+    depth, warps = (17, 4) if many else (3, 2)  # 8 rows of 17 take a piece from each of an H100's SMs
     rows = min(_BLOCK_ELEMENTS // width, 16)
     config = Config(rows, depth, 1 if many else rows.bit_length() - 1, v_dim, gpu.platform == "cuda", gpu.arch == 90)
     return Kernel("decode_join", combine_kernel, config, warps=warps, pdl=config.pdl, helper=True)
@@ -150,7 +150,7 @@ def prepare(args: AttentionArgs, decode: Launch, gpu: Gpu) -> Launch:
     many = split_kv.count >= _MANY_SPLITS * args.sequences * triton.cdiv(parts, 1 << split_kv.token_bits)
     kernel = _choose(args.v.shape[3], decode.kernel.config.padded_v_dim, many, gpu)
     items = args.sequences * parts
-    # One sequence may hold most of the pieces, so spread the heads over as many programs as come free of charge.
+    # One sequence may hold most of the splits, so spread the heads over as many CTAs as come free of charge.
     head_bits = 0 if many else (larger(items * params.heads - 1, 0) // (_PROGRAMS_EACH * gpu.sms)).bit_length()
     head_bits = smaller(head_bits, kernel.config.sharings)
     programs = items * triton.cdiv(params.heads, 1 << head_bits)

@@ -1,9 +1,9 @@
-"""`compute=`: Q and K go to 8 bits on their way to the kernel.
+"""Kernels that convert attention's operands first: quantizing Q and K for `compute=`, and dequantizing to 16 bits.
 
-Q gets a scale for each token and head. K gets one for each page of keys, because attention applies that for free.
-
-Real keys share a large offset, which would use up their range. Taking any one vector from all of a sequence's keys only
-shifts each row's logits, so K loses its mean. A sample's mean does as well as the true one, and saves a pass.
+Under `compute=`, Q gets a scale for each token and head. K gets one for each page of 128 keys, because attention
+applies that for free. Real keys share a large offset, which would use up their range. Subtracting any one vector from
+all of a sequence's keys only shifts each row's logits, so K's mean is subtracted. A sample's mean does as well as the
+true one, and saves a pass.
 """
 
 from functools import cache
@@ -66,7 +66,10 @@ def _load(
 def _mean_at(
     means: tl.tensor, params: SchedulerParams, sequence: tl.tensor, kv_head: tl.tensor, like: tl.tensor, config: Config
 ) -> tl.tensor:
-    """`means` is `[sequences, KV heads, dim]`. Loaded in the shape of `like`, a mean has its layout too."""
+    """Load a mean from `means`, `[sequences, KV heads, dim]`.
+
+    Loading it in the shape of `like` gives it that layout too.
+    """
     columns = tl.arange(0, config.columns)[None, :]
     index = sequence.to(tl.int64) * (params.heads // params.heads_per_kv) + kv_head
     pointers, _ = tl.broadcast(means + index * config.dim + columns, like)
@@ -124,7 +127,7 @@ def tokens_kernel(
     scale: float,
     config: Config,
 ) -> None:
-    """With `lost_logits`, x is Q, and each row notes there what K's mean takes from it."""
+    """Quantize each token's head. With `lost_logits`, x is Q, and each row stores there its product with K's mean."""
     batch, head, rows = rows_of_program(heads, length, config.rows)
     values = _load(x, batch, head, rows, rows < length, tl.arange(0, config.columns), config)
     if lost_logits is not None:
@@ -143,7 +146,7 @@ def _choose(function: Any, dim: int, gpu: Gpu) -> Kernel:
 
 
 def _quantized_like(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, tuple[Any, ...]]:
-    """Room for the codes of x and for their scales, and a kernel's first arguments to fill it."""
+    """Allocate x's codes and scales. Returns them, and the first arguments of a kernel that fills them."""
     codes, scale = padded_like(x, dtype), x.new_empty(x.shape[:3], dtype=torch.float32)
     quantizer = quantizer_of(Quantizing(scale.mT, False, None, x.shape[3], truncate=False), dtype)
     arguments = strided(x, is_aligned(x)), strided(codes, True, VECTOR_BYTES // 2), quantizer
@@ -212,7 +215,7 @@ def dequantize_kernel(
 
 
 def dequantized_dtype(gpu: Gpu) -> torch.dtype:
-    """For real values of unknown range. Triton's interpreter cannot multiply bf16."""
+    """The dtype for dequantized values of unknown range: bf16, except that Triton's interpreter cannot multiply it."""
     return torch.float32 if gpu.platform == "interpreter" else torch.bfloat16
 
 

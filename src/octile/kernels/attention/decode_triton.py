@@ -1,4 +1,4 @@
-"""The decode kernel in plain Triton: attention's own loop, on tiles whose rows are several heads of a few tokens."""
+"""Decode attention in plain Triton: the portable main loop, on packed-GQA tiles under stream-K split-KV."""
 
 from functools import cache
 
@@ -50,12 +50,25 @@ def decode_kernel(
             store_in_l2(records[:, None] + tl.arange(0, config.padded_v_dim)[None, :], acc, real[:, None])
 
 
-# --- Tile choices and arguments for the portable decode kernel.
+# --- Tile choices and the launch.
 
 _FEWEST_ROWS = 16  # that `dot` takes
-_MOST_SUMS = 8192  # rows × V's head size
+_MOST_ACC_ELEMENTS = 8192  # rows × V's head size
+_MOST_STAGES = 3
+_SCRATCH_BYTES = 8 << 10  # of shared memory, for Triton to change layouts in
 _STEP_ELEMENTS = 4096  # of K
-_WARPS_EACH = 8  # that a processor holds
+_WARPS_EACH = 8  # that an SM holds
+
+
+def _fitting_stages(problem: Problem, rows: int, keys: int, gpu: Gpu) -> int:
+    """How many stages shared memory holds. Triton pipelines a block of the bias too, which can outweigh K and V."""
+    dim, v_dim = padded_dims(problem)
+    stage = keys * (
+        dim * problem.dtypes[1].itemsize + v_dim * problem.dtypes[2].itemsize + rows * problem.bytes_by_score
+    )
+    q_and_p = 2 * rows * (dim + keys)
+    in_registers = gpu.arch not in (90, 100)  # `mma.sync` takes the current block from there, which frees its buffer
+    return min((gpu.shared_bytes - q_and_p - _SCRATCH_BYTES) // stage + in_registers, _MOST_STAGES)
 
 
 @cache
@@ -64,7 +77,8 @@ def choose(problem: Problem, rows: int, gpu: Gpu) -> Kernel:
     keys = min(max(_STEP_ELEMENTS // max(padded), 16), 64)
     on_tensor_cores = torch.float32 not in problem.dtypes
     warps = min(max(rows * max(padded) // 2048, 1), 8) if on_tensor_cores else 4
-    stages = 3 if on_tensor_cores and gpu.platform == "cuda" and max(padded) <= 256 else 1
+    is_pipelined = on_tensor_cores and gpu.platform == "cuda" and max(padded) <= 256
+    stages = _fitting_stages(problem, rows, keys, gpu) if is_pipelined else 1
     config = Config._make((rows, keys, problem.dim, problem.v_dim, *padded, gpu.platform == "cuda", gpu.arch == 90))
     name = problem.kernel_name("decode_portable", rows, keys)
     return Kernel(name, decode_kernel, config, warps, stages, pdl=config.pdl)
@@ -72,7 +86,7 @@ def choose(problem: Problem, rows: int, gpu: Gpu) -> Kernel:
 
 def prepare(args: AttentionArgs, gpu: Gpu) -> Launch:
     problem = problem_of(args)
-    most = _FEWEST_ROWS if torch.float32 in problem.dtypes else min(_MOST_SUMS // max(padded_dims(problem)), 64)
+    most = _FEWEST_ROWS if torch.float32 in problem.dtypes else min(_MOST_ACC_ELEMENTS // max(padded_dims(problem)), 64)
     kernel = choose(problem, tile_rows(args, _FEWEST_ROWS, most), gpu)
     programs = gpu.sms * _WARPS_EACH // kernel.warps
     return decode_launch(args, kernel, programs, operands_of(args, gpu), score_mods_of(args, gpu, None), gpu)

@@ -39,7 +39,7 @@ def _planners(backend: str) -> _Planners:
 
 
 def _head_by_head(args: _ByHeads, gpu: Gpu, written: Any = None) -> tuple[_ByHeads, list[Launch]]:
-    """A call whose scales each lie within one head, and the second pass that it takes to get there, if any."""
+    """Return a call whose output scales each lie within one head, and the second pass that this takes, if any."""
     _, heads, _, dim = args.out.shape
     if args.quant is None or args.quant.static or min(args.quant.group or heads * dim, heads * dim) == dim:
         return args, []

@@ -5,7 +5,7 @@ in eight columns that are 8 apart. The code below reads as a draw for every scor
 equal, and makes one draw for each.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,6 +17,7 @@ from octile.kernels.attention.kv_blocks import key_at, kv_blocks
 from octile.kernels.attention.mask import Block, in_window
 from octile.kernels.attention.scheduler import SchedulerParams, Tile, locate, scheduler_params
 from octile.kernels.attention.softmax import as_column
+from octile.kernels.common.types import Constexpr, Float32, Int32, Long, Pointer, Tensor, UInt32
 from octile.runtime.arguments import Const, Int64
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
@@ -28,20 +29,20 @@ _SPAN = tl.constexpr(64)  # keys that one draw reaches over
 
 
 class Dropout(NamedTuple):
-    seed: Any  # a value or a pointer, as is the offset
-    offset: Any
-    threshold: Any
-    kept: Any  # 1 − p
-    from_key_0: Any  # blocks are laid from there, and not from where a window begins
+    seed: Long | Pointer  # a value, or a pointer to one integer
+    offset: Long | Pointer  # a value, or a pointer to one integer
+    threshold: Int32  # the largest random byte that keeps its score
+    kept: Float32  # 1 − p
+    from_key_0: Constexpr[bool]  # blocks are laid from key 0, not from where a window begins
 
 
 class Stream(NamedTuple):
-    """What one head of one sequence draws from: the key, and the upper half of each counter."""
+    """The Philox state of one head of one sequence: the key, and the upper half of each counter."""
 
-    key_0: Any
-    key_1: Any
-    counter_2: Any
-    counter_3: Any
+    key_0: UInt32
+    key_1: UInt32
+    counter_2: UInt32 | Tensor  # [rows, 1] with packed GQA
+    counter_3: UInt32 | Tensor  # [rows, 1] with packed GQA
 
 
 def dropout_of(args: AttentionArgs) -> Dropout | tuple[()]:
@@ -77,7 +78,7 @@ def _words(number: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def stream_of(dropout: Dropout, tile: Tile) -> Stream:
-    """A first draw hashes the offset, the sequence and the head into two words, and leaves two for the position."""
+    """Hash the offset, the sequence and the head into two counter words, which leaves two for a score's position."""
     k0, k1 = _words(dropout.seed)
     low, high = _words(dropout.offset)
     c2, c3, _, _ = _philox(Stream(k0, k1, tile.sequence.to(tl.uint32), as_column(tile.head).to(tl.uint32)), low, high)
@@ -95,7 +96,7 @@ def _eight_bytes(stream: Stream, block: Block, span: tl.tensor, residue: tl.tens
 
 @triton.jit
 def random_bytes(dropout: Dropout, stream: Stream, block: Block) -> tl.tensor:
-    """Each score's byte is the top one of a uint32, where it can be compared without clearing the others."""
+    """Each score's random byte, as the top byte of a uint32, where it can be compared without clearing the others."""
     spans_on, byte = block.columns >> 6, (block.columns >> 3 & 7).to(tl.uint32)
     if dropout.from_key_0 and block.columns.shape[1] >= _SPAN:
         drawn = _eight_bytes(stream, block, (block.key >> 6) + spans_on, block.columns & 7)
@@ -110,14 +111,14 @@ def random_bytes(dropout: Dropout, stream: Stream, block: Block) -> tl.tensor:
 
 @triton.jit
 def apply_dropout(p: tl.tensor, dropout: Dropout, stream: Stream, block: Block) -> tl.tensor:
-    """Zero the dropped weights. The others are scaled up once, at the end."""
+    """Zero the dropped elements of `p`. The others are scaled up once, in the epilogue."""
     if len(dropout) > 0:
         largest_kept = tl.cast(dropout.threshold, tl.uint32) << 24 | 0xFFFFFF
         p = tl.where(random_bytes(dropout, stream, block) <= largest_kept, p, 0.0)
     return p
 
 
-# --- Writes down dropout's random bytes. They depend on position alone, so attention's own loop is spared the stores.
+# --- The kernel that records the random bytes. They depend on position alone, so the main loops are spared the stores.
 
 
 class RecordConfig(NamedTuple):

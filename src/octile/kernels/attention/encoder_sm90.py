@@ -1,11 +1,15 @@
-"""Attention over short sequences: a program is one warpgroup, which starts its own loads and never waits for a queue.
+"""Attention over short sequences on Hopper. A CTA is one warpgroup, which issues its own TMA loads.
 
-Tiles of a few steps give a pipeline no time to fill. So a program is kept small instead, and a processor hides one's
-latency under the others' work.
+Tiles of a few steps give a warp-specialized pipeline no time to fill. So a CTA is kept small instead, and an SM hides
+one's latency under the work of up to four others. Within a CTA only the loads overlap:
+
+    TMA            Q K₀ V₀ │       K₁              │ V₁    K₂              │ V₂
+    tensor cores           │ Q·K₀            P₀·V₀ │ Q·K₁            P₁·V₁ │
+    CUDA cores             │       softmax₀        │       softmax₁        │
 """
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -64,9 +68,9 @@ from octile.runtime.kernel import Kernel, Launch
 
 
 class Sources(NamedTuple):
-    q: Any
-    k: Any
-    v: Any
+    q: Clipped
+    k: Clipped
+    v: Clipped
 
 
 @gluon.jit
@@ -79,7 +83,7 @@ def encoder_kernel(
     int8_unit: float,
     config: Config,
 ) -> None:
-    """With an `int8_unit`, the arithmetic is TensorRT's."""
+    """Attend over this CTA's part of one head of one sequence. With an `int8_unit`, the arithmetic is TensorRT's."""
     k = make_own_pipeline(allocate(sources.k, config.k_stages))
     v = make_own_pipeline(allocate(sources.v, config.v_stages))
     pipelines = Pipelines((), (), (make_own_pipeline(allocate(sources.q, 1)),), k, v)
@@ -128,7 +132,7 @@ def _mainloop(
     tile, row = queries.tile, queries.row
     blocks = kv_blocks(tile)
 
-    if int8_unit is not None:  # it rounds probabilities that are already normalized, so it needs their total
+    if int8_unit is not None:  # TensorRT rounds normalized probabilities, so a first pass finds `row_sum`
         for cursor in range(blocks.begin, blocks.end, config.block_n):
             scores = _scores(pipelines, k_steps, v_steps, sources, (), queries, mods, cursor, config)
             _, _, row_max, row_sum = online_softmax(scores, row_max, row_sum, queries, mods)
@@ -153,7 +157,7 @@ def _mainloop(
     if int8_unit is None:
         v_steps = k_steps
     else:
-        acc = [times_rows(chunk, whole) for chunk in acc]  # for `finish` to divide by the total
+        acc = [times_rows(chunk, whole) for chunk in acc]  # `epilogue` will divide by `row_sum`
     return acc, row_max, row_sum, k_steps, v_steps
 
 
@@ -161,6 +165,7 @@ def _mainloop(
 def _load_block(
     pipeline: Pipeline, count: gl.tensor, tensor: Clipped, tile: Tile, cursor: gl.tensor, AHEAD: gl.constexpr
 ) -> None:
+    """Start the TMA load of the block that lies AHEAD blocks after `cursor`, if the tile has one."""
     key = key_at(kv_blocks(tile), cursor + AHEAD * tensor.chunks[0].block_shape[3])
     place = place_of(tensor, tile.kv_batch, tile.kv_head, tile.k_start, tile.key_end)
     start_load(*own_stage(pipeline, count + AHEAD), tensor, moved(place, key), key < tile.key_end)
@@ -168,6 +173,7 @@ def _load_block(
 
 @gluon.jit
 def _fill(pipeline: Pipeline, count: gl.tensor, tensor: Clipped, tile: Tile) -> None:
+    """Start to load a tile's first blocks, one into each stage."""
     STAGES: gl.constexpr = pipeline.full.shape[0]
     for ahead in gl.static_range(STAGES):
         _load_block(pipeline, count, tensor, tile, kv_blocks(tile).begin, ahead)
@@ -185,7 +191,7 @@ def _scores(
     cursor: gl.tensor,
     config: Config,
 ) -> Scores:
-    """Under a block's q·k, its V is widened if there is a `wide`. What has been read is refilled at once."""
+    """Compute a block's scores, and refill the stages that were read. An 8-bit V is upcast into `wide` under Q·K."""
     key = key_at(kv_blocks(queries.tile), cursor)
     started = prefetch_mods(queries, mods, key, config.block_n)
     s = issue_qk(queries.q, consumer_wait(pipelines.k, k_step))
@@ -223,15 +229,15 @@ def _mma_pv(
     return acc
 
 
-# --- The encoder kernel's P·V. An 8-bit V is widened to fp16, which holds every code exactly and spares P 8 bits' error.
+# --- An 8-bit V is upcast to fp16, which holds every code exactly and spares P the error of 8 bits.
 #
-# Where the caller asks for 8-bit probabilities they are rounded so, and still multiplied as fp16. TensorRT's integer sums
-# come out the same, since fp32 holds them exactly.
+# Where the caller asks for 8-bit probabilities they are rounded so, and still multiplied as fp16. TensorRT's integer
+# sums come out the same, since fp32 holds them exactly.
 
 
 @gluon.jit
 def upcast_buffers(pipeline: Pipeline, scale: Scale) -> gl.tuple:
-    """Empty for a 16-bit V. fp16 has no range for codes times their token's scale."""
+    """Shared memory for an upcast block of V, or `()` for a 16-bit V. Per-token scales need bf16's range."""
     if pipeline.buffers[0].dtype.primitive_bitwidth == 16:
         return ()
     else:
@@ -261,11 +267,11 @@ def as_int8_codes(p: gl.tensor, factors: gl.tensor) -> gl.tensor:
     return gl.minimum(gl.fma(p, factors, ROUNDER) - ROUNDER, 127.0)
 
 
-_ROOMY_CTAS = 4  # of the encoder kernel that a processor holds, with two stages each
+_ROOMY_CTAS = 4  # that an SM holds if each has two stages
 
 
 def _configure(problem: Problem, crowded: bool) -> Config:
-    """If there are many programs they shrink until five fit on a processor, unless features need the registers."""
+    """If CTAs are many they shrink until five fit on an SM, unless a feature needs the registers."""
     lean = not (problem.bytes_by_score or problem.dropout or problem.query_hook)
     wide = problem.dim > 64
     return Config(

@@ -1,7 +1,10 @@
-"""Storing one head's results for a block of rows, through the quantizing epilogue if there is one."""
+"""The epilogue of the Triton attention kernels: normalize, quantize if asked, and store.
+
+Also the padding rows' results.
+"""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -23,13 +26,14 @@ from octile.kernels.common.quant import (
 )
 from octile.kernels.common.sequences import Spans, in_sequence
 from octile.kernels.common.strided import Strided, block_pointers, in_panels, is_aligned, row_pointers, strided
+from octile.kernels.common.types import Maybe
 from octile.runtime.kernel import Kernel, Launch
 
 
 class Results(NamedTuple):
-    out: Any
-    quantizer: Any  # empty if there is none, as is `lse`
-    lse: Any
+    out: Maybe[Strided]  # [batch, heads, rows, v_dim], or interleaved
+    quantizer: Maybe[Quantizer]
+    lse: Maybe[Strided]  # [batch, heads, rows] fp32
 
 
 def results_of(args: AttentionArgs) -> Results:
@@ -49,7 +53,10 @@ def store_head(
     dim: tl.tensor,
     PTX: tl.constexpr,
 ) -> None:
-    """`x` has the whole head, and zeros after it. A dynamic scale is the head's own."""
+    """Store some rows of one head, quantized if asked, with dynamic scales per head.
+
+    `x` has zeros after column `dim`.
+    """
     columns = tl.arange(0, x.shape[1])
     if len(quantizer) > 0:
         heads = as_column(head)
@@ -75,7 +82,7 @@ def store_results(
     DIM: tl.constexpr,
     PTX: tl.constexpr,
 ) -> None:
-    """Normalize attention's sums for some of a tile's rows, and store them."""
+    """Normalize `acc` for some of a tile's rows, and store it with the LSE."""
     acc *= normalizer(output_divisor(row_sum, mods, tile))[:, None]
     acc *= of_channels(mods.v_scale, tile, tl.arange(0, acc.shape[1])[None, :], DIM)
     in_rows = rows < tile.row_end
@@ -84,7 +91,7 @@ def store_results(
         tl.store(row_pointers(results.lse, tile.batch, tile.head, tile.q_start + rows), lse, in_rows)
 
 
-# --- Gives the rows that belong to no sequence the results of a row of zeros and an LSE of −inf, and touches no others.
+# --- The kernel that gives rows of no sequence an output of zeros and an LSE of −inf, and touches no others.
 
 
 class PaddingConfig(NamedTuple):

@@ -1,7 +1,14 @@
-"""One tile of queries in plain Triton, looping over the keys that it can see. Three kernels deal out such tiles."""
+"""Prefill and encoder attention in plain Triton, after FlashAttention-2, for every GPU and the interpreter.
+
+`mainloop` is the algorithm, and the portable decode kernel calls it too. Triton's software pipeliner overlaps the
+loads:
+
+    loads    K₀ V₀ │ K₁ V₁                 │ K₂ V₂                 │
+    compute        │ Q·K₀  softmax₀  P₀·V₀ │ Q·K₁  softmax₁  P₁·V₁ │
+"""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -47,6 +54,7 @@ from octile.kernels.attention.softmax import normalizer
 from octile.kernels.common.pdl import pdl_wait
 from octile.kernels.common.rounding import converted, upcast
 from octile.kernels.common.strided import Strided, block_pointers, in_panels, is_aligned, strided
+from octile.kernels.common.types import Constexpr, Float32, Maybe
 from octile.runtime.arguments import Const, Int64
 from octile.runtime.compile.compiler import ELEMENTS
 from octile.runtime.gpu import Gpu
@@ -67,17 +75,17 @@ class Config(NamedTuple):
 class Operands(NamedTuple):
     """Tensors are `Strided`."""
 
-    q: Any
-    k: Any
-    v: Any
-    table: Any  # empty unless K and V are paged
-    int8_unit: Any  # the value of one unit of int8 weights, or None
-    p_dtype: Any  # the float dtype that they and V are multiplied in
+    q: Strided  # [batch or pages, heads, rows, dim]
+    k: Strided  # [batch or pages, heads, rows, dim]
+    v: Strided  # [batch or pages, heads, rows, dim]
+    table: Maybe[PageTable]  # only if K and V are paged
+    int8_unit: Maybe[Float32]  # the value of one step of int8 probabilities
+    p_dtype: Constexpr[tl.dtype]  # the float dtype in which P·V is computed
 
 
 @triton.jit
 def _load(pointers: tl.tensor, in_rows: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    """Zero stands for rows outside the sequence, which may hold NaN, and for columns past the head."""
+    """Load a block, with zeros for rows outside the sequence, which may hold NaN, and for columns past the head."""
     return tl.load(pointers, in_rows[:, None] & (tl.arange(0, pointers.shape[1]) < DIM)[None, :], 0.0)
 
 
@@ -121,6 +129,7 @@ def _softmax_step(
     block: Block,
     config: Config,
 ) -> tl.tuple:
+    """Compute one block's `s` and its softmax. Returns `p`, `acc_scale` and the new `row_max`."""
     bias, key_scales = load_bias(mods.bias, tile, block), of_keys(mods.k_scale, tile, block.key, block.columns)
     keys = _load_keys(operands.k, operands.table, tile, block.key, config.block_n, config.dim, config.padded_dim)
     if len(mods.k_scale) > 0 and mods.k_scale.by_channel:
@@ -156,7 +165,7 @@ def mainloop(
     offsets: tl.tensor,
     config: Config,
 ) -> tl.tuple:
-    """The sums, peaks and totals over a tile's keys. Its queries are those of the tokens `row + offsets`."""
+    """Online softmax over a tile's keys, for the tokens `row + offsets`. Returns `acc`, `row_max` and `row_sum`."""
     acc = tl.zeros([config.block_m, config.padded_v_dim], tl.float32)
     row_max, row_sum = tl.full([config.block_m], -float("inf"), tl.float32), tl.zeros([config.block_m], tl.float32)
     blocks = kv_blocks(tile)
@@ -200,7 +209,7 @@ def _integer_output(
     tile_mods: TileMods,
     config: Config,
 ) -> tl.tensor:
-    """TensorRT's arithmetic rounds probabilities that are already normalized, so it sweeps the keys again."""
+    """P·V in TensorRT's int8 arithmetic. That rounds normalized probabilities, so it is a second pass over the keys."""
     acc = tl.zeros([config.block_m, config.padded_v_dim], tl.int32)
     blocks = kv_blocks(tile)
     for cursor in range(blocks.begin, blocks.end, config.block_n):
@@ -213,14 +222,14 @@ def _integer_output(
     return acc.to(tl.float32)
 
 
-# --- The two ways of dealing out tiles of queries: for long sequences, and for an encoder's many short ones.
+# --- The kernels: one for long sequences, and one for an encoder's many short ones.
 
 
 @triton.jit
 def attention_kernel(
     operands: Operands, results: Results, params: SchedulerParams, mods: ScoreMods, config: Config
 ) -> None:
-    """A program for each tile, the costliest first."""
+    """One CTA for each work tile, the costliest first."""
     tile = locate(params, tl.program_id(0), config.block_m, config.block_n, config.block_m)
     if tile.row_end > 0:
         attend(operands, results, mods, params.window, tile, config)
@@ -246,7 +255,7 @@ def encoder_kernel(
             attend(operands, results, mods, params.window, tile, config)
 
 
-# --- Tile choices and arguments for the portable attention kernels.
+# --- Tile choices and launches.
 
 
 class _Tiling(NamedTuple):
@@ -292,7 +301,10 @@ def choose(problem: Problem, family: str, gpu: Gpu) -> Kernel:
 
 
 def _p_dtype(args: AttentionArgs, gpu: Gpu) -> torch.dtype:
-    """Every float holds V's codes exactly. fp16 is the more precise, but has no range for weights that carry scales."""
+    """The dtype of P·V.
+
+    Every float holds V's codes exactly; fp16 is the most precise, but P times V's scales overflows it.
+    """
     dtype = next((x.dtype for x in (args.v, args.q) if x.itemsize > 1), torch.float16)
     by_token = varies(args.scales.v, 2) or (args.pages is not None and args.pages.v_scale is not None)
     return dequantized_dtype(gpu) if by_token and dtype == torch.float16 else dtype

@@ -1,22 +1,24 @@
-"""Where a block of scores lies in its sequence."""
+"""Causal, sliding-window and length masks. Rows and keys are counted from their sequence's start."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from octile.kernels.common.types import Int32, Maybe, Tensor
+
 
 class Block(NamedTuple):
-    """Score (r, c) is that of query `row + r` and key `key + c`.
+    """Where a block of `s` lies: score (r, c) is that of query `row + r` and key `key + c`.
 
     The corner stays apart from the offsets, because those are nearly constants: the compiler knows them for each
     register, but for a few bits that name the thread.
     """
 
-    row: Any  # a multiple of 16
-    key: Any
-    rows: Any  # [rows, 1], from 0 up
-    columns: Any  # [1, keys], from 0 up
+    row: Int32  # a multiple of 16
+    key: Int32
+    rows: Tensor  # [rows, 1] int32, from 0 up
+    columns: Tensor  # [1, keys] int32, from 0 up
 
 
 @triton.jit
@@ -28,20 +30,20 @@ def split_keys(block: Block) -> tl.tuple:
     return block.columns & ~6, block.key + (block.columns & 6)
 
 
-# --- Which keys a query sees. Rows and keys are counted from their sequence's start.
+# --- The window.
 
 
 class Window(NamedTuple):
     """How far a query sees on either side of its diagonal. An unlimited side is None, and compiles out."""
 
-    left: Any
-    right: Any
-    bottom_right: Any  # 1 or 0
+    left: Maybe[Int32]
+    right: Maybe[Int32]
+    bottom_right: Int32  # 1 aligns the last query with the last key, and 0 the first with the first
 
 
 @triton.jit
 def diagonal_shift(window: Window, q_length: tl.tensor, k_length: tl.tensor) -> tl.tensor:
-    """Query i is level with key i + shift."""
+    """The shift of the causal diagonal: query i is level with key i + shift."""
     return window.bottom_right * (k_length - q_length)
 
 
@@ -52,7 +54,7 @@ def first_key(window: Window, diagonal: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def end_key(window: Window, diagonal: tl.tensor, k_length: tl.tensor) -> tl.tensor:
-    """One past the last visible key."""
+    """One past the last key that the query on `diagonal` sees."""
     return k_length + 0 * diagonal if window.right is None else tl.minimum(diagonal + window.right + 1, k_length)
 
 
@@ -69,7 +71,7 @@ def origin(window: Window, shift: tl.tensor) -> tl.tensor:
 def keys_to_visit(
     window: Window, shift: tl.tensor, row: tl.tensor, row_end: tl.tensor, k_length: tl.tensor, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
-    """The keys that some of the rows see, widened at the front to a whole block."""
+    """The first key and the end of the keys that any of the rows sees. The first is rounded down to a block."""
     first = origin(window, shift)
     begin = first + tl.maximum(first_key(window, row + shift) - first, 0) // BLOCK_N * BLOCK_N
     return begin, tl.maximum(end_key(window, row_end - 1 + shift, k_length), begin)
@@ -87,13 +89,13 @@ def in_window(window: Window, block: Block, shift: tl.tensor, k_length: tl.tenso
 
 @triton.jit
 def mask_out(s: tl.tensor, visible: tl.tensor) -> tl.tensor:
-    """A select, so that a hidden NaN goes too."""
+    """Set the invisible scores to −inf. It is a select, not an addition, so that a masked NaN goes too."""
     return tl.where(visible, s, -float("inf"))
 
 
 @triton.jit
 def needs_mask(window: Window, block: Block, shift: tl.tensor, k_length: tl.tensor) -> tl.tensor:
-    """Whether any row of a block misses any of its keys."""
+    """Whether any row of a block cannot see one of its keys."""
     cut = block.key + block.columns.shape[1] > end_key(window, block.row + shift, k_length)
     if window.left is not None:
         cut |= block.key < first_key(window, block.row + shift + block.rows.shape[0] - 1)

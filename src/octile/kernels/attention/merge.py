@@ -1,4 +1,4 @@
-"""Joins attention results over disjoint sets of keys, reading each part once and in place."""
+"""`merge_attention`: combines results over disjoint sets of keys by their LSEs, reading each part once and in place."""
 
 from functools import cache
 from typing import NamedTuple

@@ -1,6 +1,9 @@
-"""Where keys lie: in the rows of a batch entry, or in the pages of a cache, which then stand for entries."""
+"""Paged KV: where keys lie in a cache's pages.
 
-from typing import Any, NamedTuple
+A dense tensor is the case with no table, and a page for each batch entry.
+"""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -8,19 +11,20 @@ import triton.language as tl
 
 from octile.kernels.attention.arguments import KEY_PAGE, AttentionArgs
 from octile.kernels.attention.scheduler import SchedulerParams, Tile, first_seen, sequence_of
-from octile.kernels.common.fast_divmod import divisor, quotient
+from octile.kernels.common.fast_divmod import Divisor, divisor, quotient
 from octile.kernels.common.sequences import owner_of
 from octile.kernels.common.strided import VECTOR_BYTES, Strided, is_aligned, strided
+from octile.kernels.common.types import Constexpr, Int32, Pointer, Stride
 from octile.runtime.arguments import Const, Int64
 
 
 class PageTable(NamedTuple):
-    pointer: Any
-    sequence: Any  # its strides
-    entry: Any
-    pages: Any  # in the cache
-    page_size: Any
-    by_page_size: Any
+    pointer: Pointer  # [sequences, width] int32 or int64
+    sequence: Stride
+    entry: Stride
+    pages: Int32  # in the cache
+    page_size: Int32
+    by_page_size: Divisor
 
 
 def table_of(args: AttentionArgs) -> PageTable | tuple[()]:
@@ -37,7 +41,7 @@ def in_whole_vectors(tensor: torch.Tensor) -> bool:
 
 
 def in_pages(pages: torch.Tensor) -> Strided:
-    """A cache's K or V, `[pages, heads, panels, page size, width]`."""
+    """Describe a cache's `[pages, heads, panels, page size, width]` K or V, with pages as the batch axis."""
     described = strided(pages[:, :, 0], aligned := is_aligned(pages))
     assert described is not None
     if pages.shape[2] == 1:
@@ -49,7 +53,10 @@ def in_pages(pages: torch.Tensor) -> Strided:
 
 @triton.jit
 def pages_of(table: PageTable, tile: Tile, keys: tl.tensor) -> tl.tensor:
-    """The load alone, so that a kernel can start it a step early. Entries past the tile's last key are never read."""
+    """Load each key's page id. Entries past the tile's last key are never read.
+
+    This is separate from `rows_in` so that a kernel can start the load a step early.
+    """
     if len(table) == 0:
         return tile.kv_batch
     else:
@@ -66,7 +73,7 @@ def rows_in(table: PageTable, tile: Tile, keys: tl.tensor, pages: tl.tensor) -> 
         return keys - quotient(keys, table.by_page_size) * table.page_size, (pages >= 0) & (pages < table.pages)
 
 
-# --- A numbering of all sequences' keys in pages of 128, for the helper kernels that rewrite K or V.
+# --- Temporary pages of 128 keys, by which the helper kernels that rewrite K or V number all sequences' keys.
 #
 # A sequence's pages begin at the first key that it sees, as attention's blocks do, so no block straddles two.
 
@@ -74,13 +81,13 @@ PAGE = tl.constexpr(KEY_PAGE)
 
 
 class Paging(NamedTuple):
-    pages_each: Any  # when batched
-    sharing: Any  # sequences that see the same keys, and so have the same pages
-    packed: Any
+    pages_each: Int32  # for each batch entry, if not packed
+    sharing: Int32  # sequences that see the same keys, and so have the same pages
+    packed: Constexpr[bool]
 
 
 def paging_of(args: AttentionArgs) -> tuple[Paging, int]:
-    """And the number of pages, of which some are spare."""
+    """Return the numbering of a call's temporary pages, and how many there are. Some are spare."""
     batches, _, rows, _ = args.k.shape
     sharing, each = args.q.shape[0] // batches if args.sees_whole_keys else 1, triton.cdiv(rows, KEY_PAGE)
     count = rows // KEY_PAGE + args.sequences if args.packed else args.sequences // sharing * each
@@ -94,7 +101,7 @@ def first_page(paging: Paging, sequence: tl.tensor, k_start: tl.tensor) -> tl.te
 
 @triton.jit
 def page_of_program(params: SchedulerParams, paging: Paging) -> tl.tuple:
-    """In a grid of pages × KV heads: the sequence, the head, and the first key, which is past the end if spare."""
+    """This CTA's sequence, KV head and first key, in a grid of pages × KV heads. A spare page's key is past the end."""
     kv_heads = params.heads // params.heads_per_kv
     page, head = tl.program_id(0) // kv_heads, tl.program_id(0) % kv_heads
     if paging.packed:

@@ -1,4 +1,7 @@
-"""What of an attention call may decide its kernel. Lengths, batch sizes and strides are not among it."""
+"""What of an attention call decides its kernels: the `Problem` that is compiled in, and the route to prefill or decode.
+
+Lengths, batch sizes and strides are never part of a `Problem`.
+"""
 
 from typing import NamedTuple
 
@@ -77,14 +80,14 @@ def problem_of(args: AttentionArgs) -> Problem:
     )
 
 
-# --- Which of a call's sequences go to the decode kernel. The host decides by shapes and hints, never by lengths.
+# --- Routing. The host goes by shapes and hints, never by the lengths on the device.
 
 FEW_QUERIES = 16
 _FEW_KEYS = 64  # they are one step of any kernel, and not worth the decode kernel's second launch
 
 
 class Route(NamedTuple):
-    """With both, the device sends each sequence one way by its number of queries."""
+    """Which kernels a call launches. With both, each sequence goes to one of them by its number of queries."""
 
     decodes: bool
     prefills: bool
@@ -95,7 +98,7 @@ def _hint(args: AttentionArgs) -> int | None:
 
 
 def _longest(args: AttentionArgs) -> int:
-    """In queries, as far as the host can tell."""
+    """The most queries in a sequence, as far as the host can tell."""
     rows = args.q.shape[2]
     if not args.packed:
         return rows
@@ -114,12 +117,12 @@ def route_of(args: AttentionArgs) -> Route:
 
 
 def query_limit(args: AttentionArgs) -> int:
-    """The most that a sequence can have and go to the decode kernel, whatever the hint."""
+    """The most queries that a sequence can have and still go to the decode kernel, whatever the hint."""
     return FEW_QUERIES if route_of(args).prefills else args.q.shape[2]
 
 
 def most_queries(args: AttentionArgs) -> int:
-    """What to size the decode kernel's tiles for. A sequence with more takes several."""
+    """The number of queries to size the decode kernel's tiles for. A sequence with more takes several tiles."""
     if route_of(args).prefills:
         return 1
     return -(-args.q.shape[2] // larger(args.sequences, 1)) if args.packed and not _hint(args) else _longest(args)

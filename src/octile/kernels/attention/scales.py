@@ -4,32 +4,33 @@
 |---|---|
 | Q's; K's for a whole head or page | each row of scores, inside the softmax's multiply-add if nothing comes between |
 | K's for each token | each column of scores |
-| K's for each channel, in a cache | Q's columns; or K itself, where it is widened anyway |
+| K's for each channel, in a cache | Q's columns; or K itself, where it is upcast anyway |
 | V's for a whole head | the output's divisor |
 | V's for each channel | the output's columns |
-| V's for each token | each column of weights; or V itself, where it is widened anyway |
+| V's for each token | each column of P; or V itself, where it is upcast anyway |
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from octile.kernels.attention.arguments import AttentionArgs
-from octile.kernels.attention.paged_kv import pages_of, rows_in, table_of
+from octile.kernels.attention.paged_kv import PageTable, pages_of, rows_in, table_of
 from octile.kernels.attention.scheduler import Tile
 from octile.kernels.attention.softmax import as_column
-from octile.kernels.common.strided import as_mask, row_pointers, strided
+from octile.kernels.common.strided import Strided, as_mask, row_pointers, strided
+from octile.kernels.common.types import Constexpr, Maybe
 from octile.runtime.arguments import Const
 
 
 class Scale(NamedTuple):
-    tensor: Any
-    table: Any  # if it lies in pages
-    by_token: Any
-    by_channel: Any
-    by_page: Any  # it is by token, but the same all through each block of keys
+    tensor: Maybe[Strided]  # [batch or pages, heads, rows, dim], any float, broadcast by strides of 0
+    table: Maybe[PageTable]  # if the scales lie in pages
+    by_token: Constexpr[bool]
+    by_channel: Constexpr[bool]
+    by_page: Constexpr[bool]  # by token, but constant through each block of keys
 
 
 def varies(scale: torch.Tensor | None, axis: int) -> bool:
@@ -53,7 +54,7 @@ def key_and_value_scales(args: AttentionArgs) -> list[Scale | tuple[()]]:
 
 @triton.jit
 def of_rows(scale: Scale, tile: Tile, rows: tl.tensor) -> tl.tensor:
-    """Values that belong to queries, or 1 for those outside the tile. One that is not by token stays a scalar."""
+    """The scale of each query row, or 1 for rows outside the tile. A scale that is not by token stays a scalar."""
     if scale.by_token:
         rows, inside = tile.q_start + rows, (rows >= 0) & (rows < tile.row_end)
     else:
@@ -63,7 +64,7 @@ def of_rows(scale: Scale, tile: Tile, rows: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def of_kv_head(scale: Scale, tile: Tile) -> tl.tensor:
-    """1, unless the scale is the same all through a head."""
+    """The scale of the tile's KV head if it is constant through that head, and otherwise 1."""
     if len(scale) == 0 or scale.by_token or scale.by_channel:
         return tl.cast(1, tl.float32)
     else:
@@ -73,7 +74,7 @@ def of_kv_head(scale: Scale, tile: Tile) -> tl.tensor:
 
 @triton.jit
 def of_keys(scale: Scale, tile: Tile, key: tl.tensor, offsets: tl.tensor) -> tl.tensor:
-    """1, unless there is a scale for each token. Those past the tile's last key are 0."""
+    """The scale of each key if there is one for each token, and otherwise 1. Keys past the tile's end get 0."""
     if len(scale) == 0 or not scale.by_token:
         return tl.cast(1, tl.float32)
     else:
@@ -85,7 +86,7 @@ def of_keys(scale: Scale, tile: Tile, key: tl.tensor, offsets: tl.tensor) -> tl.
 
 @triton.jit
 def of_channels(scale: Scale, tile: Tile, columns: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    """1, unless there is a scale for each channel."""
+    """The scale of each column if there is one for each channel, and otherwise 1."""
     if len(scale) == 0 or not scale.by_channel:
         return tl.cast(1, tl.float32)
     else:

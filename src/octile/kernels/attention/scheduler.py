@@ -1,19 +1,21 @@
-"""Attention's work as a numbered list of tiles, each some query rows of one head.
+"""Attention's tile schedulers. A work tile is some query rows of one head.
 
-The order suits a queue. Heads come in sections, and a section's last rows come first: under a causal mask they take
-longest, so the queue ends in short tiles and all processors finish together. There a section is as many heads as keep
-their keys and values in L2. With no such mask there is nothing to balance, and it is the heads of one KV head.
+The prefill kernels number their tiles in an order that suits a queue. Heads come in sections, and a section's last rows
+come first: under a causal mask they take longest, so the queue ends in short tiles and all SMs finish together (longest
+processing time first). There a section is as many heads as keep their K and V in L2. With no such mask there is nothing
+to balance, and a section is one GQA group.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.attention.mask import Window, diagonal_shift, keys_to_visit, origin
-from octile.kernels.common.fast_divmod import divisor, quotient
+from octile.kernels.common.fast_divmod import Divisor, divisor, quotient
 from octile.kernels.common.sequences import Spans, first_slot, owner_of, span_of, spans_of, start_of
+from octile.kernels.common.types import Constexpr, Int32, Maybe, Tensor
 from octile.runtime.arguments import Const
 from octile.runtime.gpu import Gpu
 from octile.runtime.plans.slots import larger, smaller
@@ -22,47 +24,47 @@ _L2_SHARE = 0.35  # each half of L2 keeps its own copy of what it reads, and Q a
 
 
 class SchedulerParams(NamedTuple):
-    """What the list is made from."""
+    """What a kernel needs to turn the number of a work tile into a `Tile`."""
 
-    packed: Any
-    across_batch: Any  # a KV head's work in all sequences comes together, to share a bias in L2
-    q_spans: Any
-    k_spans: Any
-    window: Any
-    sequences: Any
-    heads: Any
-    heads_per_kv: Any
-    batches_per_kv: Any
-    keys_in_section: Any  # of all its KV heads together
-    items: Any  # the length of the list
+    packed: Constexpr[bool]
+    across_batch: Constexpr[bool]  # a KV head's work in all sequences comes together, to share a bias in L2
+    q_spans: Spans
+    k_spans: Maybe[Spans]  # the encoder kernels use `q_spans` for both
+    window: Window
+    sequences: Int32
+    heads: Int32
+    heads_per_kv: Int32  # the GQA group size
+    batches_per_kv: Int32
+    keys_in_section: Int32  # of all its KV heads together
+    items: Int32  # how many work tiles there are, empty ones included
 
 
 class Sequence(NamedTuple):
-    number: Any
-    batch: Any
-    kv_batch: Any
-    q_start: Any
-    q_length: Any
-    k_start: Any
-    k_length: Any
-    shift: Any
+    number: Int32
+    batch: Int32
+    kv_batch: Int32
+    q_start: Int32
+    q_length: Int32
+    k_start: Int32
+    k_length: Int32
+    shift: Int32  # query i is level with key i + shift
 
 
 class Tile(NamedTuple):
-    """`row`, `key` and their ends are counted from the sequence's start."""
+    """One work tile. `row`, `key` and their ends are counted from the sequence's start."""
 
-    sequence: Any
-    batch: Any
-    head: Any  # when decoding, one for each row
-    kv_batch: Any
-    kv_head: Any
-    q_start: Any
-    k_start: Any
-    shift: Any
-    row: Any
-    row_end: Any  # at most 0 if the tile is empty
-    key: Any
-    key_end: Any
+    sequence: Int32
+    batch: Int32
+    head: Int32 | Tensor  # [rows] int32 with packed GQA
+    kv_batch: Int32
+    kv_head: Int32
+    q_start: Int32
+    k_start: Int32
+    shift: Int32
+    row: Int32
+    row_end: Int32  # at most 0 if the tile is empty
+    key: Int32
+    key_end: Int32
 
 
 def scheduler_params(args: AttentionArgs, gpu: Gpu, block_m: int) -> SchedulerParams:
@@ -117,10 +119,10 @@ def tile_at(
 def _swizzle(
     index: tl.tensor, heads: tl.tensor, blocks: tl.tensor, keys: tl.tensor, params: SchedulerParams
 ) -> tl.tuple:
-    """Item `index` of `heads × blocks`: its head, and how many blocks come before its own."""
+    """Map `index` among `heads × blocks` tiles to its head, and to its block's rank from the last rows."""
     kv_heads = tl.minimum(tl.maximum(params.keys_in_section // tl.maximum(keys, 1), 1), heads // params.heads_per_kv)
     section = kv_heads * params.heads_per_kv
-    # The last section takes the remainder too: a small one would end the queue with long tiles on idle processors.
+    # The last section takes the remainder too: a small one would end the queue with long tiles on idle SMs.
     first = tl.minimum(index // (section * blocks), heads // section - 1) * section
     width = tl.where(heads - first < 2 * section, heads - first, section)
     index -= first * blocks
@@ -162,26 +164,26 @@ def query_spans(args: AttentionArgs) -> Spans:
     return spans_of(args.q_seqs, args.q, args.skip_short)
 
 
-# --- How the encoder kernels deal out short sequences: `parts` programs to each head of each sequence.
+# --- The encoder kernels' static scheduler, for short sequences: `parts` CTAs for each head of each sequence.
 #
-# None has to search for its sequence before it can load. With one part, a program loops over all the queries. With as
-# many as the longest sequence has tiles, that loop is unrolled over the grid. Any number gives the same result.
+# No CTA has to search for its sequence before it can load. With one part, a CTA loops over all the queries. With as
+# many parts as the longest sequence has tiles, that loop is unrolled over the grid. Any number gives the same result.
 
 TILE_ROWS = 64
 WIDEST_HEAD = 64
 _LONGEST = 512  # beyond it the kernels for long sequences are faster, as they are for wider heads
-_LOOPED_PROGRAMS = 64  # for each processor. With fewer, the longest sequences would finish long after the rest
+_LOOPED_PROGRAMS = 64  # for each SM. With fewer, the longest sequences would finish long after the rest
 
 
 class EncoderParams(NamedTuple):
-    parts: Any
-    by_parts: Any  # Divisors
-    by_heads: Any
-    fills_padding: Any
+    parts: Int32  # CTAs for each head of each sequence
+    by_parts: Divisor
+    by_heads: Divisor
+    fills_padding: Constexpr[bool]
 
 
 def _longest(args: AttentionArgs) -> int:
-    """As far as the host can tell."""
+    """The most tokens in a sequence, as far as the host can tell."""
     rows = args.q.shape[2]
     if args.max_length is not None and args.max_length > 0:
         return smaller(args.max_length, rows)
@@ -196,7 +198,10 @@ def suits_encoder(args: AttentionArgs) -> bool:
 
 
 def can_fill_padding(args: AttentionArgs) -> bool:
-    """Whether padding may pass for queries that see no key. Its own launch would be a third of a small call."""
+    """Whether an encoder kernel can write the padding rows itself, as queries that see no key.
+
+    A separate launch for them would take a third of a small call's time.
+    """
     no_key_gives_zeros = args.scores.only("softcap", "bias", "mask", "alibi")
     return args.sequences > 0 and no_key_gives_zeros and args.compute is None and args.hooks.query is None
 
@@ -206,7 +211,7 @@ def encoder_scheduler_params(args: AttentionArgs, gpu: Gpu) -> SchedulerParams:
 
 
 def encoder_params(args: AttentionArgs, fill_padding: bool, gpu: Gpu) -> tuple[EncoderParams, int, str]:
-    """And the number of programs, and the form's name."""
+    """Return the encoder scheduler's parameters, the number of CTAs, and the form's word in the kernel's name."""
     items = args.sequences * args.q.shape[1]
     parts = 1 if items >= _LOOPED_PROGRAMS * gpu.sms else larger(triton.cdiv(_longest(args), TILE_ROWS), 1)
     encoder = EncoderParams(parts, divisor(parts), divisor(args.q.shape[1]), Const(fill_padding))
@@ -215,7 +220,7 @@ def encoder_params(args: AttentionArgs, fill_padding: bool, gpu: Gpu) -> tuple[E
 
 @triton.jit
 def encoder_work_tile(params: SchedulerParams, encoder: EncoderParams) -> tl.tuple:
-    """The number of its sequence, its head and its part."""
+    """This CTA's sequence number, head and part."""
     item = quotient(tl.program_id(0), encoder.by_parts)
     number = quotient(item, encoder.by_heads)
     return number, item - number * params.heads, tl.program_id(0) - item * encoder.parts
@@ -223,7 +228,7 @@ def encoder_work_tile(params: SchedulerParams, encoder: EncoderParams) -> tl.tup
 
 @triton.jit
 def own_sequence(params: SchedulerParams, number: tl.tensor) -> Sequence:
-    """Keys lie where their queries do. A compiler that knows so needs half the registers for them."""
+    """A self-attention sequence. Saying that its keys lie where its queries do halves the registers that they take."""
     start, length = span_of(params.q_spans, number, params.packed)
     batch = 0 * number if params.packed else number
     return Sequence(number, batch, batch, start, length, start, length, 0 * number)
@@ -231,7 +236,7 @@ def own_sequence(params: SchedulerParams, number: tl.tensor) -> Sequence:
 
 @triton.jit
 def segment_of(params: SchedulerParams, sequence: Sequence, index: tl.tensor) -> Sequence:
-    """The sequence itself, then the padding after it, and then any before it that follows no other sequence."""
+    """Segment 0 is the sequence itself, 1 the padding after it, and 2 any padding before the first sequence."""
     number, batch, start, length = sequence.number, sequence.batch, sequence.q_start, sequence.q_length
     if index > 0:
         end, before, after = params.q_spans.rows, start, start + length
@@ -244,7 +249,7 @@ def segment_of(params: SchedulerParams, sequence: Sequence, index: tl.tensor) ->
 
 @triton.jit
 def count_segments(params: SchedulerParams, encoder: EncoderParams, sequence: Sequence) -> tl.tensor:
-    """How many of `segment_of` a program must visit."""
+    """How many of `segment_of`'s segments this CTA must visit."""
     if encoder.fills_padding:
         return tl.where(segment_of(params, sequence, 1).q_length | segment_of(params, sequence, 2).q_length != 0, 3, 1)
     else:

@@ -1,19 +1,30 @@
-"""The scale and the soft cap. As much of them as can be is left for the softmax, where a factor is free."""
+"""Score mods: all that a call does to `s`, for every attention kernel of both back ends.
+
+    s = Q·K ─► Q's and K's scales ─► softmax scale, soft cap ─► bias ─► ALiBi ─► hooks ─► masks ─► online softmax
+    row_sum ─► sinks ─► dropout's and V's factors ─► the output's divisor
+
+The softmax scale and Q's and K's scales are folded into the FMA before `exp2`, unless a mod needs real scores first.
+
+To add an option of `ScoreOptions`, give `ScoreMods` a field of the same name, fill it in `score_mods_of`, and use it in
+`apply_score_mods`. Nothing is folded for an option until it is listed in a call of `ScoreOptions.only`, so it sees
+natural logits.
+"""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from octile.kernels.attention.arguments import AttentionArgs, Hooks
-from octile.kernels.attention.bias import as_fp32, by_score
-from octile.kernels.attention.dropout import dropout_of, stream_of
+from octile.kernels.attention.bias import ByScore, as_fp32, by_score
+from octile.kernels.attention.dropout import Dropout, Stream, dropout_of, stream_of
 from octile.kernels.attention.mask import Block, Window, in_window, mask_out, needs_mask, split_keys
-from octile.kernels.attention.scales import key_and_value_scales, of_kv_head, of_rows, scale_of, varies
+from octile.kernels.attention.scales import Scale, key_and_value_scales, of_kv_head, of_rows, scale_of, varies
 from octile.kernels.attention.scheduler import Tile
 from octile.kernels.attention.softmax import add_sink, as_column, log_sum_exp, natural, softmax_step
+from octile.kernels.common.types import Bool, Constexpr, Float32, Function, Long, Maybe, Pointer, Stride, Tensor
 from octile.runtime.arguments import Const, Int64
 from octile.runtime.gpu import Gpu
 
@@ -24,23 +35,26 @@ _SERIES_LIMIT = tl.constexpr(0.2)  # under it, five terms of tanh's series are a
 
 
 class Scaling(NamedTuple):
-    """A score is `q·k · first`, then its tanh, then that times `cap`. Whatever is None compiles out."""
+    """The softmax scale and the soft cap: a score is `cap · tanh(first · q·k)`. Whatever is None compiles out."""
 
-    first: Any
-    cap: Any
-    last: Any  # the softmax's `factor`
-    tanh: Any  # a function
+    first: Maybe[Float32]
+    cap: Maybe[Float32]
+    last: Maybe[Float32]  # the softmax's `factor`
+    tanh: Maybe[Function]
 
 
 @triton.jit
 def _hardware_tanh(x: tl.tensor) -> tl.tensor:
-    """One instruction, and at least as precise as a 16-bit score."""
+    """tanh in one instruction, which is at least as precise as a 16-bit score."""
     return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 
 
 @triton.jit
 def _precise_tanh(x: tl.tensor) -> tl.tensor:
-    """The formula cancels near 0, where a large cap puts every score, so the series takes over there."""
+    """tanh to fp32's precision.
+
+    The formula cancels near 0, where a large cap puts every score, so a series serves there.
+    """
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
     return tl.where(tl.abs(x) < _SERIES_LIMIT, series, 1 - 2 / (tl.exp(2 * x) + 1))
@@ -58,7 +72,7 @@ def scaling_of(args: AttentionArgs, gpu: Gpu) -> Scaling:
 
 
 def scores_per_logit(scaling: Scaling) -> float:
-    """What a natural logit is worth, before the softmax has applied its factor."""
+    """What to multiply a natural logit by before adding it to `s`, which the softmax has yet to scale."""
     return 1.0 if scaling.last is None else _LOG2_E / scaling.last
 
 
@@ -77,14 +91,14 @@ def apply_scaling(s: tl.tensor, scaling: Scaling) -> tl.tensor:
 
 
 class ByHead(NamedTuple):
-    pointer: Any
-    sequence: Any
-    head: Any
-    factor: Any  # to read them with
+    pointer: Pointer  # [sequences, heads], any float
+    sequence: Stride
+    head: Stride
+    factor: Float32  # multiplies each value as it is loaded
 
 
 def by_head(tensor: torch.Tensor | None, factor: float = 1.0) -> ByHead | tuple[()]:
-    """`tensor` is `[sequences, heads]` or `[heads]`."""
+    """Describe a `[sequences, heads]` or `[heads]` tensor."""
     if tensor is None:
         return ()
     return ByHead(tensor, Int64(tensor.stride(0) if tensor.ndim == 2 else 0), Int64(tensor.stride(-1)), factor)
@@ -96,14 +110,14 @@ def load_by_head(values: ByHead, sequence: tl.tensor, head: tl.tensor) -> tl.ten
     return tl.load(pointer).to(tl.float32) * values.factor
 
 
-# --- Calling a user's hooks. They only ever see positions inside their sequence, so they may index by them unmasked.
+# --- A user's hooks. They only ever see positions inside their sequence, so they may index by them unmasked.
 
 
 class Variant(NamedTuple):
-    tensors: Any
-    query: Any  # a function or None, as are the others
-    score: Any
-    mask: Any
+    tensors: tuple[Pointer | Long, ...]  # passed to every hook
+    query: Maybe[Function]
+    score: Maybe[Function]
+    mask: Maybe[Function]
 
 
 def variant_of(hooks: Hooks) -> Variant:
@@ -120,7 +134,7 @@ def _queries(tile: Tile, rows: tl.tensor) -> tl.tensor:
 def hook_query(
     q: tl.tensor, variant: Variant, tile: Tile, rows: tl.tensor, columns: tl.tensor, DIM: tl.constexpr
 ) -> tl.tensor:
-    """`q` is the whole head, and zeros after it."""
+    """Apply a user's query hook, if there is one. `q` has the whole head, and zeros after it."""
     if variant.query is not None:  # noqa: SIM102  (the first is decided while compiling)
         if tile.row_end > 0:
             hooked = variant.query(q.to(tl.float32), tile.sequence, tile.head, _queries(tile, rows), *variant.tensors)
@@ -141,48 +155,48 @@ def hook_scores(s: tl.tensor, variant: Variant, tile: Tile, block: Block) -> tl.
     return s
 
 
-# --- All that a call does to its scores, in order: from q·k to the softmax, and from its sums to the output's divisor.
+# --- All the mods together, in the order in which they apply.
 
 _SMALLEST_FOLDED = tl.constexpr(1e-25)  # in place of a scale of 0, which would make NaN of a hidden score
 
 
 class Factors(NamedTuple):
-    """Whatever is None compiles out."""
+    """Where the scales are applied. Whatever is None compiles out."""
 
-    max_offset: Any  # the logit that a row's largest score is given, so that 8-bit weights use their whole range
-    divisor: Any  # of the output
-    scaled_rows: Any  # a tensor's scale applies to each row of scores
-    folded: Any  # and its size waits for the softmax, whose factor must be positive
-    folded_page: Any  # as does the scale of a block's keys
+    max_offset: Maybe[Float32]  # the logit given to a row's largest score, so that 8-bit P uses its whole range
+    divisor: Maybe[Float32]  # of the output
+    scaled_rows: Constexpr[bool]  # Q's scale, or K's per-head scale, multiplies each row of `s`
+    folded: Constexpr[bool]  # that scale's magnitude is folded into the FMA before `exp2`
+    folded_page: Constexpr[bool]  # K's per-page scale is folded there too
 
 
 class ScoreMods(NamedTuple):
-    """A feature that is off is empty, and compiles out."""
+    """A call's score mods, as a kernel's argument. One that is off is `()`, and compiles out."""
 
-    q_scale: Any
-    k_scale: Any
-    v_scale: Any
-    scaling: Any
-    bias: Any
-    alibi: Any
-    variant: Any
-    lost_logits: Any  # what each row's logits lost with K's mean
-    sinks: Any
-    dropout: Any
-    factors: Any
+    q_scale: Maybe[Scale]
+    k_scale: Maybe[Scale]
+    v_scale: Maybe[Scale]
+    scaling: Scaling  # the softmax scale and the soft cap
+    bias: Maybe[ByScore]
+    alibi: Maybe[ByHead]
+    variant: Maybe[Variant]
+    lost_logits: Maybe[Scale]  # what subtracting K's mean took from each row's logits
+    sinks: Maybe[ByHead]
+    dropout: Maybe[Dropout]
+    factors: Factors
 
 
 class TileMods(NamedTuple):
-    """What the terms need that is the same all through a tile."""
+    """What the score mods load or compute once for a tile."""
 
-    row_scales: Any
-    any_negative: Any
-    slope: Any
-    stream: Any
+    row_scales: Float32 | Tensor  # [rows] fp32 if they differ by row
+    any_negative: Bool  # some folded row scale is negative
+    slope: Float32 | Tensor  # ALiBi's, [rows] fp32 with packed GQA
+    stream: Maybe[Stream]
 
 
 def score_mods_of(args: AttentionArgs, gpu: Gpu, fp8_unit: float | None) -> ScoreMods:
-    """`fp8_unit` is the value of one unit of the weights, if the kernel rounds them to fp8."""
+    """Build a call's score mods. `fp8_unit` is the value of one step of P, if the kernel rounds P to fp8."""
     if missing := set(args.scores._fields) - {"softcap", *ScoreMods._fields}:  # the soft cap is part of `scaling`
         raise NotImplementedError(f"ScoreMods has no field for the score options {sorted(missing)}")
     scaling, scales = scaling_of(args, gpu), args.scales
@@ -231,10 +245,11 @@ def tile_mods_of(mods: ScoreMods, tile: Tile, rows: tl.tensor) -> TileMods:
 def _apply_window(
     s: tl.tensor, mods: ScoreMods, window: Window, tile: Tile, tile_mods: TileMods, block: Block
 ) -> tl.tuple:
-    """Most blocks are seen whole, and a branch round the mask lets one loop serve all.
+    """Apply the causal, window and length mask. Returns `s` and each row's maximum.
 
-    A folded scale's sign is as rare, and shares the branch. No instruction moves over it, so under a soft cap the
-    maxima are guessed before it, where the slow tanhs leave slots free.
+    Most blocks need no mask, and a branch round it lets one loop serve all. A negative folded scale is as rare, and
+    shares the branch. No instruction moves over a branch, so under a soft cap the maxima are computed before it, in the
+    issue slots that the slow tanhs leave free, and again only if it is taken.
     """
     EAGER: tl.constexpr = mods.scaling.tanh is not None
     if EAGER:
@@ -259,7 +274,10 @@ def apply_score_mods(
     tile_mods: TileMods,
     block: Block,
 ) -> tl.tuple:
-    """A block's scores, and each row's largest. A kernel loads `key_scales` and `bias` well before."""
+    """Turn a block's Q·K into scores.
+
+    Returns them and each row's maximum. The caller prefetches `key_scales` and `bias`.
+    """
     s = s.to(tl.float32)
     if not mods.factors.folded_page:
         s *= key_scales
@@ -288,7 +306,7 @@ def to_exponents(
     tile_mods: TileMods,
     RESCALE_THRESHOLD: tl.constexpr = 0,
 ) -> tl.tuple:
-    """`softmax_step`, with the factors that have waited for it."""
+    """`softmax_step`, with the softmax scale and the folded Q and K scales as its factor."""
     if mods.factors.folded:
         factor = mods.scaling.last * tl.abs(tile_mods.row_scales) * (key_scales if mods.factors.folded_page else 1.0)
         factor = tl.maximum(factor, _SMALLEST_FOLDED, tl.PropagateNan.ALL)
@@ -299,7 +317,7 @@ def to_exponents(
 
 @triton.jit
 def finalize(row_max: tl.tensor, row_sum: tl.tensor, mods: ScoreMods, tile: Tile, rows: tl.tensor) -> tl.tuple:
-    """What each row's weights add up to, which is 0 if it saw no key; and its log-sum-exp."""
+    """Return each row's final `row_sum`, with sinks, and its LSE. A row that saw no key has a sum of 0."""
     row_max = natural(row_max, mods.scaling.last)
     if len(mods.lost_logits) > 0:
         row_max += of_rows(mods.lost_logits, tile, rows)
@@ -311,7 +329,7 @@ def finalize(row_max: tl.tensor, row_sum: tl.tensor, mods: ScoreMods, tile: Tile
 
 @triton.jit
 def output_divisor(row_sum: tl.tensor, mods: ScoreMods, tile: Tile) -> tl.tensor:
-    """`row_sum`, with dropout's and V's factors in it."""
+    """What to divide `acc` by: `row_sum`, times dropout's and V's factors."""
     if mods.factors.divisor is not None:
         row_sum = tl.where(row_sum == 0, 0.0, row_sum * (mods.factors.divisor / of_kv_head(mods.v_scale, tile)))
     return row_sum

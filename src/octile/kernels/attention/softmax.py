@@ -1,8 +1,9 @@
-"""Online softmax, in base 2 because that is the exponential that the hardware has.
+"""Online softmax, in base 2 because `exp2` is the exponential that the hardware has.
 
-Scores come with a `factor` that makes base-2 logits of them. It is positive, so it keeps their order, and can ride in
-the exponent's multiply-add for free. That rounds the peak on its own, which is ruinous for logits as large as a bias
-can make them. So a factor of None stands for natural logits, whose peak is subtracted first, and exactly.
+Scores come with a `factor`, usually the softmax scale times log₂e, that turns them into base-2 logits. It is positive,
+so it keeps their order, and is folded into the FMA before `exp2`. The row maximum is then rounded separately from the
+scores, which is ruinous for logits as large as a bias can make them. So a `factor` of None stands for natural logits,
+from which `row_max` is subtracted first, and exactly.
 """
 
 import math
@@ -16,7 +17,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 @triton.jit
 def _exp(x: tl.tensor) -> tl.tensor:
-    """`tl.exp` would spend three more instructions on results too small to matter."""
+    """eˣ. `tl.exp` would spend three more instructions on results too small to matter."""
     return tl.exp2(x * _LOG2_E)
 
 
@@ -28,13 +29,13 @@ def as_column(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def finite_max(row_max: tl.tensor) -> tl.tensor:
-    """What to subtract from a row's logits. Until it has seen a key its peak is −inf, and −inf − −inf is NaN."""
+    """What to subtract from a row's logits. `row_max` is −inf until the row has seen a key, and −inf − −inf is NaN."""
     return tl.where(row_max == -float("inf"), 0.0, row_max)
 
 
 @triton.jit
 def rescale_factor(logit: tl.tensor, row_max: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    """`factor` only tells the logits' base."""
+    """exp(logit − row_max), in base 2 unless `factor` is None."""
     return _exp(logit - finite_max(row_max)) if factor is None else tl.exp2(logit - finite_max(row_max))
 
 
@@ -47,10 +48,10 @@ def softmax_step(
     row_max: tl.tensor,
     RESCALE_THRESHOLD: tl.constexpr,
 ) -> tl.tuple:
-    """The base-2 exponents of this block's weights, what earlier blocks' weights shrink by, and each row's new peak.
+    """One step of online softmax. Returns the base-2 exponents of `p`, `acc_scale` and the new `row_max`.
 
-    Any peak gives the same result in the end. With `max_offset` it lies that far below the largest logit. With SLACK it stays
-    put until a logit passes it by that much, so that most steps shrink nothing.
+    Any `row_max` gives the same result in the end. With `max_offset` it lies that far below the largest logit. With
+    RESCALE_THRESHOLD it stays put until a logit passes it by that much, so that most steps have an `acc_scale` of 1.
     """
     logit = block_max if factor is None else block_max * factor
     if max_offset is not None:
@@ -70,7 +71,7 @@ def softmax_step(
 
 @triton.jit
 def normalizer(row_sum: tl.tensor) -> tl.tensor:
-    """A row that saw no key gives 0."""
+    """1 / row_sum, or 0 for a row that saw no key."""
     return tl.where(row_sum == 0, 0.0, 1.0 / row_sum)
 
 
@@ -81,15 +82,15 @@ def natural(row_max: tl.tensor, factor: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def log_sum_exp(row_max: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
-    """`row_max` is a natural logit."""
+    """The LSE in natural units, from a `row_max` in natural units."""
     return row_max + tl.log2(row_sum) * _LN_2
 
 
 @triton.jit
 def add_sink(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor) -> tl.tuple:
-    """The total and the log-sum-exp with one more logit, which has no value.
+    """Add an attention sink: one more logit, which has no value. Returns the new `row_sum` and the LSE.
 
-    It comes last so that, however large, it cannot make the real weights underflow.
+    The sink comes last so that, however large, it cannot make the real probabilities underflow.
     """
     new_max = finite_max(tl.maximum(row_max, sink))
     lse = log_sum_exp(new_max, row_sum * _exp(row_max - new_max) + _exp(sink - new_max))

@@ -1,9 +1,14 @@
-"""How the decode kernels share out a batch, whatever its lengths turn out to be.
+"""Stream-K split-KV: how both decode kernels divide a batch evenly, whatever its lengths turn out to be.
 
-A tile is a few query tokens times the heads that share a KV head. Lay all tiles' blocks of keys end to end, and cut
-that line into equal shares. Each goes to a team, which has a program for every KV head. So a long sequence is spread
-over many teams and short ones share one, and the grid never depends on a length. Each program works the cuts out for
-itself, which is quicker than a launch to do so.
+A tile is a few query tokens times the heads of a GQA group (packed GQA). A unit of work is one block of keys of one
+tile. All tiles' units are laid end to end, and cut into equal ranges. Each range goes to a worker, which has a CTA for
+every KV head. The part of a tile that falls in one range is a split.
+
+    tiles    │ sequence 0                          │ 1  │ 2  │ sequence 3        │
+    ranges   │ worker 0       │ worker 1       │ worker 2       │ worker 3       │
+
+So a long sequence is spread over many workers, short ones share a worker, and the grid never depends on a length. Each
+CTA finds its own range, which is quicker than a separate scheduling launch.
 """
 
 from typing import Any, NamedTuple
@@ -27,6 +32,7 @@ from octile.kernels.attention.scheduler import (
 )
 from octile.kernels.attention.score_mods import ScoreMods
 from octile.kernels.common.strided import VECTOR_BYTES, as_mask
+from octile.kernels.common.types import Bool, Constexpr, Int32, Long, Pointer
 from octile.runtime.arguments import Aligned, Const
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
@@ -34,50 +40,57 @@ from octile.runtime.plans.slots import fixed, smaller
 
 _SHORTEST_RANGE = tl.constexpr(2)  # blocks
 _MOST_SPLITS = 256
-_MOST_INT32_UNITS = 2**30  # places; they and their sums then fit in 32 bits
+_MOST_INT32_UNITS = 2**30  # positions and their sums then fit in 32 bits
 
 
 class SplitKV(NamedTuple):
-    count: Any
-    head_tiles: Any  # programs for each KV head
-    head_bits: Any  # a tile's row r is head `r % 2**head_bits` of its token
-    token_bits: Any  # a tile has `2**token_bits` tokens
-    needs_int64: Any
-    one_head: Any  # hooks are promised a scalar
+    """The split-KV scheduler's parameters."""
+
+    count: Int32  # workers
+    head_tiles: Int32  # CTAs of a worker for each KV head
+    head_bits: Int32  # a tile's row r is head `r % 2**head_bits` of its token
+    token_bits: Int32  # a tile has `2**token_bits` tokens
+    needs_int64: Constexpr[bool]  # positions could pass 2³⁰
+    one_head: Constexpr[bool]  # no packed GQA, because hooks are promised a scalar head
 
 
 class WorkRange(NamedTuple):
-    """A program's stretch of the line."""
+    """The units of work of one CTA."""
 
-    worker: Any
-    head: Any  # the first in its tiles
-    size: Any
-    end: Any
+    worker: Int32
+    head: Int32  # the first query head of this CTA's tiles
+    size: Int32 | Long  # units in each worker's range
+    end: Int32 | Long
 
 
 class Progress(NamedTuple):
-    position: Any
-    sequence: Any  # the one that holds it
-    sequence_position: Any  # where that begins
+    """How far a CTA has come through its range."""
+
+    position: Int32 | Long
+    sequence: Int32  # the sequence that holds `position`
+    sequence_position: Int32 | Long  # where that sequence begins
 
 
 class Split(NamedTuple):
-    """A tile whose keys are cut down to a share."""
+    """A tile whose keys are cut down to those in one worker's range."""
 
-    tile: Any
-    is_first: Any
-    last_worker: Any
+    tile: Tile
+    is_first: Bool  # of its tile's splits
+    last_worker: Int32  # the worker that has the tile's last split
 
 
 def tile_rows(args: AttentionArgs, fewest: int, most: int) -> int:
-    """One of three heights, so that varying batches compile little: for one token, for 16 rows, and for 16 tokens."""
+    """A decode tile's height: enough for one token, for 16 rows, or for 16 tokens.
+
+    Three heights keep compilations few.
+    """
     heads = triton.next_power_of_2(fixed(args.q.shape[1] // args.k.shape[1]))
     heights = [min(max(rows, fewest), most) for rows in (heads, 16, 16 * heads)]
     return next((rows for rows in heights if rows >= most_queries(args) * heads), heights[-1])
 
 
 def _needs_int64(args: AttentionArgs, tokens: int, keys: int) -> bool:
-    """Whether any lengths, even bad ones, could make it so."""
+    """Whether any lengths, even invalid ones, could make more units of work than 32-bit positions can count."""
     if args.packed and args.pages is None:  # any sequence might span all rows, so the bound is soon passed
         return True
     tiles = args.sequences * triton.cdiv(query_limit(args), tokens)
@@ -85,7 +98,10 @@ def _needs_int64(args: AttentionArgs, tokens: int, keys: int) -> bool:
 
 
 def split_kv_of(args: AttentionArgs, rows: int, keys: int, programs: int) -> tuple[SplitKV, int]:
-    """Teams for steps of `rows` × `keys`, and how many programs they make up. `programs` would fill the GPU."""
+    """Return the parameters for steps of `rows` × `keys`, and the number of CTAs.
+
+    `programs` CTAs would fill the GPU.
+    """
     kv_heads, one_head = args.k.shape[1], any(args.hooks[:3])
     group = fixed(args.q.shape[1] // kv_heads)
     heads = 1 if one_head else min(triton.next_power_of_2(group), rows)
@@ -100,13 +116,16 @@ def split_kv_of(args: AttentionArgs, rows: int, keys: int, programs: int) -> tup
 
 @triton.jit
 def _as_position(x: tl.tensor, split_kv: SplitKV) -> tl.tensor:
-    """No key is read until a share is found, and 64 bits would make that take half as long again."""
+    """Cast to the type of positions.
+
+    No key is read until a range is found, which takes 1.5 times as long in 64 bits.
+    """
     return tl.cast(x, tl.int64 if split_kv.needs_int64 else tl.int32)
 
 
 @triton.jit
 def _extent(params: SchedulerParams, split_kv: SplitKV, sequence: Sequence, BLOCK_N: tl.constexpr) -> tl.tuple:
-    """A sequence's tiles, and the places that each takes: its blocks, and one for the cost of starting."""
+    """A sequence's number of tiles, and the units in each: its blocks, and one more for the cost of starting a tile."""
     keys = end_key(params.window, sequence.q_length - 1 + sequence.shift, sequence.k_length) - first_seen(
         params, sequence
     )
@@ -122,7 +141,10 @@ def _units(params: SchedulerParams, split_kv: SplitKV, numbers: tl.tensor, BLOCK
 
 @triton.jit
 def find_range(params: SchedulerParams, split_kv: SplitKV, lanes: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
-    """This program's share, and a progress at its start. `lanes` counts from 0: so many sequences are read at once."""
+    """Return this CTA's range, and its progress at the start.
+
+    `lanes` is an arange: so many lengths are read at once.
+    """
     width = params.heads // params.heads_per_kv * split_kv.head_tiles
     worker, member = tl.program_id(0) // width, tl.program_id(0) % width
     head = member // split_kv.head_tiles * params.heads_per_kv + (member % split_kv.head_tiles << split_kv.head_bits)
@@ -152,7 +174,7 @@ def has_more(params: SchedulerParams, work_range: WorkRange, progress: Progress)
 def next_split(
     params: SchedulerParams, split_kv: SplitKV, work_range: WorkRange, progress: Progress, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
-    """The piece at the progress, and the progress after it. A sequence with no queries gives a tile with no rows."""
+    """Return the next split, and the progress after it. A sequence with no queries gives a tile with no rows."""
     sequence = sequence_of(params, progress.sequence)
     tiles, each = _extent(params, split_kv, sequence, BLOCK_N)
     index = (progress.position - progress.sequence_position) // each
@@ -175,7 +197,10 @@ def next_split(
 
 @triton.jit
 def pack_gqa(params: SchedulerParams, split_kv: SplitKV, tile: Tile, offsets: tl.tensor) -> tl.tuple:
-    """The tile with a head for each of its rows, each row's token, and which rows are real."""
+    """Spread a tile's rows over tokens and heads.
+
+    Returns the tile with a head for each row, the tokens, and the real rows.
+    """
     number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end = tile
     tokens = row + (offsets >> split_kv.head_bits)
     real = tokens < row_end
@@ -186,21 +211,21 @@ def pack_gqa(params: SchedulerParams, split_kv: SplitKV, tile: Tile, offsets: tl
     return tile, tokens, real
 
 
-# --- What a decode kernel leaves for the kernel that joins its pieces: each piece's softmax, as it stood at the end.
+# --- Partials: each split's `acc`, `row_max` and `row_sum`, which the combine kernel reads.
 #
-# A record is one head of one token from one team. Teams take the tokens in order, so `token + team × tokens in a tile`
-# numbers them with no prefix sum.
+# A record is one head of one token from one worker. Workers take the tokens in order, so `token + worker × tokens in a
+# tile` numbers the records with no prefix sum.
 
-# After a record's sums. The last two are kept where team 0's record would be, and say which teams have one.
+# The fields after a record's `acc`. The last two are kept in worker 0's record, and say which workers have one.
 _ROW_MAX, _ROW_SUM, FIRST_WORKER, LAST_WORKER = map(tl.constexpr, range(4))
 _FIELDS = tl.constexpr(4)
-_NO_KEYS = tl.constexpr(0xFF800000)  # a peak of −inf and a total of 0, as one int64
+_NO_KEYS = tl.constexpr(0xFF800000)  # a `row_max` of −inf and a `row_sum` of 0, as one int64
 
 
 class Partials(NamedTuple):
-    records: Any
-    tokens: Any
-    width: Any  # of the sums
+    records: Pointer  # [records, heads, width + 4] fp32
+    tokens: Int32  # in a tile
+    width: Constexpr[int]  # of `acc`
 
 
 def partials_of(args: AttentionArgs, split_kv: SplitKV, width: int) -> Partials:
@@ -230,7 +255,10 @@ def workers_at(partials: Partials, params: SchedulerParams, tile: Tile, token: t
 
 @triton.jit
 def store_in_l2(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    """A store that K and V do not push out of L2. Writing records to memory amid those reads would cost up to 6%."""
+    """Store so that K and V do not push the data out of L2.
+
+    Writing partials to DRAM amid those reads costs up to 6%.
+    """
     tl.store(pointers, values, mask, eviction_policy="evict_last")
 
 
@@ -246,7 +274,10 @@ def store_softmax(
     row_max: tl.tensor,
     row_sum: tl.tensor,
 ) -> tl.tensor:
-    """Returns where each row's sums belong."""
+    """Store a split's `row_max` and `row_sum`, and which workers hold its tile.
+
+    Returns where each row's `acc` belongs.
+    """
     records = record_of(partials, params, tile, tokens, tile.head, work_range.worker)
     workers = workers_at(partials, params, tile, tokens, tile.head)
     store_in_l2(records + partials.width + _ROW_MAX, row_max, real)
@@ -263,7 +294,7 @@ def worker_stride(partials: Partials, params: SchedulerParams) -> tl.tensor:
 
 @triton.jit
 def load_records(partials: Partials, records: tl.tensor, used: tl.tensor) -> tl.tuple:
-    """Their sums, peaks and totals. This is their last use, so they give up their hold on L2."""
+    """Load the `acc`, `row_max` and `row_sum` of some records. This is their last use, so they may now leave L2."""
     columns = tl.arange(0, partials.width)[None, :]
     acc = tl.load(records[:, None] + columns, used[:, None], 0.0, eviction_policy="evict_first")
     pairs = (records + partials.width + _ROW_MAX).to(tl.pointer_type(tl.int64))
@@ -271,11 +302,11 @@ def load_records(partials: Partials, records: tl.tensor, used: tl.tensor) -> tl.
     return acc, both.to(tl.int32).to(tl.float32, bitcast=True), (both >> 32).to(tl.int32).to(tl.float32, bitcast=True)
 
 
-# --- A decode kernel's arguments that both families build alike.
+# --- The launch, which both back ends build alike.
 
 
 class Decoding(NamedTuple):
-    """A decode kernel's last arguments, from which the joining kernel takes its own."""
+    """A decode kernel's last arguments, from which the combine kernel takes its own."""
 
     params: SchedulerParams
     split_kv: SplitKV
@@ -286,7 +317,7 @@ class Decoding(NamedTuple):
 def decode_launch(
     args: AttentionArgs, kernel: Kernel, programs: int, operands: Any, mods: ScoreMods, gpu: Gpu
 ) -> Launch:
-    """`programs` are what would fill the GPU."""
+    """Build a decode kernel's launch. `programs` is the number of CTAs that would fill the GPU."""
     params = scheduler_params(args, gpu, kernel.config.block_m)
     if args.packed:  # a limit that is always there, so that mixed batches need no kernel of their own
         params = params._replace(q_spans=params.q_spans._replace(longest=query_limit(args)))

@@ -1,1 +1,1 @@
-"""The kernel that rotates heads and writes them to a paged cache."""
+"""The kernel that applies RoPE to heads and writes them to a paged cache."""

@@ -95,7 +95,7 @@ def _scaling(entries: Entries) -> str:
 
 
 def _quantizer(entries: Entries) -> Quantizer | None:
-    """Its rows are heads. Its columns are the offsets in a page or, under a static scale, the channels."""
+    """The quantizer for new K or V. Its rows are heads, and its columns offsets in a page or, if static, channels."""
     scale, codes = entries.static_scale, entries.pages.dtype
     if entries.token_scale is not None:
         return quantizer_of(Quantizing(entries.token_scale, False, None, None, False), codes)

@@ -1,11 +1,11 @@
-"""Loading a block of heads, and rotating them.
+"""The cache-write kernel: apply RoPE to Q and K, quantize K and V, and scatter them to their slots.
 
-A head is a tuple of pieces, each `(values, columns, inside)`. Blocks are powers of two and cannot be sliced, so the
-halves that turn together, and the values that do not turn, are loaded apart. A thread then holds both values of each
-of its pairs, and so a head can be rotated in place.
+A head is a tuple of pieces, each `(values, columns, inside)`. Blocks are powers of two and cannot be sliced, so RoPE's
+two halves, and the values that it leaves alone, are loaded apart. A thread then holds both values of each of its pairs,
+and so a head can be rotated in place.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,29 +13,32 @@ import triton.language as tl
 from octile.kernels.common.pdl import pdl_wait
 from octile.kernels.common.quant import Quantizer, dynamic_scale, encode, magnitudes, store_scale
 from octile.kernels.common.strided import Strided, block_pointers
+from octile.kernels.common.types import Constexpr, Int32, Long, Maybe, Pointer, Stride, Tensor
 
 
 class Rows(NamedTuple):
-    """One head of one token each."""
+    """A CTA's rows, each of which is one head of one token."""
 
-    tokens: Any
-    heads: Any
-    present: Any
+    tokens: Tensor  # [rows] int32
+    heads: Tensor  # [rows] int32
+    present: Tensor  # [rows] bool
 
 
 class Indices(NamedTuple):
-    pointer: Any
-    stride: Any
+    pointer: Pointer  # [tokens] int32 or int64
+    stride: Stride
 
 
 class Tables(NamedTuple):
+    """RoPE's `[positions, pairs]` tables, and each token's position in them."""
+
     cos: Strided
     sin: Strided
-    last: Any  # row
-    positions: Any  # `Indices`, if `positioned`
-    positioned: Any
-    pairs: Any
-    interleaved: Any
+    last: Long  # the tables' last row
+    positions: Maybe[Indices]  # if `positioned`
+    positioned: Constexpr[bool]
+    pairs: Constexpr[int]
+    interleaved: Constexpr[bool]
 
 
 @triton.constexpr_function
@@ -85,11 +88,11 @@ def load_rotated(x: Strided, rows: Rows, tables: Tables, DIM: tl.constexpr) -> t
     return pieces
 
 
-# --- Rotate Q and K, quantize K and V, and scatter them to their slots. Each program takes heads of one of the three.
+# --- The kernel. Each CTA takes some heads of one of Q, K and V.
 
 
 class Config(NamedTuple):
-    rows: int  # heads to a program
+    rows: int  # heads to a CTA
     rotates: bool
     has_q: bool
     writes: bool  # without it, the kernel is `rotate`
@@ -101,17 +104,17 @@ class Move(NamedTuple):
 
     x: Strided
     out: Strided
-    heads: Any
-    programs: Any
-    quantizer: Any
-    dim: Any
-    scaling: Any  # "" for floats; or what a scale is for: "token", "head", "channel", or "all" if it is a number
+    heads: Int32
+    programs: Int32
+    quantizer: Maybe[Quantizer]
+    dim: Constexpr[int]
+    scaling: Constexpr[str]  # "" for floats, "all" for one number, or a scale per "token", "head" or "channel"
 
 
 class Slots(NamedTuple):
     indices: Indices
-    capacity: Any
-    page_size: Any
+    capacity: Long
+    page_size: Int32
 
 
 @triton.jit

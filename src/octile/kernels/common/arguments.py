@@ -1,13 +1,15 @@
 """A checked `Quant`, in the one form that every back end reads."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from octile.kernels.common.types import Function
+
 
 class Quantizing(NamedTuple):
-    """It goes with a call's `out`, which then holds the codes and gives their dtype."""
+    """The request to quantize a call's `out`, which then holds the codes and gives their dtype."""
 
     scale: torch.Tensor  # static: one element, to read. Dynamic: `[batch, rows, groups]`, to write; any strides
     static: bool
@@ -18,5 +20,5 @@ class Quantizing(NamedTuple):
 
 class Activation(NamedTuple):
     name: str  # of a built-in one, or "custom"
-    kernel: Any = None  # a custom one's @triton.jit function
-    reference: Callable[[torch.Tensor], torch.Tensor] | None = None  # and its PyTorch twin
+    kernel: Function = None  # a custom one's @triton.jit function
+    reference: Callable[[torch.Tensor], torch.Tensor] | None = None  # and its reference function in PyTorch

@@ -1,10 +1,11 @@
-"""Dividing by a number that the host knows: a multiplication and a shift, in place of some thirty instructions."""
+"""Division by a number that the host knows, as in CUTLASS: a multiply and a shift, not thirty instructions."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
+from octile.kernels.common.types import Int32, Long
 from octile.runtime.arguments import Int64
 from octile.runtime.plans.slots import larger
 
@@ -12,8 +13,8 @@ _DIVIDEND_BITS = 31
 
 
 class Divisor(NamedTuple):
-    multiplier: Any
-    shift: Any
+    multiplier: Long
+    shift: Int32
 
 
 def divisor(number: int) -> Divisor:
@@ -23,5 +24,5 @@ def divisor(number: int) -> Divisor:
 
 @triton.jit
 def quotient(x: tl.tensor, by: Divisor) -> tl.tensor:
-    """Exact for every int32 that is not negative."""
+    """`x // by`, exact for every int32 that is not negative."""
     return (x.to(tl.uint32).to(tl.uint64) * tl.cast(by.multiplier, tl.uint32) >> by.shift).to(tl.int32)

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from octile.kernels.common.arguments import Quantizing
 from octile.kernels.common.rounding import ROUNDER
+from octile.kernels.common.types import Constexpr, Maybe, Pointer, Stride
 from octile.runtime.arguments import Const, Int64
 
 # The wider types carry rows to a second pass. Limits that are powers of two let a scale tell its magnitude exactly.
@@ -26,21 +27,21 @@ LARGEST_CODE = {
 
 
 class Quantizer(NamedTuple):
-    scale: Any  # a pointer, and its strides
-    batch: Any
-    row: Any
-    column: Any
-    smooth: Any  # a pointer and its stride, if `smoothed`
-    smooth_stride: Any
-    smoothed: Any
-    static: Any
-    truncate: Any
-    largest_code: Any
-    smallest_scale: Any
+    scale: Pointer  # [batch, rows, groups] to write or, if `static`, one element to read
+    batch: Stride
+    row: Stride
+    column: Stride
+    smooth: Maybe[Pointer]  # [columns], any float, if `smoothed`
+    smooth_stride: Stride
+    smoothed: Constexpr[bool]
+    static: Constexpr[bool]
+    truncate: Constexpr[bool]
+    largest_code: Constexpr[float]
+    smallest_scale: Constexpr[float]
 
 
 def quant_name(quant: Quantizing | None) -> str:
-    """For a kernel's name."""
+    """The part of a kernel's name that describes its quantizing epilogue, or "" if it has none."""
     if quant is None:
         return ""
     kind = "static" if quant.static else "row" if quant.group is None else f"group{quant.group}"
@@ -62,7 +63,7 @@ def quantizer_of(quant: Quantizing | None, codes: torch.dtype) -> Quantizer | No
 
 @triton.jit
 def smoothing(quantizer: Quantizer, columns: tl.tensor, width: tl.tensor) -> tl.tensor:
-    """The factors of some columns of a row of `width`. Without any it is the constant 1, which folds away."""
+    """The SmoothQuant factors of some columns of a row of `width`, or the constant 1 if there are none."""
     if quantizer.smoothed:
         return tl.load(quantizer.smooth + columns * quantizer.smooth_stride, columns < width, 0.0).to(tl.float32)
     else:
@@ -126,7 +127,7 @@ def encode(
 
 @triton.constexpr_function
 def _to_int8(truncate: bool) -> str:
-    """Two values, as a wgmma leaves them side by side. ptxas makes one instruction of all this."""
+    """PTX that converts two neighbouring fp32 values to int8. ptxas makes one instruction of it."""
     convert = f"cvt.{'rzi' if truncate else 'rni'}.s32.f32"
     pack = "cvt.pack.sat.s8.s32.b32 a, b, a, 0; cvt.u16.s32 $0, a;"
     return f"{{ .reg .s32 a, b; {convert} a, $1; {convert} b, $2; {pack} }}"

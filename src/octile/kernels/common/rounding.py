@@ -1,4 +1,4 @@
-"""Converting a result to the dtype in which it is stored, and codes to one in which they can be multiplied."""
+"""Conversions: of a result to the dtype in which it is stored, and of 8-bit codes to one that can be multiplied."""
 
 import triton
 import triton.language as tl
@@ -15,14 +15,14 @@ _INT8_TO_FP16 = tl.constexpr(
 
 @triton.jit
 def _nearest_even(x: tl.tensor) -> tl.tensor:
-    """Adding 2²³ pushes the fraction out, and the adder breaks ties to even on every GPU and in the interpreter."""
+    """Round to an integer by adding 2²³, which breaks ties to even on every GPU and in the interpreter."""
     push = tl.where(x < 0, -_WHOLE, _WHOLE)
     return tl.where(tl.abs(x) < _WHOLE, (x + push) - push, x)
 
 
 @triton.jit
 def converted(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Integers round ties to even and saturate, and NaN gives 0."""
+    """Cast a result for storing. Casts to integers round ties to even, saturate, and turn NaN into 0."""
     if dtype.is_int() and x.dtype.is_floating():
         x = _nearest_even(tl.where(x == x, x, 0.0))
         in_range = tl.minimum(tl.maximum(x, -(2.0**31)), 2.0**31 - 128).to(tl.int32)  # the last fp32 under 2³¹
@@ -34,7 +34,10 @@ def converted(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def upcast(x: tl.tensor, dtype: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """A plain cast from int8 would queue for the unit that the softmax's exponentials need."""
+    """Cast 8-bit codes to a float.
+
+    A plain cast from int8 would queue for the MUFU, which the softmax's `exp2` needs.
+    """
     if PTX and x.dtype == tl.int8 and dtype == tl.float16:
         return tl.inline_asm_elementwise(_INT8_TO_FP16, "=r,=r,r", [x], tl.float16, True, 4)
     else:

@@ -1,12 +1,13 @@
-"""The second of two passes, for scales that span more columns than a producer's programs hold.
+"""The second quantization pass, for scales that span more columns than one CTA of the producing kernel holds.
 
-For whole rows, the first pass ends in the usual epilogue, but with 16-bit codes and a scale for each block of columns.
-Those scales tell the row's maximum, so the second only streams. For groups of odd sizes the first pass writes fp32.
+For per-row scales, the first pass ends in the usual epilogue, but with 16-bit codes and a scale for each block of
+columns. Those scales give the row's amax, so the second pass only streams. For groups of odd sizes the first pass
+writes fp32.
 """
 
 import math
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -25,14 +26,15 @@ from octile.kernels.common.quant import (
 )
 from octile.kernels.common.sequences import Spans, in_sequence
 from octile.kernels.common.strided import Matrix, elements, is_column_major, matrix
+from octile.kernels.common.types import Constexpr, Int32
 from octile.runtime.arguments import Const
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
 from octile.runtime.plans.slots import fixed
 
-_ROW_ELEMENTS, _GROUP_ELEMENTS = 2048, 4096  # that a program takes at a time, at least
+_ROW_ELEMENTS, _GROUP_ELEMENTS = 2048, 4096  # that a CTA takes at a time, at least
 _WARP_ELEMENTS = 1024
-_WIDEST = 8192  # columns that a program takes at a time
+_WIDEST = 8192  # columns that a CTA takes at a time
 _SCALES_AT_ONCE = tl.constexpr(512)  # each further load would wait for the one before it
 _ZERO_BLOCK = tl.constexpr(torch.finfo(torch.float32).tiny)  # the scale that an all-zero block has
 
@@ -43,7 +45,7 @@ class Config(NamedTuple):
     block: int  # of columns that share a first-pass scale; 0 if the first pass wrote fp32
     run: int  # a power of two: so many columns surely lie in one block
     largest_code: float  # of the first pass
-    wide: bool  # a row is shared among programs
+    wide: bool  # a row is shared among CTAs
     padded: bool  # it left some rows out
     pdl: bool
 
@@ -51,9 +53,9 @@ class Config(NamedTuple):
 class Written(NamedTuple):
     """Which rows the first pass wrote, where that is not all of them."""
 
-    spans: Any
-    sequences: Any
-    packed: Any
+    spans: Spans
+    sequences: Int32
+    packed: Constexpr[bool]
 
 
 @triton.jit
@@ -64,7 +66,7 @@ def _block_scales(scales: tl.tensor, blocks: tl.tensor, mask: tl.tensor) -> tl.t
 
 @triton.jit
 def _locate(out: Matrix, written: Written, span: tl.tensor, config: Config) -> tl.tuple:
-    """This program's batch entry, its rows, which of them to write, and the number of its span of columns."""
+    """This CTA's batch entry, its rows, which of them to write, and the number of its span of columns."""
     spans, row_blocks = tl.cdiv(out.columns, span), tl.cdiv(out.rows, config.rows)
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # what the first pass wrote last is still in L2
     batch = program // spans // row_blocks
@@ -154,7 +156,10 @@ def two_passes(
     interleave: int | None = None,
     written: tuple[Spans, int, bool] | None = None,
 ) -> TwoPasses:
-    """`codes` is `[batch, rows, columns]`, or interleaved. `block` is a group size that the producer can fuse."""
+    """Split a quantizing call in two: return the first pass's output and `quant`, and the second pass's launch.
+
+    `codes` is `[batch, rows, columns]`, or interleaved. `block` is a group size that the first kernel can fuse.
+    """
     batch, rows = quant.scale.shape[:2]
     width = codes.shape[2] * (codes.shape[0] if interleave else 1)
     if quant.group is None:

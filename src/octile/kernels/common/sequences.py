@@ -1,26 +1,27 @@
 """`Sequences` on the device. Every value is clamped, so bad ones never lead outside a tensor."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.common.types import Int32, Maybe, Pointer, Stride
 from octile.operands.sequences import Sequences
 from octile.runtime.arguments import Int64
 
 
 class Indices(NamedTuple):
-    pointer: Any
-    stride: Any
+    pointer: Pointer  # [sequences] or [sequences + 1], int32 or int64
+    stride: Stride
 
 
 class Spans(NamedTuple):
-    starts: Any  # Indices or None
-    lengths: Any  # Indices or None
-    skipped: Any  # a sequence no longer than this counts as empty; or None
-    rows: Any  # of the tensor
-    longest: Any = None  # a longer sequence counts as empty too
+    starts: Maybe[Indices]
+    lengths: Maybe[Indices]
+    skipped: Maybe[Int32]  # a sequence no longer than this counts as empty
+    rows: Int32  # of the tensor
+    longest: Maybe[Int32] = None  # a longer sequence counts as empty too
 
 
 def spans_of(seqs: Sequences, tensor: torch.Tensor, skip_short: int = 0) -> Spans:
@@ -30,6 +31,7 @@ def spans_of(seqs: Sequences, tensor: torch.Tensor, skip_short: int = 0) -> Span
 
 @triton.jit
 def _read(indices: Indices, index: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Load one start or length, clamped to the range from `low` to `high`."""
     value = tl.load(indices.pointer + tl.cast(index, tl.int64) * indices.stride)
     return tl.minimum(tl.maximum(value, low), high).to(tl.int32)
 

@@ -1,11 +1,12 @@
-"""A tensor that a kernel addresses by pointer."""
+"""Tensors that a kernel addresses by pointer: `Strided` for heads of rows, and `Matrix` for batches of matrices."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.common.types import Constexpr, Int32, Pointer, Stride
 from octile.runtime.arguments import Aligned, Const, Int64
 
 VECTOR_BYTES = 16
@@ -14,13 +15,13 @@ VECTOR_BYTES = 16
 class Strided(NamedTuple):
     """A `[batch, heads, rows, dim]` or `[batch, heads, rows]` tensor, with strides in elements."""
 
-    pointer: Any
-    batch: Any
-    head: Any
-    row: Any
-    column: Any = Const(0)
-    panel: Any = Const(0)  # if interleaved, the stride between panels of columns
-    panel_width: Any = Const(0)
+    pointer: Pointer
+    batch: Stride
+    head: Stride
+    row: Stride
+    column: Stride = Const(0)
+    panel: Stride = Const(0)  # if interleaved, the stride between panels of columns
+    panel_width: Constexpr[int] = Const(0)
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:
@@ -35,7 +36,10 @@ def is_aligned(tensor: torch.Tensor) -> bool:
 
 
 def strided(tensor: torch.Tensor | None, aligned: bool = False, vector_bytes: int = VECTOR_BYTES) -> Strided | None:
-    """A shorter vector lets narrow elements keep the layout of wide ones, which saves an exchange between threads."""
+    """Describe a tensor to a kernel. With `aligned`, the compiler may take rows to start on `vector_bytes`.
+
+    A shorter vector lets narrow elements keep the layout of wide ones, which saves an exchange between threads.
+    """
     if tensor is None:
         return None
     if not aligned:
@@ -52,7 +56,7 @@ def padded_like(x: torch.Tensor, dtype: torch.dtype | None) -> torch.Tensor:
 
 
 def in_panels(panels: torch.Tensor) -> Strided:
-    """An interleaved tensor, `[heads, panels, rows, width]`."""
+    """Describe an interleaved `[heads, panels, rows, width]` tensor as one batch entry of whole heads."""
     described = strided(panels, is_aligned(panels))
     assert described is not None
     pointer, head, panel, row, column, *_ = described
@@ -70,7 +74,7 @@ def as_mask(condition: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rows_of_program(heads: tl.tensor, length: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """The batch entry, head and rows of a program in a grid that has one for each head of each block of rows."""
+    """The batch entry, head and rows of a CTA in a grid that has one for each head of each block of rows."""
     blocks = tl.cdiv(length, ROWS)
     head, block = tl.program_id(0) % heads, tl.program_id(0) // heads
     return block // blocks, head, block % blocks * ROWS + tl.arange(0, ROWS)
@@ -87,7 +91,7 @@ def column_offsets(tensor: Strided, columns: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def row_pointers(tensor: Strided, batch: tl.tensor, head: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """Where rows begin. Offsets are 64-bit: any one product may pass 2³¹."""
+    """Pointers to the first element of each row. Offsets are 64-bit, because any one product may pass 2³¹."""
     base = tensor.pointer + tl.cast(batch, tl.int64) * tensor.batch + tl.cast(head, tl.int64) * tensor.head
     return base + tl.cast(rows, tl.int64) * tensor.row
 
@@ -103,19 +107,19 @@ def is_column_major(matrices: torch.Tensor) -> bool:
     return matrices.stride(1) == 1 and matrices.stride(2) != 1
 
 
-# --- A batch of matrices that a kernel addresses by pointer: row-major, column-major, interleaved or none of these.
+# --- Matrices: row-major, column-major, interleaved or none of these.
 
 
 class Matrix(NamedTuple):
     """Strides are in elements."""
 
-    pointer: Any
-    outer: Any  # between batch entries or, if interleaved, between groups of columns
-    row: Any
-    column: Any
-    rows: Any
-    columns: Any
-    interleave: Any  # the groups' width, or 0
+    pointer: Pointer  # [batch, rows, columns], or interleaved [columns / width, rows, width]
+    outer: Stride  # between batch entries or, if interleaved, between groups of columns
+    row: Stride
+    column: Stride
+    rows: Int32
+    columns: Int32
+    interleave: Constexpr[int]  # the groups' width, or 0
 
 
 def is_vectorized(matrices: torch.Tensor) -> bool:

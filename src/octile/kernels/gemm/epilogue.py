@@ -1,14 +1,19 @@
-"""Scales and biases: numbers that belong to an operand's rows, or to blocks of them, and perhaps to blocks of K."""
+"""GEMM's epilogue for both back ends: `activation(alpha · scales · acc + beta · c + bias)`.
+
+It comes in three calls: `edge_values`, `linear_combination` and `activate`. So a kernel can load scales and biases long
+before it needs them, and can rearrange a tile for an activation that pairs its columns.
+"""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from octile.kernels.common import activations
-from octile.kernels.common.strided import elements, matrix
+from octile.kernels.common.strided import Matrix, elements, matrix
+from octile.kernels.common.types import Constexpr, Float32, Function, Int32, Maybe, Pointer, Stride
 from octile.kernels.gemm.arguments import Factor, GemmArgs
 from octile.kernels.gemm.problem import Oriented
 from octile.runtime.arguments import Const, Float64, Int64
@@ -17,22 +22,22 @@ NO_VALUES = ()  # not None, which Triton 3.6 mishandles in front of a tuple that
 
 
 class RowValues(NamedTuple):
-    """Strides are in elements."""
+    """A scale or a bias: a number for each row of an operand or block of rows, and perhaps for each block of K."""
 
-    pointer: Any
-    batch: Any
-    row: Any
-    k: Any
-    last_row: Any
-    block_rows: Any
-    block_k: Any  # 0 if the values are the same all along K
+    pointer: Pointer  # [batch, rows / block_rows, K / block_k], any float
+    batch: Stride
+    row: Stride
+    k: Stride
+    last_row: Int32
+    block_rows: Constexpr[int]
+    block_k: Constexpr[int]  # 0 if the values are the same all along K
 
 
 class StepScales(NamedTuple):
-    """Scales that change along K, and so must multiply each step's sum. Either may be NO_VALUES."""
+    """Scales that change along K, and so must multiply each step's product."""
 
-    left: Any
-    right: Any
+    left: Maybe[RowValues]
+    right: Maybe[RowValues]
 
 
 def bias_of(bias: torch.Tensor) -> RowValues:
@@ -54,7 +59,10 @@ def step_scales(left: Factor, right: Factor) -> StepScales:
 
 @triton.jit
 def values_at(values: RowValues, batch: tl.tensor, rows: tl.tensor, k: tl.tensor, ABSENT: tl.constexpr) -> tl.tensor:
-    """Past the end, scales repeat and a bias is 0. With no values it is the constant ABSENT, which folds away."""
+    """Load the values of some rows.
+
+    Past the end, scales repeat and a bias is 0. With no values this is the constant ABSENT.
+    """
     if len(values) == 0:
         return tl.cast(ABSENT, tl.float32)
     else:
@@ -67,36 +75,33 @@ def values_at(values: RowValues, batch: tl.tensor, rows: tl.tensor, k: tl.tensor
         return loaded if loaded.dtype == tl.float64 else loaded.to(tl.float32)
 
 
-# --- From a tile's sums to its results: scales and alpha, beta · c, the bias and the activation.
-#
-# It comes in three calls, so that a kernel can load the edges' values long before it needs them, and can rearrange a
-# tile for an activation that pairs its columns.
+# --- The epilogue itself.
 
 
 class Edge(NamedTuple):
-    """What belongs to the tile's rows, or to its columns. Either may be NO_VALUES."""
+    """The scale and the bias that belong to a tile's rows, or to its columns."""
 
-    scale: Any
-    bias: Any
+    scale: Maybe[RowValues]
+    bias: Maybe[RowValues]
 
 
 class Scalar(NamedTuple):
     """The product of a number and of one that lies on the device. Either may be None."""
 
-    host: Any
-    device: Any
+    host: Maybe[Float32]  # fp64 with fp64 operands
+    device: Maybe[Pointer]  # to one float
 
 
 class EpilogueParams(NamedTuple):
-    """Whatever is None compiles out."""
+    """The epilogue's arguments. Whatever is None compiles out."""
 
-    bare: Any  # the sums are the results
-    alpha: Any  # with the scales that came by value
-    rows: Any
-    columns: Any
-    c: Any
-    beta: Any
-    activation: Any
+    bare: Constexpr[bool]  # the accumulator is stored as it is
+    alpha: Scalar  # times the operands' scales that came as numbers
+    rows: Edge
+    columns: Edge
+    c: Maybe[Matrix]
+    beta: Scalar
+    activation: Maybe[Function]
 
 
 def _scalar(value: float | torch.Tensor, factor: float, is_fp64: bool) -> Scalar:
@@ -159,7 +164,7 @@ def linear_combination(
 
 @triton.jit
 def activate(x: tl.tensor, epilogue: EpilogueParams) -> tl.tensor:
-    """`x` is the right way up: its columns are b's."""
+    """Apply the activation, if there is one. `x` must not be transposed: its columns are b's."""
     if epilogue.activation is not None:
         x = epilogue.activation(x)
     return x

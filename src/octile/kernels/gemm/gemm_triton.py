@@ -1,4 +1,10 @@
-"""One program for each tile of the output, or for each slice of a tile's K."""
+"""GEMM in plain Triton, for every dtype, stride and alignment: one CTA for each work tile.
+
+Triton's software pipeliner overlaps the loads with the products:
+
+    loads     A₀ B₀ │ A₁ B₁        │ A₂ B₂        │
+    compute         │ acc += A₀·B₀ │ acc += A₁·B₁ │ … │ split-K reduction │ epilogue
+"""
 
 import math
 from functools import cache
@@ -20,6 +26,7 @@ from octile.kernels.common.quant import (
 )
 from octile.kernels.common.rounding import converted
 from octile.kernels.common.strided import Matrix, elements, matrix
+from octile.kernels.common.types import Function
 from octile.kernels.gemm.arguments import GemmArgs
 from octile.kernels.gemm.epilogue import (
     EpilogueParams,
@@ -48,8 +55,8 @@ class Config(NamedTuple):
     swizzle: int
     swapped: bool
     group: int  # of output columns that share a dynamic scale, or 0
-    product: Any  # one of `products`
-    product_dtype: Any
+    product: Function  # one of the `dot` functions below
+    product_dtype: tl.dtype
 
 
 @triton.jit
@@ -60,7 +67,7 @@ def _load(matrix: Matrix, batch: tl.tensor, rows: tl.tensor, ks: tl.tensor) -> t
 
 @triton.jit
 def _upcast(x: tl.tensor, partner: tl.tensor) -> tl.tensor:
-    """8-bit weights take the dtype of 16-bit activations."""
+    """Upcast 8-bit weights to the dtype of the 16-bit activations that they meet."""
     return x.to(tl.float32).to(partner.dtype) if x.dtype.primitive_bitwidth < partner.dtype.primitive_bitwidth else x
 
 
@@ -75,7 +82,7 @@ def _finish(
     left: tl.tensor,
     config: Config,
 ) -> None:
-    """Activate, quantize and store a tile that is the right way up."""
+    """Activate, quantize and store a tile that is not transposed."""
     x = activate(acc, epilogue)
     left //= acc.shape[1] // x.shape[1]  # SwiGLU halves the columns
     rows, columns = top + tl.arange(0, x.shape[0])[:, None], left + tl.arange(0, x.shape[1])[None, :]
@@ -148,24 +155,27 @@ def gemm_kernel(
         _finish(x, epilogue, out, quantizer, work.batch, work.row, work.column, config)
 
 
-# --- Ways to add the product of `[M, K]` and `[K, N]` blocks to an accumulator.
+# --- The ways to add the product of `[M, K]` and `[K, N]` blocks to an accumulator.
 
 
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """On tensor cores, except for fp32, which takes FMAs. An fp8 sum reaches true fp32 at the end of the block."""
+    """The exact product: on tensor cores, except for fp32, which takes FMAs.
+
+    An fp8 sum is promoted to fp32 after each block.
+    """
     return tl.dot(left, right, acc, "ieee", max_num_imprecise_acc=left.shape[1], out_dtype=acc.dtype)
 
 
 @triton.jit
 def fast_dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """fp32 is rounded to TF32, and fp8 sums stay in the tensor cores."""
+    """The fast product: fp32 is rounded to TF32, and fp8 sums stay in the tensor cores."""
     return tl.dot(left, right, acc, out_dtype=acc.dtype)
 
 
 @triton.jit
 def fp32_dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """NVIDIA's tensor cores have no true fp32, so this is FMAs."""
+    """The product in fp32 FMAs, since NVIDIA's tensor cores have no true fp32."""
     return dot(left.to(tl.float32), right.to(tl.float32), acc)
 
 
@@ -177,7 +187,10 @@ def _halves(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _outer_products(left: tl.tensor, right_t: tl.tensor, acc: tl.tensor, multiply_add: tl.constexpr) -> tl.tensor:
-    """Triton cannot index a block's columns, but it can halve them until one is left."""
+    """Add one outer product for each k.
+
+    Triton cannot index a block's columns, but it can halve them until one is left.
+    """
     if left.shape[1] == 1:
         return multiply_add(left, right_t.T, acc)
     else:
@@ -199,7 +212,7 @@ def scalar_dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _words(x: tl.tensor) -> tl.tensor:
-    """Four int8 columns in each int32."""
+    """Pack each four int8 columns into one int32."""
     even, odd = _halves(x.to(tl.int32) & 0xFF)
     low, high = _halves(even | odd << 8)
     return low | high << 16
@@ -216,7 +229,7 @@ def dp4a_dot(left: tl.tensor, right: tl.tensor, acc: tl.tensor) -> tl.tensor:
     return _outer_products(_words(left), _words(right.T), acc, _dp4a)
 
 
-# --- Tile choices and arguments for the portable GEMM kernel.
+# --- Tile choices and the launch.
 
 _FAST_TILES = {(128, 128): 1500, (64, 64): 1000, (16, 64): 400}  # multiply-adds each cycle, with 16-bit operands
 _SLOW_TILES = {(64, 64): 100, (16, 64): 50}
@@ -241,7 +254,7 @@ def _stage_bytes(problem: Problem, tile: tuple[int, int, int]) -> int:
 
 
 def _candidates(problem: Problem) -> list[Candidate]:
-    """All that the caller's config allows, whether or not they can run."""
+    """Every tiling that the caller's config allows, whether or not it can run."""
     asked = problem.config
     if _on_tensor_cores(problem) and problem.a_dtype != torch.float64:
         rates, block_k = _FAST_TILES, 128 // problem.a_dtype.itemsize

@@ -1,4 +1,7 @@
-"""The cost model that chooses a tiling and a split of K. Times are in processor cycles, and need only rank them."""
+"""The cost model that chooses a tiling and split-K for both back ends.
+
+Times are in SM cycles, and need only rank them.
+"""
 
 import math
 from collections.abc import Iterable
@@ -11,13 +14,13 @@ from octile.runtime.gpu import Gpu
 from octile.runtime.plans.slots import decide
 
 # Fitted to timings of every Hopper tiling on layers of a few hundred to a few thousand rows.
-_PORT = 79  # bytes that one processor can load each cycle
-_CROWDING = 1 / 200  # cycles that a processor loses for each byte of its share of the L2 traffic
-_MEMORY = 18  # bytes each cycle: a processor's share of the memory's bandwidth
+_PORT = 79  # bytes that one SM can load each cycle
+_CROWDING = 1 / 200  # cycles that an SM loses for each byte of its share of the L2 traffic
+_MEMORY = 18  # bytes each cycle: an SM's share of the memory's bandwidth
 _EPILOGUE = 1 / 50  # cycles for each element of a tile, and again for each feature
 _ACTIVATION = 1 / 3  # more for each element, if the activation is costly and one group of warps does it all
 _ENCODING = 1 / 5  # and likewise, to find maxima and encode against them
-_EXCHANGE = 4900  # cycles for programs to hand each other something through memory
+_EXCHANGE = 4900  # cycles for CTAs to hand each other something through memory
 _PARTIALS = 1 / 5  # cycles for each element of each slice of a tile
 _WORTH_SLICING = 1.015  # a smaller gain is within the model's error, and would cost a compilation and memory
 _SLICES = (2, 3, 4, 6, 8, 12, 16)
@@ -29,7 +32,7 @@ class Candidate(NamedTuple):
 
     tile: tuple[int, int, int]
     warps: int
-    rate: float  # multiply-adds that a processor does each cycle in the main loop
+    rate: float  # multiply-adds that an SM does each cycle in the main loop
     hides_epilogue: bool = False  # under the next tile's main loop
     reduces_amax: bool = False  # all tiles of a row must run at once, to share its maximum
 
@@ -50,18 +53,21 @@ class CostModel:
         self._row_unit = math.gcd(*(each.tile[0] for each, *_ in self._candidates))
 
     def _costs(self, candidate: Candidate) -> tuple[float, float, float]:
-        """The cycles of a step, those that a step's loads cost every processor in L2, and those of an epilogue."""
+        """The cycles of a step, those that a step's loads cost every SM in L2, and those of an epilogue."""
         block_m, block_n, block_k = candidate.tile
         step_bytes = (block_m * self._itemsizes[0] + block_n * self._itemsizes[1]) * block_k
         step = max(block_m * block_n * block_k / candidate.rate, step_bytes / _PORT)
         return step, step_bytes / self._gpu.sms * _CROWDING, _epilogue(candidate, self._problem)
 
     def cheapest(self, batch: int, m: int, n: int, k: int) -> Estimate:
-        """M is rounded up as far as every candidate's tiles would pad it, so that nearby sizes share an answer."""
+        """The best estimate.
+
+        M is rounded up as far as every candidate would pad it, so that nearby sizes share an answer.
+        """
         return _remembered(self, batch, m + -m % self._row_unit, n, k)
 
     def choose(self, sizes: Sizes) -> tuple[Candidate, Slicing]:
-        """The cheapest. A plan holds for all sizes that lead to the same candidate and the same number of slices."""
+        """The cheapest candidate and its split-K. A launch plan holds for all sizes that lead to the same two."""
         candidate, slices = decide(self._choice, *sizes)
         m_tiles, n_tiles, _ = count_blocks(sizes, candidate.tile)
         tiles = sizes.batch * m_tiles * n_tiles
@@ -113,7 +119,7 @@ _remembered = lru_cache(maxsize=_MOST_REMEMBERED)(CostModel._search)
 
 
 def second_pass_cycles(problem: Problem, sizes: Sizes, gpu: Gpu) -> float:
-    """To read 16-bit results back and write their codes."""
+    """The cycles that the second quantization pass takes to read 16-bit results and write their codes."""
     values = sizes.batch * sizes.m * sizes.n // problem.sums_per_result
     return _EXCHANGE + 3 * values / gpu.sms / _MEMORY
 

@@ -15,7 +15,7 @@ WHOLE_ROW = 0
 
 
 class Sizes(NamedTuple):
-    """These steer the choice of tiles, but are never compiled in."""
+    """A GEMM's sizes. They steer the choice of tiles, but are never compiled in."""
 
     batch: int
     m: int
@@ -41,7 +41,7 @@ class Problem(NamedTuple):
 
     @property
     def weight_only(self) -> bool:
-        """A 16-bit a with an 8-bit b, which is widened to meet it."""
+        """A 16-bit a with an 8-bit b, which is upcast to meet it."""
         return self.a_dtype.itemsize > self.b_dtype.itemsize
 
     @property

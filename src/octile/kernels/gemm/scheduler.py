@@ -1,49 +1,51 @@
-"""GEMM's work as a numbered list of units, each a tile of the output or one slice of a tile's K.
+"""GEMM's tile scheduler. A work tile is a tile of the output, or under split-K one slice of a tile's K.
 
-Tiles are walked down the columns of a band a few tiles tall, so that those in flight form a square, and share their
-operands in L2.
+Tiles are rasterized down the columns of a band a few tiles tall (the swizzle), so that those in flight form a square
+and share their operands in L2. The number of work tiles comes from the host or, through `with_device_count`, from the
+device.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.common.types import Int32, Maybe, Pointer
 from octile.kernels.gemm.problem import Sizes
 
 
 class Slicing(NamedTuple):
-    """The first tiles stay whole, and each of the others is cut along K. So a last, thin wave can fill the GPU."""
+    """Split-K for the last wave: the first `whole_tiles` stay whole, and each of the others is cut along K."""
 
     whole_tiles: int
     slices: int
 
 
 class SchedulerParams(NamedTuple):
-    m_tiles: Any
-    n_tiles: Any
-    steps: Any  # blocks of K
-    whole_tiles: Any
-    slices: Any
-    work_tiles: Any
-    last_row: Any  # where the last tiles begin
-    last_column: Any
-    device_count: Any = None
+    m_tiles: Int32
+    n_tiles: Int32
+    steps: Int32  # blocks of K
+    whole_tiles: Int32
+    slices: Int32
+    work_tiles: Int32  # how many there are or, with `device_count`, the most
+    last_row: Int32  # where the last tiles begin
+    last_column: Int32
+    device_count: Maybe[Pointer] = None  # to one int32: see `with_device_count`
 
 
 class WorkTile(NamedTuple):
-    tile: Any
-    slice: Any
-    batch: Any
-    row: Any
-    column: Any
-    step: Any
-    step_end: Any
+    tile: Int32  # the output tile's number
+    slice: Int32
+    batch: Int32
+    row: Int32
+    column: Int32
+    step: Int32  # its first block of K
+    step_end: Int32
 
 
 def count_blocks(sizes: Sizes, tile: tuple[int, int, int]) -> list[int]:
-    """Along M, N and K."""
+    """The number of tiles along M, N and K."""
     return [-(-size // block) for size, block in zip(sizes[1:], tile, strict=True)]
 
 
@@ -80,6 +82,7 @@ def count_work_tiles(params: SchedulerParams) -> tl.tensor:
 def locate(
     params: SchedulerParams, work: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BAND: tl.constexpr
 ) -> WorkTile:
+    """The work tile with a given number."""
     tile, part, step, step_end = work, 0 * work, 0 * work, params.steps
     if work >= params.whole_tiles:
         tile = params.whole_tiles + (work - params.whole_tiles) // params.slices
@@ -90,7 +93,7 @@ def locate(
         )  # the first slices take one step more
         step = part * each + tl.minimum(part, longer)
         step_end = step + each + (part < longer).to(tl.int32)
-    # Nothing moves until the first unit is located, and it seldom needs these divisions.
+    # Nothing moves until the first work tile is located, and it seldom needs these divisions.
     batch, index, top = 0 * tile, tile, 0 * tile
     if index >= params.m_tiles * params.n_tiles:
         batch, index = tile // (params.m_tiles * params.n_tiles), tile % (params.m_tiles * params.n_tiles)

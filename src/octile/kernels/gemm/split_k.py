@@ -1,30 +1,34 @@
-"""Split-K with no waiting: each slice parks its sum, and the last to finish adds them all up, in a fixed order.
+"""Split-K with no waiting: each slice stores its partials, and the last to finish adds them all up in a fixed order.
 
-A place is the share of a sliced tile that one group of warps sums.
+A place is the part of a sliced tile that one group of warps accumulates.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from octile.kernels.common.strided import VECTOR_BYTES
+from octile.kernels.common.types import Int32, Pointer
 from octile.kernels.gemm.scheduler import SchedulerParams, WorkTile
 from octile.runtime.arguments import Aligned, Counters
 
 
 class SplitK(NamedTuple):
-    partials: Any  # [places, slices, a place's sums]
-    finished: Any  # a counter for each place
-    whole_tiles: Any
-    slices: Any
+    partials: Pointer  # [places, slices, a place's elements], in the accumulator's dtype
+    finished: Pointer  # [places] int32: how many slices are done
+    whole_tiles: Int32
+    slices: Int32
 
 
 def split_k_of(
     params: SchedulerParams, tile_size: int, cooperating: int, dtype: torch.dtype, like: torch.Tensor
 ) -> SplitK | None:
-    """`cooperating` is the number of places in a tile."""
+    """Allocate split-K's workspace, or return None if nothing is split.
+
+    `cooperating` is the number of places in a tile.
+    """
     if params.slices == 1:
         return None
     work_tiles = params.work_tiles - params.whole_tiles
@@ -36,9 +40,9 @@ def split_k_of(
 def reduce_slices(
     split: SplitK, work: WorkTile, acc: tl.tuple, offsets: tl.tuple, MEMBER: tl.constexpr, COOPERATING: tl.constexpr
 ) -> tl.tuple:
-    """Whether this unit is the one to finish its tile and, if so, the sums over all of K.
+    """Return whether this slice is the last of its tile to finish and, if so, the accumulator over all of K.
 
-    `offsets` gives each of the sums its own number, from 0 up.
+    `offsets` gives each element of `acc` its own number, from 0 up.
     """
     SIZE: tl.constexpr = len(acc) * acc[0].numel
     last = work.tile < split.whole_tiles

@@ -6,7 +6,7 @@ import torch
 
 from octile.kernels.common.arguments import Activation, Quantizing
 
-MAX_WIDTH = 131_072  # one program may have to take a whole row
+MAX_WIDTH = 131_072  # one CTA may have to take a whole row
 
 
 class Norm(NamedTuple):

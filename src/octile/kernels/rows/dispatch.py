@@ -1,4 +1,4 @@
-"""The row kernel's name and arguments."""
+"""The host side of the row kernel: its tile choice, name and arguments."""
 
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -18,15 +18,15 @@ from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch, short_name
 from octile.runtime.plans.slots import fixed, smaller
 
-# --- The row kernel's choice of tiles. It never sees the number of rows, so a row's result does not depend on it.
+# --- The choice of tiles. It never sees the number of rows, so a row's result does not depend on that.
 
 _PER_THREAD = 8  # elements of each piece: one 16-byte load of 16-bit values
 _PIECES = 4  # that a thread should have in flight
 _LEAST_COLUMNS = 64  # a cache line of 16-bit values
 _LEAST_THREADS, _MOST_THREADS = 128, 512  # the most leaves each thread 128 registers
 _MOST_HELD_BYTES = 256  # half of those registers
-SECTION = 16384  # columns of a wider row that each of its programs holds
-_SECTION_THREADS = 256  # so that a processor has two, and one loads while the other waits
+SECTION = 16384  # columns of a wider row that each of its CTAs holds
+_SECTION_THREADS = 256  # so that an SM has two, and one loads while the other waits
 
 
 class Shape(NamedTuple):
@@ -34,7 +34,7 @@ class Shape(NamedTuple):
 
     group: int  # columns in each
     groups: int  # in a row
-    whole_rows: bool  # a norm needs them in one program
+    whole_rows: bool  # a norm needs them in one CTA
     held_itemsize: int  # 2 if 16-bit values go unchanged to be encoded, and otherwise 4
 
 
@@ -68,7 +68,7 @@ def _tiles(shape: Shape, largest_piece: int, warp_size: int) -> Config:
     columns, chunks = _cut(shape.group, _PIECES, min(next_power_of_2(shape.group), _LEAST_COLUMNS), largest_piece)
     if shape.whole_rows:
         groups, bands = _cut(shape.groups, max(_PIECES // chunks, 1), 1, largest_piece // columns)
-    else:  # other programs take the other bands
+    else:  # other CTAs take the other bands
         groups, bands = _cut(shape.groups, _PIECES, 1, max(_LEAST_THREADS * _PER_THREAD // columns, 1))[0], 1
     threads = min(max(groups * columns // _PER_THREAD, _LEAST_THREADS), _MOST_THREADS)
     rows = max(threads * _PER_THREAD // (groups * columns), 1) * max(_PIECES // (bands * chunks), 1)
@@ -78,7 +78,7 @@ def _tiles(shape: Shape, largest_piece: int, warp_size: int) -> Config:
 # --- The kernel's name and arguments.
 
 _STATIC_GROUP = 128  # under a static scale nothing ties a row together, so it is dealt out in runs of this many
-_RESIDENT = 2  # programs on each processor, when they meet; a cap on their registers makes sure that they fit
+_RESIDENT = 2  # CTAs on each SM, in a cooperative launch; a cap on their registers makes sure that they fit
 _SM_REGISTERS = 1 << 16
 
 
@@ -115,7 +115,7 @@ def _group(args: RowsArgs) -> int:
 
 
 def _held_itemsize(args: RowsArgs, vector: int) -> int:
-    """Values that were loaded together share registers until something is done to them."""
+    """The bytes of register that each held value takes. 16-bit values stay packed until something is done to them."""
     untouched = args.norm is None and args.activation is None and (args.quant and args.quant.smooth) is None
     return args.x.itemsize if untouched and vector > 1 else torch.float32.itemsize
 
@@ -196,7 +196,7 @@ def _operands(args: RowsArgs, vector: int, workspace: torch.Tensor | None) -> Op
     x = _strided(args.x, vector * _spread(args))
     others = (_strided(each, vector) for each in (args.residual, args.sum, weight, bias, args.keep, args.out))
     quantizer = quantizer_of(args.quant, args.out.dtype)
-    if quantizer is not None and quantizer.smoothed.value and _holds_vectors(quantizer.smooth, vector):
+    if quantizer is not None and quantizer.smoothed == Const(True) and _holds_vectors(quantizer.smooth, vector):
         quantizer = quantizer._replace(smooth=_aligned(quantizer.smooth, vector))
     activation = args.activation and Const(args.activation.kernel or activations.BY_NAME[args.activation.name])
     return Operands._make((x, *others, workspace, eps, quantizer, Const(centered), activation, Const(_spread(args))))

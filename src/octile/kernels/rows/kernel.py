@@ -1,4 +1,8 @@
-"""Which elements a program owns, and how it reaches them.
+"""The kernel behind `quantize` and the norms: read rows, normalize or activate them, find their scales, write codes.
+
+Each of those passes runs over a tile's pieces. If the tile is held in registers, its loops are unrolled, since only a
+constant can index them. A row too wide for one CTA's registers is cut into sections, whose CTAs reduce across a
+workspace. Where that cannot be, the loops are true loops, and each reads the tile again, from L2.
 
 A row is a run of groups: those that share a scale, or else a single one. Triton's blocks are powers of two, so a tile
 is cut into pieces `[rows, groups, columns]`. A band is `groups` groups, and it takes `chunks` pieces to cross them:
@@ -8,15 +12,24 @@ is cut into pieces `[rows, groups, columns]`. A band is `groups` groups, and it 
     |  0    1    2  |  0    1    2  |  3    4    5  |  3    4    5  |     chunks=3 and bands=2
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from octile.kernels.common.pdl import pdl_wait
-from octile.kernels.common.quant import dynamic_scale, encode, magnitudes, smoothing, static_scale, store_scale
+from octile.kernels.common.quant import (
+    Quantizer,
+    dynamic_scale,
+    encode,
+    magnitudes,
+    smoothing,
+    static_scale,
+    store_scale,
+)
 from octile.kernels.common.strided import Strided, row_pointers
+from octile.kernels.common.types import Constexpr, Float32, Function, Int32, Long, Maybe, Pointer, Tensor
 
 
 class Config(NamedTuple):
@@ -27,28 +40,28 @@ class Config(NamedTuple):
     bands: int
     held: bool  # in registers, from the first pass to the last
     warps: int
-    cut: bool = False  # a row that has one scale, or none, is cut into groups only to share it among programs
+    cut: bool = False  # a row that has one scale, or none, is cut into groups only to share it among CTAs
     pdl: bool = False
 
 
 class Grid(NamedTuple):
-    rows: Any  # in each batch entry
-    width: Any  # of the result
-    group: Any  # columns in each group but perhaps the last
-    row_blocks: Any
-    sections: Any  # programs that share a row
-    items: Any
+    rows: Long  # in each batch entry
+    width: Int32  # of the result
+    group: Int32  # columns in each group but perhaps the last
+    row_blocks: Int32
+    sections: Int32  # CTAs that share a row
+    items: Int32
 
 
 class Tile(NamedTuple):
-    block: Any  # of rows, counted through the whole batch
-    section: Any
-    sections: Any
-    batch: Any
-    rows: Any  # [rows, 1, 1]
-    groups: Any  # [1, groups, 1]: those of the first band
-    width: Any  # [rows, 1, 1]: 0 for rows past the last
-    group: Any
+    block: Int32  # of rows, counted through the whole batch
+    section: Int32
+    sections: Int32
+    batch: Int32
+    rows: Tensor  # [rows, 1, 1] int64
+    groups: Tensor  # [1, groups, 1] int32: those of the first band
+    width: Tensor  # [rows, 1, 1] int32: 0 for rows past the last
+    group: Int32
 
 
 @triton.jit
@@ -102,10 +115,10 @@ def store(tensor: Strided, values: tl.tensor, tile: Tile, piece: int, config: Co
     tl.store(_pointers(tensor, tile, columns), values, inside)
 
 
-# --- How the programs that each hold a section of a very wide row share its sums and its maximum.
+# --- The cross-CTA reduction of a very wide row's sums and amax.
 #
-# Each posts its value with a flag beside it, and reads the others' once all have landed. The launch is cooperative, and
-# its grid is a multiple of a row's sections, so those always run side by side and the wait cannot deadlock.
+# Each CTA posts its value with a flag beside it, and reads the others' once all have landed. The launch is cooperative,
+# and its grid is a multiple of a row's sections, so those always run side by side and the wait cannot deadlock.
 
 MOST_SECTIONS = tl.constexpr(32)
 MEAN, VARIANCE, MAXIMUM = map(tl.constexpr, range(3))
@@ -129,29 +142,25 @@ def all_gather(workspace: tl.tensor, tile: Tile, ours: tl.tensor, TOPIC: tl.cons
     return theirs.to(tl.uint32).to(ours.dtype, bitcast=True)
 
 
-# --- Read some rows, find their moments, normalize or activate them, find their scales, and write their codes.
-#
-# Each of those passes runs over a tile's pieces. If the tile is held in registers, its loops are unrolled, since only a
-# constant can index them. A row too wide for one program's registers is shared among several, which meet. Where that
-# cannot be, the loops are true loops, and each reads the tile again, from L2.
+# --- The kernel and its passes.
 
 
 class Operands(NamedTuple):
-    """Tensors are `Strided`. Whatever is None compiles out."""
+    """The kernel's tensors and options. Whatever is None compiles out."""
 
-    x: Any
-    residual: Any
-    sum: Any
-    weight: Any
-    bias: Any
-    keep: Any
-    out: Any
-    workspace: Any  # where a row's sections meet
-    eps: Any
-    quantizer: Any
-    centered: Any
-    activation: Any
-    spread: Any  # columns of x for each column of the result: 2 under SwiGLU
+    x: Strided  # [batch, rows, spread × width]
+    residual: Maybe[Strided]  # [batch, rows, width]
+    sum: Maybe[Strided]  # [batch, rows, width]
+    weight: Maybe[Strided]  # [width]
+    bias: Maybe[Strided]  # [width]
+    keep: Maybe[Strided]  # [batch, rows, width]
+    out: Strided  # [batch, rows, width]
+    workspace: Maybe[Pointer]  # [row blocks, 3, sections] int64, for `all_gather`
+    eps: Maybe[Float32]
+    quantizer: Maybe[Quantizer]
+    centered: Constexpr[bool]
+    activation: Maybe[Function]
+    spread: Constexpr[int]  # columns of x for each column of the result: 2 under SwiGLU
 
 
 @triton.jit
@@ -269,7 +278,7 @@ def _finish(
 
 @triton.jit
 def _larger_magnitudes(largest: tl.tensor, z: tl.tensor) -> tl.tensor:
-    """16-bit values are compared as they are. Widened now, they would be held wide, in twice the registers."""
+    """The elementwise amax. 16-bit values are compared as they are, since upcasting would double their registers."""
     bits: tl.constexpr = tl.int32 if z.dtype == tl.float32 else tl.int16
     unsigned = magnitudes(z) if bits == tl.int32 else z.to(bits, bitcast=True) & 0x7FFF
     return tl.maximum(largest.to(bits, bitcast=True), unsigned).to(z.dtype, bitcast=True)

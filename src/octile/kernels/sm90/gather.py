@@ -3,13 +3,14 @@
 A row that is absent is never read, and arrives as zeros. So do the columns past its end.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from octile.kernels.common.rounding import upcast
-from octile.kernels.common.strided import VECTOR_BYTES, column_offsets
+from octile.kernels.common.strided import VECTOR_BYTES, Strided, column_offsets
+from octile.kernels.common.types import Constexpr, Maybe
 from octile.kernels.sm90.renames import copy_async
 from octile.kernels.sm90.wgmma import row_numbers
 
@@ -20,10 +21,10 @@ _HELD_BYTES = 128  # by each thread, on their way through its registers
 
 
 class Rows(NamedTuple):
-    tensor: Any  # a Strided
-    dim: Any
-    whole_vectors: Any  # each 16 bytes of a row are contiguous and aligned
-    in_runs: Any  # or of a column, in every block; the buffer is then column-major
+    tensor: Maybe[Strided]  # [batch or pages, heads, rows, dim]
+    dim: Constexpr[int]
+    whole_vectors: Constexpr[bool]  # each 16 bytes of a row are contiguous and aligned
+    in_runs: Constexpr[bool]  # or of a column, in every block; the buffer is then column-major
 
 
 @gluon.jit
@@ -33,14 +34,14 @@ def row_each(ROWS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def offsets_of(rows: Rows, pages: gl.tensor, head: gl.tensor, numbers: gl.tensor, present: gl.tensor) -> gl.tensor:
-    """From the tensor's start. An offset has a value to spare for an absent row, as a pointer has not."""
+    """Each row's offset in elements, or ABSENT. Offsets are used because a pointer has no value to spare for that."""
     first = gl.cast(pages, gl.int64) * rows.tensor.batch + head.to(gl.int64) * rows.tensor.head
     return gl.where(present, first + numbers.to(gl.int64) * rows.tensor.row, ABSENT)
 
 
 @gluon.constexpr_function
 def _layout(height: int, width: int, bits: int, by_rows: bool, warps: int) -> gl.BlockedLayout:
-    """Neighbouring threads read neighbouring memory: along a row if it is contiguous, and otherwise down the rows."""
+    """The layout of a copy. Neighbouring threads read along a row if it is contiguous, and otherwise down the rows."""
     vector = VECTOR_BYTES * 8 // bits
     across = min(width // vector, _LINE_VECTORS) if by_rows else 32 // min(height, 32)
     down = min(max(height * across // 32, 1), warps)
@@ -63,7 +64,7 @@ def clear_rows_from(buffer: gl.tensor, row: gl.tensor) -> None:
 
 @gluon.jit
 def _spread(values: gl.tensor, rows: Rows, WIDTH: gl.constexpr) -> gl.tensor:
-    """From a thread for each row to the threads that copy it, as a column."""
+    """Move a value for each row from the thread that found it to the threads that copy that row, as `[rows, 1]`."""
     BITS: gl.constexpr = rows.tensor.pointer.dtype.element_ty.primitive_bitwidth
     BY_ROWS: gl.constexpr = rows.whole_vectors and not rows.tensor.panel_width
     layout: gl.constexpr = _layout(values.shape[0], WIDTH, BITS, BY_ROWS, gl.num_warps())
@@ -82,7 +83,10 @@ def _block(rows: Rows, offsets: gl.tensor, FIRST: gl.constexpr, WIDTH: gl.conste
 
 @gluon.jit
 def _gather_runs(buffer: gl.tensor, rows: Rows, offsets: gl.tensor) -> None:
-    """The hints make a run go by its first row. Triton loses those that are put on a call's result."""
+    """Copy column-major rows with `cp.async`, 16 bytes of a column at a time.
+
+    The hints make each run go by its first row. They are set here because Triton loses those put on a call's result.
+    """
     RUN: gl.constexpr = _VECTOR_BITS // buffer.dtype.primitive_bitwidth
     layout: gl.constexpr = _in_runs(buffer.shape[0], RUN, gl.num_warps())
     offsets = gl.convert_layout(offsets, gl.SliceLayout(1, layout))[:, None]
@@ -94,7 +98,10 @@ def _gather_runs(buffer: gl.tensor, rows: Rows, offsets: gl.tensor) -> None:
 
 @gluon.jit
 def gather(buffer: gl.tensor, rows: Rows, offsets: gl.tensor, FIRST: gl.constexpr = 0) -> None:
-    """Fill a buffer of the rows' own dtype from column FIRST on. Whole vectors are only started on their way."""
+    """Fill a buffer of the rows' own dtype from column FIRST on.
+
+    Aligned rows go by `cp.async`, and the caller waits.
+    """
     if rows.whole_vectors:
         pointers, inside, _ = _block(rows, _spread(offsets, rows, buffer.shape[1]), FIRST, buffer.shape[1])
         copy_async(buffer, pointers, inside)
@@ -106,7 +113,7 @@ def gather(buffer: gl.tensor, rows: Rows, offsets: gl.tensor, FIRST: gl.constexp
 
 @gluon.constexpr_function
 def _strip_width(shape: list[int], bits: int, whole_vectors: bool, warps: int) -> int:
-    """Single elements take a register each."""
+    """How many columns pass through the registers at once. Unaligned elements take a register each."""
     held = _HELD_BYTES * 8 // (bits if whole_vectors else 32)
     return min(max(held * 32 * warps // shape[0], 32), shape[1])
 
@@ -115,7 +122,11 @@ def _strip_width(shape: list[int], bits: int, whole_vectors: bool, warps: int) -
 def gather_dequantized(
     buffer: gl.tensor, rows: Rows, offsets: gl.tensor, scales: gl.tuple, channels: gl.tuple, FIRST: gl.constexpr
 ) -> None:
-    """Through registers, a strip at a time. `scales` may hold each row's factor; `channels` a pointer and a stride."""
+    """Fill a buffer through registers, a strip at a time, upcasting codes and applying their scales.
+
+    `scales` is empty or holds each row's factor. `channels` is empty or holds a pointer to per-channel scales and a
+    stride.
+    """
     BITS: gl.constexpr = rows.tensor.pointer.dtype.element_ty.primitive_bitwidth
     WIDTH: gl.constexpr = _strip_width(buffer.shape, BITS, rows.whole_vectors, gl.num_warps())
     offsets, scales = _spread(offsets, rows, WIDTH), [_spread(each, rows, WIDTH) for each in scales]

@@ -1,4 +1,7 @@
-"""A ring whose slots hold a few int32 scalars: how a scheduler tells the other roles what to do."""
+"""A pipeline whose stages hold a few int32 scalars, by which a tile scheduler tells the other roles what to do.
+
+This has a file to itself because the sanitizer tests allow racecheck's report of the store in `post` by file name.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -27,5 +30,5 @@ def post(mailbox: Pipeline, count: gl.tensor, values: gl.tuple) -> None:
 
 @gluon.jit
 def read(cells: gl.tuple) -> gl.tuple:
-    """The scalars in a slot's cells. Those that the caller ignores are never loaded."""
+    """Load the scalars of one stage. Those that the caller ignores are never loaded."""
     return [gl.sum(cell.load(_in_every_thread(gl.num_warps())), 0) for cell in cells]

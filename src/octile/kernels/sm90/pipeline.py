@@ -1,28 +1,38 @@
-"""A ring of shared-memory buffers that one role fills and others read. Buffers travel with their barriers.
+"""What warp-specialized roles need to work together: pipelines, ping-pong barriers and register reallocation.
 
-Each side counts the slots that it has used so far. The count gives the slot, and the phase of its barriers.
+A `Pipeline` is CUTLASS's: a circular buffer in shared memory, with a `full` and an `empty` mbarrier for each stage.
+
+    producer   producer_acquire ─► fill the stage ─► producer_commit, or TMA completes `full`
+    consumer   consumer_wait ─► read the stage ─► consumer_release
+
+In place of CUTLASS's `PipelineState`, each role counts the stages that it has used. That count gives both the stage's
+index and the phase of its barriers.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from octile.kernels.common.types import Barriers, Smem
 from octile.kernels.sm90.renames import RELEASE, barrier
 
 _ARRIVAL_HAS_A_BARRIER = gl.constexpr(RELEASE >= (3, 8))
 
 
 class Pipeline(NamedTuple):
-    buffers: Any  # a tuple of arrays, each with the slots as its first axis
-    full: Any
-    empty: Any
+    buffers: Smem  # a tuple of arrays, each [stages, ...]
+    full: Barriers  # [stages, 1]: complete when the producer has filled a stage
+    empty: Barriers  # [stages, 1]: complete when every consumer has released a stage
 
 
 @gluon.jit
 def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Some role must use them: Triton gives an unused barrier's memory to another buffer, which it then corrupts."""
+    """Allocate and initialize COUNT mbarriers, each of which completes after ARRIVALS arrivals.
+
+    Some role must use them: Triton gives an unused barrier's memory to another buffer, which the barrier then corrupts.
+    """
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(COUNT):
         mbarrier.init(barriers.index(i), count=ARRIVALS)
@@ -49,7 +59,7 @@ def stage_buffers(pipeline: Pipeline, count: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def producer_acquire(pipeline: Pipeline, count: gl.tensor) -> gl.tuple:
-    """The writer waits until a slot is free. Returns its buffers, and the barrier that says that they are full."""
+    """Wait until the stage is empty. Returns its buffers, and the `full` barrier for TMA to complete."""
     stage, phase = _position(pipeline, count)
     mbarrier.wait(pipeline.empty.index(stage), phase ^ 1)  # a new barrier counts the phase before its first as complete
     return stage_buffers(pipeline, count), pipeline.full.index(stage)
@@ -57,7 +67,7 @@ def producer_acquire(pipeline: Pipeline, count: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def consumer_wait(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor = True) -> gl.tuple:
-    """A reader waits until a slot is full. Returns its buffers."""
+    """Wait until the stage is full, and return its buffers."""
     stage, phase = _position(pipeline, count)
     mbarrier.wait(pipeline.full.index(stage), phase, pred)
     return stage_buffers(pipeline, count)
@@ -67,35 +77,36 @@ def consumer_wait(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor = True) 
 def _arrive(pipeline: Pipeline, barriers: gl.shared_memory_descriptor, count: gl.tensor, pred: gl.tensor) -> None:
     stage, _ = _position(pipeline, count)
     if not _ARRIVAL_HAS_A_BARRIER:
-        barrier()  # one thread arrives for all, so every warp must have finished with the slot
+        barrier()  # one thread arrives for all, so every warp must have finished with the stage
     mbarrier.arrive(barriers.index(stage), pred=pred)
 
 
 @gluon.jit
 def producer_commit(pipeline: Pipeline, count: gl.tensor) -> None:
-    """For a writer that has filled a slot with plain stores."""
+    """Mark a stage as full after filling it with plain stores. A TMA load needs no commit."""
     _arrive(pipeline, pipeline.full, count, True)
 
 
 @gluon.jit
 def consumer_release(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor = True) -> None:
+    """Give a stage back to the producer."""
     _arrive(pipeline, pipeline.empty, count, pred)
 
 
 @gluon.jit
 def make_own_pipeline(buffers: gl.tuple) -> Pipeline:
-    """For a role that fills its own buffers, and so knows when they are free."""
+    """A pipeline with no `empty` barriers, for a warpgroup that is its own producer."""
     return Pipeline(buffers, make_barriers(buffers[0].shape[0], 1), ())
 
 
 @gluon.jit
 def own_stage(pipeline: Pipeline, count: gl.tensor) -> gl.tuple:
-    """As `producer_acquire`. A barrier must stand between the slot's last read and its refilling."""
+    """`producer_acquire` without the wait. The caller puts a barrier between a stage's last read and its refill."""
     stage, _ = _position(pipeline, count)
     return stage_buffers(pipeline, count), pipeline.full.index(stage)
 
 
-# --- Warpgroups take turns to issue their wgmmas, so that one's arithmetic runs under another's matrix products.
+# --- Ping-pong: named barriers order the warpgroups' wgmmas, so that one's softmax or epilogue runs under another's.
 
 _FIRST_BARRIER = gl.constexpr(8)  # Triton numbers its own from 0, one for each role
 
@@ -112,21 +123,23 @@ def _named_barrier(OPERATION: gl.constexpr, GROUP: gl.constexpr) -> None:
 
 @gluon.jit
 def pingpong_wait(GROUP: gl.constexpr) -> None:
+    """Block until the previous warpgroup has called `pingpong_arrive`."""
     _named_barrier("sync", GROUP)
 
 
 @gluon.jit
 def pingpong_arrive(GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
+    """Let the next warpgroup issue its wgmmas."""
     _named_barrier("arrive", (GROUP + 1) % GROUPS)
 
 
-# --- Warpgroups start with equal shares of the registers, and then the helpers' group gives most of its own away.
+# --- Register reallocation: warpgroups start with equal shares, and `setmaxnreg` moves the producers' to the consumers.
 
 _GRAIN = 8
 FEWEST_REGISTERS = 24
 
 
 def launch_registers(consumers: int, consumer_registers: int, *helper_registers: int) -> int:
-    """The share, for each thread, that covers what the consumers and each group of helpers end up with."""
+    """The registers per thread to launch with, so that every warpgroup can be given the number that it asks for."""
     groups = (consumer_registers,) * consumers + helper_registers
     return -(-sum(groups) // (_GRAIN * len(groups))) * _GRAIN

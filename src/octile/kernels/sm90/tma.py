@@ -1,19 +1,20 @@
-"""What every TMA descriptor needs, on the host and in shared memory."""
+"""TMA: shared memory for its boxes, and copies of attention's operands that stop at a sequence's end."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
+from octile.kernels.common.types import Constexpr, Descriptor, Int32, Long
 from octile.kernels.sm90.pipeline import Pipeline, producer_acquire
 from octile.kernels.sm90.renames import barrier, tma_load, tma_store
 from octile.runtime.arguments import Box, Const, Int64, TensorMap
 
 
 def byte_strides(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Of all axes but the last. An axis of one element may have any stride, so it gets one that TMA accepts."""
+    """The strides in bytes of all axes but the last. An axis of one element gets 0, which TMA always accepts."""
     axes = zip(tensor.shape[:-1], tensor.stride()[:-1], strict=True)
     return tuple(stride * tensor.itemsize if size > 1 else 0 for size, stride in axes)
 
@@ -27,7 +28,7 @@ def _rows_in(descriptor: gl.tensor) -> int:
 def allocate_matrices(
     dtype: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, WIDTH: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    """Laid out as TMA and wgmma both want them."""
+    """Allocate `[SLOTS, ROWS, WIDTH]` of shared memory, swizzled as both TMA and wgmma need it."""
     layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([ROWS, WIDTH], dtype)
     return gl.allocate_shared_memory(dtype, [SLOTS, ROWS, WIDTH], layout)
 
@@ -43,15 +44,16 @@ def bytes_in(descriptors: gl.tuple) -> int:
     return sum(descriptor.block_type.nbytes for descriptor in descriptors)
 
 
-# --- TMA copies that stop at a row chosen at run time: loads give zeros past it, and stores leave memory alone.
+# --- Clipped copies stop at a row chosen at run time: loads give zeros past it, and stores leave memory alone.
 #
-# A sequence ends in the middle of a tensor, where a plain box would run on into its neighbour. TMA clips only at the end
-# of an axis, so the descriptor claims `_ROWS` rows, and each copy slides that axis until its end meets the sequence's.
-# Two more axes do the sliding. Their strides are 16 bytes and 16 GiB, so between them they spell any aligned 64-bit
-# offset, and a negative one wraps round. The head has an axis of its own, and columns past its size are clipped too.
+# A sequence ends in the middle of a tensor, where a plain box would run on into its neighbour. TMA clips only at the
+# end of an axis, so the descriptor claims `_ROWS` rows, and each copy slides that axis until its end meets the
+# sequence's. Two more axes do the sliding. Their strides are 16 bytes and 16 GiB, so between them they spell any
+# aligned 64-bit offset, and a negative one wraps round. The head has an axis of its own, and columns past its size are
+# clipped too.
 #
-# TMA cannot slide its innermost axis, nor start part of the way into 16 bytes of it. So a column-major tensor is clipped
-# only at its own end, and its copies must start at aligned rows.
+# TMA cannot slide its innermost axis, nor start part of the way into 16 bytes of it. So a column-major tensor is
+# clipped only at its own end, and its copies must start at aligned rows.
 
 _ROWS = gl.constexpr(2**30)
 _FINE_BYTES = gl.constexpr(16)
@@ -61,19 +63,19 @@ _SLIDE_STEPS = gl.constexpr(2**30)
 class Clipped(NamedTuple):
     """A `[batch, heads, rows, dim]` tensor. Blocks are powers of two, so a head is copied as one or more chunks."""
 
-    chunks: Any  # a descriptor for each
-    batch_bytes: Any
-    row_bytes: Any
-    column_major: Any  # and so are its blocks in shared memory
+    chunks: tuple[Descriptor, ...]  # one for each chunk
+    batch_bytes: Long
+    row_bytes: Long
+    column_major: Constexpr[bool]  # its blocks in shared memory are then column-major too
 
 
 class Place(NamedTuple):
     """The coordinates of one head of one sequence."""
 
-    coarse: Any
-    fine: Any
-    head: Any
-    row: Any
+    coarse: Int32  # along the two sliding axes
+    fine: Int32  # along the two sliding axes
+    head: Int32
+    row: Int32
 
 
 def clipped(tensor: torch.Tensor, rows: int, widths: tuple[int, ...]) -> Clipped:
@@ -87,7 +89,7 @@ def clipped(tensor: torch.Tensor, rows: int, widths: tuple[int, ...]) -> Clipped
 
 
 def clipped_panels(panels: torch.Tensor, rows: int) -> Clipped:
-    """An interleaved `[heads, panels, rows, width]` tensor. A panel is a chunk, set back to its column 0."""
+    """Describe an interleaved `[heads, panels, rows, width]` tensor. Each panel is one chunk of the head."""
     heads, count, length, width = panels.shape
     head, panel, row, _ = panels.stride()
     offsets = [panels.storage_offset() + i * (panel - width) for i in range(count)]
@@ -119,13 +121,13 @@ def place_of(tensor: Clipped, batch: gl.tensor, head: gl.tensor, start: gl.tenso
 
 @gluon.jit
 def moved(place: Place, rows: gl.tensor) -> Place:
-    """So many rows further on. Before the sequence's start is nowhere, like past its end."""
+    """The place `rows` rows further on. A negative row is clipped, like one past the sequence's end."""
     return Place(place.coarse, place.fine, place.head, gl.where(rows < 0, _ROWS, place.row + rows))
 
 
 @gluon.jit
 def allocate(tensor: Clipped, SLOTS: gl.constexpr) -> gl.tuple:
-    """For each chunk, shared memory for SLOTS copies."""
+    """Allocate SLOTS buffers in shared memory for each chunk of a tensor's head."""
     return [allocate_boxes(chunk, SLOTS) for chunk in tensor.chunks]
 
 

@@ -1,4 +1,4 @@
-"""How a warpgroup holds a wgmma's result: each row lies in four neighbouring threads, two columns at a time."""
+"""wgmma's register fragments. Each row of an accumulator lies in four neighbouring threads, two columns at a time."""
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -16,7 +16,7 @@ def result_layout(width: int, operand_bits: int = 16, warps: int = 4) -> gl.NVMM
 
 @gluon.constexpr_function
 def operand_layout(result_width: int, bits: int = 16) -> gl.DotOperandLayout:
-    """Of a left operand in registers."""
+    """The layout of wgmma's A operand when that is in registers."""
     return gl.DotOperandLayout(0, result_layout(result_width, bits), 32 // bits)
 
 
@@ -27,20 +27,20 @@ def zero_result(WIDTH: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def zero_acc(WIDTH: gl.constexpr, OPERAND: gl.constexpr) -> gl.tensor:
-    """As a wgmma on operands of that dtype adds to them."""
+    """A zero accumulator for a wgmma on operands of dtype OPERAND."""
     layout: gl.constexpr = result_layout(WIDTH, OPERAND.primitive_bitwidth, gl.num_warps())
     return gl.zeros([ROWS * gl.num_warps() // 4, WIDTH], gl.int32 if OPERAND.is_int() else gl.float32, layout)
 
 
 @gluon.jit
 def row_numbers(x: gl.tensor) -> gl.tensor:
-    """`[rows, 1]`."""
+    """Each row's index, as `[rows, 1]` in x's layout."""
     return gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout))[:, None]
 
 
 @gluon.jit
 def column_numbers(x: gl.tensor) -> gl.tensor:
-    """`[1, columns]`."""
+    """Each column's index, as `[1, columns]` in x's layout."""
     return gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
 
 
@@ -53,7 +53,7 @@ def column_each(WIDTH: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def in_shared_memory(values: gl.tensor) -> gl.shared_memory_descriptor:
-    """Values by column in a buffer of their own. `spread` then needs one barrier for many, and not two for each."""
+    """Store per-column values in their own buffer, so that one barrier serves many calls of `spread`."""
     if len(values.shape):
         layout: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
         return gl.allocate_shared_memory(values.dtype, [values.numel], layout, values.reshape([values.numel]))
@@ -72,7 +72,7 @@ def spread(values: gl.tensor, fragment: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def strips_of(x: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
-    """Runs of WIDTH columns. No value changes thread."""
+    """Cut a fragment into strips of WIDTH columns. No value changes thread."""
     if x.shape[1] == WIDTH:
         return (gl.convert_layout(x, result_layout(WIDTH, 16, gl.num_warps()), assert_trivial=True),)
     else:
@@ -82,14 +82,14 @@ def strips_of(x: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def side_by_side(left: gl.tensor, right: gl.tensor) -> gl.tensor:
-    """Two strips as one."""
+    """Concatenate two strips along their columns."""
     both = gl.join(left, right).permute(0, 2, 1).reshape([left.shape[0], 2 * left.shape[1]])
     return strips_of(both, both.shape[1])[0]
 
 
 @gluon.jit
 def pinned(x: gl.tensor) -> gl.tensor:
-    """fp32 values that must be computed by this point: LLVM would put that off until they are used."""
+    """Force fp32 values to be computed by this point. LLVM would otherwise sink that to where they are used."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.float32, False, 1)
 
 
@@ -106,7 +106,10 @@ def times_rows(x: gl.tensor, factors: gl.tensor) -> gl.tensor:
 
 @gluon.constexpr_function
 def _skippable_products(count: int) -> str:
-    """Operands: the results, the same registers as inputs, and the factors. Registers 0 and 2 are of different rows."""
+    """PTX for a conditional rescale. Its operands are the results, the same registers as inputs, and the factors.
+
+    Registers 0 and 2 belong to different rows, so testing their two factors tests all of a thread's.
+    """
     test = (
         f"setp.neu.f32 p, ${2 * count}, 1.0; setp.neu.or.f32 p, ${2 * count + 2}, 1.0, p; vote.sync.any.pred p, p, -1;"
     )
@@ -121,7 +124,7 @@ def _in_place(count: int) -> str:
 
 @gluon.jit
 def times_rows_unless_ones(x: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    """A warp whose factors are all 1 jumps over the products. A branch in Gluon would need all four to agree."""
+    """`times_rows`, which a warp skips if all its factors are 1. A Gluon `if` would need all four warps to agree."""
     COUNT: gl.constexpr = x.shape[1] // 2
     code: gl.constexpr = _skippable_products(COUNT)
     return gl.inline_asm_elementwise(code, _in_place(COUNT), [x, by_row(factors, x)], gl.float32, True, COUNT)
@@ -134,7 +137,7 @@ def _larger(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def row_magnitudes(blocks: gl.tuple) -> gl.tensor:
-    """The largest of `magnitudes` in each row of equal blocks. In floats it is one instruction a value, not two."""
+    """Each row's amax over equal blocks, as `magnitudes`. Comparing floats takes one instruction a value, not two."""
     largest = gl.abs(blocks[0])
     for i in gl.static_range(1, len(blocks)):
         largest = _larger(largest, gl.abs(blocks[i]))
@@ -143,5 +146,5 @@ def row_magnitudes(blocks: gl.tuple) -> gl.tensor:
 
 @gluon.jit
 def thread_sums(x: gl.tensor) -> gl.tensor:
-    """`[rows, 4]`: each thread's share of its rows' sums, which takes no shuffle."""
+    """Each thread's partial row sums, as `[rows, 4]`. That takes no shuffle."""
     return gl.sum(gl.sum(x.reshape([x.shape[0], x.shape[1] // 8, 4, 2]), 3), 1)

@@ -1,7 +1,11 @@
-"""The decode kernel. A program is one warp for a tile of 8 rows, or for each 16, and streams its share of one KV head.
+"""Hopper's decode kernel. A CTA has one warp for each 16 rows of a packed-GQA tile, and streams one KV head's splits.
 
-With so few rows the work is all in moving K and V. Warps that never wait for each other, and each keep a few blocks
-on their way, leave the memory no idle moment.
+With so few rows, the time all goes in reading K and V. So there are no roles: many small CTAs, which never wait for
+each other, each keep a block in flight with `cp.async` while they compute the one before.
+
+    page table   pages₂                │ pages₃                │
+    cp.async     K₁ V₁                 │ K₂ V₂                 │
+    compute      Q·K₀  softmax₀  P₀·V₀ │ Q·K₁  softmax₁  P₁·V₁ │
 """
 
 from functools import cache
@@ -104,7 +108,7 @@ def _load_queries(
     tile: Tile,
     config: Config,
 ) -> gl.tuple:
-    """Q as operands, and what each row of its products is in units of."""
+    """Load Q as `mma.sync` operands. Also returns each row's factor for `s`, which is 1 unless K has 8 bits."""
     ROWS: gl.constexpr = 16 * gl.num_warps()
     layout: gl.constexpr = operand_layout(0, gl.num_warps(), 2 * parts_of(k.dtype, k.layout))
     tile, tokens, real = pack_gqa(params, split_kv, tile, gl.arange(0, ROWS, gl.SliceLayout(1, layout)))
@@ -130,6 +134,7 @@ def _attend(
     split: Split,
     config: Config,
 ) -> None:
+    """The main loop over one split's keys. It ends by storing the split's partials."""
     no_scores = first_rows(zero_scores(config.block_n), config.block_m)
     layout: gl.constexpr = no_scores.type.layout
     PARTS: gl.constexpr = parts_of(stages.v.dtype, stages.v.layout)
@@ -169,28 +174,31 @@ def _attend(
 
 @gluon.jit
 def _in_range(p: gl.tensor, acc_scale: gl.tensor, reach: gl.tensor, unit: gl.tensor) -> gl.tuple:
-    """Weights that carry V's scales may be of any size, so each row keeps its sums in a unit that suits its largest."""
+    """Rescale a `p` that carries V's per-token scales into fp16's range. Each row keeps `acc` in a `unit` of its own.
+
+    Returns `p`, `acc_scale`, each row's largest `p` so far, and the new unit.
+    """
     reach = gl.maximum(reach * acc_scale, gl.max(gl.abs(p), 1))
     new_unit = fp16_unit(reach)
     inverse = 1.0 / new_unit
     return p * inverse[:, None], acc_scale * unit * inverse, reach, new_unit
 
 
-# --- What the Hopper decode kernel takes, its tile choices and its arguments.
+# --- Tile choices and the launch.
 
 _FEWEST_ROWS, _WARP_ROWS = 8, 16
-_WARPS_EACH = 8  # that a processor holds, with all the registers that a thread may have
+_WARPS_EACH = 8  # that an SM holds, with all the registers that a thread may have
 _STEP_BYTES = 8 << 10  # for each warp
 _STAGES = 2
-_SMALL_BYTES = 3 << 10  # at most, for each program: the driver's, the scales' and Triton's
+_SMALL_BYTES = 3 << 10  # at most, for each CTA: the driver's, the scales' and Triton's
 
 
 @cache
 def choose(problem: Problem, rows: int, gpu: Gpu) -> tuple[Kernel, int]:
-    """And how many programs a processor is to hold.
+    """Return the kernel, and how many of its CTAs an SM is to hold.
 
-    Ballast leaves it no room for one more. Programs that start early crowd onto the processors that come free first,
-    and an uneven spread costs 5%.
+    Shared-memory padding leaves an SM no room for one more. Under PDL, CTAs would otherwise crowd onto the SMs that
+    come free first, and an uneven spread costs 5%.
     """
     padded, padded_v = (max(triton.next_power_of_2(dim), 32) for dim in (problem.dim, problem.v_dim))
     key_bytes = padded * problem.dtypes[1].itemsize + padded_v * problem.dtypes[2].itemsize

@@ -1,11 +1,11 @@
-"""Decoding's two products, on `mma.sync`: it takes 16 rows where wgmma takes 64, and both operands from registers.
+"""Decode's Q·K and P·V on `mma.sync`, which takes 16 rows where wgmma takes 64, and both operands from registers.
 
 P·V is computed transposed, so that the tile's rows lie along the instruction's short side, of 8. A tile of 8 rows then
-pays for no padding, but in Q·K.
+pays for padding only in Q·K.
 
-Registers are where 8-bit codes become fp16, which holds them all exactly. A block of codes is read as if it were 16-bit
-pairs, because only those can be transposed on the way. Widening parts each pair, so the block becomes two: its even
-columns and its odd ones. Q and the output are tuples, with one entry for each.
+8-bit codes are upcast in registers to fp16, which holds them all exactly. A block of codes is read as 16-bit pairs,
+because `ldmatrix` can transpose only those. Upcasting separates each pair, so the block becomes two parts: its even
+columns and its odd ones. Q and `acc` are tuples, with one entry for each part.
 """
 
 from triton.experimental import gluon
@@ -35,20 +35,20 @@ def operand_layout(index: int, warps: int, run: int = 2) -> gl.DotOperandLayout:
 
 @gluon.constexpr_function
 def buffer_layout(run: int, bits: int, column_major: bool = False) -> gl.SwizzledSharedLayout:
-    """For so many contiguous elements. The same bytes lie in the same places, whatever the elements' size."""
+    """The swizzle for lines of `run` contiguous elements. It places bytes alike whatever the elements' size."""
     vectors = min(run * bits // 128, 8)
     return gl.SwizzledSharedLayout(128 // bits, 8 // vectors, vectors, [0, 1] if column_major else [1, 0])
 
 
 @gluon.constexpr_function
 def parts_of(dtype: gl.dtype, layout: gl.SwizzledSharedLayout) -> int:
-    """Only row-major codes are read in pairs."""
+    """How many parts a block of K or V is read as: two for row-major 8-bit codes, and otherwise one."""
     return 2 if dtype.primitive_bitwidth == 8 and layout.order[0] == 1 else 1
 
 
 @gluon.constexpr_function
 def _parting(dtype: gl.dtype) -> str:
-    """Four codes in $2 to fp16: the first and third in $0, and the others in $1."""
+    """PTX that upcasts the four codes in $2 to fp16: the first and third in $0, and the others in $1."""
     if dtype.is_int():  # with its sign bit flipped and 0x64 above it, a byte is the fp16 of its value plus 1,152
         return (
             "{ .reg .b32 bytes, offset; xor.b32 bytes, $2, 0x80808080; mov.b32 offset, 0x64806480;"
@@ -83,7 +83,10 @@ def fp16_unit(largest: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def for_codes(q: gl.tensor) -> gl.tuple:
-    """fp32 queries as operands to meet an 8-bit K, and each row's unit. bf16 and 8-bit queries lose nothing."""
+    """Scale fp32 queries into fp16 operands for an 8-bit K.
+
+    Returns them and each row's unit. bf16 and 8-bit Q lose nothing.
+    """
     unit = fp16_unit(gl.max(gl.abs(q), 1))
     q = (q * (1.0 / unit)[:, None]).to(gl.float16)
     halves = q.reshape([q.shape[0], q.shape[1] // 2, 2]).split() if q.type.layout.k_width == 4 else (q,)
@@ -98,7 +101,7 @@ def zero_scores(KEYS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def first_rows(x: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
-    """All of them, or the upper of each thread's two."""
+    """The first ROWS rows of an MMA's result: all of them, or the upper of each thread's two."""
     return x if x.shape[0] == ROWS else x.reshape([2, ROWS, x.shape[1]]).permute(1, 2, 0).split()[0]
 
 
@@ -117,14 +120,14 @@ def zero_output(WIDTH: gl.constexpr, ROWS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _turned(x: gl.tensor) -> gl.tensor:
-    """Rows become columns, in the order that keeps each in its warp: warps take turns at runs of 8, not of 16."""
+    """Transpose so that each row stays in its warp. The result's columns go to the warps in runs of 8, not of 16."""
     RUNS: gl.constexpr = x.shape[0] // gl.num_warps() // 8
     return x.reshape([gl.num_warps(), RUNS, 8, x.shape[1]]).permute(3, 1, 0, 2).reshape([x.shape[1], x.shape[0]])
 
 
 @gluon.jit
 def by_column(values: gl.tensor) -> gl.tensor:
-    """One value for each of the tile's rows, where the output holds that row."""
+    """Move a value for each of the tile's rows to the threads that hold that row of the transposed `acc`."""
     return gl.convert_layout(_turned(values[:, None]), _transposed_layout(gl.num_warps()))
 
 

@@ -1,6 +1,6 @@
-"""A decode program's own ring of K and V, which asynchronous copies keep full ahead of its arithmetic."""
+"""A decode CTA's multistage `cp.async` pipeline of K and V. The CTA is both its producer and its consumer."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -8,11 +8,12 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from octile.kernels.attention.decode_sm90.mma import buffer_layout
 from octile.kernels.attention.kv_blocks import key_at, kv_blocks
-from octile.kernels.attention.paged_kv import pages_of, rows_in
+from octile.kernels.attention.paged_kv import PageTable, pages_of, rows_in
 from octile.kernels.attention.scales import Scale
 from octile.kernels.attention.scheduler import Tile
 from octile.kernels.attention.score_mods import ScoreMods
-from octile.kernels.common.strided import row_pointers
+from octile.kernels.common.strided import Strided, row_pointers
+from octile.kernels.common.types import Maybe, Smem
 from octile.kernels.sm90.gather import Rows, clear_rows_from, gather, offsets_of, row_each
 from octile.kernels.sm90.renames import barrier, copy_async
 
@@ -27,23 +28,23 @@ class Config(NamedTuple):
     dim: int
     padded_dim: int
     padded_v_dim: int
-    smem_padding: int  # unused shared memory, in units of BALLAST_BYTES
+    smem_padding: int  # unused shared memory, in units of PADDING_BYTES
 
 
 class Operands(NamedTuple):
-    q: Any
-    k: Any
-    v: Any
-    table: Any
+    q: Maybe[Strided]  # [batch, heads, rows, dim]
+    k: Rows
+    v: Rows
+    table: Maybe[PageTable]
 
 
 class Stages(NamedTuple):
-    """Arrays with the stages as their first axis, or one stage of them. Scales that are not by token are 0."""
+    """The pipeline's buffers in shared memory. Scales that are not by token have none."""
 
-    k: Any
-    v: Any
-    k_scales: Any
-    v_scales: Any
+    k: Smem  # [stages, block_n, padded_dim], in K's dtype
+    v: Smem  # [stages, block_n, padded_v_dim], in V's dtype
+    k_scales: Maybe[Smem]  # [stages, block_n] fp32
+    v_scales: Maybe[Smem]  # [stages, block_n] fp32
 
 
 @gluon.jit
@@ -97,7 +98,7 @@ def _start_block(
 
 @gluon.jit
 def start_pipeline(stages: Stages, operands: Operands, mods: ScoreMods, tile: Tile) -> gl.tensor:
-    """Set a tile's first blocks going, in all stages but one. Returns the pages of the block after them."""
+    """Start to copy a tile's first blocks, into all stages but one. Returns the page ids of the block after them."""
     STAGES: gl.constexpr = stages.k.shape[0]
     KEYS: gl.constexpr = stages.k.shape[1]
     blocks = kv_blocks(tile)
@@ -122,7 +123,7 @@ def advance_pipeline(
     cursor: gl.tensor,
     pages: gl.tensor,
 ) -> gl.tensor:
-    """Refill the stage before `stage`, and wait for the block at `cursor` in it. Pages are looked up a step ahead."""
+    """Refill the stage before `stage`, and wait for the block at `cursor`. Returns the page ids for the next refill."""
     STAGES: gl.constexpr = stages.k.shape[0]
     KEYS: gl.constexpr = stages.k.shape[1]
     blocks = kv_blocks(tile)

@@ -1,53 +1,55 @@
-"""What the attention kernel's roles have in common."""
+"""The Hopper attention kernel's compile-time configuration, and how it budgets registers and shared memory."""
 
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from octile.kernels.attention.problem import Problem
-from octile.kernels.sm90.pipeline import FEWEST_REGISTERS
+from octile.kernels.common.types import Barriers, Maybe
+from octile.kernels.sm90.pipeline import FEWEST_REGISTERS, Pipeline
 from octile.kernels.sm90.wgmma import ROWS
 from octile.runtime.gpu import Gpu
 
 
 class Config(NamedTuple):
-    block_m: int  # 64 rows for each consumer
-    block_n: int
+    block_m: int  # 64 query rows for each consumer
+    block_n: int  # keys in each step
     dim: int
     v_dim: int
     column_major_v: bool
-    promoted: bool  # V is fp8
-    clears_output: bool  # for each tile; or else the first P·V is told to overwrite it
+    promoted: bool  # V is fp8, so each block's P·V is added to `acc` in fp32
+    clears_output: bool  # `acc` is zeroed for each tile; otherwise the first P·V overwrites it
     groups: int  # consumer warpgroups
     q_stages: int
     k_stages: int
     v_stages: int
     staging_bytes: int  # for each consumer's output
-    held_chunks: int  # of Q, that stay in registers
-    pingpong: bool
+    held_chunks: int  # how many of Q's chunks stay in registers
+    pingpong: bool  # named barriers make the consumers issue their wgmmas in turn
     overlapped_keys: int  # those of a block whose exponentials run under P·V: all, half or none
     registers: int  # for each thread of a consumer
-    helper_registers: int  # and of the scheduler and the loader
+    helper_registers: int  # for each thread of the scheduler and the producer
     producer_warps: int
 
 
 class Pipelines(NamedTuple):
-    """All that passes between roles."""
+    """All that passes between the warp roles."""
 
-    tiles: Any  # a mailbox, from the scheduler to everyone
-    tile_wanted: Any  # a barrier, from the loader to the scheduler
-    q: Any  # a ring for each consumer
-    k: Any
-    v: Any
+    tiles: Maybe[Pipeline]  # a mailbox of `Tile`s, from the scheduler to the other roles
+    tile_wanted: Barriers  # one, by which the producer asks the scheduler for a tile
+    q: Sequence[Pipeline]  # one for each consumer: [q_stages, 64, chunk] for each chunk of the head
+    k: Pipeline  # [k_stages, block_n, chunk] for each chunk
+    v: Pipeline  # [v_stages, block_n, chunk], or transposed if `column_major_v`
 
 
-# --- How the Hopper attention kernel shares out registers and shared memory, for each head size and mix of features.
+# --- Choosing a `Config` for a head size and a mix of features.
 
 # A head between two sizes is padded by TMA.
 _CHUNKS = {32: (32,), 64: (64,), 96: (64, 32), 128: (128,), 192: (128, 64), 256: (128, 128)}
 WIDEST_HEAD = max(_CHUNKS)
 WIDEST_FP8_VALUES = 128
-_BOOKKEEPING_REGISTERS = 32  # of a consumer's hold addresses, counts and the softmax's state
-_HEADROOM = 8  # Q is not worth the last few
+_BOOKKEEPING_REGISTERS = 32  # of a consumer's thread, for addresses, counts and the softmax's state
+_HEADROOM = 8  # registers left free: holding Q is not worth the risk of a spill
 _SMALL_BYTES = 2048  # for barriers and the mailbox
 STAGING_BYTES = 16 << 10, 8 << 10  # for each consumer
 
@@ -64,31 +66,31 @@ def chunks(dim: int) -> tuple[int, ...]:
 
 
 def query_chunks(problem: Problem) -> tuple[int, ...]:
-    """A query hook may look at a whole row, so it gets the head in one piece."""
+    """The widths of Q's and K's chunks. A query hook may look at a whole row, so it gets the head in one chunk."""
     widths = chunks(problem.dim)
     return (1 << (sum(widths) - 1).bit_length(),) if problem.query_hook else widths
 
 
 def staged_chunks(problem: Problem, config: Config) -> tuple[int, ...]:
-    """The columns of the output that leave at once."""
+    """The widths of the output's chunks that are staged in shared memory at once."""
     widths, room = chunks(problem.v_dim), config.staging_bytes // ROWS.value // problem.out_dtype.itemsize
     return widths if sum(widths) <= room else (min(*widths, room),)
 
 
 def _element_bytes(problem: Problem) -> tuple[int, int]:
-    """Of an element of K and of V. A cache's codes are widened on their way in."""
+    """The size of an element of K and of V in shared memory. The producer dequantizes a paged cache to 16 bits."""
     return (2, 2) if problem.paged else (problem.dtypes[1].itemsize, problem.dtypes[2].itemsize)
 
 
 def _roles(problem: Problem) -> _Roles:
-    """With two consumers."""
+    """The register split and the producer's warps, for a CTA with two consumers."""
     if not problem.paged:
         return _Roles(240, FEWEST_REGISTERS, 1)
     return _Roles(216, 56, 4) if problem.dtypes[1].itemsize > 1 else _Roles(208, 72, 4)
 
 
 def _room(problem: Problem) -> int:
-    """A consumer's registers for fragments."""
+    """The registers that a consumer's thread has for fragments."""
     return _roles(problem).registers - _BOOKKEEPING_REGISTERS
 
 
@@ -97,7 +99,7 @@ def _is_promoted(problem: Problem) -> bool:
 
 
 def _registers(problem: Problem, block_n: int) -> int:
-    """For each thread: the output, a block's scores, the last block's weights, and what the features need."""
+    """The registers that a thread needs for `acc`, a block's `s`, the previous block's `p`, and the features."""
     output, p = sum(chunks(problem.v_dim)) // 2, block_n * _element_bytes(problem)[1] // 8
     by_score = max(problem.bytes_by_score, 2) * block_n // 8 if problem.bytes_by_score else 0
     features = by_score + problem.dropout * 32 + problem.key_scales * block_n // 8
@@ -116,10 +118,11 @@ def _shared_bytes(problem: Problem, config: Config) -> int:
 
 
 def _overlapped_keys(problem: Problem, block_n: int, three: bool) -> int:
-    """With three consumers the others keep the tensor cores busy, and the exponentials run best in one piece.
+    """How many of a block's keys have their `exp2` computed under P·V.
 
-    An fp8 P·V is over by their middle, so the second half can hide the promotion. That gains up to 3% under a causal
-    mask, and loses as much with none.
+    With three consumers the others keep the tensor cores busy, and the exponentials run best in one piece. An fp8 P·V
+    is over by their middle, so the second half can hide the promotion. That gains up to 3% under a causal mask, and
+    loses as much with none.
     """
     return 0 if three else block_n // 2 if _is_promoted(problem) and problem.causal else block_n
 
@@ -128,7 +131,7 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
     """The ways to run steps of `block_n` keys, best first."""
     widths = query_chunks(problem)
     small_head = max(problem.dim, problem.v_dim) <= 64
-    # With small heads the exponentials take as long as the products, and a third warpgroup keeps both units busy.
+    # With small heads the exponentials take as long as the wgmmas, and a third warpgroup keeps both units busy.
     three = small_head and not (short or problem.bytes_by_score or problem.dropout or problem.dtypes[0].itemsize == 1)
     three &= not problem.paged
     spare = _room(problem) - _HEADROOM - _registers(problem, block_n)
@@ -161,7 +164,10 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
 
 
 def configure(problem: Problem, short: bool, gpu: Gpu) -> Config:
-    """The widest step that fits. That never depends on `short`, so a sequence meets the same blocks in any batch."""
+    """Choose the largest `block_n` that fits.
+
+    It never depends on `short`, so a sequence meets the same blocks in any batch.
+    """
     fitting = [block_n for block_n in (128, 64) if _registers(problem, block_n) <= _room(problem)]
     widths = [*fitting, 32]  # where even that spills, it still runs
     layouts = (config for block_n in widths for config in _layouts(problem, block_n, short))

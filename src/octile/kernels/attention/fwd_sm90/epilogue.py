@@ -1,6 +1,6 @@
-"""What a consumer does with a finished tile."""
+"""The Hopper attention kernels' epilogue: normalize `acc`, quantize if asked, and store it with TMA."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -20,23 +20,24 @@ from octile.kernels.common.quant import (
     static_scale,
     store_scale,
 )
-from octile.kernels.common.strided import row_pointers
+from octile.kernels.common.strided import Strided, row_pointers
+from octile.kernels.common.types import Maybe
 from octile.kernels.sm90.renames import barrier
 from octile.kernels.sm90.tma import Clipped, Place, moved, place_of, store_from
 from octile.kernels.sm90.wgmma import ROWS, by_row, column_numbers, row_magnitudes, strips_of, times_rows
 
 
 class Outputs(NamedTuple):
-    out: Any
-    quantizer: Any  # empty if there is none
-    lse: Any
+    out: Clipped  # [batch, heads, rows, v_dim]
+    quantizer: Maybe[Quantizer]
+    lse: Maybe[Strided]  # [batch, heads, rows] fp32
 
 
 @gluon.jit
 def finalize_rows(
     row_max: gl.tensor, thread_row_sums: gl.tensor, mods: ScoreMods, tile: Tile, row: gl.tensor
 ) -> gl.tuple:
-    """`finalize`, from each thread's share of the totals."""
+    """Add up the threads' partial sums, and return each row's final `row_sum` and its LSE."""
     row_sum = gl.convert_layout(gl.sum(thread_row_sums, 1), row_max.type.layout, assert_trivial=True)
     return finalize(row_max, row_sum, mods, tile, row + gl.arange(0, ROWS, row_max.type.layout))
 
@@ -85,7 +86,10 @@ def _times_channels(acc: gl.tuple, scale: Scale, tile: Tile, DIM: gl.constexpr) 
 
 @gluon.jit
 def _store(results: gl.tuple, buffers: gl.tuple, out: Clipped, place: Place) -> None:
-    """A head that is wider than the buffers goes through them in several rounds."""
+    """Stage the results in shared memory and start their TMA stores.
+
+    A head wider than the buffers takes several rounds.
+    """
     WIDTH: gl.constexpr = buffers[0].shape[1]
     strips: gl.tuple = ()
     for i in gl.static_range(len(results)):
@@ -100,7 +104,7 @@ def _store(results: gl.tuple, buffers: gl.tuple, out: Clipped, place: Place) -> 
 
 @gluon.jit
 def load_out_scale(outputs: Outputs) -> gl.tensor:
-    """A static scale, for `epilogue` to find ready."""
+    """Load the output's static scale, if it has one, early enough that `epilogue` does not wait for it."""
     if len(outputs.quantizer) > 0 and outputs.quantizer.static:
         return static_scale(outputs.quantizer)
     else:
@@ -117,7 +121,7 @@ def _quantized(
     dtype: gl.constexpr,
     config: Config,
 ) -> gl.tuple:
-    """The codes of a head's chunks, and their scale. Dividing by `row_sum` is left to the scale, and so costs nothing."""
+    """Return the codes of a head's chunks, and their scale. The division by `row_sum` is folded into that scale."""
     z: gl.tuple = ()
     first, end = head * config.v_dim, (head + 1) * config.v_dim
     for i in gl.static_range(len(acc)):

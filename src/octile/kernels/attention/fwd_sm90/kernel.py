@@ -1,9 +1,9 @@
-"""One persistent program on each processor, whose warps have three roles.
+"""Warp-specialized attention for Hopper, after FlashAttention-3: one persistent CTA on each SM, with three roles.
 
-    scheduler ──tiles──► loader ──K, V──► consumers ──► output
-        └─────────────tiles, Q───────────────┘
+    scheduler ──tiles──► producer ──K, V──► consumers ──► output
+        └──────────────tiles, Q────────────────┘
 
-The scheduler is a warp, as is the loader unless it reads a paged cache. Each consumer is a warpgroup.
+The scheduler is one warp. So is the producer, unless it gathers from a paged cache. Each consumer is a warpgroup.
 """
 
 from triton.experimental import gluon
@@ -23,13 +23,13 @@ from octile.kernels.sm90.tma import Clipped, allocate, load_into, moved, place_o
 from octile.kernels.sm90.wgmma import ROWS
 
 _TILE_FIELDS = gl.constexpr(len(Tile._fields))
-_TILES_IN_FLIGHT = gl.constexpr(4)  # the consumers hold two, and the loader can be two short ones ahead
+_TILES_IN_FLIGHT = gl.constexpr(4)  # the consumers hold two, and the producer can be two short ones ahead
 _FEWEST_REGISTERS = gl.constexpr(FEWEST_REGISTERS)
 
 
 @gluon.jit
 def _make_pipelines(q: Clipped, source: gl.tuple, config: Config) -> Pipelines:
-    """`source` is `KeysAndValues`, or a paged `Cache`."""
+    """Allocate every pipeline. `source` is `KeysAndValues`, or a paged `Cache`."""
     queries = [make_pipeline(allocate(q, config.q_stages), 1) for _ in (0,) * config.groups]
     if config.producer_warps == 1:
         keys, values = allocate(source.k, config.k_stages), allocate(source.v, config.v_stages)
@@ -82,12 +82,15 @@ def attention_kernel(
         )
 
 
-# --- The role that takes tiles from the grid's queue, posts them to the other roles and loads their queries.
+# --- The scheduler warp: it claims work tiles from a global counter, posts them to the other roles and loads their Q.
 
 
 @gluon.jit
 def _claim(counter: gl.tensor, items: gl.tensor) -> gl.tensor:
-    """The next item. Each item is followed by exactly one claim, so the last claim knows to reset the counter."""
+    """Claim the next work tile's number.
+
+    Each tile is followed by exactly one claim, so the last claim resets the counter.
+    """
     ticket = gl.atomic_add(counter, 1, sem="relaxed")
     if ticket == items - 1:
         gl.store(counter, 0)
@@ -96,7 +99,7 @@ def _claim(counter: gl.tensor, items: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _hand_out(pipelines: Pipelines, q: Clipped, count: gl.tensor, tile: Tile) -> None:
-    """Q always comes from DRAM, so it sets out now and does not queue behind the previous tile's keys."""
+    """Post a tile and start to load its Q, which comes from DRAM and so must not queue behind the last tile's K."""
     post(pipelines.tiles, count, tile)
     place = place_of(q, tile.batch, tile.head, tile.q_start, tile.row_end)
     for group in gl.static_range(len(pipelines.q)):
@@ -113,7 +116,7 @@ def schedule(pipelines: Pipelines, q: Clipped, params: SchedulerParams, counter:
         tile = locate(params, item, config.block_m, config.block_n, GRAIN)
         if tile.row_end > 0:
             _hand_out(pipelines, q, posted, tile)
-            # A tile claimed early is one that an idle processor cannot take.
+            # A tile claimed early is one that an idle SM cannot take.
             mbarrier.wait(pipelines.tile_wanted, posted & 1)
             posted += 1
         item = _claim(counter, params.items)

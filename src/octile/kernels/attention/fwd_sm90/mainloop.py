@@ -1,10 +1,18 @@
-"""The role that does the arithmetic, for 64 query rows of each tile.
+"""The consumer warpgroups' main loop. Each consumer computes 64 query rows of every tile.
 
-A step issues Q·K for one block of keys and P·V for the block before, and runs its softmax under the latter. The steps
-of all tiles form one stream: a tile's first step carries the previous tile's last P·V, so the pipeline never drains.
+Step j issues Q·Kⱼ and the previous block's P·V, and runs its softmax under the latter (intra-warpgroup overlap):
+
+                   │ step j                                            │ step j + 1
+    producer       │ Kⱼ₊₁, Vⱼ and later stages                         │ Kⱼ₊₂, Vⱼ₊₁
+    tensor cores   │ s = Q·Kⱼ │ acc += pⱼ₋₁·Vⱼ₋₁    │                  │ s = Q·Kⱼ₊₁ │ acc += pⱼ·Vⱼ
+    CUDA cores     │          │ mods, softmax ─► pⱼ │ acc *= acc_scale │            │ mods, softmax ─► pⱼ₊₁
+    released       │          Kⱼ                    Vⱼ₋₁               │            Kⱼ₊₁
+
+A tile's blocks go from its last to its first. The steps of all tiles form one stream: a tile's first step carries the
+previous tile's last P·V, and is followed by that tile's epilogue, so the pipeline never drains.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -27,6 +35,7 @@ from octile.kernels.attention.kv_blocks import key_at, kv_blocks, last_cursor
 from octile.kernels.attention.mask import Window
 from octile.kernels.attention.scheduler import Tile
 from octile.kernels.attention.score_mods import ScoreMods, tile_mods_of
+from octile.kernels.common.types import Tensor
 from octile.kernels.sm90.mailbox import read
 from octile.kernels.sm90.pipeline import consumer_release, consumer_wait, pingpong_arrive, pingpong_wait, stage_buffers
 from octile.kernels.sm90.wgmma import ROWS, pinned, side_by_side, strips_of, times_rows_unless_ones, zero_result
@@ -38,10 +47,12 @@ _BARE_BRANCH = gl.constexpr(
 
 
 class _Softmax(NamedTuple):
-    p: Any  # of the last block, which the next step multiplies by V
-    acc_scale: Any  # what that block did to the earlier ones' weights
-    row_max: Any
-    row_sum: Any  # each thread's share
+    """The online softmax's state between two steps."""
+
+    p: Tensor  # [64, block_n] as `pack_p` packs it: the previous block's, for the next step's P·V
+    acc_scale: Tensor  # [64] fp32: the rescale of `acc` that goes with `p`
+    row_max: Tensor  # [64] fp32
+    row_sum: Tensor  # [64, 4] fp32: a partial sum in each of a row's four threads
 
 
 @gluon.jit
@@ -69,6 +80,7 @@ def consume(
         blocks = kv_blocks(tile)
         last = last_cursor(blocks, config.block_n)
 
+        # The first step of this tile completes the previous tile's `acc`, whose epilogue follows.
         out_scale = load_out_scale(outputs)
         previous, fresh = softmax, _fresh_softmax(pipelines, config)
         softmax = _Softmax(previous.p, previous.acc_scale, fresh.row_max, fresh.row_sum)
@@ -109,10 +121,11 @@ def _step(
     GROUP: gl.constexpr,
     config: Config,
 ) -> gl.tuple:
-    """Returns the output up to the block before, and the softmax with this block in it.
+    """Run one step. Returns `acc` with the previous block's P·V in it, and the softmax with this block in it.
 
-    Until a tile's output has `begun`, `acc` holds anything, and the product replaces it.
+    Until a tile's output has `begun`, `acc` holds anything, and P·V overwrites it.
     """
+    # Issue both wgmmas.
     started = prefetch_mods(queries, mods, key, config.block_n)
     k = consumer_wait(pipelines.k, count)
     if config.pingpong:
@@ -124,6 +137,7 @@ def _step(
     if config.pingpong:
         pingpong_arrive(GROUP, config.groups)
 
+    # Wait for Q·K alone, and run as much of the softmax under P·V as `overlapped_keys` says.
     s = warpgroup_mma_wait(len(acc), (s,))
     await_bias(mods.bias)
     consumer_release(pipelines.k, count)
@@ -151,10 +165,11 @@ def _step(
 
 @gluon.jit
 def _wait_pv(pv: gl.tuple, pipelines: Pipelines, count: gl.tensor, config: Config) -> gl.tuple:
-    """Wait for P·V, here and no sooner.
+    """Wait for P·V, here and no sooner, and release its V.
 
-    ptxas would hoist the wait above the softmax, but hoists nothing over a branch. So poll a barrier that is complete.
-    Triton makes the warps meet before a poll, which amid the exponentials would hold them up.
+    ptxas would hoist the wait above the softmax, but hoists nothing over a branch. So this polls a barrier that is
+    already complete. Triton synchronizes the warps before a poll, which amid the exponentials would stall them, so
+    there a bare branch serves.
     """
     if config.overlapped_keys == config.block_n // 2:
         gl.inline_asm_elementwise(_BARE_BRANCH, "=r,r", [count], gl.int32, False, 1)

@@ -1,4 +1,4 @@
-"""Attention's two matrix products, chunk by chunk of the head. Both are only issued: the caller waits for them."""
+"""Attention's two wgmmas, Q·K and P·V, chunk by chunk of the head. Both are only issued: the caller waits for them."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -24,7 +24,7 @@ from octile.kernels.sm90.wgmma import (
 def take_queries(
     pipelines: Pipelines, count: gl.tensor, variant: Variant, tile: Tile, GROUP: gl.constexpr, config: Config
 ) -> gl.tuple:
-    """A tile's Q. The first chunks move to registers, which spares shared memory a read of them at every step."""
+    """Wait for a tile's Q, and return its chunks. The first `held_chunks` move to registers, to be read only once."""
     buffers = consumer_wait(pipelines.q[GROUP], count)
     if variant.query is not None:
         _hook_in_place(buffers[0], variant, tile, tile.row + GROUP * ROWS, config.dim)
@@ -72,17 +72,20 @@ def issue_pv(p: gl.tensor, v: gl.tuple, acc: gl.tuple, add: gl.tensor, config: C
 
 @gluon.jit
 def promote(acc: gl.tuple, acc_scale: gl.tensor, pv: gl.tuple) -> gl.tuple:
-    """Tensor cores keep about 14 bits of an fp8 sum, so each block's is added to the output in true fp32."""
+    """`acc · acc_scale + pv` in true fp32.
+
+    Tensor cores keep only about 14 bits of an fp8 sum, so each block's is promoted.
+    """
     added: gl.tuple = ()
     for i in gl.static_range(len(acc)):
         added += (times_rows(acc[i], acc_scale) + pv[i],)
     return added
 
 
-# --- A block's weights, rounded to V's dtype, on their way round the loop to the next step's P·V.
+# --- P, rounded to V's dtype, is carried round the loop to the next step's P·V.
 #
-# Triton carries 8-bit values one to a register and packs them again each time, which spills; Triton 3.8 does the same to
-# 16-bit ones, and 3.9 rounds them late. So they travel as whole registers that we have packed.
+# Triton carries 8-bit values one to a register and packs them again each time, which spills. Triton 3.8 does the same
+# to 16-bit ones, and 3.9 rounds them late. So P travels as whole registers that `pack_p` has packed.
 
 _PAIR_BY_HAND = gl.constexpr(RELEASE >= (3, 7))
 
@@ -95,6 +98,7 @@ def _four_to_fp8(dtype: gl.dtype) -> str:
 
 @gluon.jit
 def pack_p(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Round P to V's dtype, packed into 32-bit registers where Triton would not keep it so."""
     if dtype.is_fp8():
         # An operand's register holds four neighbours. These are two pairs 8 apart, and `transposed` orders V to match.
         even, odd = x.reshape([x.shape[0], x.shape[1] // 16, 2, 4, 2]).permute(0, 1, 3, 2, 4).split()
@@ -113,6 +117,7 @@ def pack_p(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def as_operand(x: gl.tensor, dtype: gl.constexpr, RESULT_WIDTH: gl.constexpr) -> gl.tensor:
+    """View what `pack_p` made as wgmma's A operand. No value moves."""
     layout: gl.constexpr = operand_layout(RESULT_WIDTH, dtype.primitive_bitwidth)
     if dtype.is_fp8():
         pairs = gl.join(x, x)

@@ -1,4 +1,4 @@
-"""The plans and arguments of the Hopper prefill and encoder kernels."""
+"""The host side of Hopper's prefill kernel: its launches, and which calls the Hopper attention kernels can take."""
 
 from functools import cache
 from typing import Any
@@ -36,14 +36,14 @@ from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
 from octile.runtime.plans.slots import smaller
 
-_FP8_UNIT = 1 / 256  # of the weights, relative to the running maximum: the top of e4m3's range
+_FP8_UNIT = 1 / 256  # of P, relative to `row_max`, which so lands at the top of e4m3's range
 _SHORT = 1536  # under this mean length, tiles of 192 rows waste more on their edges than they gain
 
 
 @cache
 def _kernel_for(problem: Problem, config: Config) -> Kernel:
     name = problem.kernel_name("attention_hopper", config.block_m, config.block_n)
-    scheduler = (FEWEST_REGISTERS,) if config.producer_warps == 4 else ()  # otherwise it is in the loader's group
+    scheduler = (FEWEST_REGISTERS,) if config.producer_warps == 4 else ()  # otherwise it is in the producer's group
     registers = launch_registers(config.groups, config.registers, config.helper_registers, *scheduler)
     return Kernel(name, attention_kernel, config, warps=4, registers=registers, pdl=True)
 
@@ -80,11 +80,11 @@ def prepare(args: AttentionArgs, gpu: Gpu) -> list[Launch]:
     ]
 
 
-# --- Bringing a call's K and V within reach of the Hopper kernels' loaders.
+# --- Bringing a call's K and V into a form that the producer can load.
 
 
 def from_cache(args: AttentionArgs, problem: Problem) -> tuple[AttentionArgs, Cache]:
-    """The call as the consumers see it, on 16-bit values, and the source that makes it so."""
+    """Return the call as the consumers see it, on dequantized values, and the paged producer's argument."""
     assert args.pages is not None
     k_scale, v_scale = key_and_value_scales(args)
     by_channel = varies(args.scales.k, 3)
@@ -116,7 +116,7 @@ def in_reach(args: AttentionArgs) -> tuple[AttentionArgs, list[Launch], str]:
 def from_tensors(
     args: AttentionArgs, problem: Problem, config: Config, params: SchedulerParams
 ) -> tuple[KeysAndValues, list[Launch], Any]:
-    """The source, any launch that it needs first, and the tensors that it knows only by their addresses."""
+    """Return the dense producer's argument, any launch that must precede it, and the tensors to keep alive."""
     # TMA needs an address even where it will read nothing, and a tensor with no rows has none.
     k, v = (x if x.numel() else x.new_empty(1, 1, 1, 16) for x in (args.k, args.v))
     paging: Any = ()
@@ -129,18 +129,18 @@ def from_tensors(
     return KeysAndValues(keys, values, paging, params.window, Const(produce_dense)), launches, (k, v)
 
 
-# --- Why a Hopper attention kernel cannot take a call. Each function returns None if it can.
+# --- Why a Hopper kernel cannot take a call. Each function returns None if it can.
 
 
 def cannot_implement(args: AttentionArgs) -> str | None:
-    """Of the kernels that the call would be routed to."""
+    """Why the kernels that a call is routed to cannot run it: CUTLASS's `can_implement`, with a reason."""
     if suits_encoder(args):
         return _why_not_encoder(args)
     return _why_not_prefill(args) if route_of(args).prefills else _why_not_operands(args)
 
 
 def _why_not_operands(args: AttentionArgs) -> str | None:
-    """What none of them takes."""
+    """Why no Hopper attention kernel can take a call's dtypes, head sizes or hooks."""
     if torch.float32 in (args.q.dtype, args.v.dtype):
         return f"{'q' if args.q.dtype == torch.float32 else 'v'} is torch.float32, and it takes 16 bits and 8"
     for name, tensor in (("q", args.q), ("v", args.v)):
@@ -160,7 +160,7 @@ def _why_not_tma(**tensors: torch.Tensor) -> str | None:
 
 
 def why_dequantize_v(args: AttentionArgs) -> str | None:
-    """Why an 8-bit V cannot go to the tensor cores as it is."""
+    """Why an 8-bit V must be dequantized, and cannot go to the tensor cores as it is."""
     if args.q.itemsize > 1:
         return "q has 16 bits"
     if args.pages is not None:

@@ -1,10 +1,10 @@
-"""The role that fills the K and V rings, for dense tensors.
+"""The producer, which fills the K and V pipelines: with TMA from dense tensors, or with `cp.async` from a paged cache.
 
-Consumers see only the rings, so any function that fills them in the same order can stand in for `produce_dense`: at
-each step that step's K and the previous step's V, with zeros for the rows past the tile's last key.
+Consumers see only the pipelines, so any function that fills them in the same order can be the producer. At each step it
+loads that step's K and the previous step's V, with zeros for the rows past the tile's last key.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,26 +14,36 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.attention.fwd_sm90.config import Config, Pipelines
 from octile.kernels.attention.kv_blocks import KVBlocks, key_at, kv_blocks, last_cursor
-from octile.kernels.attention.mask import origin
-from octile.kernels.attention.paged_kv import PAGE, first_page, in_pages, in_whole_vectors, pages_of, rows_in
+from octile.kernels.attention.mask import Window, origin
+from octile.kernels.attention.paged_kv import (
+    PAGE,
+    PageTable,
+    Paging,
+    first_page,
+    in_pages,
+    in_whole_vectors,
+    pages_of,
+    rows_in,
+)
 from octile.kernels.attention.scales import Scale
 from octile.kernels.attention.scheduler import Tile
 from octile.kernels.common.strided import is_aligned, row_pointers, strided
+from octile.kernels.common.types import Constexpr, Function, Maybe, Tensor
 from octile.kernels.sm90.gather import ABSENT, Rows, gather, gather_dequantized, offsets_of, row_each
 from octile.kernels.sm90.mailbox import read
 from octile.kernels.sm90.pipeline import Pipeline, consumer_wait, make_barriers, producer_acquire, producer_commit
-from octile.kernels.sm90.tma import Place, allocate_matrices, load_into, moved, place_of
+from octile.kernels.sm90.tma import Clipped, Place, allocate_matrices, load_into, moved, place_of
 from octile.runtime.arguments import Const
 
 _LOOKAHEAD = gl.constexpr(3)  # steps: enough to claim the next tile and find its sequence
 
 
 class KeysAndValues(NamedTuple):
-    k: Any
-    v: Any
-    paging: Any  # empty unless V was transposed
-    window: Any
-    producer: Any  # the function that reads them
+    k: Clipped  # [batch, KV heads, rows, dim]
+    v: Clipped  # [batch, KV heads, rows, dim]
+    paging: Maybe[Paging]  # only for an fp8 V that `transpose_v` has rewritten
+    window: Window
+    producer: Constexpr[Function]  # `produce_dense`
 
 
 @gluon.jit
@@ -77,28 +87,27 @@ def produce_dense(pipelines: Pipelines, source: KeysAndValues, config: Config) -
         more = tile.row_end > 0
 
 
-# --- The role that fills the K and V rings from a paged cache, in `load_dense`'s order.
+# --- The paged producer. TMA cannot read pages of any size and layout, so four warps gather the rows.
 #
-# Pages of any size and layout are beyond TMA, so several warps gather the rows. They also widen 8-bit codes and apply
-# the scales that vary within a head, so that the consumers need know nothing of the cache.
+# They also dequantize 8-bit codes, with the scales that vary within a head, so consumers know nothing of the cache.
 
 
 class Cache(NamedTuple):
-    k: Any
-    v: Any
-    k_scale: Any  # by token or by channel; or empty
-    v_scale: Any  # by token; or empty
-    table: Any
-    k_widths: Any  # of the chunks in the rings
-    v_widths: Any
-    producer: Any
+    k: Rows
+    v: Rows
+    k_scale: Maybe[Scale]  # by token or by channel
+    v_scale: Maybe[Scale]  # by token
+    table: PageTable
+    k_widths: Constexpr[tuple[int, ...]]  # of the head's chunks in shared memory
+    v_widths: Constexpr[tuple[int, ...]]  # of the head's chunks in shared memory
+    producer: Constexpr[Function]  # `produce_paged`
 
 
 class _Found(NamedTuple):
-    """A block's rows, one in each thread."""
+    """Where a block's rows lie in the cache, with one row in each thread."""
 
-    offsets: Any
-    scales: Any
+    offsets: Tensor  # [block_n] int64, in elements from the cache's start
+    scales: tuple[Tensor, ...]  # one [block_n] fp32 tensor with per-token scales, or none
 
 
 @gluon.jit
@@ -172,7 +181,7 @@ def produce_paged(pipelines: Pipelines, cache: Cache, config: Config) -> None:
 
 
 def gathered(args: AttentionArgs, runs: bool = False) -> list[Rows]:
-    """K and V, paged or not, for a loader that copies row by row or, with `runs`, also down the columns."""
+    """Describe K and V, paged or not, for `gather`. With `runs`, a column-major cache is copied down its columns."""
     stored = (args.k, args.v) if args.pages is None else (args.pages.k, args.pages.v)
     runs &= args.pages is not None and args.left is None  # so that blocks begin with a run
     return [

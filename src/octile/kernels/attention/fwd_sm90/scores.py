@@ -1,6 +1,6 @@
-"""From a block's q·k to its weights, in registers. What the terms read is asked for before the product."""
+"""From a block's Q·K to its P, in wgmma's fragments. What the score mods read is prefetched before Q·K is issued."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -8,10 +8,11 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from octile.kernels.attention.bias import ByScore, elements_of, load_bias
 from octile.kernels.attention.dropout import apply_dropout
-from octile.kernels.attention.mask import Block
+from octile.kernels.attention.mask import Block, Window
 from octile.kernels.attention.scales import of_keys
 from octile.kernels.attention.scheduler import Tile
-from octile.kernels.attention.score_mods import ScoreMods, apply_score_mods, to_exponents
+from octile.kernels.attention.score_mods import ScoreMods, TileMods, apply_score_mods, to_exponents
+from octile.kernels.common.types import Int32, Maybe, Smem, Tensor
 from octile.kernels.sm90.renames import copy_async
 from octile.kernels.sm90.wgmma import (
     ROWS,
@@ -25,32 +26,32 @@ from octile.kernels.sm90.wgmma import (
     zero_result,
 )
 
-_RESCALE_THRESHOLD = gl.constexpr(4)  # weights then reach 16 or 55, by the logits' base, which fp16 holds with ease
+_RESCALE_THRESHOLD = gl.constexpr(4)  # `p` then reaches 2⁴ or e⁴, by the logits' base, which fp16 holds with ease
 
 
 class Queries(NamedTuple):
-    """What stays the same through a tile's steps."""
+    """A tile's Q, and all else that stays the same through its steps."""
 
-    q: Any
-    row: Any  # this warpgroup's first
-    tile: Any
-    tile_mods: Any
-    window: Any
-    bias_buffer: Any
+    q: tuple[Tensor | Smem, ...]  # [64, chunk] for each chunk of the head
+    row: Int32  # this warpgroup's first row
+    tile: Tile
+    tile_mods: TileMods
+    window: Window
+    bias_buffer: Maybe[Smem]  # [64, block_n], in the bias's dtype
 
 
 class Scores(NamedTuple):
-    """One block's, with every term in them."""
+    """One block's scores, with every mod applied."""
 
-    each: Any
-    block_max: Any  # of each row
-    key_scales: Any
-    block: Any
+    each: Tensor  # [64, block_n] fp32
+    block_max: Tensor  # [64] fp32
+    key_scales: Tensor  # [1, block_n] fp32, or a scalar
+    block: Block
 
 
 @gluon.jit
 def init_softmax(KEYS: gl.constexpr) -> gl.tuple:
-    """Each row's peak logit, and each thread's share of its total."""
+    """`row_max` and each thread's partial `row_sum`, before any key."""
     zeros = zero_result(KEYS)
     row_max = gl.full([ROWS], -float("inf"), gl.float32, gl.SliceLayout(1, zeros.type.layout))
     return row_max, gl.zeros_like(thread_sums(zeros))
@@ -58,6 +59,7 @@ def init_softmax(KEYS: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def prefetch_mods(queries: Queries, mods: ScoreMods, key: gl.tensor, KEYS: gl.constexpr) -> gl.tuple:
+    """Start to load a block's bias and K's per-token scales. `scores_of` takes the result."""
     bias = start_bias(mods.bias, queries.bias_buffer, queries.tile, queries.row, key, KEYS)
     return bias, of_keys(mods.k_scale, queries.tile, key, column_each(KEYS))
 
@@ -75,7 +77,7 @@ def scores_of(s: gl.tensor, started: gl.tuple, queries: Queries, mods: ScoreMods
 
 @gluon.jit
 def exponents_of(scores: Scores, row_max: gl.tensor, queries: Queries, mods: ScoreMods) -> gl.tuple:
-    """Those of the block's weights, what it does to the earlier ones, and the new peak."""
+    """Return the base-2 exponents of the block's P, `acc_scale` and the new `row_max`."""
     RESCALE_THRESHOLD: gl.constexpr = _RESCALE_THRESHOLD if mods.factors.max_offset is None else 0
     return to_exponents(
         scores.each, scores.block_max, row_max, scores.key_scales, mods, queries.tile_mods, RESCALE_THRESHOLD
@@ -86,7 +88,7 @@ def exponents_of(scores: Scores, row_max: gl.tensor, queries: Queries, mods: Sco
 def update_row_sum(
     p: gl.tensor, acc_scale: gl.tensor, row_sum: gl.tensor, scores: Scores, queries: Queries, mods: ScoreMods
 ) -> gl.tuple:
-    """The weights that dropout leaves, and the total with all of them in it."""
+    """Return `p` after dropout, and `row_sum` with the undropped `p` added."""
     row_sum = times_rows(row_sum, acc_scale) + thread_sums(p)
     return apply_dropout(p, mods.dropout, queries.tile_mods.stream, scores.block), row_sum
 
@@ -95,16 +97,16 @@ def update_row_sum(
 def online_softmax(
     scores: Scores, row_max: gl.tensor, row_sum: gl.tensor, queries: Queries, mods: ScoreMods
 ) -> gl.tuple:
-    """Both of the above, and the exponentials between them."""
+    """A whole softmax step. Returns `p`, `acc_scale`, `row_max` and `row_sum`."""
     exponents, acc_scale, row_max = exponents_of(scores, row_max, queries, mods)
     p, row_sum = update_row_sum(gl.exp2(exponents), acc_scale, row_sum, scores, queries, mods)
     return p, acc_scale, row_max, row_sum
 
 
-# --- A consumer's way to its block of the bias.
+# --- A consumer's block of the bias.
 #
-# TMA would want aligned rows, and a fragment's own layout would fetch four bytes from each of eight lines. So the warps
-# copy along rows into a buffer of their own, while Q·K runs, and read it back as a fragment.
+# TMA would need aligned rows, and loading in a fragment's layout would fetch four bytes from each of eight cache lines.
+# So the warps copy along rows into their own buffer while Q·K runs, and read it back as a fragment.
 
 
 @gluon.constexpr_function
@@ -127,7 +129,7 @@ def bias_buffer(bias: ByScore, KEYS: gl.constexpr) -> gl.shared_memory_descripto
 def start_bias(
     bias: ByScore, buffer: gl.tensor, tile: Tile, row: gl.tensor, key: gl.tensor, KEYS: gl.constexpr
 ) -> gl.tensor:
-    """Returns what `take_bias` needs."""
+    """Start to load a block of the bias. Returns what `take_bias` needs."""
     if len(bias) == 0:
         return buffer
     elif bias.one_row:
@@ -146,7 +148,7 @@ def start_bias(
 
 @gluon.jit
 def await_bias(bias: ByScore) -> None:
-    """A barrier must follow, since each thread waits only for its own copies."""
+    """Wait for this thread's copies of the bias. A barrier must follow, to cover the other threads'."""
     if len(bias) > 0 and bias.vector > 1:
         async_copy.wait_group(0)
 

@@ -1,7 +1,7 @@
-"""An fp8 V, rewritten as wgmma wants it: with its keys contiguous.
+"""A kernel that transposes an fp8 V, because wgmma needs 8-bit operands contiguous along the summed axis.
 
-It becomes `[page, KV head, dim, keys]`. A sequence's last page ends in zeros, so the loader needs no clipping. Within
-each 16 keys, the order is the one in which a thread already holds their weights, so that P needs no shuffle.
+V becomes `[page, KV head, dim, keys]`. A sequence's last page ends in zeros, so the producer needs no clipping. Within
+each 16 keys, the order is the one in which a thread already holds their probabilities, so that P needs no shuffle.
 """
 
 from functools import cache
@@ -31,7 +31,10 @@ class Config(NamedTuple):
 
 @gluon.constexpr_function
 def _layout(columns: int, by_keys: bool) -> gl.DistributedLinearLayout:
-    """A thread holds 16 keys of a few columns, and transposes them by itself. Only its registers' order differs."""
+    """A layout in which a thread holds 16 keys of a few columns.
+
+    The two variants differ only in their registers' order.
+    """
     keys = [[1 << bit, 0] for bit in range(_PAGE_BITS)]
     across = [[0, 1 << bit] for bit in range(8) if 1 << bit < columns]
     held, spread = across[:-4], across[-4:]
@@ -63,7 +66,7 @@ def _choose(dim: int) -> Kernel:
 
 
 def transposed(args: AttentionArgs, params: SchedulerParams) -> tuple[torch.Tensor, Paging, Launch]:
-    """The pages, viewed as a column-major `[pages, KV heads, keys, dim]`; how to find them; and their launch."""
+    """Return V's pages, viewed as `[pages, KV heads, keys, dim]`, their numbering, and the launch that fills them."""
     (_, heads, _, dim), (paging, count), codes = args.v.shape, paging_of(args), args.v.view(torch.int8)
     pages = codes.new_empty(max(count, 1), heads, dim, PAGE.value)
     arguments = strided(codes, is_aligned(codes)), Aligned(pages, VECTOR_BYTES), params, paging

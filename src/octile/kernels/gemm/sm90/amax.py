@@ -1,19 +1,20 @@
-"""How the programs that hold a row's tiles share its maximum, while the results wait in their registers.
+"""The cross-CTA amax reduction, for per-row scales: CTAs exchange their rows' maxima while results wait in registers.
 
-Each posts its maxima on a board, waits for the others and reads them all. A posted value is its own flag, so a meeting
-takes no fence and no atomic: one store, and loads until all have landed. The programs clear the board themselves while
-their first operands load, which saves a memset.
+Each CTA posts its maxima in a workspace, waits for the others and reads them all. A posted value is its own flag, so
+this takes no fence and no atomic: one store, and loads until all have landed. The CTAs clear the workspace themselves
+while their first operands load, which saves a memset.
 
-The wait cannot deadlock. The launch is cooperative, so all programs are resident; and the grid is a multiple of the
-tiles in a row, so those tiles fall to different programs in the same wave, which waits only for earlier waves.
+The wait cannot deadlock. The launch is cooperative, so all CTAs are resident. The grid is a multiple of the tiles in a
+row, so those tiles fall to different CTAs in the same wave, which waits only for earlier waves.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from octile.kernels.common.types import Int32, Long, Pointer
 from octile.kernels.gemm.scheduler import SchedulerParams
 from octile.kernels.gemm.sm90.config import Config
 from octile.kernels.sm90.renames import barrier
@@ -27,12 +28,12 @@ _CLEARED_AT_ONCE = gl.constexpr(256)
 
 
 class AmaxReduction(NamedTuple):
-    """A place is the rows that one consumer holds. Its peers hold the same rows of the other tiles in that row."""
+    """A place is the rows that one consumer holds. Its peers hold the same rows in the other tiles of that row."""
 
-    workspace: Any  # [places, peers, rows]
-    size: Any
-    peers: Any
-    counters: Any  # of the consumers that have cleared their share of the board, and of those that have left
+    workspace: Pointer  # [places, peers, rows] int32
+    size: Long  # of the workspace
+    peers: Int32
+    counters: Pointer  # [2] int32: the consumers that have cleared their part, and those that have left
 
 
 def amax_reduction(params: SchedulerParams, config: Config, like: torch.Tensor) -> AmaxReduction:
@@ -63,7 +64,10 @@ def wait_workspace_clear(reduction: AmaxReduction, config: Config) -> None:
 
 @gluon.jit
 def leave(reduction: AmaxReduction, config: Config) -> None:
-    """This publishes nothing, and a fence would hold the kernel's end back until its last stores had landed."""
+    """Count this consumer out; the last resets the counters.
+
+    A fence here would delay the kernel's end, and none is needed.
+    """
     if gl.atomic_add(reduction.counters + 1, 1, sem="relaxed") == _consumers(config) - 1:
         gl.store(reduction.counters, 0)
         gl.store(reduction.counters + 1, 0)
@@ -83,14 +87,17 @@ def _polling_operands(count: int) -> str:
 
 @gluon.jit
 def _await_posts(posts: gl.tensor) -> gl.tensor:
-    """Each warp waits for its own. A loop in Gluon would make all four agree on every try."""
+    """Poll until every post has landed. Each warp polls alone: a Gluon loop would make all four agree on every try."""
     COUNT: gl.constexpr = _POSTS_PER_THREAD
     return gl.inline_asm_elementwise(_polling(COUNT), _polling_operands(COUNT), [posts], gl.int32, False, COUNT)
 
 
 @gluon.jit
 def reduce_amax(reduction: AmaxReduction, largest: gl.tensor, member: gl.tensor, config: Config) -> gl.tensor:
-    """From the rows' maxima over this tile to those over all columns. `member` counts all tiles' consumers in order."""
+    """Turn each row's amax over this tile into that over all columns.
+
+    `member` numbers all tiles' consumers in order.
+    """
     tile = member // config.cooperating
     place, peer = tile // reduction.peers * config.cooperating + member % config.cooperating, tile % reduction.peers
     workspace = reduction.workspace + (place * reduction.peers).to(gl.int64) * config.band

@@ -1,14 +1,17 @@
-"""A batch of matrices that TMA copies a block at a time. Blocks that pass the matrix's edge are clipped."""
+"""The Hopper GEMM kernel's operands and compile-time configuration, and how it budgets registers and shared memory."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from octile.kernels.common.strided import is_column_major
+from octile.kernels.common.types import Constexpr, Descriptor, Int32
+from octile.kernels.gemm.epilogue import StepScales
 from octile.kernels.gemm.problem import WHOLE_ROW, Problem
+from octile.kernels.sm90.pipeline import Pipeline
 from octile.kernels.sm90.renames import tma_load, tma_store
 from octile.kernels.sm90.tma import byte_strides
 from octile.kernels.sm90.wgmma import ROWS
@@ -17,12 +20,15 @@ from octile.runtime.gpu import Gpu
 
 
 class Tiled(NamedTuple):
-    """In shared memory a block keeps the order that it has outside, with a box's first two axes as one."""
+    """A batch of matrices that TMA copies a block at a time. Blocks that pass a matrix's edge are clipped.
 
-    descriptor: Any
-    rows: Any  # of a block
-    column_major: Any
-    interleave: Any  # the width of a group of columns, or 0
+    In shared memory a block keeps the order that it has outside, with a box's first two axes as one.
+    """
+
+    descriptor: Descriptor
+    rows: Constexpr[int]  # of a block
+    column_major: Constexpr[bool]
+    interleave: Constexpr[int]  # the width of a group of columns, or 0
 
 
 def tiled(tensor: torch.Tensor, rows: int, columns: int, interleave: int | None) -> Tiled:
@@ -72,10 +78,10 @@ def rows_of(matrix: Tiled, buffer: gl.tensor, FIRST: gl.constexpr, COUNT: gl.con
         return views
 
 
-# --- What the GEMM kernel's roles have in common.
+# --- What the warp roles share.
 #
-# A consumer holds its share of a tile as fragments, each one wgmma's result: a band of rows by a piece of the columns.
-# They travel as a flat tuple, row by row.
+# A consumer holds its part of a tile as fragments, each one wgmma's accumulator: a band of rows by a piece of the
+# columns. They travel as a flat tuple, row by row.
 
 
 class Config(NamedTuple):
@@ -87,41 +93,41 @@ class Config(NamedTuple):
     swizzle: int
     swapped: bool
     consumers: int
-    cooperating: int  # consumers that share a tile. With a team of 1, two consumers take alternate tiles
+    cooperating: int  # consumers that share a tile: 2 is cooperative, and 1 of 2 consumers is ping-pong
     band: int  # rows: 64 for each warpgroup of a consumer
     bands: int  # for each consumer
     piece_width: int  # of the columns; the last pieces may be narrower
     strip_width: int  # of the columns that the epilogue takes at a time
     staging: int  # strips that may be on their way out at once, for each consumer
-    columns_in_smem: bool  # their scales and biases have room of their own in shared memory
+    columns_in_smem: bool  # the columns' scales and biases have their own buffers in shared memory
     promoted: bool  # each step's sum leaves the tensor cores, and is added in fp32
     gated: bool
     keeps_zero: bool  # the activation is known to take 0 to 0
-    group_strips: int  # that share a dynamic scale, or else 1
+    group_strips: int  # strips that share a dynamic scale, or 1
 
 
 class Corner(NamedTuple):
     """Where a block of a matrix begins."""
 
-    batch: Any
-    top: Any
-    left: Any
+    batch: Int32
+    top: Int32
+    left: Int32
 
 
 class Operands(NamedTuple):
-    left: Any
-    right: Any  # a tuple, with one Tiled for each piece
-    scales: Any
+    left: Tiled  # [batch, M, K]
+    right: tuple[Tiled, ...]  # [batch, N, K], once for each piece of the tile's columns
+    scales: StepScales
 
 
 class Pipelines(NamedTuple):
-    """All that passes from the loader to the consumers."""
+    """All that passes from the producer to the consumers."""
 
-    work_tiles: Any  # a mailbox: a Unit's fields, then the ring's count at its first step
-    stages: Any  # a ring: the left block, then the right one's pieces
+    work_tiles: Pipeline  # a mailbox: a `WorkTile`'s fields, then the count of `stages` at its first step
+    stages: Pipeline  # [stages, block_m, block_k] of left, then [stages, piece, block_k] of each piece of right
 
 
-# --- The tilings that the Hopper GEMM kernel offers, and how each is laid out in registers and shared memory.
+# --- The tilings on offer, and how each becomes a `Config`.
 
 _SWIZZLE_BYTES = 128  # the widest row of a box that TMA can swizzle
 _STRIP_COLUMNS = 64
@@ -134,7 +140,7 @@ _ROOMY_REGISTERS = 128
 
 
 class Tiling(NamedTuple):
-    """As the kernel sees it, so after any swap."""
+    """A tile as the kernel sees it, after any swap of the operands, and how many warpgroups cooperate on it."""
 
     block_m: int
     block_n: int
@@ -158,7 +164,7 @@ def _is_promoted(problem: Problem) -> bool:
 
 
 def _shares_code(problem: Problem) -> bool:
-    """Whether a team should be one consumer of two warpgroups. A promoted loop needs them out of step."""
+    """Whether two cooperating warpgroups should run as one consumer. A promoted main loop needs them out of step."""
     return (problem.group is not None or problem.costly_activation) and not _is_promoted(problem)
 
 
@@ -169,7 +175,7 @@ def _block_k(problem: Problem, tiling: Tiling) -> int:
 
 
 def piece_widths(config: Config) -> list[int]:
-    """Blocks are powers of two, so 160 columns are pieces of 128 and 32."""
+    """The widths of the wgmmas across a tile. Blocks are powers of two, so 160 columns are pieces of 128 and 32."""
     whole, rest = divmod(config.block_n, config.piece_width)
     return [config.piece_width] * whole + [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
 
@@ -184,7 +190,7 @@ def efficiency(config: Config) -> float:
 
 
 def out_block(config: Config) -> tuple[int, int]:
-    """What one strip becomes, the right way up."""
+    """The rows and columns of the output that one strip becomes."""
     rows, columns = (config.strip_width, ROWS.value) if config.swapped else (config.band, config.strip_width)
     return rows, columns // 2 if config.gated else columns
 
@@ -215,7 +221,7 @@ def _piece_width(problem: Problem, block_n: int) -> int:
 
 
 def _registers(problem: Problem, config: Config) -> int:
-    """That each thread needs for its sums, a product on its way to them, and its columns' scales."""
+    """The registers that a thread needs for `acc`, a product on its way there, and its columns' scales."""
     scale_per_column = problem.scale_heights[0 if config.swapped else 1] % config.piece_width != 0
     return config.bands * config.block_n // 2 + config.piece_width * (2 * config.promoted + scale_per_column) // 4
 
@@ -275,7 +281,7 @@ def configure(problem: Problem, tiling: Tiling, swapped: bool, gpu: Gpu) -> Conf
         piece_width=_piece_width(problem, block_n),
         strip_width=strip_width,
         staging=2,
-        columns_in_smem=joined == 2,  # no main loop covers this epilogue, and two consumers would lack the room
+        columns_in_smem=joined == 2,  # no main loop overlaps this epilogue, and two consumers would lack the room
         promoted=_is_promoted(problem),
         gated=problem.gated,
         keeps_zero="custom" not in problem.features,

@@ -1,27 +1,31 @@
-"""Where a consumer gets the scales for its strips: a group's from its own registers, a whole row's at a meeting."""
+"""The Hopper GEMM's epilogue: the accumulator goes strip by strip through the shared epilogue, and out by TMA.
 
-from typing import Any, NamedTuple
+When quantizing, a group's amax comes from the consumer's own registers, and a whole row's from `amax.py`.
+"""
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from octile.kernels.common.quant import dynamic_scale, encode, smoothing, static_scale, store_scale
+from octile.kernels.common.quant import Quantizer, dynamic_scale, encode, smoothing, static_scale, store_scale
 from octile.kernels.common.rounding import converted
+from octile.kernels.common.types import Int32, Maybe, Tensor
 from octile.kernels.gemm.epilogue import EpilogueParams, activate, edge_values, linear_combination
 from octile.kernels.gemm.scheduler import WorkTile
-from octile.kernels.gemm.sm90.amax import reduce_amax
+from octile.kernels.gemm.sm90.amax import AmaxReduction, reduce_amax
 from octile.kernels.gemm.sm90.config import Config, Corner, Tiled, store_block
-from octile.kernels.gemm.split_k import reduce_slices
+from octile.kernels.gemm.split_k import SplitK, reduce_slices
 from octile.kernels.sm90 import wgmma
 from octile.kernels.sm90.renames import barrier
 from octile.kernels.sm90.wgmma import column_numbers, row_magnitudes, row_numbers
 
 
 class Quantization(NamedTuple):
-    quantizer: Any
-    size: Any  # the output's rows and columns
-    reduction: Any  # empty unless a scale spans the whole row
+    quantizer: Maybe[Quantizer]
+    size: tuple[Int32, Int32]  # the output's rows and columns
+    reduction: Maybe[AmaxReduction]  # only if a scale spans the whole row
 
 
 @gluon.jit
@@ -38,7 +42,7 @@ def scale_for(quant: Quantization, z: gl.tuple, member: gl.tensor, config: Confi
 
 @gluon.jit
 def store_scales(quant: Quantization, scale: gl.tensor, corner: Corner, WIDTH: gl.constexpr) -> None:
-    """The dynamic scales of the WIDTH columns from `corner`."""
+    """Store the dynamic scales of the WIDTH columns from `corner`."""
     if len(quant.reduction) > 0:
         group, ours = 0, corner.left == 0
     else:
@@ -47,26 +51,26 @@ def store_scales(quant: Quantization, scale: gl.tensor, corner: Corner, WIDTH: g
     store_scale(quant.quantizer, corner.batch, rows, group, scale, (rows < quant.size[0]) & ours)
 
 
-# --- What a consumer does with its sums: strip by strip, through the shared epilogue and out by TMA.
+# --- The strips.
 
 
 class Outputs(NamedTuple):
-    out: Any
-    epilogue: Any
-    quant: Any  # empty if there is none
-    split: Any
+    out: Tiled
+    epilogue: EpilogueParams
+    quant: Maybe[Quantization]
+    split: Maybe[SplitK]
 
 
 class Edges(NamedTuple):
-    """Pairs of scales and biases."""
+    """The scales and biases of a consumer's rows and columns."""
 
-    rows: Any  # for each band
-    columns: Any  # for each strip across a band
+    rows: Tensor  # for each band, a pair of [band, 1] fp32
+    columns: Tensor  # for each strip across a band, a pair of [1, strip_width] fp32
 
 
 @gluon.jit
 def load_edges(epilogue: EpilogueParams, corner: Corner, config: Config) -> Edges:
-    """Asked for before the main loop, they show no latency."""
+    """Load the scales and biases. This comes before the main loop, which hides its latency."""
     rows = corner.top + row_numbers(wgmma.zero_result(config.strip_width))
     columns = corner.left + wgmma.column_each(config.strip_width)
     of_columns: gl.tuple = ()
@@ -89,7 +93,10 @@ def run_epilogue(
     MEMBER: gl.constexpr,
     config: Config,
 ) -> None:
-    """`corner` is where this consumer's part of the tile begins, and MEMBER its number in the team."""
+    """Finish a work tile.
+
+    This consumer's part begins at `corner`, and MEMBER is its number among those that cooperate.
+    """
     strips: gl.tuple = ()
     for i in gl.static_range(len(acc)):
         strips += wgmma.strips_of(acc[i], config.strip_width)
@@ -113,7 +120,10 @@ def _write(
     member: gl.tensor,
     config: Config,
 ) -> None:
-    """Strips that share a dynamic scale go through together, and others one at a time."""
+    """Compute and store every strip.
+
+    Strips that share a dynamic scale go through together, and others one at a time.
+    """
     if config.columns_in_smem:
         edges = Edges(edges.rows, [[wgmma.in_shared_memory(values) for values in pair] for pair in edges.columns])
     scales: gl.tuple = ()
@@ -155,7 +165,7 @@ def _out_corner(corner: Corner, strip: gl.tensor, config: Config) -> Corner:
 def _result(
     outputs: Outputs, acc: gl.tensor, edges: Edges, corner: Corner, strip: gl.constexpr, config: Config
 ) -> gl.tensor:
-    """A strip activated, smoothed and the right way up."""
+    """One strip after the linear combination, the activation and smoothing, in the output's orientation."""
     batch, top, left = _corner(corner, strip, config)
     of_rows = edges.rows[strip // len(edges.columns)]
     of_columns = [wgmma.spread(values, acc) for values in edges.columns[strip % len(edges.columns)]]
@@ -189,7 +199,7 @@ def _store(out: Tiled, staging: gl.tensor, x: gl.tensor, corner: Corner, strip: 
 
 @gluon.jit
 def _partial_offsets(strips: gl.tuple) -> gl.tuple:
-    """Any order will do, so this one makes each of a warp's accesses contiguous."""
+    """Each element's offset in the split-K partials. Any order will do, so this one coalesces a warp's accesses."""
     columns = column_numbers(strips[0])
     within = columns // 8 * (strips[0].shape[0] * 8) + row_numbers(strips[0]) * 8 + columns % 8
     offsets: gl.tuple = ()

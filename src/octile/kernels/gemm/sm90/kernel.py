@@ -1,8 +1,14 @@
-"""One persistent program on each processor: a warp that loads, and one or two warpgroups that multiply.
+"""Warp-specialized GEMM for Hopper: one persistent CTA on each SM, with a producer warp and one or two consumers.
 
-Two consumers either split each tile's rows between them, or take alternate tiles. They are never in lockstep, so one
-has the tensor cores to itself while the other is in its epilogue, and the stores drain under the next tile's loop.
-Their code is separate, though, and a long epilogue outruns the instruction cache. Then both are one consumer.
+Two consumers either split each tile's rows (cooperative), or take alternate tiles (ping-pong):
+
+    producer     tile 0's A and B │ tile 1's A and B  │ tile 2's A and B  │
+    consumer 0     main loop 0      │ epilogue 0        │ main loop 2       │ epilogue 2
+    consumer 1                      │ main loop 1       │ epilogue 1        │ main loop 3
+
+Cooperative consumers drift out of step too, so one has the tensor cores while the other is in its epilogue. Each
+consumer has its own copy of the code, and two copies of a long epilogue overflow the instruction cache. In that case
+the two warpgroups run as one consumer, and no main loop overlaps the epilogue.
 """
 
 from triton.experimental import gluon
@@ -29,7 +35,14 @@ from octile.kernels.sm90.tma import allocate_boxes, bytes_in
 CONSUMER_REGISTERS = gl.constexpr(240)
 PRODUCER_REGISTERS = gl.constexpr(24)
 _WORK_FIELDS = gl.constexpr(len(WorkTile._fields))
-_TILES_IN_FLIGHT = gl.constexpr(2)  # even, so that consumers on alternate tiles never share a slot
+_TILES_IN_FLIGHT = gl.constexpr(2)  # even, so that consumers on alternate tiles never share a stage
+
+
+@gluon.jit
+def _count_work_tiles(params: SchedulerParams) -> gl.tensor:
+    if params.device_count is not None:
+        pdl_wait()  # the previous kernel may still be writing the count
+    return count_work_tiles(params)
 
 
 @gluon.jit
@@ -48,7 +61,7 @@ def consume(
         clear_workspace(outputs.quant.reduction, GROUP, config)
     if TILES_AT_ONCE == 2 and GROUP == 1:
         pingpong_arrive(GROUP, 2)
-    own_tiles = gl.cdiv(count_work_tiles(params) - gl.program_id(0), gl.num_programs(0))
+    own_tiles = gl.cdiv(_count_work_tiles(params) - gl.program_id(0), gl.num_programs(0))
     for index in range(GROUP // config.cooperating, own_tiles, TILES_AT_ONCE):
         fields = read(consumer_wait(pipelines.work_tiles, index))
         consumer_release(pipelines.work_tiles, index)
@@ -77,8 +90,6 @@ def gemm_kernel(operands: Operands, outputs: Outputs, params: SchedulerParams, c
     mailbox = make_mailbox(_WORK_FIELDS + 1, _TILES_IN_FLIGHT, config.cooperating)
     pipelines = Pipelines(mailbox, make_pipeline((left,) + right, config.cooperating))
     staging = [allocate_boxes(outputs.out.descriptor, config.staging) for _ in (0,) * config.consumers]
-    if params.device_count is not None:
-        pdl_wait()  # every role reads the count, which the previous kernel may still be writing
     if config.consumers == 1:
         gl.warp_specialize(
             [
@@ -100,7 +111,7 @@ def gemm_kernel(operands: Operands, outputs: Outputs, params: SchedulerParams, c
         )
 
 
-# --- The role that walks this program's units, announces each, and streams its operands.
+# --- The producer warp, which is also the tile scheduler: it posts each work tile, and loads its operands with TMA.
 
 
 @gluon.jit
@@ -109,7 +120,7 @@ def produce(pipelines: Pipelines, operands: Operands, params: SchedulerParams, c
         [piece.descriptor for piece in operands.right]
     )
     posted, steps = 0, 0
-    for index in range(gl.program_id(0), count_work_tiles(params), gl.num_programs(0)):
+    for index in range(gl.program_id(0), _count_work_tiles(params), gl.num_programs(0)):
         work = locate(params, index, config.block_m, config.block_n, config.swizzle)
         if posted == 0:
             pdl_wait()  # the consumers wait for this role

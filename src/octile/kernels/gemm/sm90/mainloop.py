@@ -1,4 +1,11 @@
-"""The two main loops. Each takes one unit's steps from the ring, and returns a consumer's fragments of the sum."""
+"""The two main loops. Each consumes one work tile's stages, and returns a consumer's fragments of the accumulator.
+
+mainloop            tensor cores   acc += A₀·B₀ │ acc += A₁·B₁ │ acc += A₂·B₂
+                    releases                    │ stage 0      │ stage 1
+
+promoted_mainloop   tensor cores   A₀·B₀ │ (the other consumer's)  │ A₁·B₁ │
+                    CUDA cores           │ acc += scales₀ · A₀·B₀  │       │ acc += scales₁ · A₁·B₁
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -16,7 +23,7 @@ from octile.kernels.sm90.wgmma import column_each, operand_layout, pinned, row_n
 def mainloop(
     pipeline: Pipeline, count: gl.tensor, operands: Operands, work: WorkTile, GROUP: gl.constexpr, config: Config
 ) -> gl.tuple:
-    """The sums stay in the tensor cores, and each step is issued before the previous one has finished."""
+    """Accumulate in the tensor cores. Each step's wgmmas are issued before the previous step's have finished."""
     acc = _issue_step(consumer_wait(pipeline, count), operands, _zero_fragments(operands, config), GROUP, config, False)
     WGMMAS: gl.constexpr = len(acc) * operands.left.descriptor.block_shape[0]  # in a step
     for _ in range(work.step + 1, work.step_end):
@@ -34,7 +41,7 @@ def mainloop(
 def promoted_mainloop(
     pipeline: Pipeline, count: gl.tensor, operands: Operands, work: WorkTile, GROUP: gl.constexpr, config: Config
 ) -> gl.tuple:
-    """Each wgmma starts from zero, and is scaled and added in fp32 while the other consumer's runs.
+    """Start each wgmma from zero, then scale its product and add it in fp32 while the other consumer's wgmma runs.
 
     All else that a step needs is done under its own wgmmas, so that only the additions stand between them.
     """
@@ -71,7 +78,7 @@ def promoted_mainloop(
 
 @gluon.jit
 def _hand_over(GROUP: gl.constexpr, config: Config) -> None:
-    """On alternate tiles, the other consumer's main loop starts now, and covers this one's epilogue."""
+    """Under ping-pong, start the other consumer's main loop, which then overlaps this one's epilogue."""
     if config.consumers > config.cooperating:
         pingpong_arrive(GROUP, 2)
 
@@ -85,7 +92,10 @@ def _zero_fragments(operands: Operands, config: Config) -> gl.tuple:
 def _left_operand(
     stage: gl.tuple, operands: Operands, BAND: gl.constexpr, GROUP: gl.constexpr, config: Config
 ) -> gl.tuple:
-    """8-bit weights that meet 16-bit activations are widened in registers, where only a left operand may be."""
+    """One band of wgmma's A operand.
+
+    8-bit weights for 16-bit activations are upcast in registers, which only A may be in.
+    """
     views = rows_of(
         operands.left, stage[0], (GROUP % config.cooperating * config.bands + BAND) * config.band, config.band
     )
@@ -126,7 +136,7 @@ def _step_scales(
     GROUP: gl.constexpr,
     config: Config,
 ) -> gl.tuple:
-    """For each band of rows, and for each piece. A piece that lies inside one block needs only a scalar."""
+    """Load a step's scales for each band of rows, and for each piece. A piece inside one block needs only a scalar."""
     k = step * config.block_k
     of_rows: gl.tuple = ()
     for band in gl.static_range(config.bands):

@@ -1,4 +1,4 @@
-"""The choice of a tiling, and the arguments, for the Hopper GEMM kernel."""
+"""The host side of Hopper's GEMM kernel: which calls it can take, the choice of a tiling, and the launch."""
 
 import math
 from functools import cache, partial
@@ -35,12 +35,12 @@ from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
 from octile.runtime.plans.slots import decide, smaller
 
-_PEAK = 4096  # multiply-adds that a processor's tensor cores do each cycle, on one-byte operands
+_PEAK = 4096  # multiply-adds that an SM's tensor cores do each cycle, on one-byte operands
 _FEW_ROWS = 64
 
 
 def cannot_implement(args: GemmArgs, gpu: Gpu) -> str | None:
-    """Why this kernel cannot take a call, if it cannot."""
+    """Why this kernel cannot run a call, or None if it can: CUTLASS's `can_implement`, with a reason."""
     if args.a.data.itemsize > 2:
         return f"a is {args.a.data.dtype}, and it takes 16-bit and 8-bit operands"
     if args.config.unit == "simt":
