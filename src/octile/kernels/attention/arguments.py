@@ -44,9 +44,10 @@ class Dropping(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """Of 8-bit operands. A tensor is expanded to its operand's shape, and only v's may change along the last axis.
+    """The scales of 8-bit operands.
 
-    Scales that came as numbers are part of the call's `scale`, or of `v_factor`.
+    A tensor is expanded to its operand's shape, and only v's may change along the last axis. Scales that came as
+    numbers are part of the call's `scale`, or of `v_factor`.
     """
 
     q: torch.Tensor | None = None
@@ -150,7 +151,7 @@ class AttentionArgs(NamedTuple):
         return self.packed or self.pages is not None
 
     def scores_shape(self, columns: int | None) -> tuple[int, ...]:
-        """That of a caller's full bias. It has `columns` if they are free, and otherwise as many as k has rows."""
+        """The shape of a caller's full bias. It has `columns` if those are free, and otherwise k's number of rows."""
         shape = (*self.q.shape[:3], columns if self.free_columns and columns is not None else self.k.shape[2])
         return shape[1:] if self.packed else shape
 

@@ -10,7 +10,8 @@ from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.attention.mask import Block
 from octile.kernels.attention.scheduler import Tile
 from octile.kernels.attention.softmax import as_column
-from octile.kernels.common.strided import VECTOR_BYTES, Strided, as_mask, is_aligned, row_pointers, strided
+from octile.kernels.common.interpreter import as_mask
+from octile.kernels.common.strided import VECTOR_BYTES, Strided, is_aligned, row_pointers, strided
 from octile.kernels.common.types import Constexpr, Int32
 from octile.runtime.arguments import Aligned, Const
 

@@ -20,7 +20,8 @@ from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.attention.paged_kv import PageTable, pages_of, rows_in, table_of
 from octile.kernels.attention.scheduler import Tile
 from octile.kernels.attention.softmax import as_column
-from octile.kernels.common.strided import Strided, as_mask, row_pointers, strided
+from octile.kernels.common.interpreter import as_mask
+from octile.kernels.common.strided import Strided, row_pointers, strided
 from octile.kernels.common.types import Constexpr, Maybe
 from octile.runtime.arguments import Const
 

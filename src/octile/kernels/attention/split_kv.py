@@ -31,7 +31,8 @@ from octile.kernels.attention.scheduler import (
     tile_at,
 )
 from octile.kernels.attention.score_mods import ScoreMods
-from octile.kernels.common.strided import VECTOR_BYTES, as_mask
+from octile.kernels.common.interpreter import as_mask
+from octile.kernels.common.strided import VECTOR_BYTES
 from octile.kernels.common.types import Bool, Constexpr, Int32, Long, Pointer
 from octile.runtime.arguments import Aligned, Const
 from octile.runtime.gpu import Gpu

@@ -6,10 +6,13 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.common.interpreter import mend_loop_bounds
 from octile.kernels.common.types import Constexpr, Int32, Pointer, Stride
 from octile.runtime.arguments import Aligned, Const, Int64
 
 VECTOR_BYTES = 16
+
+mend_loop_bounds()  # here, because every kernel that the interpreter can run imports this module
 
 
 class Strided(NamedTuple):
@@ -61,15 +64,6 @@ def in_panels(panels: torch.Tensor) -> Strided:
     assert described is not None
     pointer, head, panel, row, column, *_ = described
     return Strided(pointer, Const(0), head, row, column, panel, Const(panels.shape[3]))
-
-
-@triton.jit
-def as_mask(condition: tl.tensor) -> tl.tensor:
-    """A scalar comparison, made safe to broadcast into the mask of a load or a store. It compiles to nothing.
-
-    Triton's interpreter broadcasts such a result in its operands' dtype, and from 3.9 refuses that as a mask.
-    """
-    return tl.where(condition, True, False)
 
 
 @triton.jit
