@@ -7,6 +7,9 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal
 CHOSEN := not thorough
 ON_OTHER_TRITONS := -k "hopper or early_start"
+IN_OTHER_INTERPRETERS := tests/paged/test_paged_features.py tests/paged/test_paged_eight_bit.py \
+	tests/paged/test_cache_write.py tests/encoder/test_encoder_chains.py tests/attention8/test_8bit_compute.py \
+	tests/gemm/test_gemm_split_k.py tests/rows/test_rows_strides.py
 ARCH ?= sm_90
 STRESS ?= random_cases sanitizers repeats
 JOBS ?= auto
@@ -30,7 +33,7 @@ demo: $(VENV)/installed-transformers
 test: lint test-library
 ifeq ($(shell uname -s),Linux)  # Triton has wheels for nothing else
 test: test-interpreter test-triton-3.6
-test-all: test-triton-3.9
+test-all: test-triton-3.9 test-interpreter-3.6 test-interpreter-3.9
 endif
 
 test-all: CHOSEN := thorough or not thorough
@@ -50,6 +53,10 @@ test-library: $(VENV)/installed-dev
 # The interpreter must be switched on before Triton is imported, so it gets a process of its own.
 test-interpreter: $(VENV)/installed-dev
 	TRITON_INTERPRET=1 $(PYTEST) -m "kernels and ($(CHOSEN))"
+
+# Each release's interpreter has its own quirks, so a few tests of every portable kernel run in the others too.
+test-interpreter-%: $(VENV)/installed-dev $(VENV)/triton-%
+	TRITON_INTERPRET=1 PYTHONPATH="$(abspath $(VENV)/triton-$*)" $(PYTEST) -m "kernels and not thorough" $(IN_OTHER_INTERPRETERS)
 
 test-triton-%: $(VENV)/installed-dev $(VENV)/triton-%
 	PYTHONPATH="$(abspath $(VENV)/triton-$*)" $(PYTEST) -m "$(CHOSEN)" $(ON_OTHER_TRITONS) tests/compile

@@ -1,6 +1,7 @@
 """GEMM's kernels compile for each GPU, with the instructions that they promise."""
 
 import random
+import re
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from offline import (
     instructions,
     launches_of,
 )
+from support.device_count import count_tiles_on_device
 from support.machine import thorough_case
 
 import octile
@@ -72,10 +74,10 @@ def test_hopper_main_loop(name):
 
 
 @pytest.mark.thorough
-def test_shelved_scales_and_biases_cost_the_largest_tile_no_stage():
+def test_scales_and_biases_in_shared_memory_cost_the_largest_tile_no_stage():
     options = {"bias": torch.ones(4096), "activation": "gelu", "config": GemmConfig(tile=(128, 256, 128))}
     (launch,) = launches_of(gemm("hopper", INT8, **options), SM_90)
-    assert (launch.kernel.config.shelves_columns, launch.kernel.config.stages) == (True, 4)
+    assert (launch.kernel.config.columns_in_smem, launch.kernel.config.stages) == (True, 4)
     assert_fast_loops(compile_launch(launch, SM_90))
 
 
@@ -86,6 +88,29 @@ def test_simt_uses_no_tensor_cores(gpu, dtype, instruction):
     code = instructions(binary).values()
     assert count(code, instruction) >= 64
     assert count(code, r"\b[DHIQ]G?MMA") == 0  # not HFMA2.MMA, which only loads a constant
+
+
+@each_gpu
+def test_portable_tile_count_from_the_device(monkeypatch, gpu):
+    count_tiles_on_device(monkeypatch, torch.zeros(1, dtype=torch.int32))
+    compile_call(gemm("portable", BF16, split_k=1), gpu)
+
+
+@pytest.mark.parametrize("name", ["bf16", "bf16 alternating"])
+def test_hopper_reads_its_tile_count_only_after_the_previous_kernel(monkeypatch, name):
+    count_tiles_on_device(monkeypatch, torch.zeros(1, dtype=torch.int32))
+    (binary,) = compile_call(gemm("hopper", **HOPPER[name], split_k=1), SM_90)
+    assert_fast_loops(binary)
+    events = " ".join(
+        found[0] for text in instructions(binary).values() if (found := re.search(r"ACQBULK|\bLDG", text))
+    )
+    assert events.count("LDG") == events.count("ACQBULK LDG") == 3  # once in each role
+
+
+def test_a_tile_count_from_the_device_refuses_split_k(monkeypatch):
+    count_tiles_on_device(monkeypatch, torch.zeros(1, dtype=torch.int32))
+    with pytest.raises(ValueError, match="split-K"):
+        launches_of(gemm("hopper", BF16, split_k=2), SM_90)
 
 
 def test_e4m3_is_refused_by_name_before_sm_89():
@@ -108,10 +133,10 @@ def test_tiles_that_wait_for_each_other_always_share_a_wave():
         launch = launches_of(gemm("hopper", INT8, sizes=sizes, quant=Quant(INT8)), SM_90)[0]
         if "fused" in launch.kernel.name:
             fused += 1
-            grid = launch.arguments[-1]
+            params = launch.arguments[-1]
             assert launch.kernel.cooperative
-            assert launch.programs <= SM_90.processors
-            assert (launch.programs % grid.n_tiles, grid.slices, launch.kernel.config.swizzle) == (0, 1, 1)
+            assert launch.programs <= SM_90.sms
+            assert (launch.programs % params.n_tiles, params.slices, launch.kernel.config.swizzle) == (0, 1, 1)
     assert fused > 0
 
 
