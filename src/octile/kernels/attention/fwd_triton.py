@@ -280,7 +280,8 @@ def _tiling(problem: Problem, width: int, encoder: bool, gpu: Gpu) -> _Tiling:
     by_gpu = _AMD if gpu.platform == "hip" else _SM_90 if gpu.arch == 90 else _OTHER_NVIDIA
     tiling = _ENCODER if encoder and width <= WIDEST_HEAD else by_gpu[(width // 128).bit_length()]
     if problem.bytes_by_score and tiling.stages > 1:  # Triton gives those loads stages in shared memory too
-        tiling = tiling._replace(block_n=max(tiling.block_n // 2, _NARROWEST), stages=2)
+        cramped = problem.bytes_by_score > 8 and gpu.shared_bytes < 128 << 10  # a hook's loads beside an fp64 bias
+        tiling = tiling._replace(block_n=max(tiling.block_n // (4 if cramped else 2), _NARROWEST), stages=2)
     return tiling._replace(block_n=max(tiling.block_n, 2 * _NARROWEST)) if problem.int8_probs else tiling
 
 
