@@ -1,4 +1,4 @@
-"""From a plan and the kinds of its arguments to a binary, for any GPU and without one."""
+"""From a kernel and the kinds of its arguments to a binary, for any GPU and without one."""
 
 import hashlib
 import threading
@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 import triton
-from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import ASTSource
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import JITFunction
 
 from octile.runtime.arguments import Aligned, Box, Const, Counters, Float64, Int64, constants, flatten, rebuild
 from octile.runtime.compile.binary import Binary, Descriptor
+from octile.runtime.compile.lowering import Passes
 from octile.runtime.compile.sources import source_hash
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel
@@ -98,25 +98,15 @@ class Source:
 
     def compile(self) -> Binary:
         """Run Triton's passes. `triton.compile` would trust its own cache, which has no checksums."""
-        backend = make_backend(self.target)
-        options = backend.parse_options(dict(self.options))
-        stages: dict[str, Any] = {}
-        backend.add_stages(stages, options, self.ast.language)
-        metadata = {"target": self.target, **vars(options)}
-        with _compiling, triton.knobs.nvidia.scope():
-            if self.target.arch == 90:  # Triton 3.9 would take CUDA 13's, which adds 50 moves to attention's main loop
-                triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
-            context = ir.context()
-            ir.load_dialects(context)
-            backend.load_dialects(context)
+        with _compiling:
+            passes = Passes(self.target, self.options, self.ast.language)
+            backend, options = passes.backend, passes.options
             helpers = backend.get_codegen_implementation(options)
-            code = self.ast.make_ir(self.target, options, helpers, backend.get_module_map(), context)
-            results = {}
-            for stage, lower in stages.items():
-                results[stage] = code = lower(code, metadata)
-        descriptors = metadata.get("tensordesc_meta") or ()
-        if "ptx" in results:
-            _check_parameters(results["ptx"], self._formats, metadata)
+            module = self.ast.make_ir(self.target, options, helpers, backend.get_module_map(), passes.context)
+            code, ptx, metadata = passes.lower(module, _sees_other_gpus(self.target.arch))
+        descriptors = metadata["tensordesc_meta"] or ()
+        if ptx is not None:
+            _check_parameters(ptx, self._formats, metadata)
         return Binary(
             entry=metadata["name"],
             threads=metadata["num_warps"] * self.target.warp_size,
@@ -124,8 +114,14 @@ class Source:
             **self._launch,
             formats=self._formats,
             descriptors=tuple(Descriptor(tuple(each["block_size"]), each["swizzle"]) for each in descriptors),
-            code=bytes(code),
+            code=code,
         )
+
+
+def _sees_other_gpus(arch: int | str) -> bool:
+    """Whether this process has started CUDA on a machine with a GPU of another architecture."""
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return any(10 * major + minor != arch for major, minor in map(torch.cuda.get_device_capability, devices))
 
 
 def _check_parameters(ptx: str, formats: str, metadata: dict[str, Any]) -> None:

@@ -7,7 +7,12 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[2]
 # Beside the kernels: the code that derives a signature, and the constants that kernels share with the reference.
-OTHER_SOURCES = ("runtime/arguments.py", "runtime/compile/binary.py", "runtime/compile/compiler.py")
+OTHER_SOURCES = (
+    "runtime/arguments.py",
+    "runtime/compile/binary.py",
+    "runtime/compile/compiler.py",
+    "runtime/compile/lowering.py",
+)
 
 
 def _kernel_files() -> list[str]:
