@@ -107,7 +107,7 @@ def llama(tmp_path):
 def _no_compiling(monkeypatch):
     from support.packs import binary
 
-    monkeypatch.setattr("octile.runtime.compile.builder.look_up", lambda key: binary(key * 8))
+    monkeypatch.setattr("octile.runtime.packs.builder.look_up", lambda key: binary(key * 8))
 
 
 @pytest.mark.usefixtures("_no_compiling")

@@ -1,4 +1,4 @@
-"""Files that the release wrote still give their values, through public names and commands alone."""
+"""Files that the release wrote still give their values."""
 
 import json
 import re
@@ -13,6 +13,8 @@ import octile
 from octile.bench import read_report
 from octile.cli import app
 from octile.models import Decoder, Encoder, Linear
+from octile.runtime.packs import loaded
+from octile.runtime.packs.pack import read_pack
 
 RESULTS = json.loads((FILES / "results.json").read_bytes())
 TRACED = json.loads((FILES / "trace.json").read_bytes())["kernels"]
@@ -46,33 +48,52 @@ def test_smoothed_checkpoint():
     torch.testing.assert_close(embeddings, torch.tensor(RESULTS["smoothed-bert"]["embeddings"]), atol=ONE_CODE, rtol=0)
 
 
-def test_trace_builds(tmp_path):
-    pytest.importorskip("triton")
+@pytest.fixture
+def _no_compiling(monkeypatch):
+    """Every kernel is found in the disk cache. Version 1 rebuilds to dozens."""
+    from support.packs import binary
+
+    monkeypatch.setattr("octile.runtime.packs.builder.look_up", binary)
+
+
+def assert_serves_the_traced_calls(pack, monkeypatch):
+    status, text = run("kernels", pack)
+    assert (status, bool(re.search(r": \d+ ok, for sm_90", text))) == (0, True), text
+    built = json.loads((pack / "manifest.json").read_bytes())["kernels"]
+    assert {kernel["name"] for kernel in built} >= {kernel["name"] for kernel in TRACED}
+    monkeypatch.setattr(loaded, "current", loaded.LoadedPacks())
+    octile.load_kernels(pack)
+    assert octile.support(traced_calls, arch="sm_90").precompiled
+
+
+@pytest.mark.usefixtures("_no_compiling")
+def test_trace_builds(tmp_path, monkeypatch):
     status, text = run("build", tmp_path, "--arch", "sm_90", "--trace", FILES / "trace.json", "--jobs", 1)
-    assert (status, "Kernels: 9 for sm_90" in text) == (0, True), text
-    status, text = run("kernels", tmp_path)
-    assert (status, ": 9 ok, for sm_90" in text) == (0, True), text
-    built = json.loads((tmp_path / "manifest.json").read_bytes())["kernels"]
-    assert sorted(kernel["name"] for kernel in built) == sorted(kernel["name"] for kernel in TRACED)
+    assert (status, "Warning" in text) == (0, False), text
+    assert_serves_the_traced_calls(tmp_path, monkeypatch)
 
 
-def test_pack_opens_and_says_what_is_unsound():
-    """It has one of its nine kernels' files, and is stale once any kernel's source has changed."""
+def test_pack_opens_and_is_stale():
     status, text = run("kernels", FILES / "pack")
-    assert status == 1
-    assert re.search(r": (9 stale|8 damaged, 1 ok), for sm_90, built by Triton 3.8.0", text), text
+    assert (status, ": 9 stale, for sm_90, built by Triton 3.8.0" in text) == (1, True), text
 
 
-def test_kernel_file_is_sound(tmp_path):
-    """A stale kernel's file is never opened, so a copy of the pack gets the present `source_hash`."""
-    pytest.importorskip("triton")
-    with octile.trace() as calls:
-        assert octile.support(traced_calls, arch="sm_90")
-    calls.save(tmp_path / "trace.json")
-    source_hash = json.loads((tmp_path / "trace.json").read_bytes())["kernels"][0]["source_hash"]
-    manifest = shutil.copytree(FILES / "pack", tmp_path / "pack") / "manifest.json"
-    manifest.write_text(manifest.read_text().replace(TRACED[0]["source_hash"], source_hash))
-    assert ": 8 damaged, 1 ok, for sm_90" in run("kernels", manifest.parent)[1]
+@pytest.mark.usefixtures("_no_compiling")
+def test_pack_is_rebuilt_in_place(tmp_path, monkeypatch):
+    """It has only one of its nine kernels' files, and rebuilding needs none."""
+    pack = shutil.copytree(FILES / "pack", tmp_path / "pack")
+    (old_file,) = pack.glob("*.kernel")
+    for _ in ("from version 1", "from version 2"):
+        status, text = run("build", pack, "--arch", "sm_90", "--from-pack", pack)
+        assert (status, "Warning" in text, old_file.exists()) == (0, False, False), text
+        assert_serves_the_traced_calls(pack, monkeypatch)
+
+
+def test_kernel_file_is_sound():
+    """No command opens a stale kernel's file, but its format has not changed."""
+    pack = read_pack(FILES / "pack")
+    (entry,) = (entry for entry in pack.entries.values() if (pack.path / entry.file).exists())
+    assert pack.binary(entry).code.startswith(b"\x7fELF")
 
 
 def test_report():

@@ -1,4 +1,4 @@
 import importlib.util
 
 if importlib.util.find_spec("triton"):
-    from support.packs import empty_runtime, launched  # noqa: F401
+    from support.packs import empty_runtime, fake_compiler, launched  # noqa: F401

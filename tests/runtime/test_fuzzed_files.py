@@ -6,26 +6,31 @@ import os
 import random
 import sys
 import warnings
+from itertools import islice
 
 import pytest
 import torch
+from runtime.write_version1 import read_fixture
 from support.fake_driver import FakeDriver
 from support.machine import HAS_GPU
 from support.mutations import damaged, outcomes, spoiled
-from support.packs import X, edit_json, make_pack, orders_of, traced, two_launches
+from support.packs import X, edit_json, make_pack, requests_of, traced, two_launches
 
 import octile
-from octile.runtime.compile import builder
+from octile.cli._calls import plan
+from octile.runtime.calls import to_json
 from octile.runtime.compile.binary import Binary, Descriptor, parse_binary
-from octile.runtime.compile.spec import follow, hooks_in
 from octile.runtime.files import MOST_JSON_BYTES
+from octile.runtime.gpu import NAMED
 from octile.runtime.kernel import Kernel
 from octile.runtime.launch.launcher import DriverKernel
 from octile.runtime.packs import loaded
 from octile.runtime.packs.pack import MANIFEST, MOST_KERNEL_BYTES, new_entry, read_pack
-from octile.runtime.packs.requests import read_orders
+from octile.runtime.packs.requests import Requests, read_packs_calls, read_trace
+from octile.runtime.packs.version1.guesses import MOST_KERNELS
 
 SEEDS = range(300)
+HOPPER = NAMED["sm_90"]
 BINARY = Binary("entry", 128, 4096, True, False, "TQiqfdC", (Descriptor((1, 64, 64), 3),), b"code\n" * 9)
 
 
@@ -39,18 +44,27 @@ def with_checksum(body):
     return BINARY.to_bytes().partition(b"\n")[0] + b"\n" + hashlib.sha256(body).digest() + body
 
 
-def read_for_building(path):
-    """All that `octile build` does with a trace before it compiles."""
-    for order in read_orders(path):
-        assert len(order.key) == 64
-        list(hooks_in(order.recipe))
-        builder._source(order, ())
+def read_for_building(path, read=read_trace):
+    """All that `octile build` does with a file before it compiles. Only a few of each guess's calls are planned."""
+    saved, requests = read(path), Requests(plan)
+    for call, gpu in saved.calls:
+        str(call)
+        requests.add(call, gpu)
+    for guess in saved.guesses:
+        searches = [islice(search, 2) for search in guess.searches]
+        requests.add_guess(guess._replace(calls=guess.calls[:2], forced=guess.forced[:2], searches=searches), HOPPER)
+    json.dumps([to_json(*each) for each in requests.sample])
     return "read"
 
 
+def write_version_1(path, kernels):
+    path.write_text(json.dumps({"format": "octile-trace", "version": 1, "kernels": kernels}))
+    return path
+
+
 def test_manifest(tmp_path):
-    (order, *_) = orders = orders_of(two_launches)
-    manifest = make_pack(tmp_path / "pack", orders) / MANIFEST
+    (request, *_) = requests = requests_of(two_launches)
+    manifest = make_pack(tmp_path / "pack", requests) / MANIFEST
     sound = manifest.read_bytes()
 
     def read(seed):
@@ -58,21 +72,26 @@ def test_manifest(tmp_path):
         pack = read_pack(manifest.parent)
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
-            hit = loaded.LoadedPacks((pack,)).load(order.name, order.key, order.arch, lambda binary: binary.code)
-        assert hit or warned or order.key not in pack.entries
+            hit = loaded.LoadedPacks((pack,)).load(request.name, request.key, request.arch, lambda binary: binary.code)
+        assert hit or warned or request.key not in pack.entries
         return "hit" if hit else "miss"
 
     assert outcomes(read, SEEDS) == {"hit", "miss", "refused"}
 
 
 def test_an_entry_that_names_another_kernels_file_is_damaged(tmp_path):
-    edit_json(path := make_pack(tmp_path / "pack", orders_of(two_launches)), arguments="QQi")
+    edit_json(path := make_pack(tmp_path / "pack", requests_of(two_launches)), arguments="QQi")
     pack = read_pack(path)
     assert {pack.state(entry) for entry in pack.entries.values()} == {"damaged"}
 
 
-def test_trace(tmp_path):
-    traced(attention).save(path := tmp_path / "trace.json")
+def merge():
+    return octile.merge_attention([X.view(4, 4, 64)] * 2, [torch.ones(4, 4)] * 2)
+
+
+@pytest.mark.parametrize("call", [attention, two_launches, merge])
+def test_trace(tmp_path, call):
+    traced(call).save(path := tmp_path / "trace.json")
     sound = path.read_bytes()
 
     def read(seed):
@@ -82,24 +101,75 @@ def test_trace(tmp_path):
     assert outcomes(read, SEEDS) == {"read", "refused"}
 
 
-def test_a_function_where_a_tuple_or_its_class_belongs():
-    """Walking a jit function would fill the memory."""
-    order, *_ = orders_of(two_launches)
-    kernel = order.recipe["function"]
-    for change in ({"config": kernel}, {"arguments": kernel}, {"arguments": ["tuple", [kernel]]}, {"warps": kernel}):
-        with pytest.raises(ValueError, match="cannot be read"):
-            follow(order.name, order.recipe | change, {})
+def test_a_packs_calls(tmp_path):
+    manifest = make_pack(tmp_path / "pack", requests_of(two_launches)) / MANIFEST
+    sound = manifest.read_bytes()
+
+    def read(seed):
+        manifest.write_bytes(spoiled(seed, sound))
+        return read_for_building(manifest.parent, read_packs_calls)
+
+    assert outcomes(read, SEEDS) == {"read", "refused"}
 
 
-def test_recipes_nested_to_any_depth(tmp_path):
+def test_version_1_traces_of_every_operation(tmp_path):
+    cases = [case["kernels"] for case in read_fixture() if case["source"] == "launches"]
+
+    def read(seed):
+        path = write_version_1(tmp_path / "trace.json", cases[seed % len(cases)])
+        path.write_bytes(spoiled(seed, path.read_bytes()))
+        return read_for_building(path)
+
+    assert outcomes(read, range(600)) == {"read", "refused"}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"function": "load_kernels", "arguments": {}},
+        {"function": "support", "arguments": {}},
+        {"function": "PagedCache.empty"},
+        {"function": "wave.open"},
+        {"arguments": {"x": {"type": "trace"}}},
+        {"arguments": {"x": {"type": "wave.Wave_read", "f": "x"}}},
+        {"arguments": {"x": {"type": "hook", "name": "wave.open", "hash": "wave.open"}}},
+    ],
+    ids=str,
+)
+def test_a_call_can_name_nothing_but_an_operation_and_its_operands(tmp_path, change):
+    traced(attention).save(path := tmp_path / "trace.json")
+    document, modules = json.loads(path.read_bytes()), set(sys.modules)
+    path.write_text(json.dumps(document | {"calls": [document["calls"][0] | change]}))
+    with pytest.raises(ValueError, match="this Octile has no"):
+        read_for_building(path)
+    assert set(sys.modules) == modules
+
+
+def test_a_few_bytes_cannot_ask_for_endless_work(tmp_path):
+    traced(merge).save(path := tmp_path / "trace.json")
+    document = json.loads(path.read_bytes())
+    arguments = document["calls"][0]["arguments"]
+    part = arguments["outs"][0]
+    for outs, message in [(part | {"shape": [2**40, 1, 1]}, "must be a list"), ([part] * 4097, "length of a list")]:
+        arguments["outs"] = outs
+        path.write_text(json.dumps(document))
+        with pytest.raises(ValueError, match=message):
+            read_for_building(path)
+    with pytest.raises(ValueError, match=f"at most {MOST_KERNELS}"):
+        read_trace(write_version_1(path, [{}] * (MOST_KERNELS + 1)))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_nests_of_any_depth(tmp_path, version):
     """They are refused as they are read: each later step has its own limit, which varies with Python's release."""
     traced(attention).save(path := tmp_path / "trace.json")
-    edit_json(path, recipe={"arguments": "here"})
+    if version == 1:
+        write_version_1(path, read_fixture()[0]["kernels"])
     sound, limit = path.read_text(), sys.getrecursionlimit()
     for depth in (64, limit // 2, limit - 1, limit, 2 * limit, 100 * limit):
-        path.write_text(sound.replace('"here"', "[" * depth + "]" * depth))
+        path.write_text(sound.replace('"int"' if version == 1 else "2.0", '["tuple", ' * depth + "0" + "]" * depth))
         with pytest.raises(ValueError, match="not a saved trace"):
-            read_orders(path)
+            read_trace(path)
 
 
 def test_any_damage_to_a_kernels_file_is_noticed():
@@ -133,14 +203,14 @@ def test_a_path_that_cannot_be_examined(tmp_path):
 
 
 def test_files_past_their_limits_are_refused_unread(tmp_path, monkeypatch):
-    path = make_pack(tmp_path / "pack", orders_of(two_launches))
+    path = make_pack(tmp_path / "pack", requests_of(two_launches))
     pack = read_pack(path)
     entry, *_ = pack.entries.values()
     os.truncate(path / entry.file, MOST_KERNEL_BYTES + 1)
     os.truncate(path / MANIFEST, MOST_JSON_BYTES + 1)
     monkeypatch.setattr(type(path), "read_bytes", lambda path: pytest.fail(f"{path} was read"))
-    for read in (lambda: pack.binary(entry), lambda: read_pack(path), lambda: read_orders(path / MANIFEST)):
+    for read in (lambda: pack.binary(entry), lambda: read_pack(path), lambda: read_trace(path / MANIFEST)):
         with pytest.raises(ValueError, match="may have at most"):
             read()
     with pytest.raises(ValueError, match=f"at most {MOST_KERNEL_BYTES}"):
-        new_entry("huge", entry.key, entry.arch, {}, BINARY._replace(code=bytes(MOST_KERNEL_BYTES)), "3.6")
+        new_entry("huge", entry.key, entry.arch, [], BINARY._replace(code=bytes(MOST_KERNEL_BYTES)), "3.6")

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
-from support.packs import edit_json, make_pack, norm, orders_of, two_launches
+from support.packs import edit_json, make_pack, norm, requests_of, two_launches
 
 import octile
 from octile.ops.core import plan_cache
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 @pytest.fixture
 def pack(tmp_path):
-    return make_pack(tmp_path / "pack", orders_of(norm, two_launches))
+    return make_pack(tmp_path / "pack", requests_of(norm, two_launches))
 
 
 def each_file(change):
@@ -40,12 +40,12 @@ def swap_files(pack):
 
 
 FAULTS = {
-    "stale": (lambda pack: edit_json(pack, source_hash="0" * 64), "is stale"),
+    "stale": (lambda pack: edit_json(pack, sources=["0" * 64]), "is stale"),
     "cut short": (each_file(lambda file: file.write_bytes(file.read_bytes()[:-1])), "does not match its checksum"),
     "swapped": (swap_files, "does not match its checksum"),
     "deleted": (each_file(Path.unlink), "No such file"),
     "huge": (each_file(lambda file: os.truncate(file, MOST_KERNEL_BYTES + 1)), "may have at most"),
-    "other GPU": (lambda pack: make_pack(pack, orders_of(norm, arch="sm_80")), "for sm_80, and this GPU is sm_90"),
+    "other GPU": (lambda pack: make_pack(pack, requests_of(norm, arch="sm_80")), "for sm_80, and this GPU is sm_90"),
 }
 
 
@@ -57,8 +57,8 @@ def test_hit_compiles_nothing(pack, launched, monkeypatch):
 
 
 def test_miss_compiles_in_silence(tmp_path, launched):
-    orders = orders_of(norm) + orders_of(two_launches, arch="sm_80")
-    octile.load_kernels(make_pack(tmp_path / "pack", orders))
+    requests = requests_of(norm) + requests_of(two_launches, arch="sm_80")
+    octile.load_kernels(make_pack(tmp_path / "pack", requests))
     norm(), two_launches()
     assert launched == ["pack", "compiled", "compiled"]
 
@@ -74,20 +74,20 @@ def test_unsound_entries_are_misses_with_one_warning(pack, launched, spoil, mess
 
 
 def test_kernel_that_the_driver_refuses_comes_from_the_next_pack(pack, tmp_path, launched):
-    octile.load_kernels(make_pack(tmp_path / "too-new", orders_of(norm, two_launches)), pack, strict=True)
+    octile.load_kernels(make_pack(tmp_path / "too-new", requests_of(norm, two_launches)), pack, strict=True)
     with pytest.warns(UserWarning, match="Triton 3.0.0, which does not load.*INVALID_IMAGE") as caught:
         norm(), two_launches()
     assert (len(caught), launched) == (1, ["pack"] * 3)
 
 
 def test_one_pack_for_each_architecture(pack, tmp_path, launched):
-    octile.load_kernels(make_pack(tmp_path / "ampere", orders_of(norm, arch="sm_80")), pack)
+    octile.load_kernels(make_pack(tmp_path / "ampere", requests_of(norm, arch="sm_80")), pack)
     norm()
     assert launched == ["pack"]
 
 
 def test_strict_mode_names_the_kernel_before_any_launch(tmp_path, launched):
-    first, second = orders_of(two_launches)
+    first, second = requests_of(two_launches)
     two_launches()  # which fills the disk cache
     launched.clear(), registry._loaded.clear(), plan_cache.cache.clear()
     octile.load_kernels(make_pack(tmp_path / "pack", [first]), strict=True)
@@ -100,7 +100,7 @@ def test_strict_mode_names_the_kernel_before_any_launch(tmp_path, launched):
 
 
 def test_strict_mode_gives_the_cause_every_time(pack, launched):
-    edit_json(pack, source_hash="old")
+    edit_json(pack, sources=["old"])
     octile.load_kernels(pack, strict=True)
     with pytest.warns(UserWarning, match="is stale"), pytest.raises(RuntimeError, match="is stale"):
         norm()
@@ -163,17 +163,18 @@ def rewrite(change):
         (lambda pack: (pack / MANIFEST).unlink(), "it has no manifest.json"),
         (rewrite(lambda text: text[:500]), "is not the manifest of a kernel pack"),
         (rewrite(lambda text: "[" * 100_000), "is not the manifest of a kernel pack"),
-        (rewrite(lambda text: text.replace('"version": 1', '"version": 2')), "version 2, and this Octile reads"),
+        (rewrite(lambda text: text.replace('"version": 2', '"version": 3')), "version 3, and this Octile reads"),
         (rewrite(lambda text: text.replace("octile-pack", "octile-trace")), "its format is 'octile-trace'"),
         (lambda pack: os.truncate(pack / MANIFEST, MOST_JSON_BYTES + 1), "may have at most"),
         (lambda pack: edit_json(pack, checksum="../outside"), "must be 64 hexadecimal digits"),
+        (lambda pack: edit_json(pack, sources=[[]]), "must be strings"),
         (lambda pack: edit_json(pack, threads="many"), "'threads' is 'many', but must be of type int"),
     ],
 )
 def test_bad_manifest_changes_nothing(pack, tmp_path, empty_runtime, spoil, message):
     spoil(pack)
     with pytest.raises(ValueError, match=message):
-        octile.load_kernels(make_pack(tmp_path / "good", orders_of(norm)), pack, strict=True)
+        octile.load_kernels(make_pack(tmp_path / "good", requests_of(norm)), pack, strict=True)
     assert loaded.current == loaded.LoadedPacks()
 
 
@@ -187,7 +188,7 @@ def test_manifest_as_an_editor_saves_it(pack, encoding):
 
 def test_replacing_a_pack_keeps_other_files(pack):
     (pack / "notes.txt").write_text("mine")
-    (entry,) = read_pack(make_pack(pack, orders_of(norm))).entries.values()
+    (entry,) = read_pack(make_pack(pack, requests_of(norm))).entries.values()
     assert {file.name for file in pack.iterdir()} == {MANIFEST, entry.file, "notes.txt"}
 
 
@@ -199,7 +200,7 @@ def test_interrupted_write_leaves_things_as_they_were(pack, tmp_path, monkeypatc
     before = sorted(tmp_path.rglob("*")), read_pack(pack).entries
     monkeypatch.setattr("octile.runtime.files.write_whole", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        make_pack(tmp_path / name, orders_of(norm, arch="sm_80"))
+        make_pack(tmp_path / name, requests_of(norm, arch="sm_80"))
     assert (sorted(tmp_path.rglob("*")), read_pack(pack).entries) == before
 
 
@@ -214,7 +215,7 @@ def test_interrupted_filling_leaves_things_as_they_were(pack, tmp_path, monkeypa
     before = sorted(tmp_path.rglob("*")), read_pack(pack).entries
     monkeypatch.setattr(Path, "replace", replace)
     with pytest.raises(KeyboardInterrupt):
-        make_pack(tmp_path / name, orders_of(norm) + orders_of(norm, arch="sm_80"))
+        make_pack(tmp_path / name, requests_of(norm) + requests_of(norm, arch="sm_80"))
     assert (sorted(tmp_path.rglob("*")), read_pack(pack).entries) == before
 
 
@@ -223,15 +224,15 @@ def test_the_working_folder_is_filled_and_modes_are_kept(tmp_path, monkeypatch):
     folder.mkdir(0o700)
     monkeypatch.chdir(folder)
     before = folder.stat()
-    for file in make_pack(Path(), orders_of(norm)).iterdir():
+    for file in make_pack(Path(), requests_of(norm)).iterdir():
         file.chmod(0o600)
-    assert [file.stat().st_mode & 0o777 for file in make_pack(Path(), orders_of(norm)).iterdir()] == [0o600] * 2
+    assert [file.stat().st_mode & 0o777 for file in make_pack(Path(), requests_of(norm)).iterdir()] == [0o600] * 2
     assert (folder.stat().st_ino, folder.stat().st_mode) == (before.st_ino, before.st_mode)
 
 
 def test_a_copy_by_hard_links_is_not_changed(pack, tmp_path):
     copy = shutil.copytree(pack, tmp_path / "copy", copy_function=os.link)
-    make_pack(pack, orders_of(norm, arch="sm_80"))
+    make_pack(pack, requests_of(norm, arch="sm_80"))
     assert_sound(copy, kernels=3)
 
 
@@ -245,7 +246,7 @@ def assert_sound(path, kernels):
 @pytest.mark.parametrize("step", ["before", "after"])
 def test_a_second_build_in_the_middle_of_the_first(pack, tmp_path, monkeypatch, name, step):
     """The first pauses as it publishes, long enough for a second one that is not kept out to finish."""
-    path, first, second, started = tmp_path / name, orders_of(norm, arch="sm_80"), orders_of(norm), []
+    path, first, second, started = tmp_path / name, requests_of(norm, arch="sm_80"), requests_of(norm), []
 
     def move(draft, target):
         is_last = target in (path, path / MANIFEST) and threading.current_thread() is threading.main_thread()

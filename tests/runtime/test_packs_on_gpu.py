@@ -6,22 +6,23 @@ from functools import partial
 import pytest
 import torch
 from support.machine import DEVICE
-from support.packs import binary, norm, orders_of
+from support.packs import make_pack, norm, requests_of
 from typer.testing import CliRunner
 
 import octile
-from octile.bench import _examples, _rows
-from octile.bench._proof import Origin, check_example, compare
-from octile.bench._start import time_start
+from octile.bench import _rows
+from octile.bench.packs import Origin, compare, time_start
 from octile.cli import app
+from octile.cli._calls import on_random_inputs, relative_error
 from octile.ops.core import plan_cache
 from octile.runtime.launch import registry
 from octile.runtime.offline import gpu_of
-from octile.runtime.packs.pack import new_entry, read_pack, write_pack
+from octile.runtime.packs import examples
+from octile.runtime.packs.pack import read_pack
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(bool(torch.version.hip), reason="AMD has no packs")]
 
-PREFILL = _examples.prefill(torch.bfloat16, 128, 2048, packed=False)
+PREFILL = examples.prefill(torch.bfloat16, 128, 2048, packed=False)
 
 
 @pytest.fixture
@@ -63,23 +64,21 @@ def test_threads_and_devices_get_the_same_bits_from_a_pack(pack_of, monkeypatch)
 
 def test_binary_that_the_driver_refuses_is_a_miss(empty_runtime, tmp_path):
     x = torch.ones(4, 256, dtype=torch.float16, device=DEVICE)
-    (order,), code = orders_of(partial(norm, x), arch=None), binary("no machine code")
-    write_pack(tmp_path / "pack", [(new_entry(order.name, order.key, order.arch, order.recipe, code, "3.0.0"), code)])
-    octile.load_kernels(tmp_path / "pack")
+    octile.load_kernels(make_pack(tmp_path / "pack", requests_of(partial(norm, x), arch=None)))
     with pytest.warns(UserWarning, match="does not load"):
         assert torch.equal(norm(x), x)
 
 
 def test_proof_checks_and_races_a_pack(pack_of):
     case = _rows.rows_case(_rows.RECIPES[0], _rows.against_bandwidth, rows=4096)
-    pack, _ = pack_of(case.prepare(DEVICE).ours, PREFILL.prepare(DEVICE))
+    pack, _ = pack_of(case.prepare(DEVICE).ours, on_random_inputs(PREFILL.call, DEVICE))
     origins = [Origin(read_pack(pack))]
-    check_example(PREFILL, origins, DEVICE)
+    assert origins[0].run(partial(relative_error, PREFILL.call, DEVICE)) <= PREFILL.tolerance
     assert compare(case, Origin(), origins, DEVICE)[0] > 0.5
 
 
 def test_new_process_compiles_nothing(pack_of):
-    pack, _ = pack_of(PREFILL.prepare(DEVICE))
+    pack, _ = pack_of(on_random_inputs(PREFILL.call, DEVICE))
     assert time_start(pack, "attention")["first call"] > 0
 
 

@@ -3,10 +3,10 @@
 import pytest
 import torch
 from support.machine import DEVICE
-from support.packs import X, make_pack, norm, orders_of, traced, two_launches
+from support.packs import X, make_pack, norm, requests_of, traced, two_launches
 
 import octile
-from octile.runtime.packs.requests import read_orders
+from octile.runtime.packs.requests import read_trace
 
 
 def q_on(device):
@@ -67,18 +67,18 @@ def test_reference_is_supported_but_never_precompiled():
 
 
 def test_precompiled_needs_every_kernel(empty_runtime, tmp_path):
-    octile.load_kernels(make_pack(tmp_path / "pack", orders_of(norm) + orders_of(two_launches)[:1]), strict=True)
+    octile.load_kernels(make_pack(tmp_path / "pack", requests_of(norm) + requests_of(two_launches)[:1]), strict=True)
     assert octile.support(norm, arch="sm_90").precompiled
     assert not octile.support(norm, arch="sm_100").precompiled
     assert not octile.support(two_launches, arch="sm_90").precompiled
 
 
-def test_saved_trace_has_each_kernel_once_helpers_included(launched, tmp_path):
+def test_saved_trace_has_each_call_once(launched, tmp_path):
     with octile.trace() as calls:
         two_launches(), norm(), two_launches()
     calls.save(tmp_path / "trace.json")
-    assert read_orders(tmp_path / "trace.json") == orders_of(two_launches, norm)
-    assert len(calls) == len(orders_of(two_launches, norm)) == 3
+    assert [call.function for call, _ in read_trace(tmp_path / "trace.json").calls] == ["gemm", "rms_norm"]
+    assert len(calls) == len(requests_of(two_launches, norm)) == 3
 
 
 def test_trace_without_kernels_is_not_saved(tmp_path):

@@ -1,6 +1,8 @@
 """Packs of make-believe binaries, and a stand-in for the GPU that would load them."""
 
+import dataclasses
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -9,16 +11,17 @@ import octile
 
 pytest.importorskip("triton")
 
+from octile.cli._calls import plan
 from octile.ops.core import plan_cache, torch_private
 from octile.runtime import gpu
 from octile.runtime.compile.binary import Binary
 from octile.runtime.compile.compiler import Source
 from octile.runtime.launch import registry
-from octile.runtime.packs import loaded
-from octile.runtime.packs.pack import MANIFEST, new_entry, write_pack
-from octile.runtime.packs.requests import orders_for
+from octile.runtime.packs import builder, loaded
+from octile.runtime.packs.pack import MANIFEST, write_pack
+from octile.runtime.packs.requests import Requests
 from octile.runtime.plans.slots import perform
-from octile.runtime.trace import kernels_in
+from octile.runtime.trace import sample_of
 
 X = torch.ones(4, 256, dtype=torch.float16)
 
@@ -38,24 +41,26 @@ def traced(*calls, arch="sm_90"):
     return trace
 
 
-def orders_of(*calls, arch="sm_90"):
-    return orders_for(kernels_in(traced(*calls, arch=arch)))
+def requests_of(*calls, arch="sm_90"):
+    requests = Requests(partial(plan, modules=("support.hooks",)))
+    return [request for each in sample_of(traced(*calls, arch=arch)) for request in requests.add(*each)]
 
 
 def binary(code):
     return Binary("entry", 128, 0, False, False, "Qi", (), code.encode())
 
 
-def make_pack(path, orders):
+def make_pack(path, requests):
     """Each kernel's code is the folder's name and its own."""
-    binaries = [binary(f"{path.name}:{order.arch}:{order.name}") for order in orders]
-    pairs = zip(orders, binaries, strict=True)
-    write_pack(path, [(new_entry(o.name, o.key, o.arch, o.recipe, code, "3.0.0"), code) for o, code in pairs])
+    binaries = [binary(f"{path.name}:{request.arch}:{request.name}") for request in requests]
+    pairs = zip(requests, binaries, strict=True)
+    kernels = [(dataclasses.replace(request.entry(code), triton="3.0.0"), code) for request, code in pairs]
+    write_pack(path, kernels, dict.fromkeys((request.call, request.gpu) for request in requests))
     return path
 
 
 def edit_json(path, **fields):
-    """Change every kernel of a trace, or of a pack's manifest."""
+    """Change every kernel of a pack's manifest, or of a version 1 trace."""
     path = path / MANIFEST if path.is_dir() else path
     document = json.loads(path.read_bytes())
     path.write_text(json.dumps(document | {"kernels": [kernel | fields for kernel in document["kernels"]]}))
@@ -88,3 +93,14 @@ def launched(empty_runtime, monkeypatch):
     monkeypatch.setattr(torch_private, "current_stream", lambda device: 0)
     monkeypatch.setattr(Source, "compile", lambda source: binary("compiled"))
     return origins
+
+
+@pytest.fixture
+def fake_compiler(empty_runtime, monkeypatch):
+    """Builds do all that their workers would, but in this process, and with a stand-in for the compiler."""
+
+    def build(requests, plan, jobs):
+        return ((each, builder._compile(plan, each.call, each.gpu, each.key)) for each in requests)
+
+    monkeypatch.setattr(builder, "_build_in_pool", build)
+    monkeypatch.setattr(Source, "compile", lambda source: binary("compiled"))

@@ -1,6 +1,7 @@
 """`octile bench pack` and `octile bench start`: what a pack gives, on a GPU."""
 
 import statistics
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -10,16 +11,15 @@ from rich import box
 from rich.table import Column, Table
 
 from octile.bench import _SUITES
-from octile.bench._first_call import CALLS
-from octile.bench._presets import PRESETS
-from octile.bench._start import time_start
 from octile.bench._suite import Suite
-from octile.cli import _bench
+from octile.bench.packs import FIRST_CALLS, Origin, compare, time_start
+from octile.cli import _bench, _calls
 from octile.cli._kernels import open_pack, summary
 from octile.cli._terminal import fail, stdout, with_progress, working
 from octile.operands.checks import check_choice
 from octile.runtime.offline import gpu_of
 from octile.runtime.packs.pack import Pack
+from octile.runtime.packs.presets import PRESETS
 
 _LEAST_SPEED = 0.97
 _SUITE_NAMES = tuple(suite.name for suite in _SUITES)
@@ -58,22 +58,24 @@ def pack(
 
 
 def _check_presets(names: list[str], packs: list[Pack], device: torch.device) -> list[str]:
-    from octile.bench._planned import plan_preset  # these need Triton
-    from octile.bench._proof import Origin, check_example
+    from octile.runtime.packs.requests import Requests  # only now, because it needs Triton
 
     faults, origins, gpu = [], list(map(Origin, packs)), gpu_of(device)
     assert gpu is not None
     for name in names:
+        requests = Requests(_calls.plan)
         with working(f"Planning {name}"):
-            planned = list(plan_preset(name, gpu))
+            planned = [example for example in _calls.preset(name, gpu) if requests.add(example.call, gpu)]
         failed = 0
-        for example, _ in with_progress(planned, name):
+        for example in with_progress(planned, name):
             try:
-                check_example(example, origins, device)
-            except RuntimeError as error:  # a wrong result, or a missing kernel
-                faults.append(str(error))
+                for origin in origins:
+                    error = origin.run(partial(_calls.relative_error, example.call, device))
+                    origin.require(example.name, error, example.tolerance)
+            except RuntimeError as fault:  # a wrong result, or a missing kernel
+                faults.append(str(fault))
                 failed += 1
-        kernels = len({order.key for _, orders in planned for order in orders})
+        kernels = len(requests.by_key)
         stdout.print(
             f"{name}: {len(planned) - failed} of {len(planned)} calls pass, which launch all {kernels} kernels"
         )
@@ -81,8 +83,6 @@ def _check_presets(names: list[str], packs: list[Pack], device: torch.device) ->
 
 
 def _race_suites(suites: list[Suite], packs: list[Pack], device: torch.device) -> list[str]:
-    from octile.bench._proof import Origin, compare
-
     faults, compiled, origins = [], Origin(), list(map(Origin, packs))
     everything: _Speeds = []
     for suite in suites:
@@ -102,7 +102,7 @@ def _race_suites(suites: list[Suite], packs: list[Pack], device: torch.device) -
 
 
 def _print_speeds(title: str, speeds: _Speeds) -> list[float]:
-    """And return each pack's geometric mean."""
+    """Print each pack's geometric mean and worst case, and return the means."""
     means, names = [], [name for name, _ in speeds]
     for number, shares in enumerate(zip(*(shares for _, shares in speeds), strict=True), 1):
         means.append(statistics.geometric_mean(shares))
@@ -119,7 +119,7 @@ def start(path: Annotated[Path, typer.Argument(metavar="PACK", help="Built with 
     folder = open_pack(path).path
     _bench._gpu()
     try:
-        timed = {call: time_start(folder, call) for call in with_progress(CALLS, "Starting")}
+        timed = {call: time_start(folder, call) for call in with_progress(FIRST_CALLS, "Starting")}
     except RuntimeError as error:
         fail(error)
     if not (found := {call: seconds for call, seconds in timed.items() if seconds}):

@@ -4,22 +4,26 @@ import importlib.util
 import os
 import sys
 from collections import Counter
+from collections.abc import Collection
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from octile.bench import _SUITES
-from octile.bench._presets import PRESETS
+from octile.bench.packs import calls_of_suites
+from octile.cli import _calls
 from octile.cli._terminal import fail, stdout, warn, with_progress, working
 from octile.operands.checks import check_choice
-from octile.runtime.compile.sources import source_hash
+from octile.runtime.calls import Hook, PublicCall, leaves
 from octile.runtime.gpu import NAMED, Gpu, is_interpreting, named_gpu
-from octile.runtime.packs.pack import check_destination, new_entry, write_pack
+from octile.runtime.packs.pack import check_destination, write_pack
+from octile.runtime.packs.presets import PRESETS
 
 if TYPE_CHECKING:
-    from octile.runtime.packs.requests import CompileRequest
+    from octile.runtime.packs.requests import Requests, Saved
 
 _PRESET_NAMES = (*PRESETS, "all", "benchmarks")
 _MOST_JOBS = 16  # by default; each takes most of a gigabyte
@@ -34,44 +38,58 @@ def build(
     archs: Annotated[list[str], _repeated("--arch", "ARCH", f"One of: {', '.join(NAMED)}.")],
     presets: Annotated[list[str] | None, _repeated("--preset", "NAME", f"One of: {', '.join(_PRESET_NAMES)}.")] = None,
     traces: Annotated[list[Path] | None, _repeated("--trace", "FILE", "What trace()'s save wrote.")] = None,
-    processors: Annotated[
-        list[int] | None, _repeated("--processors", "N", "Plan presets for a card of this size.", min=1)
+    packs: Annotated[
+        list[Path] | None, _repeated("--from-pack", "PACK", "A pack to build again, which may be OUT itself.")
     ] = None,
-    modules: Annotated[list[str] | None, _repeated("--import", "MODULE", "Defines hooks that a trace names.")] = None,
+    processors: Annotated[
+        list[int] | None, _repeated("--processors", "N", "Plan for a card of this size.", min=1)
+    ] = None,
+    modules: Annotated[
+        list[str] | None, _repeated("--import", "MODULE", "Defines hooks that a trace or a pack names.")
+    ] = None,
     skip_hooks: Annotated[
         bool, typer.Option("--skip-hooks", help="Leave out kernels whose hooks are unknown.")
     ] = False,
     jobs: Annotated[int | None, typer.Option(min=1, help="Processes that compile; by default one a core.")] = None,
 ) -> None:
-    """Compile a kernel pack from presets or from saved traces. No GPU is needed."""
-    if not presets and not traces:
-        fail(f"name what to build: --preset ({', '.join(_PRESET_NAMES)}) or --trace FILE")
+    """Compile a kernel pack from presets, saved traces or older packs. No GPU is needed."""
+    if not (presets or traces or packs):
+        fail(f"name what to build: --preset ({', '.join(_PRESET_NAMES)}), --trace FILE or --from-pack PACK")
     if importlib.util.find_spec("triton") is None or is_interpreting():
         fail("building needs Triton to be installed, and TRITON_INTERPRET to be unset")
 
     import triton
 
-    from octile.runtime.compile import builder
-    from octile.runtime.packs.requests import distinct
+    from octile.runtime.packs import builder
+    from octile.runtime.packs.requests import Requests, read_packs_calls, read_trace
 
     try:
-        gpus, imports = _cards(archs, processors or []), tuple(modules or ())
+        cards, imports = _cards(archs, processors or []), tuple(modules or ())
         for preset in presets or ():
             check_choice("--preset", preset, _PRESET_NAMES)
         check_destination(out)
-        orders = _with_known_hooks(_traced(traces or [], archs), imports, skip_hooks)
+        saved = {path: read_trace(path) for path in traces or ()} | {
+            path: read_packs_calls(path) for path in packs or ()
+        }
+        hooks = _import_hooks(imports)
+        saved = {path: _with_known_hooks(each, hooks, skip_hooks) for path, each in saved.items()}
+        requests = Requests(plan := partial(_calls.plan, modules=imports))
         with working("Planning"):
-            orders = distinct([*orders, *(order for gpu in gpus for order in _of_presets(presets or [], gpu))])
-        _check_each_arch(orders, archs)
-        with closing(builder.build(orders, imports, jobs or _default_jobs())) as built:
-            binaries = {order.key: binary for order, binary in with_progress(built, "Compiling", len(orders))}
-        kernels = [(order, binaries[order.key]) for order in sorted(orders, key=lambda order: (order.arch, order.name))]
-        release = triton.__version__
-        write_pack(out, [(new_entry(o.name, o.key, o.arch, o.recipe, code, release), code) for o, code in kernels])
+            for path, each in saved.items():
+                _add_saved(requests, path, each, archs, cards if processors else [])
+            for gpu in cards:
+                _add_presets(requests, presets or [], gpu)
+        wanted = sorted(requests.by_key.values(), key=lambda request: (request.arch, request.name))
+        counts = Counter(request.arch for request in requests.by_key.values())
+        if bare := [arch for arch in archs if arch not in counts]:
+            fail(f"there is nothing to build for {', '.join(bare)}")
+        with closing(builder.build(wanted, plan, jobs or _default_jobs())) as built:
+            binaries = {request.key: binary for request, binary in with_progress(built, "Compiling", len(wanted))}
+        write_pack(out, [(each.entry(binaries[each.key]), binaries[each.key]) for each in wanted], requests.sample)
     except (ValueError, builder.BuildError) as error:
         fail(error)
-    counts = ", ".join(f"{count} for {arch}" for arch, count in Counter(order.arch for order in orders).items())
-    stdout.print(f"Wrote {out} with Triton {release}. Kernels: {counts}", soft_wrap=True)
+    listed = ", ".join(f"{count} for {arch}" for arch, count in counts.items())
+    stdout.print(f"Wrote {out} with Triton {triton.__version__}. Kernels: {listed}", soft_wrap=True)
 
 
 def _cards(archs: list[str], processors: list[int]) -> list[Gpu]:
@@ -83,50 +101,54 @@ def _default_jobs() -> int:
     return min(len(os.sched_getaffinity(0)), _MOST_JOBS)
 
 
-def _of_presets(names: list[str], gpu: Gpu) -> "list[CompileRequest]":
-    from octile.bench._planned import plan_preset, plan_suites
-
+def _add_presets(requests: "Requests", names: list[str], gpu: Gpu) -> None:
     chosen = [name for name in PRESETS if name in names or "all" in names]
-    orders = [order for name in chosen for _, needed in plan_preset(name, gpu) for order in needed]
-    return orders + plan_suites(_SUITES, gpu) if "benchmarks" in names else orders
+    calls = [example.call for name in chosen for example in _calls.preset(name, gpu)]
+    for call in calls + (calls_of_suites(_SUITES, gpu) if "benchmarks" in names else []):
+        requests.add(call, gpu)
 
 
-def _traced(paths: list[Path], archs: list[str]) -> "list[CompileRequest]":
-    from octile.runtime.packs.requests import read_orders
+def _add_saved(requests: "Requests", path: Path, saved: "Saved", archs: list[str], asked: list[Gpu]) -> None:
+    """Plan a file's calls, and warn of each that no kernel takes."""
+    if others := ", ".join(sorted(saved.archs - {*archs})):
+        warn(f"{path} was made for {others}, which --arch does not name; its calls are planned for {', '.join(archs)}")
+    cards_for = saved.cards(archs, asked)
+    left_out: dict[tuple[str, str, str], list[PublicCall]] = {}
+    for call, recorded in saved.calls:
+        for gpu in cards_for(recorded.label, recorded):
+            try:
+                requests.add(call, gpu)
+            except ValueError as error:
+                left_out.setdefault((call.function, gpu.label, str(error)), []).append(call)
+    for (_, arch, cause), (first, *rest) in left_out.items():
+        warn(f"{path}: {first}{f' and {len(rest)} more' * bool(rest)} cannot be built for {arch}: {cause}")
+    for guess in saved.guesses:
+        for gpu in cards_for(guess.kernel.arch, None):
+            if fault := requests.add_guess(guess, gpu):
+                warn(f"{path}: {guess.kernel.name} is not rebuilt for {gpu.label}: {fault}")
 
-    orders = []
-    for path in paths:
-        recorded = read_orders(path)
-        usable = [order for order in recorded if order.arch in archs]
-        if others := ", ".join(sorted({order.arch for order in recorded} - {*archs})):
-            fact = f"{path} has kernels for {others}, which --arch does not name, and they build for no other GPU"
-            (warn if usable else fail)(fact)
-        if any(order.source_hash != source_hash() for order in usable):
-            warn(f"{path} was saved by another version of Octile, which may pick other kernels; record it again")
-        orders += usable
-    return orders
 
-
-def _check_each_arch(orders: "list[CompileRequest]", archs: list[str]) -> None:
-    if bare := [arch for arch in archs if all(order.arch != arch for order in orders)]:
-        fail(f"there is nothing to build for {', '.join(bare)}: a trace builds only for the GPU that it was made for")
-
-
-def _with_known_hooks(orders: "list[CompileRequest]", modules: tuple[str, ...], skip: bool) -> "list[CompileRequest]":
-    from octile.runtime.compile.builder import hooks_of
-    from octile.runtime.compile.spec import hooks_in
-
+def _import_hooks(modules: tuple[str, ...]) -> Collection[str]:
     if modules:
         sys.path.append(os.getcwd())
     try:
-        hooks = hooks_of(modules)
+        return _calls.hooks_of(modules)
     except Exception as error:  # a user's module may raise anything
         fail(f"cannot import {', '.join(modules)}: {error!r}")
-    known = []
-    for order in orders:
-        if unknown := ", ".join(name for name, digest in hooks_in(order.recipe) if digest not in hooks):
-            fact = f"{order.name} has the hook {unknown}, and no module named by --import defines it as it was traced"
+
+
+def _with_known_hooks(saved: "Saved", hooks: Collection[str], skip: bool) -> "Saved":
+    reported = set()
+
+    def is_known(name: str, call: PublicCall) -> bool:
+        unknown = ", ".join(x.name for x in leaves(call) if isinstance(x, Hook) and x.hash not in hooks)
+        fact = f"{name} has the hook {unknown}, and no module named by --import defines it as it was traced"
+        if unknown and fact not in reported:
+            reported.add(fact)
             warn(f"{fact}; it is left out") if skip else fail(f"{fact}; name its module, or pass --skip-hooks")
-        else:
-            known.append(order)
-    return known
+        return not unknown
+
+    return saved._replace(
+        calls=[(call, gpu) for call, gpu in saved.calls if is_known(f"a call of {call.function}", call)],
+        guesses=[each for each in saved.guesses if not each.calls or is_known(each.kernel.name, each.calls[0])],
+    )

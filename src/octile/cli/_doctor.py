@@ -11,15 +11,16 @@ from rich.table import Column, Table
 
 import octile
 from octile._version import VERSION
-from octile.bench import _examples
-from octile.bench._examples import Example
+from octile.cli._calls import on_random_inputs, relative_error
 from octile.cli._kernels import summary
 from octile.cli._terminal import fail, printable, stdout, with_progress
 from octile.ops.core.packs import paths_in_environment
+from octile.runtime.calls import operand
 from octile.runtime.compile.disk_cache import cache_folder
 from octile.runtime.gpu import Gpu, is_interpreting
 from octile.runtime.offline import gpu_of
-from octile.runtime.packs import loaded
+from octile.runtime.packs import examples, loaded
+from octile.runtime.packs.examples import Example
 from octile.runtime.packs.pack import read_pack
 
 
@@ -56,7 +57,7 @@ def _describe_gpu(device: torch.device) -> str:
     if (gpu := gpu_of(device)) is None:
         return "PyTorch finds none"
     name, count = torch.cuda.get_device_name(device), torch.cuda.device_count()
-    return f"{name}, {gpu.label}, {gpu.sms} processors ({device}, of {count})"
+    return f"{name}, {gpu.label}, {gpu.sms} SMs ({device}, of {count})"
 
 
 def _check_packs(gpu: Gpu | None) -> list[str]:
@@ -83,16 +84,16 @@ def _one_of_each() -> list[Example]:
     """Calls that the presets hold too, where they have the operation."""
     dtype = torch.float16
     return [
-        _examples.prefill(dtype, 64, 130, packed=False),
-        _examples.encoder_attention(dtype, 64, [40, 70]),
-        _examples.decode(dtype, dtype, 64, group=4, batch=1, length=100),
-        _examples.cache_write(dtype, dtype, 64, tokens=20, rotating=True),
-        _examples.rotation(dtype, 64),
-        _examples.merge(dtype, 64),
-        _examples.linear(dtype, 100, 384, 384, bias=dtype),
-        _examples.rows(octile.quantize, dtype, 384, quant=octile.Quant(torch.int8)),
-        _examples.rows(octile.rms_norm, dtype, 2048),
-        _examples.rows(octile.layer_norm, dtype, 384),
+        examples.prefill(dtype, 64, 130, packed=False),
+        examples.encoder_attention(dtype, 64, [40, 70]),
+        examples.decode(dtype, dtype, 64, group=4, batch=1, length=100),
+        examples.cache_write(dtype, dtype, 64, tokens=20, rotating=True),
+        examples.rotation(dtype, 64),
+        examples.merge(dtype, 64),
+        examples.linear(dtype, 100, 384, 384, bias=dtype),
+        examples.rows("quantize", dtype, 384, quant=operand("Quant", dtype=torch.int8)),
+        examples.rows("rms_norm", dtype, 2048),
+        examples.rows("layer_norm", dtype, 384),
     ]
 
 
@@ -102,9 +103,9 @@ def _check_operations(device: torch.device) -> list[str]:
     loaded.current = before._replace(strict=False)  # the user's packs need not hold these calls
     try:
         for example in with_progress(_one_of_each(), "Checking"):
-            found, fault = octile.support(example.prepare(device)), _fault(example, device)
+            found, fault = octile.support(on_random_inputs(example.call, device)), _fault(example, device)
             facts = found.backend or "none", found.reason, "yes" if found.precompiled else "no"
-            table.add_row(example.name.split()[0], *facts, "FAILED" if fault else "ok")
+            table.add_row(example.call.function, *facts, "FAILED" if fault else "ok")
             faults += [f"{example.name}: {fault}"] if fault else []
     finally:
         loaded.current = before
@@ -114,7 +115,7 @@ def _check_operations(device: torch.device) -> list[str]:
 
 def _fault(example: Example, device: torch.device) -> str | None:
     try:
-        error = example.error(device)
+        error = relative_error(example.call, device)
     except Exception as failure:  # whatever it is, it is the diagnosis
         return repr(failure)
     return (

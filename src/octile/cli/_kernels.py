@@ -25,7 +25,7 @@ def kernels(pack: Annotated[Path, typer.Argument(help="A folder that `octile bui
     stdout.print(table)
     stdout.print(summary(opened, states), soft_wrap=True)
     if {*states} - {"ok"}:
-        fail("stale and damaged kernels are never launched; build the pack again")
+        fail("stale and damaged kernels are never launched; build the pack again with `octile build --from-pack`")
 
 
 def open_pack(path: Path) -> Pack:

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 DRAFT_PREFIX = ".octile-"
 MOST_JSON_BYTES = 64 << 20
+VERSION = 2  # of the traces and packs that are written; every older one is still read
 
 _Parsed = TypeVar("_Parsed")
 
@@ -96,34 +97,37 @@ def read_whole(path: Path, most_bytes: int) -> bytes:
 
 
 class Format(NamedTuple):
-    """One kind of JSON file: an object with `format`, `version` and a list of `kernels`."""
+    """One kind of JSON file: an object with `format`, `version` and some lists of records."""
 
     name: str
-    version: int
     noun: str  # for messages
 
-    def write(self, path: Path, kernels: list[dict[str, Any]]) -> None:
-        """Each kernel has a line to itself, which suits grep and diff."""
-        lines = ",\n".join(map(json.dumps, kernels))
-        text = f'{{"format": "{self.name}", "version": {self.version}, "kernels": [\n{lines}\n]}}\n'
+    def write(self, path: Path, **lists: list[dict[str, Any]]) -> None:
+        """Each record has a line to itself, which suits grep and diff."""
+        text = f'{{"format": "{self.name}", "version": {VERSION}'
+        for name, records in lists.items():
+            text += f', "{name}": [\n' + ",\n".join(map(json.dumps, records)) + "\n]"
+        text += "}\n"
         if len(text) > MOST_JSON_BYTES:
-            raise ValueError(
-                f"{len(kernels)} kernels take {len(text)} bytes of JSON, and the most is {MOST_JSON_BYTES}"
-            )
+            raise ValueError(f"{self.noun} would take {len(text)} bytes of JSON, and the most is {MOST_JSON_BYTES}")
         write_whole(path, text.encode())
 
-    def read(self, path: Path, parse: Callable[[dict[str, Any]], _Parsed]) -> list[_Parsed]:
-        """Anything but this version of this format raises ValueError."""
+    def read(self, path: Path, parse: Callable[[dict[str, Any]], _Parsed]) -> _Parsed:
+        """Parse the whole object. Anything but a known version of this format raises ValueError."""
         content = read_whole(path, MOST_JSON_BYTES)
         try:
             document = json.loads(content)
             if typed(document, "format", str) != self.name:
                 raise ValueError(f"its format is {document['format']!r}, not {self.name!r}")
-            if (version := typed(document, "version", int)) == self.version:
-                return list(map(parse, typed(document, "kernels", list)))
+            if 1 <= (version := typed(document, "version", int)) <= VERSION:
+                return parse(document)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is not {self.noun}: {error}") from error
-        raise ValueError(f"{path} has format version {version}, and this Octile reads version {self.version}")
+        raise ValueError(f"{path} has format version {version}, and this Octile reads versions 1 to {VERSION}")
+
+
+TRACE = Format("octile-trace", "a saved trace")
+PACK = Format("octile-pack", "the manifest of a kernel pack")
 
 
 def typed(record: Any, field: str, kind: type) -> Any:

@@ -1,7 +1,7 @@
 """A record of which kernels ran, and why."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from octile.runtime.arguments import flatten
+from octile.runtime.calls import CallSample, Recorded, describe, to_json
+from octile.runtime.files import TRACE
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
 
@@ -31,22 +33,30 @@ class Trace(list[Call]):
     def __init__(self) -> None:
         super().__init__()
         self._kernels: dict[Launched, None] = {}  # in the order of their first launches
+        self._sample = CallSample()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the kernels' recipes as JSON, for `octile build --trace`. The file appears whole or not at all."""
+        """Write a sample of the calls as JSON, for `octile build --trace`. The file appears whole or not at all."""
         if not self._kernels:
             raise ValueError("this trace has no kernels to save: it is empty, or the reference ran all of its calls")
-
-        from octile.runtime.packs.requests import orders_for, write_orders  # only now, because it needs Triton
-
-        write_orders(Path(path), orders_for(self._kernels))
+        TRACE.write(Path(path), calls=[to_json(*recorded) for recorded in self._sample])
 
 
 def kernels_in(calls: Trace) -> list[Launched]:
     return list(calls._kernels)
 
 
+def sample_of(calls: Trace) -> list[Recorded]:
+    return list(calls._sample)
+
+
+def launched_by(launches: list[Launch], gpu: Gpu) -> tuple[Launched, ...]:
+    """The kernels that these launches need. One with an empty grid needs none."""
+    return tuple((launch.kernel, flatten(launch.arguments, []), gpu) for launch in launches if launch.programs)
+
+
 _open_traces: ContextVar[tuple[Trace, ...]] = ContextVar("octile_traces", default=())
+_running: ContextVar[tuple[str, Callable[[], Mapping[str, Any]]]] = ContextVar("octile_operation")
 
 
 @contextmanager
@@ -79,8 +89,21 @@ def record(name: str, backend: str, config: Any, reason: str) -> None:
         calls.append(Call(name, backend, config, reason))
 
 
+@contextmanager
+def running(operation: str, keywords: Callable[[], Mapping[str, Any]]) -> Iterator[None]:
+    """Say which public call launches the kernels in this block. Its keywords are asked for only inside a trace."""
+    token = _running.set((operation, keywords))
+    try:
+        yield
+    finally:
+        _running.reset(token)
+
+
 def record_kernels(launches: list[Launch], gpu: Gpu) -> None:
+    if not is_tracing() or not (kernels := launched_by(launches, gpu)):
+        return
+    operation, keywords = _running.get()
+    call = describe(operation, keywords())
     for calls in _open_traces.get():
-        for launch in launches:
-            if launch.programs:
-                calls._kernels[launch.kernel, flatten(launch.arguments, []), gpu] = None
+        calls._kernels.update(dict.fromkeys(kernels))
+        calls._sample.add(call, gpu, kernels)

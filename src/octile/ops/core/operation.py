@@ -16,6 +16,7 @@ from octile.ops.core.schema import Schema
 from octile.runtime.offline import LeftToReferenceError, current_dry_run
 from octile.runtime.plans.slots import drafting, packed, perform
 from octile.runtime.plans.tensors import real
+from octile.runtime.trace import running
 
 _Call = TypeVar("_Call")
 _Function = TypeVar("_Function")
@@ -121,7 +122,8 @@ class Operation(Generic[_Call]):
         if written:
             read, same = self.schema.tensors(flat, written=False), self._in_place(call)
             check_writable(written, {name: tensor for name, tensor in read.items() if name not in same})
-        with torch.no_grad():  # or the reference's steps would join the caller's graph, which a kernel's never do
+        # With gradients on, the reference's steps would join the caller's graph, which a kernel's never do.
+        with torch.no_grad(), running(self.name, partial(self.schema.keywords, flat)):
             run()
         if written:  # autograd knows by a tensor's version that a saved value was overwritten
             perform(torch.autograd.graph.increment_version, packed(map(real, written.values())))

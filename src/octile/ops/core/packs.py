@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 
 from octile.operands.checks import check_type
-from octile.runtime.compile.sources import import_kernels, source_hash
+from octile.runtime.compile.sources import import_kernels
 from octile.runtime.gpu import is_interpreting
 from octile.runtime.packs import loaded
 from octile.runtime.packs.pack import read_pack
@@ -59,6 +59,5 @@ def _prepare_first_call() -> None:
     """Planning needs the kernels' modules, which take most of a second to import. Start-up is the time for that."""
     if importlib.util.find_spec("triton") is not None and not is_interpreting():
         import_kernels()
-        source_hash()
         importlib.import_module("octile.runtime.launch.registry")
         importlib.import_module("octile.runtime.launch.launcher")

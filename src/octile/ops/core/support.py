@@ -48,7 +48,7 @@ def support(function: Callable[..., Any], /, *args: Any, arch: str | None = None
         return Support(False, False, None, (), str(error))
     backends, reasons = (dict.fromkeys(getattr(call, field) for call in calls) for field in ("backend", "reason"))
     kernels = kernels_in(calls)
-    names = tuple(dict.fromkeys(plan.name for plan, _, _ in kernels))
+    names = tuple(dict.fromkeys(kernel.name for kernel, _, _ in kernels))
     precompiled = "reference" not in backends and _all_packed(kernels)
     reason = "; ".join(reasons) or "there is nothing to compute"
     return Support(True, precompiled, ", ".join(backends) or None, names, reason)
@@ -58,6 +58,6 @@ def _all_packed(kernels: list[Launched]) -> bool:
     if not kernels or not loaded.current.packs or any(gpu.platform != "cuda" for _, _, gpu in kernels):
         return not kernels
 
-    from octile.runtime.packs.requests import orders_for  # only now, because it needs Triton
+    from octile.runtime.compile.spec import key_of  # only now, because it needs Triton
 
-    return all(loaded.current.has(order.key) for order in orders_for(kernels))
+    return all(loaded.current.has(key_of(kernel, kinds, gpu.label)) for kernel, kinds, gpu in kernels)

@@ -15,7 +15,7 @@ from triton.runtime.jit import JITFunction
 from octile.runtime.arguments import Aligned, Box, Const, Counters, Float64, Int64, constants, flatten, rebuild
 from octile.runtime.compile.binary import Binary, Descriptor
 from octile.runtime.compile.lowering import Passes
-from octile.runtime.compile.sources import source_hash
+from octile.runtime.compile.sources import KERNELS, sources
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel
 
@@ -60,6 +60,7 @@ class Source:
             self.options["num_ctas"] = kernel.cluster
         if kernel.registers is not None:
             self.options["maxnreg"] = kernel.registers
+        self._source_hashes = sources().hashes_of(kernel, kinds)
         self._launch = {"pdl": kernel.pdl, "cooperative": kernel.cooperative}
         self._constants: dict[tuple[int, ...], Any] = {}
         self._hints: dict[tuple[int, ...], Any] = {}
@@ -93,7 +94,7 @@ class Source:
         with _compiling:
             constants = {path: _identity(value) for path, value in self._constants.items()}
         function = _identity(self.ast.fn), self.ast.signature, constants, self._hints
-        parts = triton.__version__, source_hash(), function, self.target, self.options, self._launch
+        parts = triton.__version__, self._source_hashes, function, self.target, self.options, self._launch
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def compile(self) -> Binary:
@@ -140,10 +141,10 @@ def _check_parameters(ptx: str, formats: str, metadata: dict[str, Any]) -> None:
 
 
 def _identity(value: Any) -> Any:
-    """Our own functions are covered by `source_hash`, and a user's by Triton's hash."""
+    """Our own functions are covered by their modules' hashes, and a user's by Triton's hash."""
     if not isinstance(value, JITFunction):
         return value
-    return (value.__module__, value.__name__) if value.__module__.startswith("octile.") else value.cache_key
+    return (value.__module__, value.__name__) if value.__module__.startswith(f"{KERNELS}.") else value.cache_key
 
 
 def _is_nested(kind: Any) -> bool:

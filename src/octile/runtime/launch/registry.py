@@ -14,7 +14,7 @@ from octile.runtime.arguments import Const, Counters, Float64, Int64, constants,
 from octile.runtime.compile.binary import Binary
 from octile.runtime.compile.compiler import Source
 from octile.runtime.compile.disk_cache import cached
-from octile.runtime.compile.spec import key_of, recipe_of
+from octile.runtime.compile.spec import key_of
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
 from octile.runtime.offline import gpu_of
@@ -68,7 +68,7 @@ def _load(kernel: Kernel, device: torch.device, kinds: tuple[Any, ...]) -> _Load
         return partial(_interpret, device)
     packs, load = loaded.current, partial(_load_binary, kernel, device, gpu)
     if packs.packs or packs.strict:
-        key = key_of(recipe_of(kernel, kinds), gpu.label)
+        key = key_of(kernel, kinds, gpu.label)
         if (found := packs.load(kernel.name, key, gpu.label, load)) is not None:
             return found
     source = Source(kernel, kinds, gpu)

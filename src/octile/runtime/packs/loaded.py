@@ -50,15 +50,15 @@ class LoadedPacks(NamedTuple):
         return RuntimeError(". ".join((f"Strict mode: the kernel {name} for {arch} {where}", *faults, advice)))
 
 
-_STALE = "is stale: it was built from other kernel sources than this Octile's, so build it again"
+_STALE = "is stale: some of its kernels' sources differ from this Octile's, so run `octile build --from-pack`"
 
 
 def _why_useless(pack: Pack, arch: str) -> str | None:
-    """What keeps a whole pack from serving this GPU, if anything does."""
+    """What may have kept a kernel for this GPU out of a pack. An edit to a kernel can change its key too."""
     if not (ours := [entry for entry in pack.entries.values() if entry.arch == arch]):
         theirs = ", ".join(sorted({entry.arch for entry in pack.entries.values()})) or "no GPU"
         return _warn_once(pack, arch, f"was built for {theirs}, and this GPU is {arch}")
-    return _warn_once(pack, "stale", _STALE) if all(entry.stale for entry in ours) else None
+    return _warn_once(pack, "stale", _STALE) if any(entry.stale for entry in ours) else None
 
 
 def _warn_once(pack: Pack, cause: str, predicate: str) -> str:

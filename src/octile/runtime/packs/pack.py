@@ -10,13 +10,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from octile.runtime.calls import Recorded, to_json
 from octile.runtime.compile.binary import Binary, parse_binary
-from octile.runtime.compile.sources import source_hash
-from octile.runtime.files import DRAFT_PREFIX, Format, copy_access, draft_in, read_whole, typed, writing
+from octile.runtime.compile.sources import sources
+from octile.runtime.files import DRAFT_PREFIX, PACK, copy_access, draft_in, read_whole, typed, writing
 
 MANIFEST = "manifest.json"
 MOST_KERNEL_BYTES = 16 << 20
-_FORMAT = Format("octile-pack", 1, "the manifest of a kernel pack")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,10 +29,9 @@ class Entry:
     threads: int
     shared_bytes: int
     arguments: str  # `Binary.formats`
-    source_hash: str
+    sources: list  # `Sources.hashes_of` the kernel; empty in version 1
     checksum: str  # of the kernel's file, which is named after it
     triton: str  # the release that built it
-    recipe: dict
 
     @property
     def file(self) -> str:
@@ -40,7 +39,7 @@ class Entry:
 
     @property
     def stale(self) -> bool:
-        return self.source_hash != source_hash()
+        return not self.sources or not sources().known.issuperset(self.sources)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,6 +73,12 @@ class Pack:
 
 def read_pack(path: Path) -> Pack:
     """Only the manifest is read. A kernel's file is checked when it is needed."""
+    entries = PACK.read(manifest_of(path), _entries)
+    return Pack(path.resolve(), {entry.key: entry for entry in entries})
+
+
+def manifest_of(path: Path) -> Path:
+    """Raises ValueError if the folder has none."""
     try:
         found = (path / MANIFEST).exists()
     except OSError as error:
@@ -81,22 +86,30 @@ def read_pack(path: Path) -> Pack:
     if not found:
         cause = f"it has no {MANIFEST}" if path.is_dir() else "it is not a folder" if path.exists() else "it is missing"
         raise ValueError(f"{path} is not a kernel pack: {cause}")
-    return Pack(path.resolve(), {entry.key: entry for entry in _FORMAT.read(path / MANIFEST, _entry)})
+    return path / MANIFEST
 
 
-def _entry(record: Any) -> Entry:
+def _entries(document: dict[str, Any]) -> list[Entry]:
+    return [_entry(record, document["version"]) for record in typed(document, "kernels", list)]
+
+
+def _entry(record: Any, version: int) -> Entry:
     kinds: dict[str, Any] = Entry.__annotations__
+    if version == 1 and isinstance(record, dict):
+        record = record | {"sources": []}
     entry = Entry(**{field: typed(record, field, kind) for field, kind in kinds.items()})
+    if not all(isinstance(digest, str) for digest in entry.sources):
+        raise ValueError(f"the sources of {entry.name!r} must be strings")
     if not re.fullmatch("[0-9a-f]{64}", entry.checksum):  # so no file's name can lead out of the folder
         raise ValueError(f"the checksum of {entry.name!r} is {entry.checksum!r:.80}, but must be 64 hexadecimal digits")
     return entry
 
 
-def new_entry(name: str, key: str, arch: str, recipe: dict[str, Any], binary: Binary, triton: str) -> Entry:
+def new_entry(name: str, key: str, arch: str, hashes: Iterable[str], binary: Binary, triton: str) -> Entry:
     if len(data := binary.to_bytes()) > MOST_KERNEL_BYTES:
         raise ValueError(f"{name} has {len(data)} bytes, and a kernel in a pack may have at most {MOST_KERNEL_BYTES}")
     launch = binary.threads, binary.shared_bytes, binary.formats
-    return Entry(name, key, arch, *launch, source_hash(), hashlib.sha256(data).hexdigest(), triton, recipe)
+    return Entry(name, key, arch, *launch, list(hashes), hashlib.sha256(data).hexdigest(), triton)
 
 
 def check_destination(path: Path) -> None:
@@ -108,7 +121,7 @@ def check_destination(path: Path) -> None:
         tempfile.TemporaryFile(dir=_workplace(path.resolve())).close()
 
 
-def write_pack(path: Path, kernels: Iterable[tuple[Entry, Binary]]) -> None:
+def write_pack(path: Path, kernels: Iterable[tuple[Entry, Binary]], calls: Iterable[Recorded]) -> None:
     """A reader finds the old pack or the new, never a mixture. Files that were no part of the old one stay.
 
     A folder that exists is filled and never replaced, since it may be a mount point or someone's working folder.
@@ -121,7 +134,7 @@ def write_pack(path: Path, kernels: Iterable[tuple[Entry, Binary]]) -> None:
         for entry, binary in kernels:
             (draft / entry.file).write_bytes(binary.to_bytes())
             entries.append(entry)
-        _FORMAT.write(draft / MANIFEST, list(map(vars, entries)))
+        PACK.write(draft / MANIFEST, kernels=list(map(vars, entries)), calls=[to_json(*each) for each in calls])
         if not target.exists():
             with suppress(OSError):  # another build may have just made the folder
                 draft.rename(target)

@@ -1,20 +1,31 @@
-"""Holding packs to the reference's results, and to the speed of the kernels that the installed Triton compiles."""
+"""Holding packs to the reference's results, to the speed of freshly compiled kernels, and to a quick first call."""
 
-from collections.abc import Iterator, Sequence
+import inspect
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from octile import Quantized, trace
-from octile.bench import _timing
-from octile.bench._examples import Example
+from octile.bench import _first_call, _timing
 from octile.bench._measure import WrongResultError
-from octile.bench._suite import Case, Contender, Trial
-from octile.runtime.launch import registry
+from octile.bench._suite import Case, Contender, Suite, Trial
+from octile.runtime.calls import PublicCall
+from octile.runtime.gpu import Gpu
+from octile.runtime.offline import dry_run
 from octile.runtime.packs.loaded import LoadedPacks
 from octile.runtime.packs.pack import Pack
+from octile.runtime.trace import sample_of
+
+FIRST_CALLS = _first_call.CALLS
 
 _HASTE = 4
 _MOST_BUFFER_SETS = 4  # all contenders share them, so the race is fair even if some stay in the L2 cache
@@ -25,13 +36,15 @@ class Origin:
 
     def __init__(self, pack: Pack | None = None) -> None:
         self.name = str(pack.path) if pack else "compiled"
-        self._shelf = LoadedPacks((pack,), strict=True) if pack else LoadedPacks()
-        self._table: registry.Table = {}
+        self._packs = LoadedPacks((pack,), strict=True) if pack else LoadedPacks()
+        self._table: dict[Any, Any] = {}
 
     @contextmanager
     def in_use(self, strict: bool = True) -> Iterator[None]:
         """Unless `strict`, what the pack lacks is compiled, and forgotten afterwards."""
-        loaded, table = (self._shelf, self._table) if strict else (LoadedPacks(self._shelf.packs), self._table.copy())
+        from octile.runtime.launch import registry  # only now, because it needs Triton
+
+        loaded, table = (self._packs, self._table) if strict else (LoadedPacks(self._packs.packs), self._table.copy())
         with registry.isolated(loaded, table), trace(), torch.no_grad():
             yield
 
@@ -39,10 +52,19 @@ class Origin:
         with self.in_use():
             return call()
 
+    def require(self, name: str, error: float, tolerance: float) -> None:
+        if not error <= tolerance:  # a NaN fails too
+            raise WrongResultError(
+                f"{self.name} is wrong on {name}: its error is {error:.3g}, and at most {tolerance:g} would do"
+            )
 
-def check_example(example: Example, origins: Sequence[Origin], device: torch.device) -> None:
-    for origin in origins:
-        _require(origin, example.name, origin.run(partial(example.error, device)), example.tolerance)
+
+def calls_of_suites(suites: Iterable[Suite], gpu: Gpu) -> list[PublicCall]:
+    """Octile's own side of every case, found by a dry run."""
+    with dry_run(gpu), trace() as calls:
+        for case in (case for suite in suites for group in suite.groups for case in group.cases):
+            case.prepare_ours(torch.device("meta")).ours()
+    return [call for call, _ in sample_of(calls)]
 
 
 def compare(case: Case, compiled: Origin, origins: Sequence[Origin], device: torch.device) -> list[float]:
@@ -64,7 +86,7 @@ def _check_trial(case: Case, trial: Trial, origins: Sequence[Origin]) -> None:
         tensors = list(_tensors(result))
         if not (tensors and any(all(map(_is_equal_copy, tensors, other)) for other in passed)):
             with origin.in_use(strict=False):  # a check may have kernels of its own
-                _require(origin, case.name, trial.error(result), case.tolerance)
+                origin.require(case.name, trial.error(result), case.tolerance)
         passed.append(tensors)
 
 
@@ -81,8 +103,19 @@ def _is_equal_copy(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.data_ptr() != b.data_ptr() and torch.equal(*comparable)
 
 
-def _require(origin: Origin, name: str, error: float, tolerance: float) -> None:
-    if not error <= tolerance:  # a NaN fails too
-        raise WrongResultError(
-            f"{origin.name} is wrong on {name}: its error is {error:.3g}, and at most {tolerance:g} would do"
-        )
+def time_start(pack: Path, call: str) -> dict[str, float] | None:
+    """Return the seconds that each step took, or None if the pack lacks the call's kernels."""
+    with tempfile.TemporaryDirectory() as empty:
+        places = dict.fromkeys(("OCTILE_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "PATH"), empty)
+        environment = os.environ | places | {"OCTILE_KERNELS": "", "CC": os.path.join(empty, "cc")}
+        command = sys.executable, "-c", inspect.getsource(_first_call), str(pack), call
+        child = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+        if child.returncode:
+            raise RuntimeError(f"the new process failed:\n{child.stderr}")
+        if compiled := [
+            file.name for pattern in ("*.kernel", "*.cubin", "*.so") for file in Path(empty).rglob(pattern)
+        ]:
+            raise RuntimeError(f"the new process compiled {', '.join(compiled)}")
+    sys.stderr.write(child.stderr)  # its warnings say why a kernel was missed
+    seconds: dict[str, float] | None = json.loads(child.stdout.splitlines()[-1])
+    return seconds

@@ -5,11 +5,11 @@ from itertools import product
 
 import torch
 
-from octile import Quant, layer_norm, quantize, rms_norm
-from octile.bench._examples import Example, cache_write, decode, encoder_attention, linear, prefill, rows
+from octile.runtime.calls import operand
+from octile.runtime.packs.examples import Example, cache_write, decode, encoder_attention, linear, prefill, rows
 
 _FP16, _BF16, _INT8, _E4M3 = torch.float16, torch.bfloat16, torch.int8, torch.float8_e4m3fn
-_PER_TOKEN = Quant(_INT8)
+_PER_TOKEN = operand("Quant", dtype=_INT8)
 _TOKENS = sorted({round(2 ** (step / 8)) for step in range(14 * 8 + 1)})  # GEMM picks its tiling by M: 1 to 16,384
 
 _ENCODER_WIDTHS = 384, 768, 1024  # MiniLM, BERT-base and BERT-large
@@ -24,9 +24,9 @@ def _encoder(has_e4m3: bool) -> Iterator[Example]:
         yield encoder_attention(_INT8, dim, lengths, tensorrt=True)
     for width in _ENCODER_WIDTHS:
         for dtype in (_FP16, _BF16):
-            yield from (rows(layer_norm, dtype, width, residual) for residual in (False, True))
-        yield rows(layer_norm, _FP16, width, residual=True, quant=_PER_TOKEN)
-        yield rows(quantize, _FP16, width, quant=_PER_TOKEN)
+            yield from (rows("layer_norm", dtype, width, residual) for residual in (False, True))
+        yield rows("layer_norm", _FP16, width, residual=True, quant=_PER_TOKEN)
+        yield rows("quantize", _FP16, width, quant=_PER_TOKEN)
     for m, width in product(_TOKENS, _ENCODER_WIDTHS):
         for n, k in ((3 * width, width), (width, width), (width, 4 * width)):
             yield from (linear(dtype, m, n, k, bias=dtype) for dtype in (_FP16, _BF16))
@@ -47,8 +47,9 @@ def _decoder(has_e4m3: bool) -> Iterator[Example]:
                 yield cache_write(dtype, stored, dim, tokens, rotating)
     for width in _DECODER_WIDTHS:
         for dtype in (_FP16, _BF16):
-            yield from (rows(rms_norm, dtype, width, residual) for residual in (False, True))
-        yield from (rows(rms_norm, _BF16, width, residual=True, quant=Quant(codes)) for codes in narrow)
+            yield from (rows("rms_norm", dtype, width, residual) for residual in (False, True))
+        for codes in narrow:
+            yield rows("rms_norm", _BF16, width, residual=True, quant=operand("Quant", dtype=codes))
     for m, (width, qkv, mlp) in product(_TOKENS, _DECODERS):
         for n, k in ((qkv, width), (width, width), (2 * mlp, width), (width, mlp)):
             yield from (linear(dtype, m, n, k) for dtype in (_FP16, _BF16, *narrow))
