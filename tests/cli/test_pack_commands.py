@@ -24,8 +24,9 @@ from support.packs import (  # noqa: F401
 from typer.testing import CliRunner
 
 import octile
-from octile.bench import _SUITES, _timing
-from octile.bench._suite import Case, Group, Suite, Trial
+from octile.bench import _SUITES
+from octile.bench.harness import timing
+from octile.bench.harness.suite import Case, Group, Suite, Trial
 from octile.bench.packs import calls_of_suites
 from octile.cli import _bench, _bench_packs, _calls, app
 from octile.cli._terminal import stdout
@@ -241,7 +242,7 @@ def test_bench_pack(launched, monkeypatch, packed, error, microseconds, status, 
     case = Case("case", 1, 0, 0.5, lambda device: Trial(norm, {}, lambda result: error), on_host=True)
     monkeypatch.setattr(_bench_packs, "_SUITES", [Suite("rows", "", [Group("group", "", "GB/s", [case])])])
     monkeypatch.setattr(_bench, "_gpu", lambda: torch.device("cpu"))
-    monkeypatch.setattr(_timing, "race", race)
+    monkeypatch.setattr(timing, "race", race)
     make_pack(Path("pack"), requests_of(packed))
     outcome, text = run("bench", "pack", "pack", "--suite", "rows")
     assert outcome == status

@@ -10,8 +10,8 @@ from support.packs import make_pack, norm, requests_of
 from typer.testing import CliRunner
 
 import octile
-from octile.bench import _rows
 from octile.bench.packs import Origin, compare, time_start
+from octile.bench.suites import rows
 from octile.cli import app
 from octile.cli._calls import on_random_inputs, relative_error
 from octile.ops.core import plan_cache
@@ -70,7 +70,7 @@ def test_binary_that_the_driver_refuses_is_a_miss(empty_runtime, tmp_path):
 
 
 def test_proof_checks_and_races_a_pack(pack_of):
-    case = _rows.rows_case(_rows.RECIPES[0], _rows.against_bandwidth, rows=4096)
+    case = rows.rows_case(rows.RECIPES[0], rows.against_bandwidth, rows=4096)
     pack, _ = pack_of(case.prepare(DEVICE).ours, on_random_inputs(PREFILL.call, DEVICE))
     origins = [Origin(read_pack(pack))]
     assert origins[0].run(partial(relative_error, PREFILL.call, DEVICE)) <= PREFILL.tolerance

@@ -15,9 +15,10 @@ from typing import Any
 import torch
 
 from octile import Quantized, trace
-from octile.bench import _first_call, _timing
-from octile.bench._measure import WrongResultError
-from octile.bench._suite import Case, Contender, Suite, Trial
+from octile.bench import _first_call
+from octile.bench.harness import timing
+from octile.bench.harness.measure import WrongResultError
+from octile.bench.harness.suite import Case, Contender, Suite, Trial
 from octile.runtime.calls import PublicCall
 from octile.runtime.gpu import Gpu
 from octile.runtime.offline import dry_run
@@ -70,11 +71,11 @@ def calls_of_suites(suites: Iterable[Suite], gpu: Gpu) -> list[PublicCall]:
 def compare(case: Case, compiled: Origin, origins: Sequence[Origin], device: torch.device) -> list[float]:
     """Check each origin's result, and return its speed as a share of the compiled kernels'."""
     torch.manual_seed(0)
-    sets = 1 if case.on_host else min(_timing.buffer_sets(case.input_bytes, device), _MOST_BUFFER_SETS)
+    sets = 1 if case.on_host else min(timing.buffer_sets(case.input_bytes, device), _MOST_BUFFER_SETS)
     trials = [compiled.run(partial(case.prepare_ours, device)) for _ in range(sets)]
     _check_trial(case, trials[0], origins)
     contenders = {each.name: [partial(each.run, trial.ours) for trial in trials] for each in (compiled, *origins)}
-    microseconds = _timing.race(contenders, _HASTE)
+    microseconds = timing.race(contenders, _HASTE)
     return [microseconds[compiled.name] / microseconds[origin.name] for origin in origins]
 
 

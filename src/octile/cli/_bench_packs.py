@@ -11,7 +11,7 @@ from rich import box
 from rich.table import Column, Table
 
 from octile.bench import _SUITES
-from octile.bench._suite import Suite
+from octile.bench.harness.suite import Suite
 from octile.bench.packs import FIRST_CALLS, Origin, compare, time_start
 from octile.cli import _bench, _calls
 from octile.cli._kernels import open_pack, summary

@@ -1,0 +1,113 @@
+"""A linear layer's GEMM as a benchmark case: its shape, its inputs and its check."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from octile import Quantized, gemm
+from octile.bench.harness.suite import Case, Contender, Trial, Unit
+from octile.operands.scale_grid import count_blocks
+
+_SAMPLED_ROWS = 64
+_TOLERANCES = {"exact": 0.015, "fast": 0.04}  # bf16's rounding gives about 0.003; losing 64 of 14,336 terms gives 0.07
+_CODE_SPREAD = 40  # the codes' standard deviation: int8 saturates at about three of them
+_LARGEST_SHARED_CODE = 120  # that both int8 and e4m3 hold
+_BLOCK = 128
+
+Operand = torch.Tensor | Quantized
+
+
+class Shape(NamedTuple):
+    m: int
+    n: int
+    k: int
+
+    @property
+    def operations(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    def __str__(self) -> str:
+        return f"{self.m}×{self.n}×{self.k}"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a layer is stored and multiplied. An 8-bit operand has a scale for each row, or for each block."""
+
+    name: str
+    activations: torch.dtype
+    weights: torch.dtype
+    blocks: bool = False  # of 1 × 128 activations and 128 × 128 weights
+    precision: str = "exact"
+    fits_fp8: bool = False  # int8 codes are ones that e4m3 holds too, so that an fp8 peer computes the same result
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """`a` is `[M, K]`, and `b` is `[K, N]`: a transposed view of weights that are stored `[N, K]`."""
+
+    recipe: Recipe
+    a: Operand
+    b: Operand
+
+
+# Given the inputs, a peer converts them to what it takes and returns the call to time.
+Peers = Mapping[str, Callable[[Inputs], Contender]]
+
+
+def matmul_case(shape: Shape, recipe: Recipe, peers: Peers, unit: Unit = "TFLOP/s") -> Case:
+    """Return the case that races Octile against `peers` on `shape`. In GB/s, all are credited with Octile's bytes."""
+    m, n, k = shape
+
+    def prepare(device: torch.device) -> Trial:
+        inputs = random_inputs(shape, recipe, device)
+        return Trial(
+            ours=functools.partial(gemm, inputs.a, inputs.b, precision=recipe.precision),
+            peers={name: peer(inputs) for name, peer in peers.items()},
+            error=functools.partial(_sampled_error, inputs),
+        )
+
+    input_bytes = k * (m * recipe.activations.itemsize + n * recipe.weights.itemsize)
+    work = shape.operations if unit == "TFLOP/s" else input_bytes + m * n * torch.bfloat16.itemsize
+    return Case(f"{shape} {recipe.name}", work, input_bytes, _TOLERANCES[recipe.precision], prepare)
+
+
+def random_inputs(shape: Shape, recipe: Recipe, device: torch.device) -> Inputs:
+    m, n, k = shape
+    a = _random_operand(torch.randn(m, k, device=device), recipe.activations, recipe, block_rows=1)
+    weights = _random_operand(torch.randn(n, k, device=device), recipe.weights, recipe, block_rows=_BLOCK)
+    return Inputs(recipe, a, weights.T)
+
+
+def _random_operand(noise: torch.Tensor, dtype: torch.dtype, recipe: Recipe, block_rows: int) -> Operand:
+    if dtype.itemsize > 1:
+        return noise.to(dtype)
+    codes = noise * _CODE_SPREAD
+    if dtype == torch.int8:
+        codes = codes.round().clamp(-128, 127)
+    if recipe.fits_fp8:
+        codes = codes.clamp(-_LARGEST_SHARED_CODE, _LARGEST_SHARED_CODE).to(torch.float8_e4m3fn).float()
+    block = (block_rows, _BLOCK) if recipe.blocks else None
+    entries = (len(noise), 1) if block is None else tuple(map(count_blocks, noise.shape, block))
+    return Quantized(codes.to(dtype), (0.5 + torch.rand(entries, device=noise.device)) / _CODE_SPREAD, block)
+
+
+def dequantized(operand: Operand, dtype: torch.dtype) -> torch.Tensor:
+    return operand.dequantize(dtype) if isinstance(operand, Quantized) else operand.to(dtype)
+
+
+def sampled_product(a: Operand, b: Operand) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return rows spread evenly from the first to the last, and those rows of `a @ b` in fp32."""
+    m = a.shape[0]
+    rows = torch.linspace(0, m - 1, min(m, _SAMPLED_ROWS), device=a.device).round().long()
+    return rows, dequantized(a, torch.float32)[rows] @ dequantized(b, torch.float32)
+
+
+def _sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
+    """Return the largest relative error of a row."""
+    scaled = out.is_floating_point()  # torch._int_mm multiplies the codes and stops there
+    rows, expected = sampled_product(*(operand if scaled else operand.data for operand in (inputs.a, inputs.b)))
+    return ((out[rows] - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()

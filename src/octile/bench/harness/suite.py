@@ -1,0 +1,69 @@
+"""What a benchmark is made of: a suite holds groups, a group holds cases, and a case prepares trials."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+
+Contender = Callable[[], Any]  # returns a tensor, or whatever else its trial's `error` takes
+Check = Callable[[Any], float]  # how far a contender's result lies from the reference's
+Context = Callable[[], AbstractContextManager[Any]]
+Unit = Literal["TFLOP/s", "GB/s", "µs"]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One set of random inputs, and the calls that are raced on them."""
+
+    ours: Contender
+    peers: Mapping[str, Contender]
+    error: Check
+    peer_errors: Mapping[str, Check] = field(default_factory=dict)  # for the peers whose result is not meant to be ours
+    context: Context = nullcontext  # surrounds our eager calls, and is entered before the host's clock starts
+
+
+@dataclass(frozen=True)
+class Case:
+    """One shape. It allocates nothing until `prepare` is called."""
+
+    name: str
+    work: float  # operations or bytes a call, as the group's unit says
+    input_bytes: int
+    tolerance: float
+    prepare: Callable[[torch.device], Trial]
+    # For planning and proving packs, if the peers are slow to prepare or need a GPU, or if our call changes each time.
+    without_peers: Callable[[torch.device], Trial] | None = None
+    on_host: bool = False  # the time is the host's for an eager call, and not the GPU's
+
+    def prepare_ours(self, device: torch.device) -> Trial:
+        """Return a trial that may lack its peers. On the meta device, this must read no values."""
+        return (self.without_peers or self.prepare)(device)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Cases that are summed up in one geometric mean."""
+
+    name: str
+    title: str
+    unit: Unit
+    cases: Sequence[Case]
+
+
+@dataclass(frozen=True)
+class Suite:
+    """The groups of one `octile bench` command."""
+
+    name: str
+    summary: str
+    groups: Sequence[Group]
+
+    def select(self, names: Sequence[str]) -> list[Group]:
+        """Return the named groups in the suite's order, or all of them if none is named."""
+        known = [group.name for group in self.groups]
+        for name in names:
+            if name not in known:
+                raise ValueError(f"the {self.name} suite has no group {name!r}; choose from {', '.join(known)}")
+        return [group for group in self.groups if not names or group.name in names]
