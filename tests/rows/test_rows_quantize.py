@@ -33,6 +33,12 @@ def test_features(general_backend, case):
     check_quantize(random_rows(*shape, dtype=dtype), quant, general_backend, activation)
 
 
+@pytest.mark.parametrize(("first", "pitch"), [(1, 258), (0, 257)])
+def test_swiglu_reads_pairs_at_odd_addresses(general_backend, first, pitch):
+    x = random_rows(9, pitch)[:, first : first + 256]
+    check_quantize(x, PER_ROW.quant(128), general_backend, "swiglu")
+
+
 @pytest.mark.parametrize("width", [1, 3, 4097, 100_003, 131_072])
 def test_width_with_the_largest_value_at_either_end(general_backend, width):
     x = random_rows(3, width)

@@ -193,7 +193,7 @@ def _strided(tensor: torch.Tensor | None, vector: int) -> Strided | None:
 
 def _operands(args: RowsArgs, vector: int, workspace: torch.Tensor | None) -> Operands:
     weight, bias, eps, centered = args.norm or (None, None, None, False)
-    x = _strided(args.x, vector * _spread(args))
+    x = _strided(args.x, vector * _spread(args) if vector > 1 else 1)
     others = (_strided(each, vector) for each in (args.residual, args.sum, weight, bias, args.keep, args.out))
     quantizer = quantizer_of(args.quant, args.out.dtype)
     if quantizer is not None and quantizer.smoothed == Const(True) and _holds_vectors(quantizer.smooth, vector):
