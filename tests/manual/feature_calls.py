@@ -108,7 +108,7 @@ CALLS = {
     "alibi, softcap and sinks": [attention(alibi=empty(4), softcap=30.0, sinks=empty(4))],
     "Dropout": [attention(dropout=octile.Dropout(0.1, seed=1))],
     "splits": [attention(splits=splits) for splits in (1, 4)],
-    "Hooks with PyTorch twins": [attention(variant=Variant(**HOOKS, tensors=(empty(2), 7)))],
+    "Hooks with PyTorch reference functions": [attention(variant=Variant(**HOOKS, tensors=(empty(2), 7)))],
     "Hooks that create tensors": [attention(variant=Variant(score=(creates_a_tensor, lambda s, *_: s)))],
     "packed_attention in every layout": [
         packed(100, 3, 4, 64),
