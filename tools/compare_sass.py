@@ -8,6 +8,9 @@ Each commit is built by its own `octile build`, under the installed Triton, with
 are named. Kernels are matched by name and architecture. Their instructions, threads, registers and shared memory are
 compared; entry names and line numbers are not. The exit status is 0 if all are the same, 1 if any differs or is on one
 side only, and 2 on an error.
+
+A commit can build only the traces that it can read. Octile 0.1.0 reads version 1 alone, for which later commits build
+every tiling, so compare with it by presets.
 """
 
 import argparse

@@ -10,16 +10,21 @@ import json
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import triton
-from building import ToolError, build, new_parser, run, save_trace
+from building import ToolError, build, new_parser, run
 
+from octile.cli import _calls
+from octile.runtime.calls import Recorded, to_json
 from octile.runtime.compile.binary import Binary, parse_binary
+from octile.runtime.files import TRACE
+from octile.runtime.gpu import NAMED
+from octile.runtime.packs.presets import PRESETS
+from octile.runtime.trace import Launched
 
 
 class PackedKernel(NamedTuple):
@@ -31,7 +36,7 @@ class PackedKernel(NamedTuple):
 
 
 def read_pack(pack: Path, pattern: str = "*") -> list[PackedKernel]:
-    """Return the kernels whose names match. Octile's own reader would refuse a pack of another format version."""
+    """Return the kernels whose names match. Any commit's pack will do, whatever its format version."""
     try:
         entries = json.loads((pack / "manifest.json").read_bytes())["kernels"]
         kernels = []
@@ -69,21 +74,20 @@ def resources(binary: Binary, code: Iterable[str]) -> str:
     )
 
 
-def _preset_calls(presets: list[str], pattern: str, arch: str) -> Iterator[Callable[[], object]]:
-    """Yield one call for each kernel of the presets whose name matches."""
-    from octile.bench._examples import META
-    from octile.bench._planned import plan_preset
-    from octile.bench._presets import PRESETS
-    from octile.runtime.gpu import NAMED
-
+def _preset_calls(presets: list[str], pattern: str, arch: str) -> Iterator[Recorded]:
+    """Yield the first call that launches each kernel of the presets whose name matches."""
     if arch not in NAMED:
         raise ToolError(f"--arch must be one of {', '.join(NAMED)}")
+    if not {*presets} <= {*PRESETS, "all"}:
+        raise ToolError(f"--preset must be one of {', '.join(PRESETS)}, all; for others, build a pack")
+    gpu = NAMED[arch]
+    seen: set[Launched] = set()
     for name in PRESETS if "all" in presets else presets:
-        if name not in PRESETS:
-            raise ToolError(f"--preset must be one of {', '.join(PRESETS)}, all; for others, build a pack")
-        for example, kernels in plan_preset(name, NAMED[arch]):
-            if any(fnmatchcase(kernel.name, pattern) for kernel in kernels):
-                yield partial(lambda prepare: prepare(META)(), example.prepare)
+        for example in _calls.preset(name, gpu):
+            matching = {each for each in _calls.plan(example.call, gpu) if fnmatchcase(each[0].name, pattern)}
+            if matching - seen:
+                seen |= matching
+                yield example.call, gpu
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -97,7 +101,7 @@ def main(arguments: list[str] | None = None) -> int:
     with tempfile.TemporaryDirectory() as folder:
         pack, trace = options.pack or Path(folder, "pack"), Path(folder, "trace.json")
         if options.preset and (calls := list(_preset_calls(options.preset, options.pattern, options.arch))):
-            save_trace(calls, options.arch, trace)
+            TRACE.write(trace, calls=[to_json(*recorded) for recorded in calls])
             options.trace.append(trace)
         if options.trace:
             options.preset = []

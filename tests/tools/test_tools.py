@@ -18,13 +18,14 @@ import sass
 from building import ToolError, save_trace
 
 from octile import rms_norm
-from octile.bench import _examples, _presets
 from octile.bench.harness.suite import Case, Group, Suite, Trial
 from octile.runtime.arguments import flatten
 from octile.runtime.compile.compiler import Source
 from octile.runtime.compile.disk_cache import look_up
 from octile.runtime.gpu import NAMED
 from octile.runtime.offline import dry_run
+from octile.runtime.packs import examples
+from octile.runtime.packs.presets import PRESETS
 
 
 def norm():
@@ -71,13 +72,19 @@ def test_spills_are_counted(pack):
 
 
 def test_only_the_matching_kernels_of_a_preset_are_compiled(monkeypatch, tmp_path, capsys):
-    examples = [_examples.rows(rms_norm, torch.bfloat16, 64), _examples.linear(torch.bfloat16, 128, 128, 128)]
-    monkeypatch.setitem(_presets.PRESETS, "encoder", lambda has_e4m3: iter(examples))
+    preset = [examples.rows("rms_norm", torch.bfloat16, 64), examples.linear(torch.bfloat16, 128, 128, 128)]
+    monkeypatch.setitem(PRESETS, "encoder", lambda has_e4m3: iter(preset))
     monkeypatch.setenv("OCTILE_CACHE", str(tmp_path))
     assert sass.main(["*norm*", "--preset=encoder", "--summary"]) == 0
     assert len(capsys.readouterr().out.splitlines()) == len(list(tmp_path.iterdir())) == 1
     with pytest.raises(ToolError, match="no kernel's name matches 'absent'"):
         sass.main(["absent", "--preset=encoder"])
+
+
+def test_the_released_pack_is_read():
+    """The fixture has the file of only one of its kernels."""
+    (kernel,) = sass.read_pack(compare_sass.ROOT / "tests/release/files/pack", "rms_norm_portable_fp16_16x256")
+    assert sass.instructions(kernel.binary)
 
 
 def test_a_damaged_or_missing_pack_is_named(pack, tmp_path):
