@@ -18,11 +18,11 @@ from unittest.mock import patch
 import interface
 import torch
 import transformers
+from octile.bench._report import Measurement
 from octile.runtime.sources import source_hash
 from samples import FILES, TEXTS, traced_calls, wave
 
 import octile
-from octile.bench.harness.report import Measurement
 from octile.cli import _bench, app
 from octile.models import Decoder, Encoder, swap_linears
 
