@@ -98,7 +98,7 @@ def test_heads_first_and_views_of_one_projection(group):
     views = torch.cat(qkv, 2)[:, rows].transpose(1, 2).split((4, 2, 2), 1)
     with torch.inference_mode():
         results = [ring_attention(*views, group=group, layout="bhsd", causal=True, return_lse=True) for _ in range(3)]
-    assert_same_bits(results[2], results[0])  # on a GPU the third call is a replay
+    assert_same_bits(results[2], results[0])  # on a GPU the third call runs from cached plans
     assert_rows((results[0][0].transpose(1, 2), results[0][1]), qkv, rows, causal=True)
 
 

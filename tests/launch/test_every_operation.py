@@ -42,7 +42,7 @@ def test_one_inductor_graph_serves_any_lengths():
     fast = compiled(layer, "inductor")
     assert_same_as_eager(fast, layer, *inputs(30, 41, 7, 9))
     with torch.compiler.set_stance("fail_on_recompile"):
-        for _ in range(3):  # by the last, each operator is replayed
+        for _ in range(3):  # by the last, each operator runs from a cached plan
             assert_same_as_eager(fast, layer, *inputs(5, 60, 0, 22, 13))
 
 

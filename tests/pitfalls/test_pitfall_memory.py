@@ -23,7 +23,7 @@ from support.tracing import assert_same_as_eager, compiled
 import octile
 from octile.runtime.arguments import flatten
 
-# Each layout comes often enough to be recorded and replayed before the next one, of the same shape, follows.
+# Each layout comes often enough to run from a cached plan before the next one, of the same shape, follows.
 REPEATS = 3 if HAS_GPU else 1
 
 
