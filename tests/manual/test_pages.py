@@ -1,8 +1,12 @@
 """The manual's examples run, its links lead somewhere, and it names what is there."""
 
+import os
 import pkgutil
 import re
 import runpy
+import shutil
+import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -59,10 +63,47 @@ def test_links_resolve(page):
 def test_extending_names_real_files_and_quotes_them():
     page = ROOT / "docs" / "extending.md"
     for name in re.findall(r"`([\w/]+\.py)`", prose(page)):
-        assert ((ROOT if name.startswith("tests/") else SOURCE) / name).is_file(), name
+        assert ((ROOT if name.startswith(("tests/", "tools/")) else SOURCE) / name).is_file(), name
     for heading, *lines in map(str.splitlines, blocks(page, "py")):
         source = (SOURCE / heading.removeprefix("# ")).read_text(encoding="utf-8")
         assert not [line for line in lines if line.strip() != "..." and line.strip() not in source]
+
+
+def edited_by_extending():
+    """The text of each source file after the page's diffs. The context of a hunk must occur once in its file."""
+    texts = {}
+    for block in blocks(ROOT / "docs" / "extending.md", "diff"):
+        name, _, hunks = block.removeprefix("# ").partition("\n")
+        text = (SOURCE / name).read_text(encoding="utf-8")
+        for hunk in hunks.split("...\n"):
+            old, new = ("".join(x[1:] for x in hunk.splitlines(True) if x[0] in marks) for marks in (" ", " +"))
+            assert text.count(old) == 1, f"{name}: {old}"
+            text = text.replace(old, new)
+        texts[name] = text
+    return texts
+
+
+def test_a_new_score_option_touches_four_files():
+    assert len(edited_by_extending()) == 4
+
+
+@pytest.mark.thorough
+def test_the_new_score_option_runs(tmp_path):
+    pytest.importorskip("triton")
+    copy = shutil.copytree(SOURCE, tmp_path / "octile", ignore=shutil.ignore_patterns("__pycache__"))
+    for name, text in edited_by_extending().items():
+        (copy / name).write_text(text, encoding="utf-8")
+    script = """
+import torch, octile
+k, v = torch.randn(2, 1, 90, 2, 32)
+for rows in (1, 70):  # decode and prefill
+    q, bias = torch.randn(1, rows, 4, 32), 3 * torch.eye(90)[-rows:]
+    expected = octile.attention(q, k, v, bias=bias, backend="reference")
+    for backend in ("reference", "portable"):
+        torch.testing.assert_close(octile.attention(q, k, v, diagonal_bonus=3.0, backend=backend), expected)
+"""
+    variables = {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), "TRITON_INTERPRET": "1"}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | variables, check=True)
 
 
 def test_api_lists_every_public_name():
