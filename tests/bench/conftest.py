@@ -8,7 +8,7 @@ def raced(monkeypatch):
     """Stand in for the GPU's clock, and collect the contenders that reach it."""
     entered = {}
 
-    def race(contenders):
+    def race(contenders, haste):
         entered.update(contenders)
         return dict.fromkeys(contenders, 1.0)
 

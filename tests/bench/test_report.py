@@ -10,6 +10,7 @@ from octile.bench.harness.report import GroupResult, Measurement, write_report
 
 FAST = Measurement("fast", 2e9, ["kernel"], {"octile": 10.0, "one": 90.0, "other": 80.0}, {"octile": 0.001})
 SLOW = Measurement("slow", 2e9, ["kernel"], {"octile": 40.0, "one": 20.0, "other": 30.0}, {"octile": 0.001})
+ALONE = dataclasses.replace(FAST, microseconds={"octile": 10.0})
 GROUP = GroupResult("group", "A group", "TFLOP/s", [FAST, SLOW])
 REPORT = Report("suite", "2030-01-01T00:00:00+00:00", "a card", {"torch": "2.11.0"}, [GROUP])
 
@@ -61,7 +62,7 @@ def test_other_files_are_refused(tmp_path, text):
     [
         (dataclasses.replace(GROUP, title=None), "'title' is None"),
         (dataclasses.replace(GROUP, measurements=[]), "has no measurements"),
-        (dataclasses.replace(GROUP, measurements=[dataclasses.replace(FAST, microseconds={"octile": 1})]), "a peer"),
+        (dataclasses.replace(GROUP, measurements=[FAST, ALONE]), "a peer in every case, or in none"),
     ],
 )
 def test_a_group_that_has_no_ratio_is_refused(tmp_path, group, message):

@@ -13,13 +13,16 @@ from octile.bench.harness.files import check_writable
 from octile.bench.harness.measure import WrongResultError, measure
 from octile.bench.harness.report import OURS, GroupResult, describe_run, write_report
 from octile.bench.harness.suite import Suite
-from octile.cli._terminal import fail, fail_without_extra, print_kernels, stdout, with_progress
+from octile.cli._terminal import fail, fail_without_extra, print_kernels, stdout, warn, with_progress
+
+_MOST_ROWS, _WORST_ROWS = 40, 10  # of a longer group, only the worst cases are printed
 
 app = typer.Typer(help="Measure Octile against its peers.", no_args_is_help=True)
 
 
 def _add_command(suite: Suite) -> None:
-    group_help = f"Run only this group; may be repeated. One of: {', '.join(group.name for group in suite.groups)}."
+    names = ", ".join(group.name for group in suite.groups)
+    group_help = f"Run only this group; may be repeated, and * is a wildcard. One of: {names}."
 
     @app.command(suite.name, help=suite.summary)
     def command(
@@ -40,6 +43,8 @@ def _run(suite: Suite, group_names: list[str], path: Path) -> None:
     device = _gpu()
     results = []
     for group in groups:
+        if caveat := group.caveat():
+            warn(caveat)
         try:
             measurements = [measure(case, device) for case in with_progress(group.cases, group.title)]
         except WrongResultError as error:
@@ -50,8 +55,8 @@ def _run(suite: Suite, group_names: list[str], path: Path) -> None:
             fail_without_extra(error)
         results.append(GroupResult(group.name, group.title, group.unit, measurements))
         _print_group(results[-1])
-    report = describe_run(suite.name, device, results)
-    write_report(report, path)
+        report = describe_run(suite.name, device, results)
+        write_report(report, path)  # now, so that a later group's failure does not lose this one's figures
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     stdout.print(f"{report.card}; {versions}\nWrote {path}", soft_wrap=True)
 
@@ -63,21 +68,28 @@ def _gpu() -> torch.device:
 
 
 def _print_group(group: GroupResult) -> None:
-    in_time = group.unit == "µs"  # ours already has that column
-    contenders = [name for name in group.measurements[0].microseconds if not (in_time and name == OURS)]
-    headers = [f"{OURS}\nµs", *(f"{name}\n{group.unit}" for name in contenders), "ratio"]
-    table = Table("case", *(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD)
-    for row in group.measurements:
-        rates = (f"{row.rate(name, group.unit):.{int(in_time)}f}" for name in contenders)
-        table.add_row(row.case, f"{row.microseconds[OURS]:.1f}", *rates, f"{row.ratio:.3f}")
+    rows, has_peers = group.measurements, bool(group.peers)
     stdout.print(f"{group.name}: {group.title}", style="bold")
+    if abridged := len(rows) > _MOST_ROWS:
+        rows = sorted(rows, key=lambda row: row.ratio if has_peers else -row.microseconds[OURS])[:_WORST_ROWS]
+        which = "worst" if has_peers else "longest"
+        stdout.print(f"The {len(rows)} {which} of {len(group.measurements)} cases. The report has all, with kernels.")
+    in_time = group.unit == "µs"  # ours already has that column
+    contenders = [name for name in rows[0].microseconds if not (in_time and name == OURS)]
+    headers = [f"{OURS}\nµs", *(f"{name}\n{group.unit}" for name in contenders), *["ratio"] * has_peers]
+    table = Table("case", *(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD)
+    for row in rows:
+        rates = (f"{row.rate(name, group.unit):.{int(in_time)}f}" for name in contenders)
+        table.add_row(row.case, f"{row.microseconds[OURS]:.1f}", *rates, *([f"{row.ratio:.3f}"] if has_peers else []))
     stdout.print(table)
-    stdout.print(
-        f"Peer's time over ours: geometric mean {group.mean_ratio:.3f}, "
-        f"worst {group.worst.ratio:.3f} ({group.worst.case})",
-        soft_wrap=True,
-    )
-    print_kernels(name for row in group.measurements for name in row.kernels)
+    if has_peers:
+        stdout.print(
+            f"Peer's time over ours: geometric mean {group.mean_ratio:.3f}, "
+            f"worst {group.worst.ratio:.3f} ({group.worst.case})",
+            soft_wrap=True,
+        )
+    if not abridged:
+        print_kernels(name for row in rows for name in row.kernels)
     stdout.line()
 
 

@@ -48,6 +48,8 @@ def chart(
         bars = []
         for pick in map(_pick_of, groups) if groups else map(_Pick, _names_in(reports)):
             group = _find(pick.name, reports)
+            if not group.peers:
+                raise ValueError(f"the group {group.name!r} was run without a peer, so it has no ratio to draw")
             title, peer = pick.title or group.title, pick.peer or _fastest_of(group.peers)
             bars.append(Bar(printable(title), printable(peer), group.mean_ratio))
         if not bars:

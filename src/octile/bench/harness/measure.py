@@ -17,7 +17,7 @@ def measure(case: Case, device: torch.device) -> Measurement:
     """Check and time every contender of `case` on `device`."""
     torch.manual_seed(0)
     sets = 1 if case.on_host else timing.buffer_sets(case.input_bytes, device)
-    trials = [case.prepare(device) for _ in range(sets)]
+    trials = case.rotation(device, sets) if case.rotation else [case.prepare(device) for _ in range(sets)]
     checked = trials[0]
     with checked.context():
         with trace() as calls:
@@ -29,14 +29,16 @@ def measure(case: Case, device: torch.device) -> Measurement:
     del result  # a peer may need its memory
     errors |= {name: checked.peer_errors.get(name, checked.error)(call()) for name, call in checked.peers.items()}
     for name, error in errors.items():
-        if not error <= case.tolerance:  # a NaN fails too
+        tolerance = case.tolerance if name == OURS else case.peer_tolerance or case.tolerance
+        if not error <= tolerance:  # a NaN fails too
             raise WrongResultError(
-                f"{name} is wrong on {case.name}: its error is {error:.3g}, and at most {case.tolerance:g} would do"
+                f"{name} is wrong on {case.name}: its error is {error:.3g}, and at most {tolerance:g} would do"
             )
     if case.on_host:
         microseconds = timing.race_on_host(_contenders(checked), {OURS: checked.context})
     else:
-        microseconds = timing.race({name: [_contenders(trial)[name] for trial in trials] for name in errors})
+        rotations = {name: [_contenders(trial)[name] for trial in trials] for name in errors}
+        microseconds = timing.race(rotations, case.haste)
     return Measurement(case.name, case.work, [call.name for call in calls], microseconds, errors)
 
 

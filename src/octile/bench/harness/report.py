@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import statistics
+import sys
 from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -60,7 +61,7 @@ class GroupResult:
 
     @property
     def peers(self) -> list[str]:
-        """The names of the other contenders."""
+        """The names of the other contenders. Without any, there are no ratios."""
         return list(dict.fromkeys(name for row in self.measurements for name in row.microseconds if name != OURS))
 
     @property
@@ -92,6 +93,8 @@ def describe_run(suite: str, device: torch.device, groups: list[GroupResult]) ->
         "cuda": str(torch.version.cuda),
         "cudnn": str(torch.backends.cudnn.version()),
     }
+    if vllm := sys.modules.get("vllm"):  # only a suite that races it imports it
+        versions["vllm"] = vllm.__version__
     date = datetime.now(timezone.utc).isoformat(timespec="seconds")
     return Report(suite, date, torch.cuda.get_device_name(device), versions, groups)
 
@@ -120,13 +123,16 @@ def _group_of(fields: Any) -> GroupResult:
     name, title, unit = (typed(fields, field, str) for field in ("name", "title", "unit"))
     if not (rows := typed(fields, "measurements", list)):
         raise ValueError(f"the group {name!r} has no measurements")
-    return GroupResult(name, title, unit, list(map(_measurement_of, rows)))
+    group = GroupResult(name, title, unit, list(map(_measurement_of, rows)))
+    if group.peers and any(len(row.microseconds) < 2 for row in group.measurements):
+        raise ValueError(f"the group {name!r} needs a time for a peer in every case, or in none")
+    return group
 
 
 def _measurement_of(fields: Any) -> Measurement:
     case, times = typed(fields, "case", str), typed(fields, "microseconds", dict)
-    if OURS not in times or len(times) < 2:
-        raise ValueError(f"the case {case!r} needs a time for {OURS} and one for a peer")
+    if OURS not in times:
+        raise ValueError(f"the case {case!r} needs a time for {OURS}")
     for name, time in times.items():
         if type(time) not in (int, float) or not _LEAST_MICROSECONDS <= time <= _MOST_MICROSECONDS:
             raise ValueError(f"{name!r} cannot have taken {time!r:.40} µs on {case!r}")

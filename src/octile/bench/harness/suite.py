@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 import torch
@@ -36,6 +37,10 @@ class Case:
     # For planning and proving packs, if the peers are slow to prepare or need a GPU, or if our call changes each time.
     without_peers: Callable[[torch.device], Trial] | None = None
     on_host: bool = False  # the time is the host's for an eager call, and not the GPU's
+    # Up to so many trials at once, if that is cheaper than calling `prepare` for each. Only the first is checked.
+    rotation: Callable[[torch.device, int], list[Trial]] | None = None
+    peer_tolerance: float | None = None  # if the peers compute more coarsely than we do
+    haste: float = 1  # by how much its bursts and rests are shortened
 
     def prepare_ours(self, device: torch.device) -> Trial:
         """Return a trial that may lack its peers. On the meta device, this must read no values."""
@@ -50,6 +55,7 @@ class Group:
     title: str
     unit: Unit
     cases: Sequence[Case]
+    caveat: Callable[[], str | None] = lambda: None  # what to tell the user before it runs, such as a missing peer
 
 
 @dataclass(frozen=True)
@@ -61,9 +67,9 @@ class Suite:
     groups: Sequence[Group]
 
     def select(self, names: Sequence[str]) -> list[Group]:
-        """Return the named groups in the suite's order, or all of them if none is named."""
+        """Return the named groups in the suite's order, or all of them if none is named. `*` is a wildcard."""
         known = [group.name for group in self.groups]
         for name in names:
-            if name not in known:
+            if not any(fnmatchcase(each, name) for each in known):
                 raise ValueError(f"the {self.name} suite has no group {name!r}; choose from {', '.join(known)}")
-        return [group for group in self.groups if not names or group.name in names]
+        return [group for group in self.groups if not names or any(fnmatchcase(group.name, name) for name in names)]

@@ -15,6 +15,7 @@ Call = Callable[[], object]
 _ROUNDS = 5
 _BURST_MILLISECONDS = 12
 _MOST_CALLS = 200
+_MOST_HASTY_CALLS = 50  # haste lowers that limit no further, or a replay's own latency would show in short calls
 _REST_SECONDS = 0.03
 
 _HOST_ROUNDS = 11
@@ -49,7 +50,8 @@ def _capture(rotation: Sequence[Call], haste: float) -> tuple[torch.cuda.CUDAGra
         call()  # compiling and planning cannot happen under capture
     # An eager call's time is mostly the host's. A burst sized by it would be too short to bury a replay's own latency.
     per_call = _milliseconds(_graph_of(rotation).replay) / len(rotation)
-    wanted = max(2, min(_MOST_CALLS, _BURST_MILLISECONDS / per_call) / haste)
+    most = max(_MOST_CALLS / haste, _MOST_HASTY_CALLS)
+    wanted = max(2, min(most, _BURST_MILLISECONDS / haste / per_call))
     calls = list(rotation) * math.ceil(wanted / len(rotation))
     return _graph_of(calls), len(calls)
 
