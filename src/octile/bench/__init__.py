@@ -15,6 +15,7 @@ from octile.bench.suites import (
     prefill,
     prefill8,
     rows,
+    serving,
     transformers,
 )
 
@@ -25,6 +26,7 @@ _SUITES = (
     prefill8.SUITE,
     features.SUITE,
     decode.SUITE,
+    serving.SUITE,
     encoder.SUITE,
     gemm.SUITE,
     rows.SUITE,
