@@ -131,6 +131,7 @@ CALLS = {
     "Every layout and page size": [
         paged(cache(page_size=size, k_layout=name, v_layout=name)) for name, size in product(PAGE_LAYOUTS, (1, 24))
     ],
+    "Scales stored by page": [paged(cache(INT8, scale_layout=name)) for name in ("phs", "psh")],
     "Prefill and decode in one batch": [paged(cache(), (300, 4, 64), q_seqs=SEQS, causal=True)],
     "compute over a cache": [paged(cache(), compute=INT8)],
     "PagedCache.write and rotate": [

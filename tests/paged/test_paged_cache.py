@@ -37,7 +37,11 @@ def test_empty_in_named_layouts(layout, dtype, k_shape, v_shape):
     assert (cache.k_scale is None) == (cache.v_scale is None) == (dtype.itemsize > 1)
 
 
-@pytest.mark.parametrize(("scale_layout", "shape"), [(None, (2, 15)), ("hs", (2, 15)), ("sh", (15, 2))], ids=str)
+@pytest.mark.parametrize(
+    ("scale_layout", "shape"),
+    [(None, (2, 15)), ("hs", (2, 15)), ("sh", (15, 2)), ("phs", (5, 2, 3)), ("psh", (5, 3, 2))],
+    ids=str,
+)
 def test_empty_makes_scales_by_token(device, scale_layout, shape):
     cache = octile.PagedCache.empty(5, 3, 2, 32, dtype=INT8, device=device, scale_layout=scale_layout)
     for scale in (cache.k_scale, cache.v_scale):
@@ -52,3 +56,17 @@ def test_empty_keeps_static_scales(shape):
     cache = octile.PagedCache.empty(5, 3, 2, 32, dtype=INT8, k_scale=k_scale, v_scale=v_scale, scale_layout="head")
     assert cache.k_scale is k_scale
     assert cache.v_scale is v_scale
+
+
+def test_scales_by_page_are_told_apart_by_shape_or_by_name():
+    def wrap(page_size, scale_shape, **named):
+        k, scale = torch.zeros(5, page_size, 2, 32, dtype=INT8), torch.ones(scale_shape)
+        return octile.PagedCache(k, k, k_scale=scale, v_scale=scale, **named).scale_layout
+
+    assert (wrap(3, (5, 2, 3)), wrap(3, (5, 3, 2)), wrap(2, (5, 2, 2), scale_layout="psh")) == ("phs", "psh", "psh")
+    with pytest.raises(ValueError, match=r"scale_layout is None.*phs.*psh"):
+        wrap(2, (5, 2, 2))
+    with pytest.raises(ValueError, match=r"k_scale has shape \[5, 3, 2\].*phs"):
+        wrap(3, (5, 3, 2), scale_layout="phs")
+    with pytest.raises(ValueError, match="scale_layout"):
+        octile.PagedCache.empty(5, 3, 2, 32, dtype=INT8, scale_layout="pages")

@@ -109,7 +109,8 @@ def filled(store, lengths=LENGTHS, page_size=16, *, kv_heads=2, kv=None, first_k
         rows[slots[present]] = dense[present]
         bits(getattr(cache, name)).copy_(laid_out(rows, layout, page_size))
         if store.by_token:
-            store.by_slot(getattr(cache, f"{name}_scale"))[slots[present]] = operand.scale[present][..., 0]
+            scales = store.heads_last(getattr(cache, f"{name}_scale"))
+            scales[torch.unravel_index(slots[present], scales.shape[:-1])] = operand.scale[present][..., 0]
     return Filled(store, cache, table.to(index_dtype), indices(lengths, index_dtype), *kv)
 
 

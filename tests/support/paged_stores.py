@@ -35,13 +35,13 @@ def slot_rows(tensor, layout):
 class Store(NamedTuple):
     dtype: torch.dtype = torch.half
     layouts: tuple[str, str] = ("pshd", "pshd")
-    scales: str | None = None  # "hs" or "sh" by token, or static by "tensor", "head" or "channel"
+    scales: str | None = None  # a `scale_layout` by token, or static by "tensor", "head" or "channel"
     dims: tuple[int, int] = (64, 64)
     q_dtype: torch.dtype = torch.half  # over 8 bits
 
     @property
     def by_token(self):
-        return self.scales in ("hs", "sh")
+        return self.scales in ("hs", "sh", "phs", "psh")
 
     @property
     def float_dtype(self):
@@ -80,8 +80,19 @@ class Store(NamedTuple):
         return octile.PagedCache(k, v, k_layout=self.layouts[0], v_layout=self.layouts[1], **scales)
 
     def by_slot(self, scale):
-        """A view of token scales as `[slots, heads]`."""
-        return scale.T if self.scales == "hs" else scale
+        """Token scales as `[slots, heads]`. It may be a copy."""
+        return self.heads_last(scale).flatten(0, -2)
+
+    def heads_last(self, scale):
+        return scale.movedim(self.scales.index("h"), -1)
+
+    def guarded_scales(self, pages, page_size, heads):
+        """Those stored by page have a gap after each page, so that no one stride leads from slot to slot."""
+        if "p" not in self.scales:
+            slots = pages * page_size
+            return Guarded((heads, slots) if self.scales == "hs" else (slots, heads), torch.float32)
+        page = (heads, page_size) if self.scales == "phs" else (page_size, heads)
+        return Guarded((pages, 2, *page), torch.float32, lambda both: both[:, 0])
 
     def poisoned(self, pages, page_size, heads, static_scales=()):
         """A cache that holds NaN, and the `Guarded` of each of its tensors."""
@@ -90,7 +101,7 @@ class Store(NamedTuple):
         views = (laid_out(x, layout, page_size) for x, layout in zip(rows, self.layouts, strict=True))
         parts = [Guarded(view.shape, view.dtype) for view in views]
         if self.by_token:
-            parts += [Guarded((heads, slots) if self.scales == "hs" else (slots, heads), torch.float32) for _ in "kv"]
+            parts += [self.guarded_scales(pages, page_size, heads) for _ in "kv"]
         return self.wrap(*(part.tensor for part in parts), *static_scales), parts
 
     def random_static_scales(self, heads):
@@ -112,6 +123,8 @@ STORES = {
     "fp32": Store(torch.float32, ("phdsx", "phsd"), dims=(32, 32)),
     "int8 by token": INT8_BY_TOKEN,
     "e4m3 by token": E4M3_BY_TOKEN,
+    "int8 by token in phs": INT8_BY_TOKEN._replace(scales="phs"),
+    "e4m3 by token in psh": E4M3_BY_TOKEN._replace(scales="psh"),
     "e4m3 by tensor": Store(E4M3, ("phdsx", "phds"), "tensor"),
     "int8 by head": Store(INT8, ("phds", "pshd"), "head"),
     "e5m2 by channel": Store(E5M2, ("phsd", "phdsx"), "channel", q_dtype=torch.bfloat16),

@@ -10,7 +10,13 @@ PAGE_LAYOUTS = {
     "phds": "[pages, H, D, page_size]",
     "phdsx": "[pages, H, D / X, page_size, X]",
 }
-SCALE_LAYOUTS = {"hs": "[H, slots]", "sh": "[slots, H]", "head": "[], [H] or [H, D]"}
+SCALE_LAYOUTS = {
+    "hs": "[H, slots]",
+    "sh": "[slots, H]",
+    "phs": "[pages, H, page_size]",
+    "psh": "[pages, page_size, H]",
+    "head": "[], [H] or [H, D]",
+}
 STATIC = "head"
 PANEL_BYTES = 16  # X's worth
 
@@ -38,8 +44,9 @@ def pages_shape(extents: Extents, layout: str, dtype: torch.dtype) -> tuple[int,
     return tuple(sizes[axis] for axis in layout)
 
 
-def token_scales_shape(extents: Extents, scale_layout: str) -> tuple[int, int]:
-    return (extents.heads, extents.slots) if scale_layout == "hs" else (extents.slots, extents.heads)
+def token_scales_shape(extents: Extents, scale_layout: str) -> tuple[int, ...]:
+    sizes = {"p": extents.pages, "h": extents.heads, "s": extents.page_size if "p" in scale_layout else extents.slots}
+    return tuple(sizes[axis] for axis in scale_layout)
 
 
 def as_panels(tensor: torch.Tensor, layout: str) -> torch.Tensor:
@@ -51,6 +58,8 @@ def as_panels(tensor: torch.Tensor, layout: str) -> torch.Tensor:
 
 def as_token_scales(scale: torch.Tensor, scale_layout: str, panels: torch.Tensor) -> torch.Tensor:
     """View the scales of a cache, which is given `as_panels`, as `[pages, heads, page size]`."""
+    if "p" in scale_layout:
+        return scale if scale_layout == "phs" else scale.transpose(1, 2)
     pages, heads, _, page_size, _ = panels.shape
     head, slot = scale.stride() if scale_layout == "hs" else scale.stride()[::-1]
     return scale.as_strided((pages, heads, page_size), (page_size * slot, head, slot))

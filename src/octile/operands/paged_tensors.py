@@ -53,6 +53,10 @@ def check_page_layout(name: str, layout: Any) -> None:
     checks.check_choice(f"{name}_layout", layout, tuple(PAGE_LAYOUTS))
 
 
+def check_scale_layout(scale_layout: Any) -> None:
+    checks.check_choice("scale_layout", scale_layout, (*SCALE_LAYOUTS, None))
+
+
 def _checked_pages(name: str, tensor: Any, layout: Any) -> Extents:
     checks.check_type(name, tensor, torch.Tensor, "a tensor")
     checks.check_dtype(name, tensor.dtype, CACHE_DTYPES)
@@ -91,7 +95,7 @@ def _check_no_scales(dtype: torch.dtype, named: dict[str, Any]) -> None:
 
 def _checked_scale_layout(scale_layout: Any, scales: dict[str, tuple[Any, Extents]]) -> str:
     """The given layout, or else the only one that both scales fit."""
-    checks.check_choice("scale_layout", scale_layout, (*SCALE_LAYOUTS, None))
+    check_scale_layout(scale_layout)
     layouts = list(SCALE_LAYOUTS) if scale_layout is None else [scale_layout]
     for name, (scale, extents) in scales.items():
         _check_scale(name, scale)
@@ -101,7 +105,8 @@ def _checked_scale_layout(scale_layout: Any, scales: dict[str, tuple[Any, Extent
             wanted = "; or ".join([f"{SCALE_LAYOUTS[layout]} for scale_layout={layout!r}" for layout in layouts])
             raise ValueError(
                 f"{name} has shape {list(shape)}, but must be {wanted}. "
-                f"Here H is {extents.heads}, D is {extents.dim} and there are {extents.slots} slots"
+                f"Here H is {extents.heads}, D is {extents.dim} and there are {extents.slots} slots, "
+                f"in {extents.pages} pages of {extents.page_size}"
             )
         layouts = fitting
     if len(layouts) > 1:

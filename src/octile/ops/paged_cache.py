@@ -32,8 +32,9 @@ class PagedCache(PagedTensors):
         v_layout: Likewise.
         k_scale: For 8 bits: a float tensor or, if it is static, also a float.
         v_scale: Likewise.
-        scale_layout: `"hs"` is `[H, slots]` and `"sh"` is `[slots, H]`; `write` computes those. `"head"` is static:
-            `[]`, `[H]` or `[H, D]`. By default, the only one that the scales' shapes fit.
+        scale_layout: `"hs"` is `[H, slots]`, `"sh"` is `[slots, H]`, `"phs"` is `[pages, H, page_size]` and `"psh"` is
+            `[pages, page_size, H]`; `write` computes those. `"head"` is static: `[]`, `[H]` or `[H, D]`. By default,
+            the only one that the scales' shapes fit.
 
     >>> k, v = torch.zeros(2, 100, 16, 8, 64, dtype=torch.int8)
     >>> PagedCache(k, v, k_scale=0.05, v_scale=torch.ones(8)).scale_layout
@@ -75,6 +76,7 @@ class PagedCache(PagedTensors):
         extents, v_extents = Extents(pages, page_size, heads, dim), Extents(pages, page_size, heads, v_dim)
         paged_tensors.check_extents("k", extents)
         paged_tensors.check_extents("v", v_extents)
+        paged_tensors.check_scale_layout(scale_layout)
         k, k_layout = _zeroed("k", extents, k_layout, dtype, device)
         v, v_layout = _zeroed("v", v_extents, v_layout, dtype, device)
         if dtype in EIGHT_BIT and k_scale is None and v_scale is None and scale_layout != STATIC:
