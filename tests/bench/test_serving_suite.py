@@ -196,7 +196,6 @@ def test_the_check_tells_a_tree_from_causal():
 
 
 @each_storage
-@pytest.mark.xfail(raises=TypeError, strict=False, reason="paged_attention takes no `tree`")
 def test_a_tree_races_causal(raced, storage):
     measure(_case("case", DRAFTS, storage, serving._tree_against_causal), CPU)
     assert list(raced) == ["octile", "causal"]

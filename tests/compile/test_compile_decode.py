@@ -20,11 +20,12 @@ import octile
 _SM_BYTES, _DRIVER_BYTES = 228 << 10, 1 << 10
 
 
-def paged(backend, dtype, queries=1, dim=128, layouts=(None, None), **options):
+def paged(backend, dtype, queries=1, dim=128, layouts=(None, None), tree=False, **options):
     cache = octile.PagedCache.empty(4, 16, 2, dim, dtype=dtype, k_layout=layouts[0], v_layout=layouts[1])
     q = torch.zeros(1, queries, 8, dim, dtype=torch.bfloat16)
     table, lengths = torch.zeros(1, 4, dtype=torch.int32), torch.tensor([50], dtype=torch.int32)
-    return lambda: octile.paged_attention(q, cache, table, lengths, causal=True, backend=backend, **options)
+    options |= {"tree": torch.ones(queries, queries, dtype=torch.bool)} if tree else {"causal": True}
+    return lambda: octile.paged_attention(q, cache, table, lengths, backend=backend, **options)
 
 
 @each_gpu
@@ -80,3 +81,20 @@ def test_work_ranges_are_found_in_64_bits_if_lengths_could_overflow_32(batch, ne
 def test_hopper_prefill_over_pages(dtype):
     (binary,) = compile_call(paged("hopper", dtype, queries=40), SM_90)
     assert_fast_loops(binary)
+
+
+@each_gpu
+def test_portable_tree(gpu):
+    compile_call(paged("portable", torch.int8, queries=4, tree=True), gpu)
+
+
+def test_hopper_decode_with_a_tree_does_not_spill():
+    decode, _ = launches_of(paged("hopper", torch.int8, queries=4, tree=True), SM_90)
+    assert count(instructions(compile_launch(decode, SM_90)).values(), r"\b(STL|LDL)") == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, thorough_case(torch.int8)], ids=str)
+def test_hopper_prefill_with_a_tree_keeps_its_step(dtype):
+    (launch,) = launches_of(paged("hopper", dtype, queries=40, tree=True), SM_90)
+    assert launch.kernel.config.block_n == 128
+    assert_fast_loops(compile_launch(launch, SM_90))

@@ -4,7 +4,7 @@ from collections import namedtuple
 
 import pytest
 import torch
-from offline import SM_90, launches_of
+from offline import SM_90, assert_fast_loops, compile_launch, launches_of
 
 import octile
 from octile.kernels.attention import dispatch
@@ -13,6 +13,7 @@ from octile.runtime.arguments import flatten
 
 Q = torch.empty(1, 256, 2, 64, dtype=torch.float16)
 EXAMPLES = {"softcap": 30.0, "bias": torch.ones(256, 256), "alibi": torch.ones(2), "sinks": torch.ones(2)}
+TREE = torch.ones(256, 256, dtype=torch.bool)
 
 
 class WithNewOption(namedtuple("Fields", [*ScoreOptions._fields, "temperature"])):
@@ -26,7 +27,7 @@ def launch_with(**options):
 
 @pytest.mark.parametrize("name", ScoreOptions._fields)
 def test_each_option_changes_the_name_and_the_signature(name):
-    plain, launch = launch_with(), launch_with(**{name: EXAMPLES[name]})
+    plain, launch = launch_with(), launch_with(**{name: (EXAMPLES | {"tree": TREE})[name]})
     assert launch.kernel.name.endswith(f"_{name}")
     assert flatten(launch.arguments, []) != flatten(plain.arguments, [])
 
@@ -51,3 +52,11 @@ def test_a_new_option_takes_no_shortcut():
     options = WithNewOption(*ScoreOptions(), 2.0)
     assert options.flags == ("temperature",)
     assert not options.only(*ScoreOptions._fields)
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_tree_neither_spills_nor_halves_the_step(dim):
+    q, tree = torch.empty(1, 2048, 2, dim, dtype=torch.float16), torch.ones(2048, 2048, dtype=torch.bool)
+    (launch,) = launches_of(lambda: octile.attention(q, q, q, tree=tree), SM_90)
+    assert launch.kernel.config.block_n == 128
+    assert_fast_loops(compile_launch(launch, SM_90))

@@ -106,6 +106,11 @@ CALLS = {
     "causal, window and align": [attention(causal=True, window=(64, None), align="top_left")],
     "A float or bool bias": [attention(bias=empty(300, 300, dtype=dtype)) for dtype in (FP32, torch.bool)],
     "alibi, softcap and sinks": [attention(alibi=empty(4), softcap=30.0, sinks=empty(4))],
+    "A tree of drafts": [
+        attention(tree=empty(300, 300, dtype=torch.bool)),
+        packed(100, 3, 4, 64, tree=empty(100, 100, dtype=torch.bool)),
+        paged(cache(), (2, 5, 4, 64), tree=empty(2, 5, 5, dtype=torch.bool)),
+    ],
     "Dropout": [attention(dropout=octile.Dropout(0.1, seed=1))],
     "splits": [attention(splits=splits) for splits in (1, 4)],
     "Hooks with PyTorch reference functions": [attention(variant=Variant(**HOOKS, tensors=(empty(2), 7)))],

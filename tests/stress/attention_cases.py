@@ -22,7 +22,7 @@ from support.tensors import misaligned
 
 HALF, BF16 = torch.half, torch.bfloat16
 FEATURES = {
-    "mask": ["full", "causal", "window", "causal window"],
+    "mask": ["full", "causal", "window", "causal window", "tree"],
     "bias_dtype": now_and_then(HALF, torch.bool, torch.float32),
     "bias_form": ["aligned", "misaligned", "transposed", "of each key"],
     "alibi": now_and_then(True),

@@ -11,7 +11,7 @@ import torch
 from support.attention import back_to_back, batched_qkv, ragged, sequences
 from support.eight_bit import INT8, MIXES
 from support.encoder import HINTS, TENSORRT, hinted, in_layout
-from support.features import random_sinks, random_slopes
+from support.features import random_sinks, random_slopes, random_tree
 from support.machine import DEVICE
 from support.paged import dealt_pages
 from support.quant import PER_ROW, Form
@@ -93,6 +93,16 @@ def paged(queries, backend, size, bad):
             yield partial(attend, table.clamp(0, pages - 1).int(), indices(BAD_INDICES))
 
 
+def tree(backend, size, bad):
+    """Both kernels run. The bad starts make sequences with more queries than the tree has columns."""
+    lengths = [300 * size, 40, 17, 90]
+    table, pages, _ = dealt_pages(lengths, 16)
+    operands = randn(64, 4 * size, 128), random_cache(torch.half, pages, 16, size), table.int(), indices(lengths)
+    for columns, starts in [(40, [0, 16, 56, 56, 64]), *bad * [(3, [0, 16, 56, 56, 64]), (3, [-40, 65, 3, MOST, 0])]]:
+        mask = random_tree(64, columns)
+        yield partial(octile.paged_attention, *operands, q_seqs=sequences(starts), tree=mask, backend=backend)
+
+
 def dense_decode(backend, size, bad):
     qkv = batched_qkv(3, 300 * size, batch=4, heads=4 * size, kv_heads=size)
     attend = partial(octile.attention, *qkv, causal=True, splits=3, return_lse=True, backend=backend)
@@ -146,7 +156,7 @@ def rows(backend, size, bad):
 
 
 _ON_BOTH = {
-    **{x.__name__: x for x in (prefill, prefill_features, prefill_in_8_bits, encoder, dense_decode)},
+    **{x.__name__: x for x in (prefill, prefill_features, prefill_in_8_bits, encoder, dense_decode, tree)},
     **{"paged_decode": partial(paged, 1), "paged_prefill": partial(paged, 150)},
     **{"gemm": gemm, "gemm_in_8_bits": gemm_in_8_bits},
 }

@@ -7,7 +7,7 @@ import torch
 
 import octile
 from support.draws import random_batched, random_length, random_packed
-from support.features import guarded_record, random_bias, random_sinks, random_slopes, sequence_count
+from support.features import guarded_record, random_bias, random_sinks, random_slopes, random_tree, sequence_count
 from support.hooks import random_variant
 from support.machine import HAS_GPU, INTERPRETED
 from support.oracle import as_bhsd
@@ -63,6 +63,10 @@ def draw_features(rng, mix, count, shape):
     options["scale"] = rng.choice([None, rng.uniform(0.1, 2) * mix.dims[0] ** -0.5])
     if "window" in mix.mask:
         options["window"] = random_length(rng), 1 + random_length(rng)
+    if mix.mask == "tree":
+        rows = shape[-2]
+        tree_shape = (rows, rows + 3) if len(shape) == 3 else rng.choice([(rows, rows), (count, rows, rows)])
+        options |= {"tree": random_tree(*tree_shape), "align": "bottom_right"}
     if mix.bias_dtype:
         options["bias"] = draw_bias(rng, mix, shape)
     if mix.alibi:

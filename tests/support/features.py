@@ -20,6 +20,11 @@ def random_bias(*shape, dtype=torch.float16):
     return with_aligned_rows(bias) if shape else bias
 
 
+def random_tree(*shape):
+    """Any mask will do, so a query may see later drafts, and not itself."""
+    return torch.rand(shape, device=DEVICE) < 0.5
+
+
 def random_slopes(*shape):
     return torch.rand(shape, device=DEVICE) / 8
 

@@ -110,6 +110,13 @@ def scores_and_band(q, k, b, bias, rounded_to, *, scale=None, softcap=None, alib
     return scores, band
 
 
+def hide_drafts(scores, trees):
+    """`trees` has one for each batch entry of the scores. With fewer keys than queries, the first drafts are gone."""
+    queries, keys = scores.shape[2:]
+    present = min(queries, keys)
+    scores[..., keys - present :].masked_fill_(~trees[:, None, :queries, queries - present : queries], -torch.inf)
+
+
 def softmax_beside(scores, sinks):
     """Probabilities and LSE. A sink is one more key, which has no value."""
     logits = scores
@@ -135,6 +142,7 @@ def naive_attention(
     bias=None,
     sinks=None,
     dropout=None,
+    tree=None,
     skip_short=0,
     splits=None,
     weigh=weighted_sum,
@@ -160,6 +168,8 @@ def naive_attention(
             continue
         own_bias = None if bias is None else in_full(bias)[pairs]
         scores, band = scores_and_band(q[queries], k[keys], b, own_bias, q_dtype, **scoring)
+        if tree is not None:
+            hide_drafts(scores, tree[None, queries[2]] if packed else tree.expand(batch, -1, -1)[b])
         probabilities, lse[queries] = softmax_beside(scores, sinks)
         if dropout:
             if dropout.seed is None:

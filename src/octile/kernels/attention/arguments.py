@@ -13,6 +13,7 @@ from octile.operands.sequences import Sequences
 MEAN_KEYS = 256  # the most keys that `compute` samples for their mean
 KEY_PAGE = 128  # keys that share a scale under `compute`
 PANEL_WIDTH = 32
+_SHIFT_INVARIANT = "bias", "mask", "alibi", "sinks", "tree"
 
 
 class Hook(NamedTuple):
@@ -138,7 +139,7 @@ class AttentionArgs(NamedTuple):
     @property
     def centers_keys(self) -> bool:
         """Whether `compute` takes a mean out of K. That shifts a row's logits, which only a plain softmax ignores."""
-        return self.pages_keys and self.scores.only("bias", "mask", "alibi", "sinks") and self.hooks.score is None
+        return self.pages_keys and self.scores.only(*_SHIFT_INVARIANT) and self.hooks.score is None
 
     @property
     def packed_keys(self) -> bool:

@@ -24,7 +24,7 @@ from octile.kernels.attention.mask import Block, Window, in_window, mask_out, ne
 from octile.kernels.attention.scales import Scale, key_and_value_scales, of_kv_head, of_rows, scale_of, varies
 from octile.kernels.attention.scheduler import Tile
 from octile.kernels.attention.softmax import add_sink, as_column, log_sum_exp, natural, softmax_step
-from octile.kernels.common.types import Bool, Constexpr, Float32, Function, Long, Maybe, Pointer, Stride, Tensor
+from octile.kernels.common.types import Bool, Constexpr, Float32, Function, Int32, Long, Maybe, Pointer, Stride, Tensor
 from octile.runtime.arguments import Const, Int64
 from octile.runtime.gpu import Gpu
 
@@ -62,7 +62,7 @@ def _precise_tanh(x: tl.tensor) -> tl.tensor:
 
 def scaling_of(args: AttentionArgs, gpu: Gpu) -> Scaling:
     factor = args.scores.softcap or args.scale
-    unbounded = args.hooks.score is not None or not args.scores.only("softcap", "mask", "alibi", "sinks")
+    unbounded = args.hooks.score is not None or not args.scores.only("softcap", "mask", "alibi", "sinks", "tree")
     last = None if unbounded or not _FOLDED[0] < factor < _FOLDED[1] else factor * _LOG2_E
     if args.scores.softcap is None:
         return Scaling(None if last else args.scale, None, last, None)
@@ -108,6 +108,51 @@ def by_head(tensor: torch.Tensor | None, factor: float = 1.0) -> ByHead | tuple[
 def load_by_head(values: ByHead, sequence: tl.tensor, head: tl.tensor) -> tl.tensor:
     pointer = values.pointer + sequence.to(tl.int64) * values.sequence + head.to(tl.int64) * values.head
     return tl.load(pointer).to(tl.float32) * values.factor
+
+
+# --- A tree of drafts. A sequence's last keys are its drafts, one for each query, so draft j is key `shift + j`.
+
+_DRAFTS_AT_ONCE = tl.constexpr(8)  # each takes a register for each of a thread's rows while it is loaded
+
+
+class Tree(NamedTuple):
+    pointer: Pointer  # [batch, rows, drafts] uint8
+    batch: Stride
+    row: Stride
+    draft: Stride
+    drafts: Int32
+    packed: Constexpr[bool]  # rows count from Q's first, not from the sequence's
+
+
+def tree_of(args: AttentionArgs) -> Tree | tuple[()]:
+    if (tree := args.scores.tree) is None:
+        return ()
+    batch, row, draft = map(Int64, tree.stride())
+    return Tree(tree.view(torch.uint8), batch, row, draft, tree.shape[2], Const(args.packed))
+
+
+@triton.jit
+def _apply_tree(s: tl.tensor, tree: Tree, tile: Tile, block: Block) -> tl.tensor:
+    """Hide the drafts that each row's query does not see. A draft for which the tree has no column is hidden too.
+
+    A load for each score would need more registers than the main loop has left. So a few drafts at a time become the
+    bits of one word for each row.
+    """
+    queries = block.row + block.rows
+    rows = tile.q_start + queries if tree.packed else queries
+    starts = tree.pointer + tile.batch.to(tl.int64) * tree.batch + rows.to(tl.int64) * tree.row
+    readable = tl.where((queries >= 0) & (queries < tile.row_end), tree.drafts, 0)
+    of_register, of_thread = split_keys(block)
+    end = tl.minimum(block.key + block.columns.shape[1], tile.key_end) - tile.shift
+    for first in range(tl.maximum(block.key - tile.shift, 0), end, _DRAFTS_AT_ONCE):
+        hidden = 0 * queries
+        for i in tl.static_range(_DRAFTS_AT_ONCE):
+            seen = tl.load(starts + tl.cast(first + i, tl.int64) * tree.draft, first + i < readable, 0)
+            hidden |= (seen == 0).to(tl.int32) << i
+        # Every other key, earlier ones included, is given the bit after the last, which is clear.
+        bits = tl.minimum((of_register + (of_thread - tile.shift - first)).to(tl.uint32), _DRAFTS_AT_ONCE)
+        s = mask_out(s, (hidden >> bits.to(tl.int32)) & 1 == 0)
+    return s
 
 
 # --- A user's hooks. They only ever see positions inside their sequence, so they may index by them unmasked.
@@ -180,6 +225,7 @@ class ScoreMods(NamedTuple):
     bias: Maybe[ByScore]
     alibi: Maybe[ByHead]
     variant: Maybe[Variant]
+    tree: Maybe[Tree]
     lost_logits: Maybe[Scale]  # what subtracting K's mean took from each row's logits
     sinks: Maybe[ByHead]
     dropout: Maybe[Dropout]
@@ -201,7 +247,7 @@ def score_mods_of(args: AttentionArgs, gpu: Gpu, fp8_unit: float | None) -> Scor
         raise NotImplementedError(f"ScoreMods has no field for the score options {sorted(missing)}")
     scaling, scales = scaling_of(args, gpu), args.scales
     scaled_rows = scales.q is not None or (scales.k is not None and not varies(scales.k, 2))
-    folded = scaled_rows and scaling.first is None and args.scores.only("sinks") and args.hooks.mask is None
+    folded = scaled_rows and scaling.first is None and args.scores.only("sinks", "tree") and args.hooks.mask is None
     max_offset = fp8_unit and -(math.log if scaling.last is None else math.log2)(fp8_unit)
     kept = 1 - args.dropout.p if args.dropout else 1.0
     divisor = kept / scales.v_factor if abs(scales.v_factor) >= torch.finfo(torch.float32).tiny else math.inf
@@ -215,6 +261,7 @@ def score_mods_of(args: AttentionArgs, gpu: Gpu, fp8_unit: float | None) -> Scor
         by_score(args.scores.bias, args),
         by_head(args.scores.alibi, scores_per_logit(scaling)),
         variant_of(args.hooks),
+        tree_of(args),
         scale_of(args.lost_logits),
         by_head(args.scores.sinks),
         dropout_of(args),
@@ -245,7 +292,7 @@ def tile_mods_of(mods: ScoreMods, tile: Tile, rows: tl.tensor) -> TileMods:
 def _apply_window(
     s: tl.tensor, mods: ScoreMods, window: Window, tile: Tile, tile_mods: TileMods, block: Block
 ) -> tl.tuple:
-    """Apply the causal, window and length mask. Returns `s` and each row's maximum.
+    """Apply the causal, window, length and tree masks. Returns `s` and each row's maximum.
 
     Most blocks need no mask, and a branch round it lets one loop serve all. A negative folded scale is as rare, and
     shares the branch. No instruction moves over a branch, so under a soft cap the maxima are computed before it, in the
@@ -254,10 +301,15 @@ def _apply_window(
     EAGER: tl.constexpr = mods.scaling.tanh is not None
     if EAGER:
         block_max = tl.max(s, 1)
-    if needs_mask(window, block, tile.shift, tile.key_end) | tile_mods.any_negative:
+    cut = needs_mask(window, block, tile.shift, tile.key_end)
+    if len(mods.tree) > 0:
+        cut |= block.key + block.columns.shape[1] > tile.shift
+    if cut | tile_mods.any_negative:
         if mods.factors.folded:
             s *= as_column(tl.where(tile_mods.row_scales < 0, -1.0, 1.0))
         s = mask_out(s, in_window(window, block, tile.shift, tile.key_end))
+        if len(mods.tree) > 0:
+            s = _apply_tree(s, mods.tree, tile, block)
         if EAGER:
             block_max = tl.max(s, 1)
     return s, block_max if EAGER else tl.max(s, 1)

@@ -29,6 +29,7 @@ class ScoreOptions(NamedTuple):
     bias: torch.Tensor | None = None
     alibi: torch.Tensor | None = None  # [sequences, heads]
     sinks: torch.Tensor | None = None  # [heads]
+    tree: torch.Tensor | None = None  # [batch, rows, drafts] bool. A row is a sequence's query or, if packed, q's row
 
     @property
     def flags(self) -> tuple[str, ...]:
@@ -49,6 +50,7 @@ class ScoreOptions(NamedTuple):
             softcap=_checked_softcap(self.softcap),
             bias=None if self.bias is None else _expanded_bias(self.bias, args),
             alibi=None if self.alibi is None else _expanded_slopes(self.alibi, args.sequences, heads),
+            tree=None if self.tree is None else _expanded_tree(self.tree, args),
         )
 
 
@@ -80,3 +82,18 @@ def _expanded_slopes(alibi: torch.Tensor, sequences: int, heads: int) -> torch.T
             f"alibi must have shape [H] = [{heads}] or [B, H] = [{sequences}, {heads}], not {list(alibi.shape)}"
         )
     return alibi.expand(sequences, heads)
+
+
+def _expanded_tree(tree: torch.Tensor, args: _Attention) -> torch.Tensor:
+    checks.check_dtype("tree", tree.dtype, (torch.bool,))
+    batches, _, rows, _ = args.q.shape
+    if args.packed:
+        if tree.ndim != 2 or tree.shape[0] != rows:
+            raise ValueError(f"tree must have shape [tokens, n] = [{rows}, n] for a packed q, not {list(tree.shape)}")
+        return tree[None]
+    if tuple(tree.shape) != ((rows, rows) if tree.ndim == 2 else (batches, rows, rows)):
+        raise ValueError(
+            f"tree must have shape [Sq, Sq] = [{rows}, {rows}] or [B, Sq, Sq] = [{batches}, {rows}, {rows}], "
+            f"not {list(tree.shape)}"
+        )
+    return tree.expand(batches, rows, rows)

@@ -39,6 +39,7 @@ class _Options(TypedDict, total=False):
     alibi: _Tensor | None
     softcap: float | None
     sinks: _Tensor | None
+    tree: _Tensor | None
     variant: Variant | None
     dropout: Dropout | None
     skip_short: int
@@ -128,6 +129,8 @@ def attention(q: _Operand, k: _Operand, v: _Operand, **options: Any) -> Any:
         alibi: Slopes `[H]` or `[B, H]`. A score loses its slope times the key's distance from the diagonal.
         softcap: Scores become `softcap · tanh(s / softcap)`, before the bias. `None` or 0 is off.
         sinks: `[H]`: a logit for each head, which takes its share of the softmax but has no value.
+        tree: Bools, `[Sq, Sq]`, `[B, Sq, Sq]`, or packed `[tokens, n]` with n at least the longest query. A sequence's
+            last Sq keys are its drafts. Query i sees every earlier key, and draft j where `tree[i, j]`.
         variant: The caller's own query, score and mask functions.
         dropout: Drops weights at random.
         skip_short: The rows of a sequence with at most this many queries count as rows of no sequence.

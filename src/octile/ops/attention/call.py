@@ -170,6 +170,7 @@ def checked_args(inputs: Inputs, options: Options) -> AttentionArgs:
     if options.scale is not None and not abs(options.scale) <= MAX_SCALE:
         raise ValueError(f"scale must be a finite fp32 number, not {options.scale}")
     _check_splits(options, inputs.layout)
+    _check_tree(options)
     q, packed = as_bhsd(inputs.q.data, inputs.layout), inputs.q.data.ndim == 3 or inputs.layout == INTERLEAVED
     sequences = _count_sequences(inputs, packed, q.shape[0])
     pages = None if inputs.paged is None else inputs.paged.pages(q, sequences)
@@ -223,6 +224,15 @@ def _check_splits(options: Options, layout: str) -> None:
     for name, given in conflicts.items():
         if given and options.splits is not None and options.splits > 1:
             raise ValueError(f"splits={options.splits} conflicts with {name}, which never divides keys; use 1 or None")
+
+
+def _check_tree(options: Options) -> None:
+    if options.scores.tree is None:
+        return
+    if options.causal:
+        raise ValueError("tree conflicts with causal=True: the tree alone says which drafts a query sees")
+    if options.align != "bottom_right":
+        raise ValueError(f"tree conflicts with align={options.align!r}: the drafts are a sequence's last keys")
 
 
 def _count_sequences(inputs: Inputs, packed: bool, batches: int) -> int:

@@ -123,9 +123,19 @@ def _visible(block: Block, shape: torch.Size) -> torch.Tensor:
     args, visible = block.args, block.in_band()
     if args.scores.bias is not None and args.scores.bias.dtype == torch.bool:
         visible = visible & block.part_of(args.scores.bias)
+    if args.scores.tree is not None:
+        visible = visible & _in_tree(block, args.scores.tree)
     if args.hooks.mask is not None:
         visible = visible & _run_hook(args, "mask", shape, *block.indices()).bool()
     return visible
+
+
+def _in_tree(block: Block, tree: torch.Tensor) -> torch.Tensor:
+    """`[queries, keys]`. A draft for which the tree has no column is hidden, since on a GPU nothing has checked."""
+    rows = tree[block.batch, block.rows if block.args.packed else slice(block.queries.start, block.queries.stop)]
+    padded = torch.cat([rows.new_ones(len(rows), 1), rows, rows.new_zeros(len(rows), 1)], 1)
+    drafts = block.indices()[3].flatten() - block.shift
+    return padded[:, drafts.clamp(-1, rows.shape[1]) + 1]
 
 
 def _saturated(bias: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -40,6 +40,9 @@ def check_sequence_values(args: AttentionArgs) -> None:
         if args.free_columns and scores is not None:
             k_spans = spans(args.k_seqs, args.sequences, args.k.shape[2], args.packed_keys)
             _check_columns(name, scores, [keys for _, keys, _ in k_spans])
+    if args.packed and args.scores.tree is not None:
+        q_spans = spans(args.q_seqs, args.sequences, args.q.shape[2], True)
+        _check_drafts(args.scores.tree, [queries * (queries > args.skip_short) for _, queries, _ in q_spans])
 
 
 def as_one_sequence(args: AttentionArgs) -> AttentionArgs:
@@ -51,6 +54,8 @@ def as_one_sequence(args: AttentionArgs) -> AttentionArgs:
     if dropout is not None and dropout.record is not None:
         _check_columns("dropout.record", dropout.record, [keys])
         dropout = dropout._replace(record=dropout.record[..., :keys])
+    if args.scores.tree is not None:
+        _check_drafts(args.scores.tree, [args.q.shape[2]])
     return args._replace(packed=False, scores=args.scores._replace(bias=bias), dropout=dropout)
 
 
@@ -60,6 +65,15 @@ def _check_columns(name: str, scores: torch.Tensor, key_counts: list[int]) -> No
             raise ValueError(
                 f"{name} has {scores.shape[3]} columns but sequence {index} has {keys} keys; "
                 "it needs a column for each key of the longest sequence"
+            )
+
+
+def _check_drafts(tree: torch.Tensor, query_counts: list[int]) -> None:
+    for index, queries in enumerate(query_counts):
+        if queries > tree.shape[2]:
+            raise ValueError(
+                f"tree has {tree.shape[2]} columns but sequence {index} has {queries} queries; "
+                "it needs a column for each query of the longest sequence"
             )
 
 

@@ -131,6 +131,7 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
     """The ways to run steps of `block_n` keys, best first."""
     widths = query_chunks(problem)
     small_head = max(problem.dim, problem.v_dim) <= 64
+    small_head &= "tree" not in problem.score_flags  # three consumers have no registers for it
     # With small heads the exponentials take as long as the wgmmas, and a third warpgroup keeps both units busy.
     three = small_head and not (short or problem.bytes_by_score or problem.dropout or problem.dtypes[0].itemsize == 1)
     three &= not problem.paged
