@@ -201,7 +201,6 @@ def test_a_tree_races_causal(raced, storage):
     assert list(raced) == ["octile", "causal"]
 
 
-@pytest.mark.xfail(raises=TypeError, strict=False, reason="PagedCache takes no `hadamard`")
 def test_hadamard_races_a_plain_cache(raced):
     measure(_case("case", DRAFTS, STORAGES["int8"], serving._hadamard_against_plain), CPU)
     assert list(raced) == ["octile", "plain"]

@@ -22,6 +22,7 @@ CALLS = {
     "a plain copy": write(torch.bfloat16, pairs=0),
     "scales by token, in panels": write(torch.int8, dim=80, pairs=12, k_layout="phdsx", v_layout="phds"),
     "static scales": write(torch.int8, interleaved=True, k_scale=torch.ones(2, 128), v_scale=0.5),
+    "hadamard": write(torch.int8, dim=96, pairs=12, hadamard=True),
     "rotate": lambda: octile.rotate(torch.zeros(3, 2, 77, dtype=torch.float16), rotary(3, 5)),
 }
 
@@ -38,6 +39,7 @@ def test_compiles(gpu, name):
         pytest.param(write(torch.bfloat16), {"128": 6, "64": 0}, id="bf16"),
         pytest.param(write(torch.int8, k_layout="phdsx"), {"128": 2, "64": 4}, id="int8"),
         pytest.param(write(torch.float8_e4m3fn, interleaved=True), {"128": 2, "64": 4}, id="e4m3"),
+        pytest.param(write(torch.int8, hadamard=True), {"128": 2, "64": 4}, id="hadamard"),
     ],
 )
 def test_heads_move_in_vectors(call, stores):

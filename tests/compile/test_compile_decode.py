@@ -20,8 +20,10 @@ import octile
 _SM_BYTES, _DRIVER_BYTES = 228 << 10, 1 << 10
 
 
-def paged(backend, dtype, queries=1, dim=128, layouts=(None, None), tree=False, **options):
-    cache = octile.PagedCache.empty(4, 16, 2, dim, dtype=dtype, k_layout=layouts[0], v_layout=layouts[1])
+def paged(backend, dtype, queries=1, dim=128, layouts=(None, None), tree=False, hadamard=False, **options):
+    cache = octile.PagedCache.empty(
+        4, 16, 2, dim, dtype=dtype, k_layout=layouts[0], v_layout=layouts[1], hadamard=hadamard
+    )
     q = torch.zeros(1, queries, 8, dim, dtype=torch.bfloat16)
     table, lengths = torch.zeros(1, 4, dtype=torch.int32), torch.tensor([50], dtype=torch.int32)
     options |= {"tree": torch.ones(queries, queries, dtype=torch.bool)} if tree else {"causal": True}
@@ -98,3 +100,28 @@ def test_hopper_prefill_with_a_tree_keeps_its_step(dtype):
     (launch,) = launches_of(paged("hopper", dtype, queries=40, tree=True), SM_90)
     assert launch.kernel.config.block_n == 128
     assert_fast_loops(compile_launch(launch, SM_90))
+
+
+@each_gpu
+def test_portable_hadamard(gpu):
+    q = torch.zeros(1, 200, 2, 96, dtype=torch.float16)
+    compile_call(lambda: octile.attention(q, q, q, compute=torch.int8, hadamard=True, backend="portable"), gpu)
+    compile_call(paged("portable", torch.int8, dim=96, hadamard=True), gpu)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "queries", "dim"), [(torch.int8, 1, 128), thorough_case(torch.int8, 16, 256), (torch.bfloat16, 4, 96)]
+)
+def test_hadamard_adds_nothing_to_hoppers_decode_loop(dtype, queries, dim):
+    plain, transformed = (
+        compile_call(paged("hopper", dtype, queries, dim, hadamard=on), SM_90) for on in (False, True)
+    )
+    assert [binary.entry for binary in transformed] == ["decode_kernel", "combine_kernel"]
+    (before,), (after,) = (main_loops(binaries[0], "HMMA") for binaries in (plain, transformed))
+    assert count(after, r"SHFL|\b(STL|LDL)") <= count(before, r"SHFL|\b(STL|LDL)")
+
+
+@pytest.mark.parametrize("dim", [thorough_case(96), 128, thorough_case(192), thorough_case(256)])
+def test_hopper_prefill_with_hadamard(dim):
+    (binary,) = compile_call(paged("hopper", torch.int8, queries=40, dim=dim, hadamard=True), SM_90)
+    assert_fast_loops(binary)

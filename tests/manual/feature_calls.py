@@ -126,6 +126,7 @@ CALLS = {
     "8-bit Q and K heads that are no multiple of 16": [attention(heads(INT8, 72))],
     "compute in int8": [attention(compute=INT8)],
     "compute in e4m3": [attention(compute=E4M3)],
+    "hadamard with compute": [attention(compute=INT8, hadamard=True)],
     "probs_scale with an e4m3 V of up to 128": [attention(heads(E4M3, 128), probs_scale=1 / 256)],
     "probs_scale with a wider e4m3 V": [attention(heads(E4M3, 144), probs_scale=1 / 256)],
     "probs_scale with int8, in packed_attention": [packed(100, 3, 4, 64, dtype=INT8, probs_scale=1 / 127)],
@@ -137,6 +138,9 @@ CALLS = {
         paged(cache(page_size=size, k_layout=name, v_layout=name)) for name, size in product(PAGE_LAYOUTS, (1, 24))
     ],
     "Scales stored by page": [paged(cache(INT8, scale_layout=name)) for name in ("phs", "psh")],
+    "A cache with hadamard": [
+        paged(cache(dtype, hadamard=True), (2, queries, 4, 64)) for dtype, queries in product((FP16, INT8), (1, 40))
+    ],
     "Prefill and decode in one batch": [paged(cache(), (300, 4, 64), q_seqs=SEQS, causal=True)],
     "compute over a cache": [paged(cache(), compute=INT8)],
     "PagedCache.write and rotate": [

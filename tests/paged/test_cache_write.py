@@ -4,6 +4,7 @@ import pytest
 import torch
 from support.eight_bit import INT8
 from support.guards import Guarded, is_poison
+from support.hadamard import naive_hadamard
 from support.machine import DEVICE, rounded_rightly_here
 from support.paged import Filled, dealt_pages
 from support.paged_stores import FP16, INT8_BY_TOKEN, STORES, Store, both_widths, each_store, shuffled, slot_rows
@@ -27,6 +28,8 @@ def stored(store, cache, name):
 
 def assert_holds(store, cache, name, slots, exact, slack):
     """The slots hold the fp64 `exact`, and every other is still poisoned."""
+    if store.hadamard:
+        exact, slack = naive_hadamard(exact), FP32_ERROR
     rows, scale = stored(store, cache, name)
     exact, slots = exact[slots >= 0], slots[slots >= 0].long()
     unused = torch.ones(len(rows), dtype=torch.bool, device=DEVICE).index_fill_(0, slots, False)

@@ -77,7 +77,14 @@ def attention_in_8_bits(rng, backend, traits):
 
 
 @family(
-    {**DENSE, "hooks": [()], "dims": DIMS[:4], "quant": [*QUANTS, None], "compute": [None, None, INT8, E4M3]},
+    {
+        **DENSE,
+        "hooks": [()],
+        "dims": DIMS[:4],
+        "quant": [*QUANTS, None],
+        "compute": [None, None, INT8, E4M3],
+        "hadamard": [False, True],
+    },
     hopper=4,
     portable=2,
 )
@@ -85,6 +92,7 @@ def quantizing_attention(rng, backend, traits):
     qkv, options = dense_call(rng, traits, traits.dims, HALF)
     heads = as_bhsd(qkv[0], options.get("layout", "bshd")).shape[1]
     options |= {"compute": traits.compute, "splits": 1} if traits.compute else {}
+    options |= {"hadamard": True} if traits.compute and traits.hadamard else {}
     check_eight_bit(*qkv, backend, quant=traits.quant and traits.quant.quant(heads * traits.dims[1]), **options)
 
 
@@ -108,7 +116,11 @@ def packed_attention(rng, backend, traits):
     encoder.check(fused, seqs, backend, into=encoder.form is None and traits.hint == HINTS["looped"], **options)
 
 
-CACHES = [*(store for store in STORES.values() if store.runs_on("hopper")), Store(BF16, dims=(160, 72))]
+CACHES = [
+    *(store for store in STORES.values() if store.runs_on("hopper")),
+    Store(BF16, dims=(160, 72)),
+    Store(BF16, dims=(96, 256), hadamard=True),
+]
 
 
 @family(

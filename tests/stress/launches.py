@@ -22,6 +22,7 @@ import octile
 
 MOST = 2**31 - 1
 BAD_INDICES = [-2, 10_000_000, MOST, -MOST - 1]
+BY_PAGE_WITH_HADAMARD = {"scale_layout": "psh", "hadamard": True}
 
 
 def bad_sequences(tokens):
@@ -57,6 +58,7 @@ def prefill_in_8_bits(backend, size, bad):
         yield partial(attend, *MIXES[name].batched(*sizes, heads=2 * size))
     qkv = batched_qkv(*sizes, heads=2 * size)
     yield partial(attend, *qkv, compute=INT8, quant=PER_ROW.quant(128 * size))
+    yield partial(attend, *qkv, compute=INT8, hadamard=True)
 
 
 def encoder(backend, size, bad):
@@ -83,9 +85,10 @@ def random_cache(dtype, pages, page_size, heads, **layouts):
 def paged(queries, backend, size, bad):
     lengths = [300 * size, 0, 17, 90] * size
     q = randn(len(lengths), queries, 4 * size, 128)
-    for dtype, page_size, layout in ((torch.half, 16, "phsd"), (INT8, 16, "phsd"), (E4M3, 5, "phds")):
+    kinds = [(torch.half, 16, {}), (INT8, 16, {}), (E4M3, 5, {"v_layout": "phds"}), (INT8, 16, BY_PAGE_WITH_HADAMARD)]
+    for dtype, page_size, options in kinds:
         table, pages, _ = dealt_pages(lengths, page_size)
-        cache = random_cache(dtype, pages, page_size, size, v_layout=layout)
+        cache = random_cache(dtype, pages, page_size, size, **options)
         attend = partial(octile.paged_attention, q, cache, causal=True, return_lse=True, backend=backend)
         yield partial(attend, table.int(), indices(lengths))
         if bad:
@@ -143,8 +146,8 @@ def cache(backend, size, bad):
     for values in [[79, 1, 0, 17], *bad * [BAD_INDICES, [80, -1, 80, -1]]]:  # as slots, and as positions
         rotary = octile.Rotary(randn(80, 32), randn(80, 32), indices(values))
         yield partial(octile.rotate, k, rotary, backend=backend)
-        for dtype in (torch.half, INT8):
-            write = partial(octile.PagedCache.write, random_cache(dtype, 5, 16, 2), backend=backend)
+        for dtype, options in ((torch.half, {}), (INT8, {}), (INT8, BY_PAGE_WITH_HADAMARD)):
+            write = partial(octile.PagedCache.write, random_cache(dtype, 5, 16, 2, **options), backend=backend)
             yield partial(write, k, v, indices(values), rotary=rotary, q=q)
 
 

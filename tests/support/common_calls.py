@@ -41,19 +41,29 @@ def packed_attention():
     return partial(octile.packed_attention, randn(40, 3, 2, 64), back_to_back([30, 10]), return_lse=True)
 
 
-def pages(dtype):
-    cache = octile.PagedCache.empty(40, 16, 2, 64, dtype=dtype, device=DEVICE)
+def pages(dtype, **options):
+    cache = octile.PagedCache.empty(40, 16, 2, 64, dtype=dtype, device=DEVICE, **options)
     cache.write(*randn(2, 640, 2, 64), torch.arange(640, device=DEVICE))
     return cache
 
 
-def paged_decode(dtype=torch.half):
+def paged_decode(dtype=torch.half, **options):
     table = torch.randperm(40, dtype=torch.int32, device=DEVICE).view(2, 20)
-    return partial(octile.paged_attention, randn(2, 1, 8, 64), pages(dtype), table, indices([300, 17]), causal=True)
+    return partial(
+        octile.paged_attention, randn(2, 1, 8, 64), pages(dtype, **options), table, indices([300, 17]), causal=True
+    )
 
 
 def paged_decode_in_8_bits():
     return paged_decode(torch.int8)
+
+
+def paged_decode_with_hadamard():
+    return paged_decode(torch.int8, scale_layout="psh", hadamard=True)
+
+
+def attention_with_a_tree():
+    return partial(octile.attention, *batched_qkv(5, 70), tree=randn(5, 5) > 0)
 
 
 def cache_write():
@@ -110,6 +120,7 @@ def norm_that_keeps():
 COMMON_CALLS = [
     *(attention, attention_on_one_tensor, attention_on_fused_views, attention_into_out, attention_in_two_passes),
     *(packed_attention, paged_decode, paged_decode_in_8_bits, cache_write, rotate, merge),
+    *(paged_decode_with_hadamard, attention_with_a_tree),
     *(gemm, gemm_in_slices, gemm_in_place, gemm_in_8_bits, gemm_into_quantized),
     *(quantize_by_a_float, quantize_by_a_tensor, residual_norm, norm_that_keeps),
 ]

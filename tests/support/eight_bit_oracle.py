@@ -71,8 +71,11 @@ def compute_slack(q, k, compute, *, layout="bshd", scale=None, softcap=None, var
     return 5 * COMPUTE_NOISE[compute] * (2 / q.shape[-1]) ** 0.5 * largest_logit(q, k, scale)
 
 
-def expect(q, k, v, backend, out_dtype, *, compute=None, probs_scale=None, **options):
-    """Kernels count as bf16 ones, if any operand has 8 bits. `out_dtype` is None for an output that is quantized."""
+def expect(q, k, v, backend, out_dtype, *, compute=None, hadamard=False, probs_scale=None, **options):
+    """Kernels count as bf16 ones, if any operand has 8 bits. `out_dtype` is None for an output that is quantized.
+
+    `hadamard` changes only the rounding.
+    """
     layout, softcap, variant = options.get("layout", "bshd"), options.get("softcap"), options.get("variant")
     real = [real_values(x) for x in (q, k, v)]
     out_dtype = out_dtype if out_dtype in ROUNDING else torch.float32

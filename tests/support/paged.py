@@ -14,6 +14,7 @@ from support.eight_bit import check_given_outputs, check_new_outputs, default_ou
 from support.eight_bit_oracle import DEQUANTIZED, expect, is_quantized, largest_logit
 from support.gemm_oracle import codes, real_values
 from support.guards import POISON, bits, poisoned_allocations
+from support.hadamard import naive_hadamard
 from support.machine import DEVICE
 from support.paged_stores import Store, laid_out, shuffled
 from support.tensors import indices
@@ -49,6 +50,8 @@ class Filled(NamedTuple):
 
     def expected(self, q, backend, dtype, *, splits=None, **options):
         k, v, (batch, keys) = self.k, self.v, self.k.shape[:2]
+        if self.store.hadamard:  # the pages hold the transform of what attention sees
+            k, v = (naive_hadamard(real_values(x)) for x in (k, v))
         starts = None
         if codes(q).ndim == 3:
             k, v, starts = as_packed(k), as_packed(v), torch.arange(batch + 1) * keys
@@ -57,8 +60,9 @@ class Filled(NamedTuple):
         options = {"causal": True, "k_seqs": octile.Sequences(starts, self.lengths.cpu())} | options
         q = q.nan_to_num() if isinstance(q, torch.Tensor) else q  # the gaps between sequences
         expected = expect(q, k, v, backend, dtype, **options)
-        # A scale for each channel joins Q or K, which is rounded again; Hopper's prefill dequantizes both.
-        if (self.store.scales == "channel" and backend != "reference") or (backend == "hopper" and is_quantized(q)):
+        # Q or K is rounded again after a channel's scale or a transform; Hopper's prefill dequantizes both.
+        rounded_again = self.store.scales == "channel" or self.store.hadamard
+        if (rounded_again and backend != "reference") or (backend == "hopper" and is_quantized(q)):
             rounding = DEQUANTIZED * largest_logit(real_values(q), real_values(k), options.get("scale"))
             return expected._replace(logit_slack=rounding)
         return expected

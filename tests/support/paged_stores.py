@@ -38,6 +38,7 @@ class Store(NamedTuple):
     scales: str | None = None  # a `scale_layout` by token, or static by "tensor", "head" or "channel"
     dims: tuple[int, int] = (64, 64)
     q_dtype: torch.dtype = torch.half  # over 8 bits
+    hadamard: bool = False
 
     @property
     def by_token(self):
@@ -76,7 +77,7 @@ class Store(NamedTuple):
 
     def wrap(self, k, v, k_scale=None, v_scale=None):
         scale_layout = self.scales and (self.scales if self.by_token else "head")
-        scales = {"k_scale": k_scale, "v_scale": v_scale, "scale_layout": scale_layout}
+        scales = {"k_scale": k_scale, "v_scale": v_scale, "scale_layout": scale_layout, "hadamard": self.hadamard}
         return octile.PagedCache(k, v, k_layout=self.layouts[0], v_layout=self.layouts[1], **scales)
 
     def by_slot(self, scale):
@@ -115,6 +116,7 @@ def shuffled(count):
 FP16 = Store()
 INT8_BY_TOKEN = Store(INT8, ("phsd", "phds"), "hs", (128, 128), torch.bfloat16)
 E4M3_BY_TOKEN = Store(E4M3, ("pshd", "pshd"), "sh", (128, 128))
+INT8_HADAMARD = Store(INT8, ("phsd", "phsd"), "hs", (128, 128), torch.bfloat16, hadamard=True)
 STORES = {
     "fp16": FP16,
     "bf16 phsd": Store(torch.bfloat16, ("phsd", "phsd"), dims=(128, 128)),
@@ -125,6 +127,7 @@ STORES = {
     "e4m3 by token": E4M3_BY_TOKEN,
     "int8 by token in phs": INT8_BY_TOKEN._replace(scales="phs"),
     "e4m3 by token in psh": E4M3_BY_TOKEN._replace(scales="psh"),
+    "int8 with hadamard": INT8_HADAMARD,
     "e4m3 by tensor": Store(E4M3, ("phdsx", "phds"), "tensor"),
     "int8 by head": Store(INT8, ("phds", "pshd"), "head"),
     "e5m2 by channel": Store(E5M2, ("phsd", "phdsx"), "channel", q_dtype=torch.bfloat16),

@@ -34,11 +34,13 @@ class PagedTensors:
     k_scale: torch.Tensor | float | None = None
     v_scale: torch.Tensor | float | None = None
     scale_layout: str | None = None
+    hadamard: bool = False  # a pickle that lacks the field reads this default from the class
 
     def __post_init__(self) -> None:
         k_extents = _checked_pages("k", self.k, self.k_layout)
         v_extents = _checked_pages("v", self.v, self.v_layout)
         _check_pair(self.k, self.v, k_extents, v_extents)
+        checks.check_type("hadamard", self.hadamard, bool, "a bool")
         if self.k.dtype in EIGHT_BIT:
             scales = {"k_scale": (self.k_scale, k_extents), "v_scale": (self.v_scale, v_extents)}
             object.__setattr__(self, "scale_layout", _checked_scale_layout(self.scale_layout, scales))

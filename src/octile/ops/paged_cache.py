@@ -35,6 +35,8 @@ class PagedCache(PagedTensors):
         scale_layout: `"hs"` is `[H, slots]`, `"sh"` is `[slots, H]`, `"phs"` is `[pages, H, page_size]` and `"psh"` is
             `[pages, page_size, H]`; `write` computes those. `"head"` is static: `[]`, `[H]` or `[H, D]`. By default,
             the only one that the scales' shapes fit.
+        hadamard: The pages hold each head times a normalized Walsh-Hadamard matrix, which spreads outliers before they
+            are quantized. `write` applies it and `paged_attention` undoes it, so callers see only a smaller error.
 
     >>> k, v = torch.zeros(2, 100, 16, 8, 64, dtype=torch.int8)
     >>> PagedCache(k, v, k_scale=0.05, v_scale=torch.ones(8)).scale_layout
@@ -60,6 +62,7 @@ class PagedCache(PagedTensors):
         k_scale: torch.Tensor | float | None = None,
         v_scale: torch.Tensor | float | None = None,
         scale_layout: str | None = None,
+        hadamard: bool = False,
     ) -> "PagedCache":
         """A cache of zeros, in the fastest layouts unless they are named.
 
@@ -84,7 +87,14 @@ class PagedCache(PagedTensors):
             shape = token_scales_shape(extents, scale_layout)
             k_scale, v_scale = k.new_zeros(shape, dtype=torch.float32), v.new_zeros(shape, dtype=torch.float32)
         return PagedCache(
-            k, v, k_layout=k_layout, v_layout=v_layout, k_scale=k_scale, v_scale=v_scale, scale_layout=scale_layout
+            k,
+            v,
+            k_layout=k_layout,
+            v_layout=v_layout,
+            k_scale=k_scale,
+            v_scale=v_scale,
+            scale_layout=scale_layout,
+            hadamard=hadamard,
         )
 
     @planned

@@ -110,6 +110,7 @@ class AttentionArgs(NamedTuple):
     lost_logits: torch.Tensor | None = None  # [batch, heads, rows, 1]: what taking K's mean out has taken from them
     pages: Pages | None = None
     splits: int | None = None
+    hadamard: bool = False  # the cache holds transformed heads or, with no cache, `compute` transforms Q and K
 
     @property
     def sees_whole_keys(self) -> bool:
@@ -140,6 +141,11 @@ class AttentionArgs(NamedTuple):
     def centers_keys(self) -> bool:
         """Whether `compute` takes a mean out of K. That shifts a row's logits, which only a plain softmax ignores."""
         return self.pages_keys and self.scores.only(*_SHIFT_INVARIANT) and self.hooks.score is None
+
+    @property
+    def hadamard_cache(self) -> bool:
+        """Whether attention itself must transform Q, and its output."""
+        return self.hadamard and self.pages is not None
 
     @property
     def packed_keys(self) -> bool:

@@ -3,7 +3,7 @@
 Under `compute=`, Q gets a scale for each token and head. K gets one for each page of 128 keys, because attention
 applies that for free. Real keys share a large offset, which would use up their range. Subtracting any one vector from
 all of a sequence's keys only shifts each row's logits, so K's mean is subtracted. A sample's mean does as well as the
-true one, and saves a pass.
+true one, and saves a pass. With `hadamard`, Q and the centered K are then transformed, which keeps their product.
 """
 
 from functools import cache
@@ -19,6 +19,7 @@ from octile.kernels.attention.paged_kv import PAGE, Paging, page_of_program, pag
 from octile.kernels.attention.scales import Scale, scale_of
 from octile.kernels.attention.scheduler import SchedulerParams, first_seen, scheduler_params, sequence_of
 from octile.kernels.common.arguments import Quantizing
+from octile.kernels.common.hadamard import hadamard
 from octile.kernels.common.quant import Quantizer, dynamic_scale, encode, magnitudes, quantizer_of, store_scale
 from octile.kernels.common.sequences import owner_of
 from octile.kernels.common.strided import (
@@ -46,6 +47,7 @@ class Config(NamedTuple):
     dim: int
     columns: int
     ptx: bool
+    hadamard: bool
 
 
 @triton.jit
@@ -107,6 +109,8 @@ def pages_kernel(
         x = _load(k, sequence.kv_batch, head, rows, chosen, columns, config)
         if means is not None:
             x = tl.where(chosen[:, None], x - _mean_at(means, params, sequence.number, head, x, config), 0.0)
+        if config.hadamard:
+            x = hadamard(x, columns[None, :], config.dim)
         scale = dynamic_scale(quantizer, tl.max(magnitudes(x)))
         store_scale(quantizer, sequence.kv_batch, rows, head, scale, chosen)
         codes = encode(quantizer, x, scale, out.pointer.dtype.element_ty, config.ptx)
@@ -134,15 +138,17 @@ def tokens_kernel(
         owner = owner_of(params.q_spans, params.sequences, rows, None)[:, None] if params.packed else batch
         lost = tl.sum(values * _mean_at(means, params, owner, head // params.heads_per_kv, values, config), 1) * scale
         tl.store(lost_logits + (batch.to(tl.int64) * heads + head) * length + rows, lost, rows < length)
+    if config.hadamard:
+        values = hadamard(values, tl.arange(0, config.columns)[None, :], config.dim)
     store_head(out, quantizer, values, batch, head, rows, rows < length, config.dim, config.ptx)
 
 
 @cache
-def _choose(function: Any, dim: int, gpu: Gpu) -> Kernel:
+def _choose(function: Any, dim: int, gpu: Gpu, transforms: bool = False) -> Kernel:
     columns = max(triton.next_power_of_2(dim), 32)
-    config = Config(_ROWS_ELEMENTS // columns, dim, columns, gpu.platform == "cuda")
+    config = Config(_ROWS_ELEMENTS // columns, dim, columns, gpu.platform == "cuda", transforms)
     warps = min(max(PAGE.value * columns // _PER_WARP, 4), 16) if function is pages_kernel else 4
-    return Kernel("compute", function, config, warps, helper=True)
+    return Kernel("compute_hadamard" if transforms else "compute", function, config, warps, helper=True)
 
 
 def _quantized_like(x: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor, tuple[Any, ...]]:
@@ -169,7 +175,7 @@ def in_8_bits(args: AttentionArgs, gpu: Gpu) -> tuple[AttentionArgs, list[Launch
             lost = args.q.new_empty(*args.q.shape[:3], 1, dtype=torch.float32)
 
     def by_token(x: torch.Tensor, arguments: tuple[Any, ...], lost: torch.Tensor | None) -> Launch:
-        (batches, heads, rows, _), kernel = x.shape, _choose(tokens_kernel, dim, gpu)
+        (batches, heads, rows, _), kernel = x.shape, _choose(tokens_kernel, dim, gpu, args.hadamard)
         noting = (None,) * 4 if lost is None else (params, means, lost, args.scale)
         return Launch(
             kernel, batches * heads * triton.cdiv(rows, kernel.config.rows), (*arguments, heads, rows, *noting)
@@ -181,7 +187,8 @@ def in_8_bits(args: AttentionArgs, gpu: Gpu) -> tuple[AttentionArgs, list[Launch
     )
     if args.pages_keys:
         paging, pages = paging_of(args)
-        launches.append(Launch(_choose(pages_kernel, dim, gpu), pages * kv_heads, (*of_k, params, paging, means)))
+        kernel = _choose(pages_kernel, dim, gpu, args.hadamard)
+        launches.append(Launch(kernel, pages * kv_heads, (*of_k, params, paging, means)))
     else:
         launches.append(by_token(args.k, of_k, None))
     launches.append(by_token(args.q, of_q, lost))

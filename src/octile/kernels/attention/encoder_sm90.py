@@ -104,7 +104,7 @@ def encoder_kernel(
             _fill(pipelines.v, v_steps, sources.v, tile)
             row_max, row_sum = init_softmax(config.block_n)
             tile_mods = tile_mods_of(mods, tile, row + gl.arange(0, ROWS, row_max.type.layout))
-            q = take_queries(pipelines, tiles, mods.variant, tile, 0, config)
+            q = take_queries(pipelines, tiles, mods, tile, 0, config)
             queries = Queries(q, row, tile, tile_mods, params.window, buffer)
             acc, row_max, row_sum, k_steps, v_steps = _mainloop(
                 pipelines, k_steps, v_steps, sources, wide, queries, row_max, row_sum, mods, int8_unit, config

@@ -14,6 +14,7 @@ from octile.kernels.attention.scales import of_channels
 from octile.kernels.attention.scheduler import Tile, query_spans
 from octile.kernels.attention.score_mods import ScoreMods, output_divisor
 from octile.kernels.attention.softmax import as_column, normalizer
+from octile.kernels.common.hadamard import hadamard
 from octile.kernels.common.quant import (
     Quantizer,
     dynamic_scale,
@@ -85,6 +86,8 @@ def store_results(
     """Normalize `acc` for some of a tile's rows, and store it with the LSE."""
     acc *= normalizer(output_divisor(row_sum, mods, tile))[:, None]
     acc *= of_channels(mods.v_scale, tile, tl.arange(0, acc.shape[1])[None, :], DIM)
+    if len(mods.hadamard) > 0:
+        acc = hadamard(acc, tl.arange(0, acc.shape[1])[None, :], mods.hadamard.v_dim)
     in_rows = rows < tile.row_end
     store_head(results.out, results.quantizer, acc, tile.batch, tile.head, tile.q_start + rows, in_rows, DIM, PTX)
     if len(results.lse) > 0:

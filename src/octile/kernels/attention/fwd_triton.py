@@ -51,6 +51,7 @@ from octile.kernels.attention.score_mods import (
     to_exponents,
 )
 from octile.kernels.attention.softmax import normalizer
+from octile.kernels.common.hadamard import hadamard
 from octile.kernels.common.pdl import pdl_wait
 from octile.kernels.common.rounding import converted, upcast
 from octile.kernels.common.strided import Strided, block_pointers, in_panels, is_aligned, strided
@@ -114,7 +115,10 @@ def load_queries(q: Strided, mods: ScoreMods, tile: Tile, rows: tl.tensor, confi
     dims = tl.arange(0, config.padded_dim)
     pointers = block_pointers(q, tile.batch, tile.head, tile.q_start + rows, dims)
     queries = _load(pointers, rows < tile.row_end, config.dim)
-    return hook_query(queries, mods.variant, tile, rows[:, None], dims[None, :], config.dim)
+    queries = hook_query(queries, mods.variant, tile, rows[:, None], dims[None, :], config.dim)
+    if len(mods.hadamard) > 0:
+        queries = hadamard(queries.to(tl.float32), dims[None, :], mods.hadamard.dim).to(queries.dtype)
+    return queries
 
 
 @triton.jit

@@ -32,6 +32,7 @@ class Problem(NamedTuple):
     key_scales: bool  # one for each token
     int8_probs: bool
     interleaved: bool
+    hadamard: bool
     lse: bool
     quant: str
     bias_bytes: int  # of one element; 0 with no bias or mask
@@ -74,6 +75,7 @@ def problem_of(args: AttentionArgs) -> Problem:
         key_scales=varies(args.scales.k, 2) and not args.pages_keys,
         int8_probs=args.int8_probs,
         interleaved=args.panels is not None,
+        hadamard=args.hadamard_cache,
         lse=args.lse is not None,
         quant=quant_name(args.quant),
         bias_bytes=0 if args.scores.bias is None else args.scores.bias.itemsize,

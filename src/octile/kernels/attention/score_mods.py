@@ -215,6 +215,13 @@ class Factors(NamedTuple):
     folded_page: Constexpr[bool]  # K's per-page scale is folded there too
 
 
+class Hadamard(NamedTuple):
+    """The head sizes of a cache that holds Hadamard-transformed heads. Q and the output are transformed to match."""
+
+    dim: Constexpr[int]
+    v_dim: Constexpr[int]
+
+
 class ScoreMods(NamedTuple):
     """A call's score mods, as a kernel's argument. One that is off is `()`, and compiles out."""
 
@@ -229,6 +236,7 @@ class ScoreMods(NamedTuple):
     lost_logits: Maybe[Scale]  # what subtracting K's mean took from each row's logits
     sinks: Maybe[ByHead]
     dropout: Maybe[Dropout]
+    hadamard: Maybe[Hadamard]
     factors: Factors
 
 
@@ -265,6 +273,7 @@ def score_mods_of(args: AttentionArgs, gpu: Gpu, fp8_unit: float | None) -> Scor
         scale_of(args.lost_logits),
         by_head(args.scores.sinks),
         dropout_of(args),
+        Hadamard(Const(args.q.shape[3]), Const(args.v.shape[3])) if args.hadamard_cache else (),
         Factors(
             max_offset, divisor if divides else None, *map(Const, (scaled_rows, folded, folded and args.pages_keys))
         ),
@@ -273,7 +282,7 @@ def score_mods_of(args: AttentionArgs, gpu: Gpu, fp8_unit: float | None) -> Scor
 
 def for_combine(mods: ScoreMods) -> ScoreMods:
     """The mods with all turned off that act before the softmax, so that fewer variants of the combine kernel exist."""
-    kept = "v_scale", "scaling", "lost_logits", "sinks", "factors"
+    kept = "v_scale", "scaling", "lost_logits", "sinks", "hadamard", "factors"
     return ScoreMods._make(mod if name in kept else () for name, mod in zip(mods._fields, mods, strict=True))
 
 

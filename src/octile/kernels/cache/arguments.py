@@ -34,6 +34,7 @@ class WriteArgs(NamedTuple):
     slots: torch.Tensor  # [tokens]
     rotation: Rotation | None
     q: torch.Tensor | None  # [tokens, heads, dim], to rotate in place
+    hadamard: bool  # K, after its rotation, and V are transformed before they are quantized
 
     @property
     def capacity(self) -> int:

@@ -26,8 +26,10 @@ def prepare_write(args: WriteArgs, gpu: Gpu) -> Launch:
     k, v, rotation = args.k, args.v, args.rotation
     has_q = args.q is not None and args.q.numel() > 0
     dtypes = dict.fromkeys(short_name(x.dtype) for x in (k.x, k.pages, v.pages))
-    features = "write", "portable", *dtypes, _scaling(k), _rotation_name(rotation), "q" * has_q
-    kernel = _choose(features, max(fixed(k.x.shape[2]), fixed(v.x.shape[2])), (rotation is not None, has_q, True), gpu)
+    features: tuple[str, ...] = "write", "portable", *dtypes, _scaling(k), _rotation_name(rotation), "q" * has_q
+    features += ("hadamard",) * args.hadamard
+    steps = rotation is not None, has_q, True, args.hadamard
+    kernel = _choose(features, max(fixed(k.x.shape[2]), fixed(v.x.shape[2])), steps, gpu)
     vector = _vector(k.x, v.x, k.pages, args.q)
     moves: list[Any] = [(), _to_cache(k, vector, kernel), _to_cache(v, vector, kernel)]
     if has_q and args.q is not None and rotation is not None:
@@ -39,13 +41,13 @@ def prepare_write(args: WriteArgs, gpu: Gpu) -> Launch:
 
 def prepare_rotate(x: torch.Tensor, out: torch.Tensor, rotation: Rotation, gpu: Gpu) -> Launch:
     features = "rotate", "portable", short_name(x.dtype), _rotation_name(rotation)
-    kernel, vector = _choose(features, fixed(x.shape[2]), (True, True, False), gpu), _vector(x)
+    kernel, vector = _choose(features, fixed(x.shape[2]), (True, True, False, False), gpu), _vector(x)
     move = _move(x, _heads(out, vector), x.shape[2], vector, kernel)
     return Launch(kernel, move.programs, (move, (), (), (), _tables(rotation, vector), x.shape[0]))
 
 
 @cache
-def _choose(features: tuple[str, ...], dim: int, steps: tuple[bool, bool, bool], gpu: Gpu) -> Kernel:
+def _choose(features: tuple[str, ...], dim: int, steps: tuple[bool, bool, bool, bool], gpu: Gpu) -> Kernel:
     rows = _WARPS * gpu.warp_size * _VALUES_BY_THREAD // max(triton.next_power_of_2(dim), _VALUES_BY_THREAD)
     name, pdl = "_".join((*filter(None, features), f"{rows}x{dim}")), gpu.arch == 90
     return Kernel(name, cache_kernel, Config(rows, *steps, pdl), _WARPS, pdl=pdl)

@@ -2,7 +2,8 @@
 
 A head is a tuple of pieces, each `(values, columns, inside)`. Blocks are powers of two and cannot be sliced, so RoPE's
 two halves, and the values that it leaves alone, are loaded apart. A thread then holds both values of each of its pairs,
-and so a head can be rotated in place.
+and so a head can be rotated in place. The Hadamard transform mixes all of a head's values, so it takes the head as one
+piece.
 """
 
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from octile.kernels.common.hadamard import hadamard
 from octile.kernels.common.pdl import pdl_wait
 from octile.kernels.common.quant import Quantizer, dynamic_scale, encode, magnitudes, store_scale
 from octile.kernels.common.strided import Strided, block_pointers
@@ -52,19 +54,28 @@ def load_indices(indices: Indices, rows: Rows, other: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def _load(x: Strided, rows: Rows, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    return tl.load(block_pointers(x, 0, rows.heads, rows.tokens, columns), inside, 0.0).to(tl.float32)
+
+
+@triton.jit
 def load_piece(x: Strided, rows: Rows, START: tl.constexpr, STOP: tl.constexpr) -> tl.tuple:
     columns = START + tl.arange(0, _padded(STOP - START))
     inside = rows.present[:, None] & (columns < STOP)[None, :]
-    values = tl.load(block_pointers(x, 0, rows.heads, rows.tokens, columns), inside, 0.0)
-    return values.to(tl.float32), columns, inside
+    return _load(x, rows, columns, inside), columns, inside
+
+
+@triton.jit
+def _table_rows(tables: Tables, rows: Rows) -> Rows:
+    positions = rows.tokens
+    if tables.positioned:
+        positions = tl.minimum(tl.maximum(load_indices(tables.positions, rows, 0), 0), tables.last)
+    return Rows(positions, rows.heads, rows.present)
 
 
 @triton.jit
 def _rope(first: tl.tensor, second: tl.tensor, tables: Tables, rows: Rows) -> tl.tuple:
-    positions = rows.tokens
-    if tables.positioned:
-        positions = tl.minimum(tl.maximum(load_indices(tables.positions, rows, 0), 0), tables.last)
-    angles = Rows(positions, rows.heads, rows.present)
+    angles = _table_rows(tables, rows)
     cos, sin = load_piece(tables.cos, angles, 0, tables.pairs)[0], load_piece(tables.sin, angles, 0, tables.pairs)[0]
     # Left to choose which product to fuse, the compiler could round one call's heads unlike another's.
     return tl.fma(first, cos, -(second * sin)), tl.fma(second, cos, first * sin)
@@ -88,6 +99,21 @@ def load_rotated(x: Strided, rows: Rows, tables: Tables, DIM: tl.constexpr) -> t
     return pieces
 
 
+@triton.jit
+def _rope_whole(values: tl.tensor, columns: tl.tensor, x: Strided, rows: Rows, tables: Tables) -> tl.tensor:
+    """RoPE on a head that is one piece. Each value's partner is loaded from x again, so x must not be written."""
+    if tables.interleaved:
+        is_first, pairs, partners = columns % 2 == 0, columns // 2, columns ^ 1
+    else:
+        is_first = columns < tables.pairs
+        pairs = tl.where(is_first, columns, columns - tables.pairs)
+        partners = tl.where(is_first, columns + tables.pairs, pairs)
+    angles, turning = _table_rows(tables, rows), rows.present[:, None] & (columns < 2 * tables.pairs)[None, :]
+    cos, sin = _load(tables.cos, angles, pairs, turning), _load(tables.sin, angles, pairs, turning)
+    crossed = _load(x, rows, partners, turning) * sin
+    return tl.where(turning, tl.fma(values, cos, tl.where(is_first[None, :], -crossed, crossed)), values)
+
+
 # --- The kernel. Each CTA takes some heads of one of Q, K and V.
 
 
@@ -96,6 +122,7 @@ class Config(NamedTuple):
     rotates: bool
     has_q: bool
     writes: bool  # without it, the kernel is `rotate`
+    hadamard: bool
     pdl: bool
 
 
@@ -128,9 +155,9 @@ def cache_kernel(q: Move, k: Move, v: Move, slots: Slots, tables: Tables, tokens
         block -= q.programs
     if config.writes:
         if block >= k.programs:
-            _write(v, _rows_of(v, block - k.programs, tokens, config), slots, tables, False)
+            _write(v, _rows_of(v, block - k.programs, tokens, config), slots, tables, False, config.hadamard)
         elif block >= 0:
-            _write(k, _rows_of(k, block, tokens, config), slots, tables, config.rotates)
+            _write(k, _rows_of(k, block, tokens, config), slots, tables, config.rotates, config.hadamard)
 
 
 @triton.jit
@@ -148,9 +175,14 @@ def _rotate(move: Move, rows: Rows, tables: Tables) -> None:
 
 
 @triton.jit
-def _write(move: Move, rows: Rows, slots: Slots, tables: Tables, ROTATES: tl.constexpr) -> None:
+def _write(move: Move, rows: Rows, slots: Slots, tables: Tables, ROTATES: tl.constexpr, HADAMARD: tl.constexpr) -> None:
     slot = load_indices(slots.indices, rows, -1)
-    if ROTATES:  # noqa: SIM108
+    if HADAMARD:
+        head, columns, inside = load_piece(move.x, rows, 0, move.dim)
+        if ROTATES:
+            head = _rope_whole(head, columns, move.x, rows, tables)
+        pieces = ((hadamard(head, columns[None, :], move.dim), columns, inside),)
+    elif ROTATES:
         pieces = load_rotated(move.x, rows, tables, move.dim)
     else:
         pieces = (load_piece(move.x, rows, 0, move.dim),)

@@ -4,6 +4,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from octile.kernels.common.hadamard import hadamard, hadamard_block
 from octile.kernels.common.quant import magnitudes
 
 ROWS = gl.constexpr(64)  # the height of a wgmma
@@ -148,3 +149,12 @@ def row_magnitudes(blocks: gl.tuple) -> gl.tensor:
 def thread_sums(x: gl.tensor) -> gl.tensor:
     """Each thread's partial row sums, as `[rows, 4]`. That takes no shuffle."""
     return gl.sum(gl.sum(x.reshape([x.shape[0], x.shape[1] // 8, 4, 2]), 3), 1)
+
+
+@gluon.jit
+def hadamard_chunks(chunks: gl.tuple, DIM: gl.constexpr) -> gl.tuple:
+    """The Hadamard transform of a head that is held as fp32 fragments. One block spans at most two of them."""
+    if hadamard_block(DIM) > chunks[0].shape[1]:
+        gl.static_assert(len(chunks) == 2)
+        chunks = chunks[0] + chunks[1], chunks[0] - chunks[1]
+    return [gl.convert_layout(hadamard(x, column_numbers(x), DIM), x.type.layout, assert_trivial=True) for x in chunks]

@@ -45,6 +45,7 @@ class _Options(TypedDict, total=False):
     skip_short: int
     splits: int | None
     compute: torch.dtype | None
+    hadamard: bool
     probs_scale: float | None
     out: _Operand | None
     out_dtype: torch.dtype | None
@@ -137,6 +138,7 @@ def attention(q: _Operand, k: _Operand, v: _Operand, **options: Any) -> Any:
         splits: About how many programs share the keys of each sequence and KV head; `None` chooses. With 1, a
             sequence's result does not depend on the rest of the batch.
         compute: `torch.int8` or `torch.float8_e4m3fn`: quantizes 16-bit q and k on the fly, for a faster product.
+        hadamard: With `compute`, spreads q's and k's outliers by a Walsh-Hadamard transform before they are quantized.
         probs_scale: Rounds the probabilities to v's 8-bit dtype, in units of this. All three operands are Quantized.
         quant: Quantizes each token's H × Dv values as one row. The output, and `out`, are then a `Quantized`
             `[B, Sq, H * Dv]` in either layout, or `[tokens, H * Dv]`.
@@ -291,13 +293,14 @@ def paged_attention(q: _Operand, cache: PagedCache, page_table: _Tensor, lengths
     Args:
         q: `[B, Sq, H, D]`, `[B, H, Sq, D]` under `layout="bhsd"`, or packed `[tokens, H, D]`. Over a cache of floats
             it has the cache's dtype. Over one of 8 bits it is any float, or a `Quantized` of `cache.k`'s dtype.
-        cache: Its heads divide q's.
+        cache: Its heads divide q's. If it has `hadamard`, q holds floats.
         page_table: `[B, width]`, int32 or int64. Entries past a sequence's length, and those wholly before the window
             of its first query, may hold anything.
         lengths: `[B]`, int32 or int64: each sequence's keys, the newest included.
         layout: The axis order of a 4-D q, and of the output.
         q_seqs: Where each sequence's queries lie. A packed q needs it.
-        **options: Those of `attention`, other than `k_seqs` and `compute`. A bias's columns are the positions t.
+        **options: Those of `attention`, other than `k_seqs`, `compute` and `hadamard`. A bias's columns are the
+            positions t.
 
     Returns:
         As `attention` does.

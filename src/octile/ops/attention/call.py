@@ -48,6 +48,7 @@ class Options(NamedTuple):
     skip_short: Annotated[int, partial(checks.check_int, least=0)] = 0
     splits: Annotated[int | None, checks.check_positive] = None
     compute: torch.dtype | None = None
+    hadamard: bool = False
     probs_scale: float | None = None
     quant: Quant | None = None
     out: Written[torch.Tensor | Quantized | None] = None
@@ -127,7 +128,11 @@ class PagedCall(NamedTuple):
         """The cache has checked itself."""
         if (compute := self.options.compute) is not None:
             raise ValueError(f"compute={compute} is not for paged_attention; use a cache of 8 bits instead")
+        if self.options.hadamard:
+            raise ValueError("hadamard=True is not for paged_attention; give it to the PagedCache instead")
         q, cache = features.operand_of("q", self.q), self.cache
+        if cache.hadamard and q.scale is not None:
+            raise TypeError(f"q is {q} but cache.hadamard is True, which transforms q; q must hold floats")
         k = Operand("cache.k", cache.k, cache.k_scale, "cache.k_scale")
         v = Operand("cache.v", cache.v, cache.v_scale, "cache.v_scale")
         check_rank("q", q.data)
@@ -203,6 +208,7 @@ def checked_args(inputs: Inputs, options: Options) -> AttentionArgs:
         splits=None if options.splits is None else min(options.splits, MAX_ROWS),
         hooks=features.checked_hooks(options.variant),
         compute=options.compute,
+        hadamard=options.hadamard if inputs.paged is None else inputs.paged.cache.hadamard,
         probs_scale=options.probs_scale,
     )
     args = args._replace(scores=options.scores.checked(args), dropout=features.checked_dropout(options.dropout, args))

@@ -64,6 +64,8 @@ def with_scales(args: AttentionArgs, operands: Sequence[Operand], layout: str) -
     """Add the operands' scales, and check the options that round to 8 bits. `args` has its hooks already."""
     if args.compute is not None:
         _check_compute(args, layout)
+    elif args.hadamard and args.pages is None:
+        raise ValueError("hadamard=True transforms q and k before compute quantizes them, but compute is None")
     if any(operand.scale is not None for operand in operands):
         args = _with_scales(args, operands, layout)
     if args.probs_scale is not None:

@@ -16,8 +16,9 @@ from octile.ops.attention.reference_block import (
     load_queries,
     logits,
     probability_codes,
+    transformed,
 )
-from octile.ops.core.reference import fill_zero_scales, quantize_heads
+from octile.ops.core.reference import fill_zero_scales, hadamard, quantize_heads
 
 _BLOCK = 512
 
@@ -106,11 +107,12 @@ def _attend(whole: Block) -> tuple[torch.Tensor, torch.Tensor]:
     divisor = row_sum.masked_fill(row_sum == 0, 1)
     out = _integer_product(whole, q, row_max, divisor) if args.int8_probs else out / divisor
     out = out * (args.scales.v_factor / (1 if args.dropout is None else 1 - args.dropout.p))
+    out = hadamard(out) if args.hadamard_cache else out
     return out, (row_max.double() + row_sum.double().log()).squeeze(-1)
 
 
 def _logits_by_block(whole: Block, q: torch.Tensor) -> Iterator[tuple[Block, torch.Tensor]]:
-    mean, rounded_q = key_mean(whole), as_computed(whole.args, q)
+    mean, rounded_q = key_mean(whole), as_computed(whole.args, transformed(whole.args, q))
     for keys in _runs(whole.keys):
         block = whole._replace(keys=keys)
         products = _grouped_product(rounded_q, load_keys(block, mean).mT)

@@ -9,7 +9,7 @@ from octile.kernels.attention.arguments import KEY_PAGE, MEAN_KEYS, AttentionArg
 from octile.operands.checks import check_broadcasts, check_type
 from octile.operands.scale_grid import count_blocks
 from octile.ops.attention.philox import random_bytes
-from octile.ops.core.reference import encode, round_rows
+from octile.ops.core.reference import encode, hadamard, round_rows
 
 
 class Block(NamedTuple):
@@ -181,6 +181,10 @@ def key_mean(block: Block) -> torch.Tensor | None:
     return sample.nan_to_num(0, 0, 0).sum(1, keepdim=True) / max(sample.shape[1], 1)
 
 
+def transformed(args: AttentionArgs, heads: torch.Tensor) -> torch.Tensor:
+    return hadamard(heads) if args.hadamard else heads
+
+
 def as_computed(args: AttentionArgs, rows: torch.Tensor) -> torch.Tensor:
     """Rows of Q or K as they enter their product."""
     return rows if args.compute is None else round_rows(rows, args.compute)
@@ -190,7 +194,8 @@ def load_keys(block: Block, mean: torch.Tensor | None) -> torch.Tensor:
     args = block.args
     if args.pages_keys:
         return _rounded_by_page(block, mean)
-    return as_computed(args, block.real_values("k"))
+    keys = block.real_values("k")
+    return keys if args.compute is None else as_computed(args, transformed(args, keys))
 
 
 def _rounded_by_page(block: Block, mean: torch.Tensor | None) -> torch.Tensor:
@@ -198,7 +203,7 @@ def _rounded_by_page(block: Block, mean: torch.Tensor | None) -> torch.Tensor:
     begin = block.keys.start - (block.keys.start - _first_seen(block)) % KEY_PAGE
     end = min(begin + count_blocks(block.keys.stop - begin, KEY_PAGE) * KEY_PAGE, block.k_length)
     keys = block._replace(keys=range(begin, end)).key_rows(block.args.k).to(block.dtype)
-    pages = (keys if mean is None else keys - mean).split(KEY_PAGE, 1)
+    pages = transformed(block.args, keys if mean is None else keys - mean).split(KEY_PAGE, 1)
     rounded = torch.cat([as_computed(block.args, page.flatten(1)).view(page.shape) for page in pages], 1)
     return rounded[:, block.keys.start - begin : block.keys.stop - begin]
 

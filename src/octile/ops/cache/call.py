@@ -52,7 +52,7 @@ def checked_write(call: WriteCall) -> WriteArgs:
     if call.q is not None:
         _check_heads("q", call.q)
         checks.check_shape("q", call.q, (tokens, call.q.shape[1], call.k.shape[2]))
-    return WriteArgs(k, v, call.slots, rotation, call.q)
+    return WriteArgs(k, v, call.slots, rotation, call.q, cache.hadamard)
 
 
 def _checked_entries(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from octile.kernels.cache.arguments import Entries, Rotation, WriteArgs
-from octile.ops.core.reference import encode, row_scales
+from octile.ops.core.reference import encode, hadamard, row_scales
 
 _BLOCK_ELEMENTS = 2**22
 
@@ -17,14 +17,17 @@ def write(args: WriteArgs) -> None:
     for block in _token_blocks(args.k.x):
         slots = args.slots[block].long()
         kept = (slots >= 0) & (slots < args.capacity)
-        _scatter(args.k, block[kept], slots[kept], args.rotation)
-        _scatter(args.v, block[kept], slots[kept], None)
+        _scatter(args.k, block[kept], slots[kept], args.rotation, args.hadamard)
+        _scatter(args.v, block[kept], slots[kept], None, args.hadamard)
 
 
-def _scatter(entries: Entries, tokens: torch.Tensor, slots: torch.Tensor, rotation: Rotation | None) -> None:
+def _scatter(
+    entries: Entries, tokens: torch.Tensor, slots: torch.Tensor, rotation: Rotation | None, transforms: bool
+) -> None:
     _, _, panels, page_size, width = entries.pages.shape
     pages, offsets, dtype = slots // page_size, slots % page_size, entries.pages.dtype
     y, scale = _rotated(entries.x, tokens, rotation), entries.static_scale
+    y = hadamard(y) if transforms else y
     if entries.token_scale is not None:
         scale = row_scales(y.float(), dtype, entries.token_scale.dtype)
         entries.token_scale[pages, :, offsets] = scale[..., 0]

@@ -90,3 +90,12 @@ def encode(x: torch.Tensor, dtype: torch.dtype, truncate: bool = False) -> torch
 
 def _limits(dtype: torch.dtype) -> torch.finfo | torch.iinfo:
     return torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+
+
+def hadamard(x: torch.Tensor) -> torch.Tensor:
+    """The normalized Walsh-Hadamard transform of a head, in blocks of the largest power of two that divides it."""
+    block = x.shape[-1] & -x.shape[-1]
+    for stage in range(block.bit_length() - 1):
+        first, second = x.unflatten(-1, (-1, 2, 1 << stage)).unbind(-2)
+        x = torch.stack((first + second, first - second), -2).flatten(-3)
+    return x * block**-0.5

@@ -22,6 +22,7 @@ from octile.kernels.attention.decode_sm90.mma import (
     first_rows,
     for_codes,
     fp16_unit,
+    hadamard_rows,
     mma_pv,
     mma_qk,
     operand_layout,
@@ -116,10 +117,12 @@ def _load_queries(
     pointers = block_pointers(operands.q, tile.batch, tile.head, tile.q_start + tokens, dims)
     q = gl.load(pointers, real[:, None] & (dims < config.dim)[None, :], 0.0)
     q = hook_query(q, mods.variant, tile, tokens[:, None], dims[None, :], config.dim)
+    if len(mods.hadamard) > 0:
+        q = hadamard_rows(q, config.block_m, mods.hadamard.dim)
     if k.dtype.primitive_bitwidth == 8:
         return for_codes(q.to(gl.float32) * of_channels(mods.k_scale, tile, dims[None, :], config.dim))
     else:
-        return (q,), gl.full([ROWS], 1.0, gl.float32, gl.SliceLayout(1, result_layout(gl.num_warps())))
+        return (q.to(k.dtype),), gl.full([ROWS], 1.0, gl.float32, gl.SliceLayout(1, result_layout(gl.num_warps())))
 
 
 @gluon.jit

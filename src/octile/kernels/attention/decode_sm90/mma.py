@@ -12,8 +12,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from octile.kernels.common.hadamard import hadamard
 from octile.kernels.common.rounding import upcast
 from octile.kernels.sm90.renames import reinterpreted
+from octile.kernels.sm90.wgmma import column_numbers
 
 _FP16_TOP = gl.constexpr(2.0**14)
 
@@ -103,6 +105,16 @@ def zero_scores(KEYS: gl.constexpr) -> gl.tensor:
 def first_rows(x: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
     """The first ROWS rows of an MMA's result: all of them, or the upper of each thread's two."""
     return x if x.shape[0] == ROWS else x.reshape([2, ROWS, x.shape[1]]).permute(1, 2, 0).split()[0]
+
+
+@gluon.jit
+def hadamard_rows(q: gl.tensor, ROWS: gl.constexpr, DIM: gl.constexpr) -> gl.tensor:
+    """Transform Q's first ROWS rows, in fp32. Any others are padding, and become copies that cost no instruction."""
+    x = first_rows(q.to(gl.float32), ROWS)
+    x = hadamard(x, column_numbers(x), DIM)
+    if q.shape[0] > ROWS:
+        x = gl.join(x, x).permute(2, 0, 1).reshape(q.shape)
+    return gl.convert_layout(x, q.type.layout, assert_trivial=True)
 
 
 @gluon.jit

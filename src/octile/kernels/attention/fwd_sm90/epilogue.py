@@ -24,7 +24,15 @@ from octile.kernels.common.strided import Strided, row_pointers
 from octile.kernels.common.types import Maybe
 from octile.kernels.sm90.renames import barrier
 from octile.kernels.sm90.tma import Clipped, Place, moved, place_of, store_from
-from octile.kernels.sm90.wgmma import ROWS, by_row, column_numbers, row_magnitudes, strips_of, times_rows
+from octile.kernels.sm90.wgmma import (
+    ROWS,
+    by_row,
+    column_numbers,
+    hadamard_chunks,
+    row_magnitudes,
+    strips_of,
+    times_rows,
+)
 
 
 class Outputs(NamedTuple):
@@ -61,6 +69,8 @@ def epilogue(
     in_rows = (rows >= 0) & (rows < tile.row_end)
     row_sum, lse = finalize_rows(row_max, thread_row_sums, mods, tile, row)
     row_sum, acc = output_divisor(row_sum, mods, tile), _times_channels(acc, mods.v_scale, tile, config.v_dim)
+    if len(mods.hadamard) > 0:
+        acc = hadamard_chunks(acc, mods.hadamard.v_dim)
     if len(outputs.quantizer) == 0:
         results = [times_rows(chunk, normalizer(row_sum)) for chunk in acc]
     else:

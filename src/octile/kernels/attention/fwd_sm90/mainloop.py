@@ -75,7 +75,7 @@ def consume(
         more = tile.row_end > 0
         row = tile.row + GROUP * ROWS
         tile_mods = tile_mods_of(mods, tile, row + gl.arange(0, ROWS, softmax.row_max.type.layout))
-        q = take_queries(pipelines, tiles, mods.variant, tile, GROUP, config)
+        q = take_queries(pipelines, tiles, mods, tile, GROUP, config)
         queries = Queries(q, row, tile, tile_mods, window, buffer)
         blocks = kv_blocks(tile)
         last = last_cursor(blocks, config.block_n)

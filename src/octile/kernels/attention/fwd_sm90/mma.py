@@ -6,12 +6,13 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from octile.kernels.attention.fwd_sm90.config import Config, Pipelines
 from octile.kernels.attention.scheduler import Tile
-from octile.kernels.attention.score_mods import Variant, hook_query
+from octile.kernels.attention.score_mods import ScoreMods, Variant, hook_query
 from octile.kernels.sm90.pipeline import consumer_release, consumer_wait
 from octile.kernels.sm90.renames import RELEASE, barrier
 from octile.kernels.sm90.wgmma import (
     ROWS,
     column_numbers,
+    hadamard_chunks,
     operand_layout,
     result_layout,
     row_numbers,
@@ -22,12 +23,14 @@ from octile.kernels.sm90.wgmma import (
 
 @gluon.jit
 def take_queries(
-    pipelines: Pipelines, count: gl.tensor, variant: Variant, tile: Tile, GROUP: gl.constexpr, config: Config
+    pipelines: Pipelines, count: gl.tensor, mods: ScoreMods, tile: Tile, GROUP: gl.constexpr, config: Config
 ) -> gl.tuple:
     """Wait for a tile's Q, and return its chunks. The first `held_chunks` move to registers, to be read only once."""
     buffers = consumer_wait(pipelines.q[GROUP], count)
-    if variant.query is not None:
-        _hook_in_place(buffers[0], variant, tile, tile.row + GROUP * ROWS, config.dim)
+    if mods.variant.query is not None:
+        _hook_in_place(buffers[0], mods.variant, tile, tile.row + GROUP * ROWS, config.dim)
+    if len(mods.hadamard) > 0:
+        _hadamard_in_place(buffers, mods.hadamard.dim)
     layout: gl.constexpr = operand_layout(config.block_n, buffers[0].dtype.primitive_bitwidth)
     q: gl.tuple = ()
     for i in gl.static_range(len(buffers)):
@@ -43,6 +46,15 @@ def take_queries(
 def _hook_in_place(buffer: gl.tensor, variant: Variant, tile: Tile, row: gl.tensor, DIM: gl.constexpr) -> None:
     q = buffer.load(result_layout(buffer.shape[1]))
     buffer.store(hook_query(q, variant, tile, row + row_numbers(q), column_numbers(q), DIM))
+    fence_async_shared()
+    barrier()
+
+
+@gluon.jit
+def _hadamard_in_place(buffers: gl.tuple, DIM: gl.constexpr) -> None:
+    q = hadamard_chunks([buffer.load(result_layout(buffer.shape[1])).to(gl.float32) for buffer in buffers], DIM)
+    for i in gl.static_range(len(buffers)):
+        buffers[i].store(q[i].to(buffers[i].dtype))
     fence_async_shared()
     barrier()
 
