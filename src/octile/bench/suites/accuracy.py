@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from octile import attention
+from octile import PagedCache, attention, paged_attention
 from octile.bench.harness.numerics import TENSORRT_PROBS_SCALE, Granularity, Scaling
 from octile.runtime.files import write_whole
 
@@ -91,11 +91,15 @@ def read_capture(path: Path) -> Capture:
 
 @dataclass(frozen=True)
 class Mode:
-    """How Q, K and V are stored, None meaning bf16, and the options of `attention`. The output is always bf16."""
+    """How Q, K and V are stored, None meaning bf16, and the options of `attention`. The output is always bf16.
+
+    With `cache`, the options of `PagedCache.empty`, K and V are written to a cache that `paged_attention` reads.
+    """
 
     name: str
     scalings: tuple[Scaling | None, Scaling | None, Scaling | None] = (None, None, None)
     options: Mapping[str, Any] = field(default_factory=dict)
+    cache: Mapping[str, Any] | None = None
 
 
 def _all_three(name: str, per: Granularity) -> Mode:
@@ -120,6 +124,15 @@ MODES = (
     *_two_of_three("e4m3"),
     *_two_of_three("int8"),
     *(Mode(f"compute={name}", options={"compute": _DTYPES[name]}) for name in ("int8", "e4m3")),
+    *(
+        Mode(f"compute={name}, hadamard", options={"compute": _DTYPES[name], "hadamard": True})
+        for name in ("int8", "e4m3")
+    ),
+    *(
+        Mode(f"{name} cache" + ", hadamard" * hadamard, cache={"dtype": _DTYPES[name], "hadamard": hadamard})
+        for name in ("int8", "e4m3")
+        for hadamard in (False, True)
+    ),
     Mode(
         "int8 per tensor, probs_scale=1/127",
         _all_three("int8", "tensor").scalings,
@@ -150,8 +163,22 @@ class Comparison:
 
     def _outputs(self, mode: Mode) -> Iterator[torch.Tensor]:
         for layer, scale in zip(self._operands, self._scales, strict=True):
+            if mode.cache is not None:
+                yield _through_cache(layer[0], layer[1], layer[2], scale=scale, cache_options=mode.cache)
+                continue
             q, k, v = (
                 tensor if scaling is None else scaling.quantize(tensor)
                 for tensor, scaling in zip(layer, mode.scalings, strict=True)
             )
             yield attention(q, k, v, scale=scale, causal=True, **mode.options)
+
+
+def _through_cache(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, scale: float, cache_options: Mapping[str, Any]
+) -> torch.Tensor:
+    """Causal attention of one sequence over a cache whose pages hold one token each."""
+    _, tokens, heads, dim = k.shape
+    cache = PagedCache.empty(tokens, 1, heads, dim, v_dim=v.shape[3], device=k.device, **cache_options)
+    slots = torch.arange(tokens, device=k.device)
+    cache.write(k[0], v[0], slots)
+    return paged_attention(q, cache, slots[None], slots[-1:] + 1, scale=scale, causal=True)
