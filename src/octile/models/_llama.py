@@ -24,11 +24,17 @@ class _Layer(NamedTuple):
 
 
 class Llama:
-    """With `static_cache`, the cache takes the checkpoint's scales, instead of one for each token and head."""
+    """With `static_cache`, the cache takes the checkpoint's scales, instead of one for each token and head.
+
+    Any other int8 cache has `hadamard`, which halves its error. It gains fp8 little, and a checkpoint's scales were
+    calibrated without it.
+    """
 
     def __init__(
         self, shape: LlamaShape, weights: Weights, cache_dtype: torch.dtype | None, static_cache: bool = False
     ) -> None:
+        hadamard = cache_dtype == torch.int8 and not static_cache
+
         def cache_scale(name: str) -> torch.Tensor:
             scale = weights.static_scale(name)
             return scale[0] if len(scale) == 1 else scale
@@ -43,7 +49,7 @@ class Llama:
                 weights.floats(f"{name}.post_attention_layernorm.weight", shape.width),
                 [weights.floats(f"{name}.self_attn.{x}_norm.weight", shape.dim) for x in "qk" if shape.head_norms],
                 None if window is None else (window - 1, 0),
-                {"dtype": cache_dtype or weights.dtype, "device": weights.device, **scales},
+                {"dtype": cache_dtype or weights.dtype, "device": weights.device, "hadamard": hadamard, **scales},
             )
 
         self.shape = shape

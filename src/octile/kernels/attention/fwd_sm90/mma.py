@@ -52,9 +52,13 @@ def _hook_in_place(buffer: gl.tensor, variant: Variant, tile: Tile, row: gl.tens
 
 @gluon.jit
 def _hadamard_in_place(buffers: gl.tuple, DIM: gl.constexpr) -> None:
-    q = hadamard_chunks([buffer.load(result_layout(buffer.shape[1])).to(gl.float32) for buffer in buffers], DIM)
-    for i in gl.static_range(len(buffers)):
-        buffers[i].store(q[i].to(buffers[i].dtype))
+    """Transform Q a few rows at a time, because the previous tile's `acc` still takes most of the registers."""
+    layout: gl.constexpr = gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0])
+    for row in gl.static_range(0, ROWS, 16):
+        bands = [buffer.slice(row, 16) for buffer in buffers]
+        q = hadamard_chunks([band.load(layout).to(gl.float32) for band in bands], DIM)
+        for i in gl.static_range(len(bands)):
+            bands[i].store(q[i].to(bands[i].dtype))
     fence_async_shared()
     barrier()
 
