@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from support.machine import DEVICE
 from support.tensors import indices, randn
 from support.tracing import compiled
 
@@ -40,7 +41,10 @@ def test_scalars_of_numpy_and_torch(name, convert):
     function = getattr(flash_attn, name)
     own = {"num_splits": 1, "cache_seqlens": 7} if "kvcache" in name else {"dropout_p": 0.25, "deterministic": True}
     options = OPTIONS | own
-    actual = function(*operands(name, convert(12)), **{key: convert(value) for key, value in options.items()})
+    converted = {key: convert(value) for key, value in options.items()}
+    if isinstance(converted.get("cache_seqlens"), torch.Tensor):  # kernels read such a one where it lies
+        converted["cache_seqlens"] = converted["cache_seqlens"].to(DEVICE)
+    actual = function(*operands(name, convert(12)), **converted)
     assert torch.equal(actual, function(*operands(name), **options))
 
 
