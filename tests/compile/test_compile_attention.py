@@ -169,4 +169,4 @@ def test_sizes_and_strides_never_recompile(backend):
             SM_90,
         )
         keys.update(source_of(launch, SM_90).key() for launch in launches)
-    assert len(keys) <= 6  # tiles for long sequences, short ones and decoding, and the kernels that join its pieces
+    assert len(keys) <= 7  # tiles for long sequences, short ones, drafts and decoding, and their helper kernels

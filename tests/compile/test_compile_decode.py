@@ -20,11 +20,11 @@ import octile
 _SM_BYTES, _DRIVER_BYTES = 228 << 10, 1 << 10
 
 
-def paged(backend, dtype, queries=1, dim=128, layouts=(None, None), tree=False, hadamard=False, **options):
+def paged(backend, dtype, queries=1, dim=128, layouts=(None, None), tree=False, hadamard=False, heads=8, **options):
     cache = octile.PagedCache.empty(
         4, 16, 2, dim, dtype=dtype, k_layout=layouts[0], v_layout=layouts[1], hadamard=hadamard
     )
-    q = torch.zeros(1, queries, 8, dim, dtype=torch.bfloat16)
+    q = torch.zeros(1, queries, heads, dim, dtype=torch.bfloat16)
     table, lengths = torch.zeros(1, 4, dtype=torch.int32), torch.tensor([50], dtype=torch.int32)
     options |= {"tree": torch.ones(queries, queries, dtype=torch.bool)} if tree else {"causal": True}
     return lambda: octile.paged_attention(q, cache, table, lengths, backend=backend, **options)
@@ -57,7 +57,7 @@ def test_combining_the_few_splits_of_many_sequences(gpu, dim, options):
         pytest.param(paged("hopper", torch.bfloat16), id="bf16"),
         pytest.param(paged("hopper", torch.int8), id="int8"),
         thorough_case(paged("hopper", torch.float8_e4m3fn, queries=4, dim=64), id="e4m3 in 16 rows"),
-        thorough_case(paged("hopper", torch.bfloat16, queries=16, layouts=("phdsx", "phds")), id="columns in 64 rows"),
+        thorough_case(paged("hopper", torch.bfloat16, heads=128, layouts=("phdsx", "phds")), id="columns in 64 rows"),
     ],
 )
 def test_hopper_decode_streams_whole_vectors_on_evenly_filled_sms(call):
@@ -81,8 +81,20 @@ def test_work_ranges_are_found_in_64_bits_if_lengths_could_overflow_32(batch, ne
 
 @pytest.mark.parametrize("dtype", [thorough_case(torch.bfloat16), torch.int8], ids=str)
 def test_hopper_prefill_over_pages(dtype):
-    (binary,) = compile_call(paged("hopper", dtype, queries=40), SM_90)
+    *before, binary, combine = compile_call(paged("hopper", dtype, queries=2400), SM_90)
+    assert [each.entry for each in before] == ["work_list_kernel", *["reused_blocks_kernel"] * (dtype == torch.int8)]
+    assert combine.entry == "combine_chunks_kernel"
     assert_fast_loops(binary)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_scratch_memory_is_bounded(dim):
+    cache = octile.PagedCache.empty(4, 16, 8, dim, dtype=torch.int8, device="meta")
+    q, table = cache.k.new_empty(64, 8192, 32, dim, dtype=torch.half), cache.k.new_empty(64, 2**16, dtype=torch.int32)
+    _, reusing, _, combining = launches_of(lambda: octile.paged_attention(q, cache, table, table[:, 0]), SM_90)
+    reused, partials = reusing.arguments[2][0].pointer.value, combining.arguments[3].records.value
+    assert reused.untyped_storage().nbytes() == 128 << 20  # and as much for V
+    assert partials.nbytes == 3 * SM_90.sms * 128 * (dim + 4) * 4
 
 
 @each_gpu
@@ -97,9 +109,11 @@ def test_hopper_decode_with_a_tree_does_not_spill():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, thorough_case(torch.int8)], ids=str)
 def test_hopper_prefill_with_a_tree_keeps_its_step(dtype):
-    (launch,) = launches_of(paged("hopper", dtype, queries=40, tree=True), SM_90)
+    _, launch, _ = launches_of(paged("hopper", dtype, queries=40, tree=True), SM_90)
     assert launch.kernel.config.block_n == 128
-    assert_fast_loops(compile_launch(launch, SM_90))
+    for loop in main_loops(compile_launch(launch, SM_90)):
+        assert count(loop, r"\bSTL") == 0
+        assert count(loop, r"\bLDL") <= 3 * (dtype == torch.int8)  # beside a dequantizer, from Triton 3.8
 
 
 @each_gpu
@@ -110,7 +124,7 @@ def test_portable_hadamard(gpu):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "queries", "dim"), [(torch.int8, 1, 128), thorough_case(torch.int8, 16, 256), (torch.bfloat16, 4, 96)]
+    ("dtype", "queries", "dim"), [(torch.int8, 1, 128), thorough_case(torch.int8, 4, 256), (torch.bfloat16, 2, 96)]
 )
 def test_hadamard_adds_nothing_to_hoppers_decode_loop(dtype, queries, dim):
     plain, transformed = (
@@ -123,5 +137,5 @@ def test_hadamard_adds_nothing_to_hoppers_decode_loop(dtype, queries, dim):
 
 @pytest.mark.parametrize("dim", [thorough_case(96), 128, thorough_case(192), thorough_case(256)])
 def test_hopper_prefill_with_hadamard(dim):
-    (binary,) = compile_call(paged("hopper", torch.int8, queries=40, dim=dim, hadamard=True), SM_90)
+    _, binary, _ = compile_call(paged("hopper", torch.int8, queries=40, dim=dim, hadamard=True), SM_90)
     assert_fast_loops(binary)

@@ -9,7 +9,7 @@ from compile.offline import SM_90, launches_of
 import octile
 from octile.runtime.arguments import flatten
 
-CALLS, MOST_KERNELS = 1000, 6
+CALLS, MOST_KERNELS = 1000, 7
 
 
 def empty(*shape, dtype=torch.bfloat16):

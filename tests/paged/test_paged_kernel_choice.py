@@ -28,7 +28,7 @@ def decodes(call):
     return call.name.startswith(f"decode_{call.backend}")
 
 
-CHOICES = [(1, None, True), (16, None, True), (17, None, False), (1, 1, False), (17, 2, True)]
+CHOICES = [(1, None, True), (4, None, True), (17, None, False), (1, 1, False), (17, 2, True)]
 
 
 @pytest.mark.parametrize(("queries", "splits", "expected"), CHOICES)
@@ -43,6 +43,12 @@ def test_paged(kernel_backend, queries, splits, expected):
 def test_dense(kernel_backend, keys, queries, splits, expected):
     qkv = batched_qkv(queries, keys, heads=4, kv_heads=2)
     assert decodes(traced(attend, *qkv, kernel_backend, causal=True, splits=splits)) == expected
+
+
+@pytest.mark.parametrize(("heads", "queries", "on_hopper"), [(2, 16, True), (8, 2, True), (8, 8, False), (64, 1, True)])
+def test_drafts_that_fill_a_tile_go_to_hoppers_prefill_kernel(kernel_backend, heads, queries, on_hopper):
+    call = traced(filled(FP16, [70]).attend, FP16.random_q(1, queries, heads=heads), kernel_backend)
+    assert decodes(call) == (on_hopper or kernel_backend != "hopper")
 
 
 def test_a_packed_batch_of_short_sequences(kernel_backend):

@@ -96,8 +96,18 @@ def paged(queries, backend, size, bad):
             yield partial(attend, table.clamp(0, pages - 1).int(), indices(BAD_INDICES))
 
 
+def paged_turn(backend, size, bad):
+    """Hopper's prefill kernel splits a few tiles' long keys, and dequantizes first what many tiles read."""
+    lengths = [2_000 * size, 0, 17, 900]
+    table, pages, _ = dealt_pages(lengths, 16)
+    for dtype, tokens, heads in [(torch.half, 60, 3), (INT8, 60, 3), (INT8, 360, 48)]:
+        operands = randn(tokens, heads, 128), random_cache(dtype, pages, 16, 1), table.int(), indices(lengths)
+        for seqs in (sequences([0, 30, 35, 36, tokens]), *(bad_sequences(tokens) if bad else ())):
+            yield partial(octile.paged_attention, *operands, q_seqs=seqs, causal=True, backend=backend)
+
+
 def tree(backend, size, bad):
-    """Both kernels run. The bad starts make sequences with more queries than the tree has columns."""
+    """The bad starts make sequences with more queries than the tree has columns."""
     lengths = [300 * size, 40, 17, 90]
     table, pages, _ = dealt_pages(lengths, 16)
     operands = randn(64, 4 * size, 128), random_cache(torch.half, pages, 16, size), table.int(), indices(lengths)
@@ -159,7 +169,7 @@ def rows(backend, size, bad):
 
 
 _ON_BOTH = {
-    **{x.__name__: x for x in (prefill, prefill_features, prefill_in_8_bits, encoder, dense_decode, tree)},
+    **{x.__name__: x for x in (prefill, prefill_features, prefill_in_8_bits, encoder, dense_decode, paged_turn, tree)},
     **{"paged_decode": partial(paged, 1), "paged_prefill": partial(paged, 150)},
     **{"gemm": gemm, "gemm_in_8_bits": gemm_in_8_bits},
 }

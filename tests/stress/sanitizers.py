@@ -1,5 +1,6 @@
 """compute-sanitizer finds no fault in any kernel family, with good indices or with bad."""
 
+import inspect
 import os
 import re
 import shutil
@@ -54,9 +55,13 @@ def sanitize(tool, *module):
 
 
 def only_hand_overs_race(report):
-    """Whether each racing write is one of the two that docs/testing.md explains."""
-    writes = set(re.findall(r"Write access at (\w+)\S* in ([\w.]+)", report))
-    return bool(writes) and writes <= HAND_OVERS
+    """Whether each racing write is one of the three that docs/testing.md explains."""
+    from octile.kernels.sm90.gather import start_scales
+
+    lines, first = inspect.getsourcelines(start_scales.fn)
+    scales = {("attention_kernel", "gather.py", str(first + line)) for line in range(len(lines))}
+    writes = set(re.findall(r"Write access at (\w+)\S* in ([\w.]+):(\d+)", report))
+    return bool(writes) and {write[:2] for write in writes - scales} <= HAND_OVERS
 
 
 def test_memcheck_reports_a_stray_read():

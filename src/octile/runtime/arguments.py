@@ -76,6 +76,7 @@ class TensorMap:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     box: Box
+    copied: tuple[int, ...] | None = None  # the box on all axes but the last, if it is not the one compiled for
 
 
 _NUMBERS = frozenset((int, Int64, float, Float64, Counters))

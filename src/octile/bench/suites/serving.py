@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from octile import PagedCache, Sequences, paged_attention
-from octile.bench.harness.steps import Inputs, Request, Step, random_inputs, random_steps, sampled_check
+from octile.bench.harness.steps import Inputs, Request, Rounding, Step, random_inputs, random_steps, sampled_check
 from octile.bench.harness.suite import Case, Contender, Group, Suite, Trial
 from octile.bench.peers import vllm
 from octile.bench.suites.decode import BF16, Storage
@@ -33,6 +33,18 @@ def _written(inputs: Inputs, storage: Storage, **options: Any) -> PagedCache:
     return cache
 
 
+def _as_written(storage: Storage) -> Rounding:
+    """A tie may round either way in `write`, and one fp8 code is 4% of a row that sees one key. So ask `write`."""
+
+    def stored(x: torch.Tensor) -> torch.Tensor:
+        cache = PagedCache.empty(1, *x.shape, dtype=storage.dtype, device=x.device)
+        cache.write(x, x, torch.arange(len(x), dtype=torch.int32, device=x.device))
+        assert isinstance(cache.k_scale, torch.Tensor)
+        return (cache.k[0].float() * cache.k_scale[..., None]).transpose(0, 1)
+
+    return stored if storage.dtype.is_floating_point and storage.quantized else storage.as_stored
+
+
 def _calls(inputs: Inputs, q: torch.Tensor, cache: PagedCache, **options: Any) -> list[Contender]:
     attend = functools.partial(paged_attention, q, cache, window=inputs.step.band, **options)
     return [functools.partial(attend, table, inputs.lengths) for table in inputs.tables]
@@ -44,7 +56,7 @@ def _packed_calls(inputs: Inputs, cache: PagedCache) -> list[Contender]:
 
 
 def _alone(inputs: Inputs, storage: Storage) -> list[Trial]:
-    check = sampled_check(inputs, storage.as_stored)
+    check = sampled_check(inputs, _as_written(storage))
     return [Trial(call, {}, check) for call in _packed_calls(inputs, _written(inputs, storage))]
 
 
@@ -71,7 +83,7 @@ def binary_tree(drafts: int) -> list[list[bool]]:
 def _tree_against_causal(inputs: Inputs, storage: Storage) -> list[Trial]:
     drafts, cache = inputs.step.most_queries, _written(inputs, storage)
     q, tree = inputs.q.unflatten(0, (-1, drafts)), torch.tensor(binary_tree(drafts), device=inputs.q.device)
-    check, causal_check = (sampled_check(inputs, storage.as_stored, tree=mask) for mask in (tree, None))
+    check, causal_check = (sampled_check(inputs, _as_written(storage), tree=mask) for mask in (tree, None))
     pairs = zip(_calls(inputs, q, cache, tree=tree), _calls(inputs, q, cache, causal=True), strict=True)
     return [Trial(ours, {"causal": causal}, check, {"causal": causal_check}) for ours, causal in pairs]
 

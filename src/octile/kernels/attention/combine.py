@@ -1,6 +1,7 @@
-"""The combine kernel: it merges the splits that either decode kernel leaves, in a fixed order, and runs the epilogue.
+"""The combine kernels: they merge the splits of a tile's keys in a fixed order, and run the epilogue.
 
-A CTA works on one token. Its rows are several heads or, if tokens are few, several rows share the splits of one head.
+After either decode kernel, a CTA works on one token. Its rows are several heads or, if tokens are few, several rows
+share the splits of one head. After the Hopper prefill kernel, CTAs take chunks of the rows that were split.
 """
 
 from functools import cache
@@ -18,12 +19,22 @@ from octile.kernels.attention.softmax import rescale_factor
 from octile.kernels.attention.split_kv import (
     FIRST_WORKER,
     LAST_WORKER,
+    RECORD_FIELDS,
     Decoding,
     Partials,
     load_records,
     record_of,
     worker_stride,
     workers_at,
+)
+from octile.kernels.attention.work_list import (
+    END_CHUNK,
+    TILE_ROWS,
+    WorkList,
+    chunk_rows,
+    find_column,
+    locate_chunk,
+    records_at,
 )
 from octile.kernels.common.pdl import pdl_wait
 from octile.runtime.gpu import Gpu
@@ -155,3 +166,64 @@ def prepare(args: AttentionArgs, decode: Launch, gpu: Gpu) -> Launch:
     head_bits = smaller(head_bits, kernel.config.sharings)
     programs = items * triton.cdiv(params.heads, 1 << head_bits)
     return Launch(kernel, programs, (results_of(args), params, partials, mods, parts, head_bits))
+
+
+# --- After the Hopper prefill kernel.
+
+_CHUNK_PROGRAMS_EACH = 8  # on an SM
+_CHUNK_DEPTH = 8
+_SEQUENCES_AT_ONCE = tl.constexpr(128)
+
+
+class ChunkConfig(NamedTuple):
+    depth: int  # splits that each row reads at once
+    v_dim: int
+    ptx: bool
+    pdl: bool
+
+
+@triton.jit
+def combine_chunks_kernel(
+    results: Results, params: SchedulerParams, work: WorkList, partials: Partials, mods: ScoreMods, config: ChunkConfig
+) -> None:
+    chunk, lanes = tl.program_id(0), tl.arange(0, _SEQUENCES_AT_ONCE)
+    column = find_column(params, work, END_CHUNK, chunk, 0 * chunk, lanes)  # the prefill kernel has waited for the list
+    if config.pdl and (chunk == 0) & (column == params.sequences):
+        pdl_wait()  # one CTA must, even with no work, or the next kernel could overtake the prefill kernel
+    while column < params.sequences:
+        tile, tokens, slots, in_slot, tiles, splits = locate_chunk(params, work, chunk, column)
+        pointers = records_at(partials, slots, in_slot)
+        acc = tl.zeros([work.chunk_rows, partials.width], tl.float32)
+        row_max, row_sum = (
+            tl.full([work.chunk_rows], -float("inf"), tl.float32),
+            tl.zeros([work.chunk_rows], tl.float32),
+        )
+        if config.pdl:
+            pdl_wait()
+        for split in range(0, splits, config.depth):
+            records: tl.tuple = ()
+            for i in tl.static_range(config.depth):
+                records += (load_records(partials, pointers, (tokens < tile.row_end) & (split + i < splits)),)
+                pointers += tiles * (TILE_ROWS * (partials.width + RECORD_FIELDS))
+            acc, row_max, row_sum = _add_splits(acc, row_max, row_sum, records, mods)
+        acc = tl.where(tl.arange(0, partials.width)[None, :] < config.v_dim, acc, 0.0)  # the rest was never written
+        row_sum, lse = finalize(row_max, row_sum, mods, tile, tokens)
+        store_results(results, acc, row_sum, lse, mods, tile, tokens, config.v_dim, config.ptx)
+        chunk += tl.num_programs(0)
+        column = find_column(params, work, END_CHUNK, chunk, column, lanes)
+
+
+@cache
+def _choose_for_chunks(v_dim: int, gpu: Gpu) -> Kernel:
+    config = ChunkConfig(_CHUNK_DEPTH, v_dim, gpu.platform == "cuda", gpu.arch == 90)
+    return Kernel("attention_combine", combine_chunks_kernel, config, warps=2, pdl=config.pdl, helper=True)
+
+
+def prepare_chunks(
+    args: AttentionArgs, params: SchedulerParams, work: WorkList, partials: Partials, mods: ScoreMods, gpu: Gpu
+) -> Launch:
+    batches, heads, rows, _ = args.q.shape
+    chunks = batches * rows * heads // chunk_rows(args) + args.sequences
+    programs = smaller(chunks, _CHUNK_PROGRAMS_EACH * gpu.sms) if work.slots else 0
+    arguments = results_of(args), params, work, partials, for_combine(mods)
+    return Launch(_choose_for_chunks(args.v.shape[3], gpu), programs, arguments)

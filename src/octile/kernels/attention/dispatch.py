@@ -7,7 +7,7 @@ from octile.kernels.attention import combine, decode_triton, fwd_triton, merge
 from octile.kernels.attention.arguments import AttentionArgs, MergeArgs
 from octile.kernels.attention.convert import dequantize, dequantized_dtype, in_8_bits
 from octile.kernels.attention.dropout import prepare_record
-from octile.kernels.attention.epilogue import prepare_padding
+from octile.kernels.attention.epilogue import Padding, padding_of, prepare_padding
 from octile.kernels.attention.problem import FEW_QUERIES, route_of
 from octile.kernels.attention.scales import varies
 from octile.kernels.attention.scheduler import can_fill_padding, query_spans, suits_encoder
@@ -25,6 +25,8 @@ class _Planners(NamedTuple):
     prefill: Callable[[AttentionArgs, Gpu], list[Launch]]
     encoder: Callable[[AttentionArgs, bool, Gpu], list[Launch]]
     decode: Callable[[AttentionArgs, Gpu], Launch]
+    # Packed GQA and split-KV in one kernel, which also fills the padding. It gives no launch if it leaves a call.
+    from_work_list: Callable[[AttentionArgs, Padding | None, Gpu], list[Launch]] = lambda args, padding, gpu: []
 
 
 def _planners(backend: str) -> _Planners:
@@ -35,7 +37,7 @@ def _planners(backend: str) -> _Planners:
     from octile.kernels.attention.decode_sm90 import kernel as decode_sm90
     from octile.kernels.attention.fwd_sm90 import plan as fwd_sm90
 
-    return _Planners(fwd_sm90.prepare, encoder_sm90.prepare, decode_sm90.prepare)
+    return _Planners(fwd_sm90.prepare, encoder_sm90.prepare, decode_sm90.prepare, fwd_sm90.prepare_work_list)
 
 
 def _head_by_head(args: _ByHeads, gpu: Gpu, written: Any = None) -> tuple[_ByHeads, list[Launch]]:
@@ -86,13 +88,16 @@ def for_attention(args: AttentionArgs, backend: str, gpu: Gpu, fill_padding: boo
     first_pass, after = _head_by_head(args, gpu, written)
     encoder = suits_encoder(args)
     fills_its_own = fill_padding and encoder and not after and can_fill_padding(args)
-    before = [prepare_padding(args)] if fill_padding and not fills_its_own else []
+    padding = padding_of(args) if fill_padding and not fills_its_own else None
+    before = []
     args, quantizing = in_8_bits(first_pass, gpu)
     if args.q.itemsize == 1 and (why := _why_real_queries(args)):
         args, dequantizing = dequantize(args, "q", dequantized_dtype(gpu), why)
         before.append(dequantizing)
     planners = _planners(backend)
-    main = planners.encoder(args, fills_its_own, gpu) if encoder else _decode_and_prefill(args, planners, gpu)
+    if encoder or not (main := planners.from_work_list(args, padding, gpu)):
+        main = planners.encoder(args, fills_its_own, gpu) if encoder else _decode_and_prefill(args, planners, gpu)
+        before = before if padding is None else [prepare_padding(args, padding), *before]
     return [*before, *quantizing, *main, *after, *prepare_record(args, gpu)]
 
 

@@ -86,7 +86,7 @@ def encoder_kernel(
     """Attend over this CTA's part of one head of one sequence. With an `int8_unit`, the arithmetic is TensorRT's."""
     k = make_own_pipeline(allocate(sources.k, config.k_stages))
     v = make_own_pipeline(allocate(sources.v, config.v_stages))
-    pipelines = Pipelines((), (), (make_own_pipeline(allocate(sources.q, 1)),), k, v)
+    pipelines = Pipelines((), (), (make_own_pipeline(allocate(sources.q, 1)),), k, v, ())
     staging, buffer = allocate(outputs.out, 1), bias_buffer(mods.bias, config.block_n)
     wide = upcast_buffers(pipelines.v, mods.v_scale)
     number, head, part = encoder_work_tile(params, encoder)
@@ -105,7 +105,7 @@ def encoder_kernel(
             row_max, row_sum = init_softmax(config.block_n)
             tile_mods = tile_mods_of(mods, tile, row + gl.arange(0, ROWS, row_max.type.layout))
             q = take_queries(pipelines, tiles, mods, tile, 0, config)
-            queries = Queries(q, row, tile, tile_mods, params.window, buffer)
+            queries = Queries(q, row, tile, tile_mods, params.window, buffer, ())
             acc, row_max, row_sum, k_steps, v_steps = _mainloop(
                 pipelines, k_steps, v_steps, sources, wide, queries, row_max, row_sum, mods, int8_unit, config
             )

@@ -3,7 +3,6 @@
 Also the padding rows' results.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 import triton
@@ -27,7 +26,8 @@ from octile.kernels.common.quant import (
 )
 from octile.kernels.common.sequences import Spans, in_sequence
 from octile.kernels.common.strided import Strided, block_pointers, in_panels, is_aligned, row_pointers, strided
-from octile.kernels.common.types import Maybe
+from octile.kernels.common.types import Constexpr, Int32, Maybe
+from octile.runtime.arguments import Const
 from octile.runtime.kernel import Kernel, Launch
 
 
@@ -97,51 +97,65 @@ def store_results(
 # --- The kernel that gives rows of no sequence an output of zeros and an LSE of −inf, and touches no others.
 
 
-class PaddingConfig(NamedTuple):
-    packed: bool
-    rows: int = 32
-    columns: int = 64
+_PADDING_ROWS, _PADDING_COLUMNS = tl.constexpr(32), tl.constexpr(64)
+
+
+class Padding(NamedTuple):
+    out: Strided  # [batch, heads, rows, v_dim], or interleaved
+    quantizer: Maybe[Quantizer]
+    lse: Maybe[Strided]  # [batch, heads, rows] fp32
+    spans: Spans
+    sequences: Int32
+    heads: Int32
+    dim: Int32
+    groups: Int32  # dynamic scales in a token's row
+    packed: Constexpr[bool]
+
+
+class _NoConfig(NamedTuple):
+    unused: int = 0
 
 
 @triton.jit
-def padding_kernel(
-    out: Strided,
-    quantizer: Quantizer,
-    lse: Strided,
-    spans: Spans,
-    sequences: int,
-    heads: int,
-    dim: int,
-    groups: int,
-    config: PaddingConfig,
-) -> None:
-    blocks = tl.cdiv(spans.rows, config.rows)
-    batch, rows = tl.program_id(0) // blocks, tl.program_id(0) % blocks * config.rows + tl.arange(0, config.rows)
-    padding = (rows < spans.rows) & ~in_sequence(spans, sequences, batch, rows, config.packed)
-    if tl.max(padding.to(tl.int32)) > 0:
-        for head in range(heads):
-            for first in range(0, dim, config.columns):
-                columns = first + tl.arange(0, config.columns)
-                pointers = block_pointers(out, batch, head, rows, columns)
-                tl.store(pointers, tl.zeros(pointers.shape, tl.float32), padding[:, None] & (columns < dim)[None, :])
-            if lse is not None:
-                tl.store(row_pointers(lse, batch, head, rows), -float("inf"), padding)
-        if quantizer is not None:
-            for group in range(groups):
-                store_scale(quantizer, batch, rows, group, quantizer.smallest_scale, padding)
+def fill_padding(padding: Padding, program: tl.tensor) -> None:
+    blocks = tl.cdiv(padding.spans.rows, _PADDING_ROWS)
+    batch, rows = program // blocks, program % blocks * _PADDING_ROWS + tl.arange(0, _PADDING_ROWS)
+    spare = (rows < padding.spans.rows) & ~in_sequence(padding.spans, padding.sequences, batch, rows, padding.packed)
+    if tl.max(spare.to(tl.int32)) > 0:
+        for head in range(padding.heads):
+            for first in range(0, padding.dim, _PADDING_COLUMNS):
+                columns = first + tl.arange(0, _PADDING_COLUMNS)
+                pointers = block_pointers(padding.out, batch, head, rows, columns)
+                inside = spare[:, None] & (columns < padding.dim)[None, :]
+                tl.store(pointers, tl.zeros(pointers.shape, tl.float32), inside)
+            if len(padding.lse) > 0:
+                tl.store(row_pointers(padding.lse, batch, head, rows), -float("inf"), spare)
+        if len(padding.quantizer) > 0:
+            for group in range(padding.groups):
+                store_scale(padding.quantizer, batch, rows, group, padding.quantizer.smallest_scale, spare)
 
 
-@cache
-def _choose(packed: bool) -> Kernel:
-    return Kernel("attention_padding", padding_kernel, PaddingConfig(packed), warps=4, helper=True)
+@triton.jit
+def padding_kernel(padding: Padding, config: _NoConfig) -> None:
+    fill_padding(padding, tl.program_id(0))
 
 
-def prepare_padding(args: AttentionArgs) -> Launch:
-    kernel = _choose(args.packed)
-    batches, heads, rows, dim = args.out.shape
+_PADDING_KERNEL = Kernel("attention_padding", padding_kernel, _NoConfig(), warps=4, helper=True)
+
+
+def padding_of(args: AttentionArgs) -> Padding:
+    _, heads, _, dim = args.out.shape
     quant = None if args.quant is None or args.quant.static else args.quant._replace(smooth=None)
     out = strided(args.out) if args.panels is None else in_panels(args.panels.out)
-    results = out, quantizer_of(quant, args.out.dtype), strided(args.lse)
+    assert out is not None
+    results = out, quantizer_of(quant, args.out.dtype) or (), strided(args.lse) or ()
     groups = quant.scale.shape[2] if quant else 0
-    arguments = *results, query_spans(args), args.sequences, heads, dim, groups
-    return Launch(kernel, batches * triton.cdiv(rows, kernel.config.rows), arguments)
+    return Padding(*results, query_spans(args), args.sequences, heads, dim, groups, Const(args.packed))
+
+
+def padding_programs(args: AttentionArgs) -> int:
+    return args.q.shape[0] * triton.cdiv(args.q.shape[2], _PADDING_ROWS.value)
+
+
+def prepare_padding(args: AttentionArgs, padding: Padding) -> Launch:
+    return Launch(_PADDING_KERNEL, padding_programs(args), (padding,))

@@ -36,6 +36,9 @@ class Problem(NamedTuple):
     lse: bool
     quant: str
     bias_bytes: int  # of one element; 0 with no bias or mask
+    # The Hopper prefill kernel alone sets these.
+    splitkv: bool = False  # it follows a work list
+    page_loads: str = ""  # how a paged cache reaches shared memory: "tma", "codes" or "gather"
 
     @property
     def bytes_by_score(self) -> int:
@@ -99,7 +102,7 @@ def _hint(args: AttentionArgs) -> int | None:
     return args.max_length if args.max_length is not None and args.max_length > 0 else None
 
 
-def _longest(args: AttentionArgs) -> int:
+def longest_query(args: AttentionArgs) -> int:
     """The most queries in a sequence, as far as the host can tell."""
     rows = args.q.shape[2]
     if not args.packed:
@@ -113,7 +116,7 @@ def route_of(args: AttentionArgs) -> Route:
     few_keys = args.pages is None and args.k.shape[2] <= _FEW_KEYS * (args.sequences if args.packed else 1)
     if few_keys or args.encoder or args.compute is not None or args.probs_scale is not None:
         return Route(False, True)
-    if _longest(args) <= FEW_QUERIES:
+    if longest_query(args) <= FEW_QUERIES:
         return Route(True, False)
     return Route(args.packed and args.pages is not None, True)
 
@@ -127,4 +130,4 @@ def most_queries(args: AttentionArgs) -> int:
     """The number of queries to size the decode kernel's tiles for. A sequence with more takes several tiles."""
     if route_of(args).prefills:
         return 1
-    return -(-args.q.shape[2] // larger(args.sequences, 1)) if args.packed and not _hint(args) else _longest(args)
+    return -(-args.q.shape[2] // larger(args.sequences, 1)) if args.packed and not _hint(args) else longest_query(args)

@@ -67,7 +67,8 @@ class Tile(NamedTuple):
     key_end: Int32
 
 
-def scheduler_params(args: AttentionArgs, gpu: Gpu, block_m: int) -> SchedulerParams:
+def scheduler_params(args: AttentionArgs, gpu: Gpu, block_m: int, pack: int = 1) -> SchedulerParams:
+    """For tiles of `block_m` tokens times `pack` heads."""
     (batches, heads, rows, dim), (kv_batches, kv_heads, _, v_dim) = args.q.shape, args.v.shape
     slots = rows // block_m + args.sequences if args.packed else batches * triton.cdiv(rows, block_m)
     keys_in_l2 = int(gpu.l2_bytes * _L2_SHARE) // ((dim + v_dim) * args.k.itemsize)
@@ -82,7 +83,7 @@ def scheduler_params(args: AttentionArgs, gpu: Gpu, block_m: int) -> SchedulerPa
         heads // kv_heads,
         batches // kv_batches,
         0 if args.right is None else keys_in_l2,
-        slots * heads if args.sequences else 0,
+        slots * (heads // pack) if args.sequences else 0,
     )
 
 
@@ -116,12 +117,17 @@ def tile_at(
 
 
 @triton.jit
-def _swizzle(
-    index: tl.tensor, heads: tl.tensor, blocks: tl.tensor, keys: tl.tensor, params: SchedulerParams
+def swizzle(
+    index: tl.tensor,
+    heads: tl.tensor,
+    heads_per_kv: tl.tensor,
+    blocks: tl.tensor,
+    keys: tl.tensor,
+    params: SchedulerParams,
 ) -> tl.tuple:
     """Map `index` among `heads × blocks` tiles to its head, and to its block's rank from the last rows."""
-    kv_heads = tl.minimum(tl.maximum(params.keys_in_section // tl.maximum(keys, 1), 1), heads // params.heads_per_kv)
-    section = kv_heads * params.heads_per_kv
+    kv_heads = tl.minimum(tl.maximum(params.keys_in_section // tl.maximum(keys, 1), 1), heads // heads_per_kv)
+    section = kv_heads * heads_per_kv
     # The last section takes the remainder too: a small one would end the queue with long tiles on idle SMs.
     first = tl.minimum(index // (section * blocks), heads // section - 1) * section
     width = tl.where(heads - first < 2 * section, heads - first, section)
@@ -143,11 +149,13 @@ def locate(
         slot = first_slot(params.q_spans, number, BLOCK_M)
         slots = tl.maximum(first_slot(params.q_spans, number + 1, BLOCK_M) - slot, 1)
         sequence = sequence_of(params, number)
-        head, rank = _swizzle(tl.maximum(item - slot * params.heads, 0), params.heads, slots, sequence.k_length, params)
+        index = tl.maximum(item - slot * params.heads, 0)
+        head, rank = swizzle(index, params.heads, params.heads_per_kv, slots, sequence.k_length, params)
         rank = tl.where(item < slot * params.heads, slots, rank)
     else:
         slots = (params.q_spans.rows + BLOCK_M - 1) // BLOCK_M
-        head, rank = _swizzle(item, params.sequences * params.heads, slots, params.k_spans.rows, params)
+        all_heads = params.sequences * params.heads
+        head, rank = swizzle(item, all_heads, params.heads_per_kv, slots, params.k_spans.rows, params)
         if params.across_batch:
             group, member = head // params.heads_per_kv, head % params.heads_per_kv
             number, head = group % params.sequences, group // params.sequences * params.heads_per_kv + member

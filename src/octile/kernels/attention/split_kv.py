@@ -218,8 +218,8 @@ def pack_gqa(params: SchedulerParams, split_kv: SplitKV, tile: Tile, offsets: tl
 # tile` numbers the records with no prefix sum.
 
 # The fields after a record's `acc`. The last two are kept in worker 0's record, and say which workers have one.
-_ROW_MAX, _ROW_SUM, FIRST_WORKER, LAST_WORKER = map(tl.constexpr, range(4))
-_FIELDS = tl.constexpr(4)
+ROW_MAX, ROW_SUM, FIRST_WORKER, LAST_WORKER = map(tl.constexpr, range(4))
+RECORD_FIELDS = tl.constexpr(4)
 _NO_KEYS = tl.constexpr(0xFF800000)  # a `row_max` of −inf and a `row_sum` of 0, as one int64
 
 
@@ -232,7 +232,7 @@ class Partials(NamedTuple):
 def partials_of(args: AttentionArgs, split_kv: SplitKV, width: int) -> Partials:
     batches, heads, rows, _ = args.q.shape
     tokens = smaller(1 << split_kv.token_bits, rows)
-    shape = batches * rows + split_kv.count * tokens, heads, width + _FIELDS.value
+    shape = batches * rows + split_kv.count * tokens, heads, width + RECORD_FIELDS.value
     return Partials(Aligned(args.q.new_empty(shape, dtype=torch.float32), VECTOR_BYTES), tokens, Const(width))
 
 
@@ -246,7 +246,7 @@ def record_of(
         + token
         + tl.cast(worker, tl.int64) * partials.tokens
     )
-    return partials.records + (row * params.heads + head) * (partials.width + _FIELDS)
+    return partials.records + (row * params.heads + head) * (partials.width + RECORD_FIELDS)
 
 
 @triton.jit
@@ -281,8 +281,8 @@ def store_softmax(
     """
     records = record_of(partials, params, tile, tokens, tile.head, work_range.worker)
     workers = workers_at(partials, params, tile, tokens, tile.head)
-    store_in_l2(records + partials.width + _ROW_MAX, row_max, real)
-    store_in_l2(records + partials.width + _ROW_SUM, row_sum, real)
+    store_in_l2(records + partials.width + ROW_MAX, row_max, real)
+    store_in_l2(records + partials.width + ROW_SUM, row_sum, real)
     store_in_l2(workers + FIRST_WORKER, work_range.worker, real & split.is_first)
     store_in_l2(workers + LAST_WORKER, split.last_worker, real & split.is_first)
     return records
@@ -290,7 +290,7 @@ def store_softmax(
 
 @triton.jit
 def worker_stride(partials: Partials, params: SchedulerParams) -> tl.tensor:
-    return tl.cast(partials.tokens, tl.int64) * params.heads * (partials.width + _FIELDS)
+    return tl.cast(partials.tokens, tl.int64) * params.heads * (partials.width + RECORD_FIELDS)
 
 
 @triton.jit
@@ -298,7 +298,7 @@ def load_records(partials: Partials, records: tl.tensor, used: tl.tensor) -> tl.
     """Load the `acc`, `row_max` and `row_sum` of some records. This is their last use, so they may now leave L2."""
     columns = tl.arange(0, partials.width)[None, :]
     acc = tl.load(records[:, None] + columns, used[:, None], 0.0, eviction_policy="evict_first")
-    pairs = (records + partials.width + _ROW_MAX).to(tl.pointer_type(tl.int64))
+    pairs = (records + partials.width + ROW_MAX).to(tl.pointer_type(tl.int64))
     both = tl.load(pairs, used, _NO_KEYS, eviction_policy="evict_first")
     return acc, both.to(tl.int32).to(tl.float32, bitcast=True), (both >> 32).to(tl.int32).to(tl.float32, bitcast=True)
 

@@ -141,3 +141,12 @@ def gather_dequantized(
         if len(channels) > 0:
             values = values.to(gl.float32) * gl.load(channels[0] + columns * channels[1], columns < rows.dim, 0.0)
         buffer.slice(first, WIDTH, 1).store(values.to(buffer.dtype))
+
+
+@gluon.jit
+def start_scales(buffer: gl.tensor, pointers: gl.tensor, present: gl.tensor) -> None:
+    """Start to copy some keys' scales to shared memory, as fp32. An absent key's is 0."""
+    if pointers.dtype.element_ty == gl.float32:
+        copy_async(buffer, pointers, present)
+    else:
+        buffer.store(gl.load(pointers, present, 0.0).to(gl.float32))

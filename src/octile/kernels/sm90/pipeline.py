@@ -94,6 +94,12 @@ def consumer_release(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor = Tru
 
 
 @gluon.jit
+def also_release(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor) -> None:
+    """`consumer_release` straight after another, whose barrier serves both."""
+    mbarrier.arrive(pipeline.empty.index(_position(pipeline, count)[0]), pred=pred)
+
+
+@gluon.jit
 def make_own_pipeline(buffers: gl.tuple) -> Pipeline:
     """A pipeline with no `empty` barriers, for a warpgroup that is its own producer."""
     return Pipeline(buffers, make_barriers(buffers[0].shape[0], 1), ())

@@ -7,10 +7,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
-from octile.kernels.common.types import Constexpr, Descriptor, Int32, Long
+from octile.kernels.common.packed_gqa import MOST_PACKED, Packing
+from octile.kernels.common.types import Constexpr, Descriptor, Int32, Long, Maybe
 from octile.kernels.sm90.pipeline import Pipeline, producer_acquire
-from octile.kernels.sm90.renames import barrier, tma_load, tma_store
+from octile.kernels.sm90.renames import barrier, reinterpreted, tma_load, tma_store
 from octile.runtime.arguments import Box, Const, Int64, TensorMap
+
+_MOST_PACKED = gl.constexpr(MOST_PACKED)
+STRIP_BYTES = gl.constexpr(128)  # the widest box that TMA can swizzle
 
 
 def byte_strides(tensor: torch.Tensor) -> tuple[int, ...]:
@@ -66,6 +70,7 @@ class Clipped(NamedTuple):
     chunks: tuple[Descriptor, ...]  # one for each chunk
     batch_bytes: Long
     row_bytes: Long
+    packing: Maybe[Packing]  # if a block has several heads
     column_major: Constexpr[bool]  # its blocks in shared memory are then column-major too
 
 
@@ -78,14 +83,23 @@ class Place(NamedTuple):
     row: Int32
 
 
-def clipped(tensor: torch.Tensor, rows: int, widths: tuple[int, ...]) -> Clipped:
-    """Describe a tensor for copies of `rows` rows."""
+def clipped(tensor: torch.Tensor, rows: int, widths: tuple[int, ...], packing: Packing | None = None) -> Clipped:
+    """Describe a tensor for copies of `rows` rows.
+
+    With `packing`, the kernel is compiled for whole blocks and given a descriptor with another box, which leaves the
+    spare rows alone. Gluon's blocks are powers of two, and TMA's boxes need not be.
+    """
     _, heads, _, dim = tensor.shape
     batch_bytes, head_bytes, row_bytes = byte_strides(tensor)
-    shape = _SLIDE_STEPS.value, _SLIDE_STEPS.value, heads, _ROWS.value, dim
-    strides = _SLIDE_STEPS.value * _FINE_BYTES.value, _FINE_BYTES.value, head_bytes, row_bytes
-    chunks = tuple(TensorMap(tensor.data_ptr(), shape, strides, Box(tensor.dtype, (1, 1, 1, rows, w))) for w in widths)
-    return Clipped(chunks, Int64(batch_bytes), Int64(row_bytes), Const(False))
+    axes = [(heads, head_bytes), (_ROWS.value, row_bytes)]
+    sizes, steps = zip(*(axes[::-1] if packing else axes), strict=True)
+    shape = _SLIDE_STEPS.value, _SLIDE_STEPS.value, *sizes, dim
+    strides = _SLIDE_STEPS.value * _FINE_BYTES.value, _FINE_BYTES.value, *steps
+    copied = packing and (1, 1, packing.tokens, packing.heads)
+    chunks = (
+        TensorMap(tensor.data_ptr(), shape, strides, Box(tensor.dtype, (1, 1, 1, rows, w)), copied) for w in widths
+    )
+    return Clipped(tuple(chunks), Int64(batch_bytes), Int64(row_bytes), packing or (), Const(False))
 
 
 def clipped_panels(panels: torch.Tensor, rows: int) -> Clipped:
@@ -105,7 +119,7 @@ def column_major(tensor: torch.Tensor, rows: int, widths: tuple[int, ...]) -> Cl
     batch_bytes, head_bytes, column_bytes = byte_strides(tensor.mT)
     shape, strides = (batches, 1, heads, dim, length), (batch_bytes, 0, head_bytes, column_bytes)
     chunks = tuple(TensorMap(tensor.data_ptr(), shape, strides, Box(tensor.dtype, (1, 1, 1, w, rows))) for w in widths)
-    return Clipped(chunks, Const(0), Const(0), Const(True))
+    return Clipped(chunks, Const(0), Const(0), (), Const(True))
 
 
 @gluon.jit
@@ -114,9 +128,43 @@ def place_of(tensor: Clipped, batch: gl.tensor, head: gl.tensor, start: gl.tenso
     if tensor.column_major:
         return Place(batch, 0 * batch, head, gl.where(end > 0, start, _ROWS))
     else:
-        offset = batch.to(gl.int64) * tensor.batch_bytes + (start + end - _ROWS).to(gl.int64) * tensor.row_bytes
-        steps = offset.to(gl.uint64, bitcast=True) // _FINE_BYTES
-        return Place((steps // _SLIDE_STEPS).to(gl.int32), (steps % _SLIDE_STEPS).to(gl.int32), head, _ROWS - end)
+        return _slid(tensor, batch, head, start + end - _ROWS, _ROWS - end)
+
+
+@gluon.jit
+def _slid(tensor: Clipped, batch: gl.tensor, head: gl.tensor, origin: gl.tensor, row: gl.tensor) -> Place:
+    """Row `row` of an axis that has been slid to begin at the tensor's row `origin`."""
+    offset = batch.to(gl.int64) * tensor.batch_bytes + origin.to(gl.int64) * tensor.row_bytes
+    steps = offset.to(gl.uint64, bitcast=True) // _FINE_BYTES
+    return Place((steps // _SLIDE_STEPS).to(gl.int32), (steps % _SLIDE_STEPS).to(gl.int32), head, row)
+
+
+@gluon.jit
+def place_of_box(
+    tensor: Clipped, batch: gl.tensor, head: gl.tensor, start: gl.tensor, skipped: gl.tensor, end: gl.tensor
+) -> Place:
+    """One copy from the tensor's row `start`. It gives zeros from its own row `end`, or else before row `skipped`."""
+    row = gl.where(end < tensor.chunks[0].block_shape[3], _ROWS - end, -skipped)
+    return _slid(tensor, batch, head, start - row, row)
+
+
+@gluon.jit
+def _coordinates(tensor: Clipped, place: Place, column: gl.tensor) -> gl.tuple:
+    if tensor.column_major:
+        return place.coarse, place.fine, place.head, column, place.row
+    elif len(tensor.packing) > 0:
+        return place.coarse, place.fine, place.row, place.head, column
+    else:
+        return place.coarse, place.fine, place.head, place.row, column
+
+
+@gluon.jit
+def tokens_in(tensor: Clipped) -> gl.tensor:
+    """How many tokens a block holds."""
+    if len(tensor.packing) > 0:
+        return tensor.packing.tokens
+    else:
+        return _rows_in(tensor.chunks[0])
 
 
 @gluon.jit
@@ -136,14 +184,31 @@ def load_into(pipeline: Pipeline, count: gl.tensor, tensor: Clipped, place: Plac
     start_load(*producer_acquire(pipeline, count), tensor, place, True)
 
 
+@gluon.constexpr_function
+def _may_be_spare(rows: int, spare: int) -> bool:
+    return any(rows % heads == spare for heads in range(1, MOST_PACKED + 1))
+
+
+@gluon.jit
+def _expect_packed(full: gl.tensor, tensor: Clipped, pred: gl.tensor) -> None:
+    """Gluon takes only a constant number of bytes, so this tries each of the few that there can be."""
+    ROWS: gl.constexpr = _rows_in(tensor.chunks[0])
+    for spare in gl.static_range(_MOST_PACKED):
+        if _may_be_spare(ROWS, spare):
+            fits = tensor.packing.tokens * tensor.packing.heads == ROWS - spare
+            mbarrier.expect(full, bytes_in(tensor.chunks) // ROWS * (ROWS - spare), pred=fits & pred)
+
+
 @gluon.jit
 def start_load(buffers: gl.tuple, full: gl.tensor, tensor: Clipped, place: Place, pred: gl.tensor) -> None:
-    mbarrier.expect(full, bytes_in(tensor.chunks), pred=pred)
+    if len(tensor.packing) > 0:
+        _expect_packed(full, tensor, pred)
+    else:
+        mbarrier.expect(full, bytes_in(tensor.chunks), pred=pred)
     column = 0
     for i in gl.static_range(len(buffers)):
         box = buffers[i].reshape(tensor.chunks[i].block_shape)
-        outer, inner = (column, place.row) if tensor.column_major else (place.row, column)
-        tma_load(tensor.chunks[i], [place.coarse, place.fine, place.head, outer, inner], full, box, pred=pred)
+        tma_load(tensor.chunks[i], _coordinates(tensor, place, column), full, box, pred=pred)
         column += buffers[i].shape[0 if tensor.column_major else 1]
 
 
@@ -154,5 +219,46 @@ def store_from(buffers: gl.tuple, tensor: Clipped, place: Place, column: gl.tens
     barrier()
     for i in gl.static_range(len(buffers)):
         box = buffers[i].reshape(tensor.chunks[i].block_shape)
-        tma_store(tensor.chunks[i], [place.coarse, place.fine, place.head, place.row, column], box)
+        tma_store(tensor.chunks[i], _coordinates(tensor, place, column), box)
         column += buffers[i].shape[1]
+
+
+@gluon.jit
+def _element(values: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    """Over a whole warp this is one `redux`, whose result lies in a uniform register, where TMA wants it."""
+    return gl.sum(gl.where(gl.arange(0, values.shape[0], values.type.layout) == INDEX, values, 0), 0)
+
+
+@gluon.constexpr_function
+def _bytes_of(buffers: gl.tuple) -> int:
+    return sum(buffer.numel * buffer.dtype.primitive_bitwidth // 8 for buffer in buffers)
+
+
+@gluon.jit
+def strips_in(buffer: gl.tensor, HEIGHT: gl.constexpr) -> gl.shared_memory_descriptor:
+    """View a swizzled matrix as `[strips × bands, HEIGHT, width]`. Each strip of 128 bytes has all the rows."""
+    WIDTH: gl.constexpr = min(buffer.shape[1], STRIP_BYTES * 8 // buffer.dtype.primitive_bitwidth)
+    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([HEIGHT, WIDTH], buffer.dtype)
+    return reinterpreted(buffer, buffer.dtype, [buffer.numel // (HEIGHT * WIDTH), HEIGHT, WIDTH], layout)
+
+
+@gluon.jit
+def load_boxes(
+    buffers: gl.tuple, full: gl.tensor, tensor: Clipped, places: Place, FIRST: gl.constexpr, RUN: gl.constexpr
+) -> None:
+    """Fill buffers with boxes from several places, one above the other.
+
+    Lane i of `places` holds the place of row i × RUN, and the buffers begin at row FIRST.
+    """
+    mbarrier.expect(full, _bytes_of(buffers))
+    HEIGHT: gl.constexpr = tensor.chunks[0].block_shape[3]
+    BOXES: gl.constexpr = buffers[0].shape[0] // HEIGHT
+    for box in gl.static_range(BOXES):
+        coarse, fine, _, row = [_element(x, (FIRST + box * HEIGHT) // RUN) if len(x.shape) else x for x in places]
+        place, column = Place(coarse, fine, places.head, row), 0
+        for i in gl.static_range(len(buffers)):
+            strips = strips_in(buffers[i], HEIGHT)
+            for strip in gl.static_range(strips.shape[0] // BOXES):
+                target = strips.index(strip * BOXES + box).reshape(tensor.chunks[i].block_shape)
+                tma_load(tensor.chunks[i], _coordinates(tensor, place, column), full, target)
+                column += strips.shape[2]

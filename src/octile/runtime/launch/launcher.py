@@ -36,7 +36,7 @@ class DriverKernel:
             [position for position, code in enumerate(binary.formats) if code == wanted] for wanted in "TQC"
         )
         self._descriptors = dict(zip(arrays, binary.descriptors, strict=True))
-        self._encoders: dict[int, Encoder] = {}
+        self._encoders: dict[tuple[int, tuple[int, ...] | None], Encoder] = {}
         fields = [{"T": f"{DESCRIPTOR_BYTES}s", "C": "Q"}.get(code, code) for code in binary.formats]
         self._layout = struct.Struct("=" + "".join(fields))
         self._buffer = ctypes.create_string_buffer(self._layout.size + 8)
@@ -61,10 +61,11 @@ class DriverKernel:
         addresses = [values[position] for position in self._pointers]
         for position, descriptor in self._descriptors.items():
             array = values[position]
-            if position not in self._encoders:
-                self._encoders[position] = Encoder(self._device, array.box.dtype.itemsize, descriptor)
+            if (key := (position, array.copied)) not in self._encoders:
+                box = descriptor.box if array.copied is None else (*array.copied, descriptor.box[-1])
+                self._encoders[key] = Encoder(self._device, array.box.dtype.itemsize, descriptor._replace(box=box))
             geometry = packed((*reversed(array.shape), *reversed(array.strides)))
-            values[position] = deferred(tensor_map, self._encoders[position], array.address, geometry)
+            values[position] = deferred(tensor_map, self._encoders[key], array.address, geometry)
             addresses.append(array.address)
         if drafting.get() is not None and any(type(address) is not Slot for address in addresses):
             raise NotPlannableError("a plan may hold no address of the call that it was made from")

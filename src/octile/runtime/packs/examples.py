@@ -50,6 +50,13 @@ def prefill(dtype: torch.dtype, dim: int, length: int, packed: bool) -> Example:
     return Example(f"attention {short_name(dtype)} d{dim} 2×{length}{' packed' * packed}", call)
 
 
+def turn(dtype: torch.dtype, dim: int) -> Example:
+    """Few queries over many keys."""
+    q, kv = tensor(dtype, 2, 40, 8, dim), tensor(dtype, 2, 2048, 2, dim)
+    call = public_call("attention", q=q, k=kv, v=kv, causal=True)
+    return Example(f"attention {short_name(dtype)} d{dim} 2×40/2048", call)
+
+
 def merge(dtype: torch.dtype, dim: int) -> Example:
     call = public_call("merge_attention", outs=(tensor(dtype, 1, 9, 4, dim),) * 2, lses=(tensor(_FP32, 1, 4, 9),) * 2)
     return Example(f"merge_attention {short_name(dtype)} d{dim}", call)

@@ -6,7 +6,7 @@ from itertools import product
 import torch
 
 from octile.runtime.calls import operand
-from octile.runtime.packs.examples import Example, cache_write, decode, encoder_attention, linear, prefill, rows
+from octile.runtime.packs.examples import Example, cache_write, decode, encoder_attention, linear, prefill, rows, turn
 
 _FP16, _BF16, _INT8, _E4M3 = torch.float16, torch.bfloat16, torch.int8, torch.float8_e4m3fn
 _PER_TOKEN = operand("Quant", dtype=_INT8)
@@ -40,6 +40,7 @@ def _decoder(has_e4m3: bool) -> Iterator[Example]:
     for dim in (64, 128):
         for dtype, length, packed in product((_FP16, _BF16), (300, 2048), (False, True)):
             yield prefill(dtype, dim, length, packed)
+        yield from (turn(dtype, dim) for dtype in (_FP16, _BF16))
         for dtype, stored in ((_FP16, _FP16), *product([_BF16], (_BF16, *narrow))):
             for group, (batch, length) in product((1, 4, 8), ((1, 100), (1, 8192), (8, 2048), (256, 256))):
                 yield decode(dtype, stored, dim, group, batch, length)

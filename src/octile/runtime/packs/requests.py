@@ -150,7 +150,11 @@ class Requests:
 
 
 def _stem(name: str) -> str:
-    """Attention's name tells a scale for each head from one for a row of one head, though the binary is the same."""
+    """Attention's name tells a scale for each head from one for a row of one head, though the binary is the same.
+
+    Version 1's prefill kernel had no split-KV.
+    """
+    name = name.replace("_splitkv", "")
     return name.partition("_quant_")[0] if name.startswith(("attention", "encoder", "decode", "merge")) else name
 
 

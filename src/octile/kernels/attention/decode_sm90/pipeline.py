@@ -14,8 +14,8 @@ from octile.kernels.attention.scheduler import Tile
 from octile.kernels.attention.score_mods import ScoreMods
 from octile.kernels.common.strided import Strided, row_pointers
 from octile.kernels.common.types import Maybe, Smem
-from octile.kernels.sm90.gather import Rows, clear_rows_from, gather, offsets_of, row_each
-from octile.kernels.sm90.renames import barrier, copy_async
+from octile.kernels.sm90.gather import Rows, clear_rows_from, gather, offsets_of, row_each, start_scales
+from octile.kernels.sm90.renames import barrier
 
 PADDING_BYTES = gl.constexpr(256)
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -77,11 +77,7 @@ def _copy_scales(
     array: gl.tensor, stage: gl.tensor, scale: Scale, tile: Tile, pages: gl.tensor, rows: gl.tensor, present: gl.tensor
 ) -> None:
     if len(scale) > 0 and scale.by_token:
-        pointers = row_pointers(scale.tensor, pages, tile.kv_head, rows)
-        if pointers.dtype.element_ty == gl.float32:
-            copy_async(array.index(stage), pointers, present)
-        else:
-            array.index(stage).store(gl.load(pointers, present, 0.0).to(gl.float32))
+        start_scales(array.index(stage), row_pointers(scale.tensor, pages, tile.kv_head, rows), present)
 
 
 @gluon.jit

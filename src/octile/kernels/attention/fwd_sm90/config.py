@@ -2,11 +2,18 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from octile.kernels.attention.problem import Problem
+from octile.kernels.attention.scheduler import Tile
+from octile.kernels.common.fast_divmod import quotient
 from octile.kernels.common.types import Barriers, Maybe
+from octile.kernels.sm90.mailbox import read
 from octile.kernels.sm90.pipeline import FEWEST_REGISTERS, Pipeline
+from octile.kernels.sm90.tma import Clipped, tokens_in
 from octile.kernels.sm90.wgmma import ROWS
 from octile.runtime.gpu import Gpu
 
@@ -30,6 +37,9 @@ class Config(NamedTuple):
     registers: int  # for each thread of a consumer
     helper_registers: int  # for each thread of the scheduler and the producer
     producer_warps: int
+    splitkv: bool = False  # tiles come from a work list, and may be splits
+    part_keys: int = 0  # of a block of 8-bit pages, that the dequantizer takes at once; 0 with no dequantizer
+    band_keys: int = 0  # of such a part, in one turn of its inner loop
 
 
 class Pipelines(NamedTuple):
@@ -40,6 +50,41 @@ class Pipelines(NamedTuple):
     q: Sequence[Pipeline]  # one for each consumer: [q_stages, 64, chunk] for each chunk of the head
     k: Pipeline  # [k_stages, block_n, chunk] for each chunk
     v: Pipeline  # [v_stages, block_n, chunk], or transposed if `column_major_v`
+    codes: tuple[Any, ...]  # K's and V's `Codes`, on their way to the dequantizer, if there is one
+
+
+TILE_FIELDS = gl.constexpr(len(Tile._fields))
+
+
+@gluon.jit
+def tile_in(cells: gl.tuple) -> Tile:
+    """The tile in a stage of the mailbox. With split-KV, one more cell holds the slot for its result."""
+    return Tile(*read(cells[:TILE_FIELDS]))
+
+
+@gluon.jit
+def reused_in(cells: gl.tuple) -> gl.tuple:
+    """With a dequantizer, the last two cells: key 0's row among the reused blocks, and the first key not there."""
+    return read(cells[TILE_FIELDS + 1 :])
+
+
+@gluon.jit
+def first_token(tile: Tile, tensor: Clipped, GROUP: gl.constexpr) -> gl.tensor:
+    """Of a consumer's rows. `tensor` is Q or the output, which are packed alike."""
+    return tile.row + GROUP * tokens_in(tensor)
+
+
+@gluon.jit
+def packed_rows(tile: Tile, tensor: Clipped, GROUP: gl.constexpr, offsets: gl.tensor) -> gl.tuple:
+    """A consumer's rows: the tile with a head for each, and each one's token. A spare row's is past the tile's end."""
+    if len(tensor.packing) == 0:
+        return tile, first_token(tile, tensor, GROUP) + offsets
+    else:
+        number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end = tile
+        tokens = quotient(offsets, tensor.packing.by_heads)
+        heads = head + offsets - tokens * tensor.packing.heads
+        by_rows = Tile(number, batch, heads, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)
+        return by_rows, gl.where(tokens < tensor.packing.tokens, first_token(tile, tensor, GROUP) + tokens, row_end)
 
 
 # --- Choosing a `Config` for a head size and a mix of features.
@@ -51,7 +96,10 @@ WIDEST_FP8_VALUES = 128
 _BOOKKEEPING_REGISTERS = 32  # of a consumer's thread, for addresses, counts and the softmax's state
 _HEADROOM = 8  # registers left free: holding Q is not worth the risk of a spill
 _SMALL_BYTES = 2048  # for barriers and the mailbox
+DEQUANTIZER_REGISTERS = 56
 STAGING_BYTES = 16 << 10, 8 << 10  # for each consumer
+_LEAST_STAGING_BYTES = 4 << 10  # beside a dequantizer, whose codes need the rest
+_PART_KEYS, _BAND_KEYS = 64, 32
 
 
 class _Roles(NamedTuple):
@@ -86,6 +134,10 @@ def _roles(problem: Problem) -> _Roles:
     """The register split and the producer's warps, for a CTA with two consumers."""
     if not problem.paged:
         return _Roles(240, FEWEST_REGISTERS, 1)
+    if problem.page_loads == "tma":
+        return _Roles(232, 40, 2)
+    if problem.page_loads == "codes":
+        return _Roles(208, 40, 2)
     return _Roles(216, 56, 4) if problem.dtypes[1].itemsize > 1 else _Roles(208, 72, 4)
 
 
@@ -113,7 +165,9 @@ def _shared_bytes(problem: Problem, config: Config) -> int:
     buffers += config.v_stages * config.block_n * value_bytes
     staging = ROWS.value * sum(staged_chunks(problem, config)) * problem.out_dtype.itemsize
     bias = ROWS.value * config.block_n * problem.bias_bytes
-    small = _SMALL_BYTES * (1 + problem.paged)
+    small = _SMALL_BYTES * (2 if config.producer_warps == 4 or config.part_keys else 1)
+    if config.part_keys:  # a block of codes and one more part, and two blocks' scales
+        buffers += (config.block_n + config.part_keys) * (key_bytes + value_bytes) // 2 + 2 * config.block_n * 8
     return buffers + config.groups * (staging + bias + problem.key_scales * config.block_n * 4) + small
 
 
@@ -134,11 +188,12 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
     small_head &= "tree" not in problem.score_flags  # three consumers have no registers for it
     # With small heads the exponentials take as long as the wgmmas, and a third warpgroup keeps both units busy.
     three = small_head and not (short or problem.bytes_by_score or problem.dropout or problem.dtypes[0].itemsize == 1)
-    three &= not problem.paged
-    spare = _room(problem) - _HEADROOM - _registers(problem, block_n)
+    three &= not (problem.paged or problem.splitkv)
+    spare = _room(problem) - _HEADROOM - _registers(problem, block_n) - 16 * ("tree" in problem.score_flags)
     held = (
         0 if three else sum(sum(widths[: i + 1]) * problem.dtypes[0].itemsize / 8 <= spare for i in range(len(widths)))
     )
+    part_keys = min(block_n, _PART_KEYS) if problem.page_loads == "codes" else 0
     return [
         Config(
             block_m=ROWS.value * (3 if three else 2),
@@ -154,11 +209,15 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
             v_stages=v_stages,
             staging_bytes=staging_bytes,
             held_chunks=held,
-            pingpong=three or "alibi" in problem.score_flags,  # otherwise two fall into step by themselves
+            # Otherwise two consumers fall into step by themselves.
+            pingpong=three or problem.splitkv or "alibi" in problem.score_flags,
             overlapped_keys=_overlapped_keys(problem, block_n, three),
+            part_keys=part_keys,
+            band_keys=min(part_keys, _BAND_KEYS if max(problem.dim, problem.v_dim) > 64 else part_keys),
+            splitkv=problem.splitkv,
             **(_Roles(160, 32, 1) if three else _roles(problem))._asdict(),
         )
-        for staging_bytes in STAGING_BYTES
+        for staging_bytes in (*STAGING_BYTES, *[_LEAST_STAGING_BYTES] * bool(part_keys))
         for q_stages in ((1,) if held == len(widths) else (2, 1))
         for k_stages, v_stages in ((3, 3), (2, 3), (2, 2))
     ]

@@ -18,8 +18,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
-from octile.kernels.attention.fwd_sm90.config import Config, Pipelines
-from octile.kernels.attention.fwd_sm90.epilogue import Outputs, epilogue, load_out_scale
+from octile.kernels.attention.fwd_sm90.config import TILE_FIELDS, Config, Pipelines, first_token, packed_rows, tile_in
+from octile.kernels.attention.fwd_sm90.epilogue import Outputs, epilogue, load_out_scale, store_split
 from octile.kernels.attention.fwd_sm90.mma import issue_pv, issue_qk, pack_p, promote, take_queries, zero_output
 from octile.kernels.attention.fwd_sm90.scores import (
     Queries,
@@ -33,11 +33,17 @@ from octile.kernels.attention.fwd_sm90.scores import (
 )
 from octile.kernels.attention.kv_blocks import key_at, kv_blocks, last_cursor
 from octile.kernels.attention.mask import Window
-from octile.kernels.attention.scheduler import Tile
 from octile.kernels.attention.score_mods import ScoreMods, tile_mods_of
 from octile.kernels.common.types import Tensor
 from octile.kernels.sm90.mailbox import read
-from octile.kernels.sm90.pipeline import consumer_release, consumer_wait, pingpong_arrive, pingpong_wait, stage_buffers
+from octile.kernels.sm90.pipeline import (
+    also_release,
+    consumer_release,
+    consumer_wait,
+    pingpong_arrive,
+    pingpong_wait,
+    stage_buffers,
+)
 from octile.kernels.sm90.wgmma import ROWS, pinned, side_by_side, strips_of, times_rows_unless_ones, zero_result
 
 # A loop that never repeats, since no count is −1. The profiler's event keeps ptxas from deleting it.
@@ -71,38 +77,58 @@ def consume(
     buffer = bias_buffer(mods.bias, config.block_n)
     tiles, steps, more, begun = 0, 0, True, False
     while more:
-        tile = Tile(*read(consumer_wait(pipelines.tiles, tiles)))
+        tile = tile_in(consumer_wait(pipelines.tiles, tiles))
         more = tile.row_end > 0
-        row = tile.row + GROUP * ROWS
-        tile_mods = tile_mods_of(mods, tile, row + gl.arange(0, ROWS, softmax.row_max.type.layout))
+        row = first_token(tile, outputs.out, GROUP)
+        tile_mods = tile_mods_of(
+            mods, *packed_rows(tile, outputs.out, GROUP, gl.arange(0, ROWS, softmax.row_max.type.layout))
+        )
         q = take_queries(pipelines, tiles, mods, tile, GROUP, config)
-        queries = Queries(q, row, tile, tile_mods, window, buffer)
+        queries = Queries(q, row, tile, tile_mods, window, buffer, outputs.out.packing)
         blocks = kv_blocks(tile)
         last = last_cursor(blocks, config.block_n)
+        first = gl.where(row < tile.row_end, blocks.begin, last) if config.splitkv and GROUP > 0 else blocks.begin
 
         # The first step of this tile completes the previous tile's `acc`, whose epilogue follows.
         out_scale = load_out_scale(outputs)
         previous, fresh = softmax, _fresh_softmax(pipelines, config)
         softmax = _Softmax(previous.p, previous.acc_scale, fresh.row_max, fresh.row_sum)
-        acc, softmax = _step(pipelines, steps, acc, begun, softmax, queries, mods, key_at(blocks, last), GROUP, config)
+        acc, softmax = _step(
+            pipelines,
+            steps,
+            acc,
+            begun,
+            softmax,
+            queries,
+            mods,
+            key_at(blocks, last),
+            last == first,
+            tiles,
+            GROUP,
+            config,
+        )
         steps += 1
         if tiles > 0:
-            finished = Tile(*read(stage_buffers(pipelines.tiles, tiles - 1)))
-            epilogue(
-                outputs, staging, mods, finished, acc, previous.row_max, previous.row_sum, out_scale, GROUP, config
-            )
+            finished = stage_buffers(pipelines.tiles, tiles - 1)
+            _finish(outputs, staging, mods, finished, acc, previous, out_scale, GROUP, config)
             consumer_release(pipelines.tiles, tiles - 1)
 
         begun = False
         if config.clears_output:
             acc = zero_output(pipelines, config)
-        for cursor in range(last - config.block_n, blocks.begin - 1, -config.block_n):
+        for cursor in range(last - config.block_n, first - 1, -config.block_n):
             key = key_at(blocks, cursor)
-            acc, softmax = _step(pipelines, steps, acc, begun, softmax, queries, mods, key, GROUP, config)
+            acc, softmax = _step(
+                pipelines, steps, acc, begun, softmax, queries, mods, key, cursor == first, tiles, GROUP, config
+            )
             if not config.promoted:
                 acc = [times_rows_unless_ones(chunk, softmax.acc_scale) for chunk in acc]
             steps, begun = steps + 1, True
-        if config.held_chunks < len(q):
+        if config.splitkv and GROUP > 0:  # a consumer with no rows leaves the SM to the other
+            for _ in range(blocks.begin, first, config.block_n):
+                _skip_step(pipelines, steps, GROUP, config)
+                steps += 1
+        if config.held_chunks < len(q) and not config.splitkv:
             consumer_release(pipelines.q[GROUP], tiles)
         tiles += 1
     tma.store_wait(0)
@@ -118,6 +144,8 @@ def _step(
     queries: Queries,
     mods: ScoreMods,
     key: gl.tensor,
+    ends_tile: gl.tensor,
+    tiles: gl.tensor,
     GROUP: gl.constexpr,
     config: Config,
 ) -> gl.tuple:
@@ -141,6 +169,8 @@ def _step(
     s = warpgroup_mma_wait(len(acc), (s,))
     await_bias(mods.bias)
     consumer_release(pipelines.k, count)
+    if config.held_chunks < len(k) and config.splitkv:  # with no room for a second Q, the next must start early
+        also_release(pipelines.q[GROUP], tiles, ends_tile)
     scores = scores_of(s, started, queries, mods, key)
     if config.overlapped_keys == 0:
         pv = _wait_pv(pv, pipelines, count, config)
@@ -161,6 +191,41 @@ def _step(
     if config.promoted:
         pv = promote(acc, softmax.acc_scale, pv)
     return pv, _Softmax(pack_p(p, pipelines.v.buffers[0].dtype), acc_scale, row_max, row_sum)
+
+
+@gluon.jit
+def _skip_step(pipelines: Pipelines, count: gl.tensor, GROUP: gl.constexpr, config: Config) -> None:
+    if config.pingpong:
+        pingpong_wait(GROUP)
+        pingpong_arrive(GROUP, config.groups)
+    consumer_wait(pipelines.k, count)
+    consumer_release(pipelines.k, count)
+    consumer_wait(pipelines.v, count)
+    consumer_release(pipelines.v, count)
+
+
+@gluon.jit
+def _finish(
+    outputs: Outputs,
+    staging: gl.tuple,
+    mods: ScoreMods,
+    cells: gl.tuple,
+    acc: gl.tuple,
+    softmax: _Softmax,
+    out_scale: gl.tensor,
+    GROUP: gl.constexpr,
+    config: Config,
+) -> None:
+    """Store the result of the tile that lies in these cells of the mailbox."""
+    tile = tile_in(cells)
+    if not config.splitkv:
+        epilogue(outputs, staging, mods, tile, acc, softmax.row_max, softmax.row_sum, out_scale, GROUP, config)
+    elif first_token(tile, outputs.out, GROUP) < tile.row_end:
+        slot = read(cells[TILE_FIELDS:])[0]
+        if slot < 0:
+            epilogue(outputs, staging, mods, tile, acc, softmax.row_max, softmax.row_sum, out_scale, GROUP, config)
+        else:
+            store_split(outputs, slot, tile, acc, softmax.row_max, softmax.row_sum, GROUP)
 
 
 @gluon.jit

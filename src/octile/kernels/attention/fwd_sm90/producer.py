@@ -1,4 +1,10 @@
-"""The producer, which fills the K and V pipelines: with TMA from dense tensors, or with `cp.async` from a paged cache.
+"""The producers, which fill the K and V pipelines. A call's source names one of them.
+
+| Producer | Reads | With |
+|---|---|---|
+| `produce_dense` | Dense tensors | TMA, from one warp |
+| `produce_pages`, in page_producer.py | Pages of a multiple of 16 keys | TMA, from two warps |
+| `produce_gathered` | Any other cache | `cp.async` or plain loads, by four warps |
 
 Consumers see only the pipelines, so any function that fills them in the same order can be the producer. At each step it
 loads that step's K and the previous step's V, with zeros for the rows past the tile's last key.
@@ -12,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from octile.kernels.attention.arguments import AttentionArgs
-from octile.kernels.attention.fwd_sm90.config import Config, Pipelines
+from octile.kernels.attention.fwd_sm90.config import Config, Pipelines, tile_in
 from octile.kernels.attention.kv_blocks import KVBlocks, key_at, kv_blocks, last_cursor
 from octile.kernels.attention.mask import Window, origin
 from octile.kernels.attention.paged_kv import (
@@ -29,10 +35,31 @@ from octile.kernels.attention.scales import Scale
 from octile.kernels.attention.scheduler import Tile
 from octile.kernels.common.strided import is_aligned, row_pointers, strided
 from octile.kernels.common.types import Constexpr, Function, Maybe, Tensor
-from octile.kernels.sm90.gather import ABSENT, Rows, gather, gather_dequantized, offsets_of, row_each
-from octile.kernels.sm90.mailbox import read
-from octile.kernels.sm90.pipeline import Pipeline, consumer_wait, make_barriers, producer_acquire, producer_commit
-from octile.kernels.sm90.tma import Clipped, Place, allocate_matrices, load_into, moved, place_of
+from octile.kernels.sm90.gather import (
+    ABSENT,
+    Rows,
+    gather,
+    gather_dequantized,
+    offsets_of,
+    row_each,
+)
+from octile.kernels.sm90.pipeline import (
+    Pipeline,
+    consumer_wait,
+    make_barriers,
+    make_pipeline,
+    producer_acquire,
+    producer_commit,
+)
+from octile.kernels.sm90.tma import (
+    Clipped,
+    Place,
+    allocate,
+    allocate_matrices,
+    load_into,
+    moved,
+    place_of,
+)
 from octile.runtime.arguments import Const
 
 _LOOKAHEAD = gl.constexpr(3)  # steps: enough to claim the next tile and find its sequence
@@ -43,6 +70,7 @@ class KeysAndValues(NamedTuple):
     v: Clipped  # [batch, KV heads, rows, dim]
     paging: Maybe[Paging]  # only for an fp8 V that `transpose_v` has rewritten
     window: Window
+    allocator: Constexpr[Function]  # `allocate_dense`
     producer: Constexpr[Function]  # `produce_dense`
 
 
@@ -52,9 +80,15 @@ def produce(pipelines: Pipelines, source: KeysAndValues, config: Config) -> None
 
 
 @gluon.jit
-def _nearly_done(blocks: KVBlocks, BLOCK_N: gl.constexpr) -> gl.tensor:
+def nearly_done(blocks: KVBlocks, BLOCK_N: gl.constexpr) -> gl.tensor:
     """The cursor at which the producer asks the scheduler for the next tile."""
     return gl.minimum(blocks.begin + _LOOKAHEAD * BLOCK_N, last_cursor(blocks, BLOCK_N))
+
+
+@gluon.jit
+def allocate_dense(source: KeysAndValues, dtype: gl.constexpr, config: Config) -> gl.tuple:
+    keys, values = allocate(source.k, config.k_stages), allocate(source.v, config.v_stages)
+    return make_pipeline(keys, config.groups), make_pipeline(values, config.groups)
 
 
 @gluon.jit
@@ -72,10 +106,10 @@ def produce_dense(pipelines: Pipelines, source: KeysAndValues, config: Config) -
     tiles, steps, more = 0, 0, True
     previous_v = place_of(source.v, tiles, tiles, tiles, tiles)  # no rows: the first step has no previous one
     while more:
-        tile = Tile(*read(consumer_wait(pipelines.tiles, tiles)))
+        tile = tile_in(consumer_wait(pipelines.tiles, tiles))
         k = place_of(source.k, tile.kv_batch, tile.kv_head, tile.k_start, tile.key_end)
         blocks = kv_blocks(tile)
-        last, asking = last_cursor(blocks, config.block_n), _nearly_done(blocks, config.block_n)
+        last, asking = last_cursor(blocks, config.block_n), nearly_done(blocks, config.block_n)
         for cursor in range(last, blocks.begin - 1, -config.block_n):
             key = key_at(blocks, cursor)
             mbarrier.arrive(pipelines.tile_wanted, pred=cursor == asking)
@@ -87,7 +121,19 @@ def produce_dense(pipelines: Pipelines, source: KeysAndValues, config: Config) -
         more = tile.row_end > 0
 
 
-# --- The paged producer. TMA cannot read pages of any size and layout, so four warps gather the rows.
+@gluon.jit
+def pages_ahead(table: PageTable, tile: Tile, blocks: KVBlocks, cursor: gl.tensor, offsets: gl.tensor) -> gl.tensor:
+    """Start to load the page ids of the block at `cursor`. Before the tile's first block, there are none."""
+    keys = key_at(blocks, gl.maximum(cursor, blocks.begin)) + offsets
+    return pages_of(table, tile, gl.where(cursor >= blocks.begin, keys, tile.key_end))
+
+
+@gluon.jit
+def allocate_chunks(widths: gl.tuple, dtype: gl.constexpr, STAGES: gl.constexpr, KEYS: gl.constexpr) -> gl.tuple:
+    return [allocate_matrices(dtype, STAGES, KEYS, width) for width in widths]
+
+
+# --- Pages of any size and layout, whose rows four warps gather.
 #
 # They also dequantize 8-bit codes, with the scales that vary within a head, so consumers know nothing of the cache.
 
@@ -100,7 +146,8 @@ class Cache(NamedTuple):
     table: PageTable
     k_widths: Constexpr[tuple[int, ...]]  # of the head's chunks in shared memory
     v_widths: Constexpr[tuple[int, ...]]  # of the head's chunks in shared memory
-    producer: Constexpr[Function]  # `produce_paged`
+    allocator: Constexpr[Function]  # `allocate_gathered`
+    producer: Constexpr[Function]  # `produce_gathered`
 
 
 class _Found(NamedTuple):
@@ -111,13 +158,25 @@ class _Found(NamedTuple):
 
 
 @gluon.jit
-def make_paged_pipeline(
+def _gathered_pipeline(
     rows: Rows, widths: gl.tuple, dtype: gl.constexpr, STAGES: gl.constexpr, config: Config
 ) -> Pipeline:
-    buffers = [allocate_matrices(dtype, STAGES, config.block_n, width) for width in widths]
+    buffers = allocate_chunks(widths, dtype, STAGES, config.block_n)
     ASYNCHRONOUS: gl.constexpr = dtype == rows.tensor.pointer.dtype.element_ty and rows.whole_vectors
     WRITERS: gl.constexpr = 32 * config.producer_warps if ASYNCHRONOUS else 1
     return Pipeline(buffers, make_barriers(STAGES, WRITERS), make_barriers(STAGES, config.groups))
+
+
+@gluon.jit
+def allocate_gathered(cache: Cache, dtype: gl.constexpr, config: Config) -> gl.tuple:
+    k = _gathered_pipeline(cache.k, cache.k_widths, dtype, config.k_stages, config)
+    return k, _gathered_pipeline(cache.v, cache.v_widths, dtype, config.v_stages, config)
+
+
+@gluon.jit
+def _no_rows(offsets: gl.tensor, scale: Scale) -> _Found:
+    nothing = gl.zeros_like(offsets)
+    return _Found(nothing.to(gl.int64) + ABSENT, (nothing.to(gl.float32),) * (len(scale) > 0))
 
 
 @gluon.jit
@@ -155,21 +214,19 @@ def _channels_of(scale: Scale, tile: Tile) -> gl.tuple:
 
 
 @gluon.jit
-def produce_paged(pipelines: Pipelines, cache: Cache, config: Config) -> None:
+def produce_gathered(pipelines: Pipelines, cache: Cache, config: Config) -> None:
     offsets = row_each(config.block_n)
     tiles, steps, more = 0, 0, True
-    nothing = gl.zeros_like(offsets)  # the first step has no previous one
-    previous_v = _Found(nothing.to(gl.int64) + ABSENT, (nothing.to(gl.float32),) * (len(cache.v_scale) > 0))
+    previous_v = _no_rows(offsets, cache.v_scale)  # the first step has no previous one
     while more:
-        tile = Tile(*read(consumer_wait(pipelines.tiles, tiles)))
+        tile = tile_in(consumer_wait(pipelines.tiles, tiles))
         blocks = kv_blocks(tile)
         last = last_cursor(blocks, config.block_n)
-        next_pages = pages_of(cache.table, tile, key_at(blocks, last) + offsets)
+        next_pages = pages_ahead(cache.table, tile, blocks, last, offsets)
         for cursor in range(last, blocks.begin - 1, -config.block_n):
             key = key_at(blocks, cursor)
-            mbarrier.arrive(pipelines.tile_wanted, pred=cursor == _nearly_done(blocks, config.block_n))
-            pages, next_key = next_pages, key_at(blocks, gl.maximum(cursor - config.block_n, blocks.begin))
-            next_pages = pages_of(cache.table, tile, next_key + offsets)
+            mbarrier.arrive(pipelines.tile_wanted, pred=cursor == nearly_done(blocks, config.block_n))
+            pages, next_pages = next_pages, pages_ahead(cache.table, tile, blocks, cursor - config.block_n, offsets)
             numbers, present = rows_in(cache.table, tile, key + offsets, pages)
             found = _find(cache.k, cache.k_scale, tile, pages, numbers, present)
             _fill(pipelines.k, steps, cache.k, found, _channels_of(cache.k_scale, tile))

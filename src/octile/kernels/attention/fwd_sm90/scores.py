@@ -12,6 +12,8 @@ from octile.kernels.attention.mask import Block, Window
 from octile.kernels.attention.scales import of_keys
 from octile.kernels.attention.scheduler import Tile
 from octile.kernels.attention.score_mods import ScoreMods, TileMods, apply_score_mods, to_exponents
+from octile.kernels.common.fast_divmod import quotient
+from octile.kernels.common.packed_gqa import Packing
 from octile.kernels.common.types import Int32, Maybe, Smem, Tensor
 from octile.kernels.sm90.renames import copy_async
 from octile.kernels.sm90.wgmma import (
@@ -38,6 +40,7 @@ class Queries(NamedTuple):
     tile_mods: TileMods
     window: Window
     bias_buffer: Maybe[Smem]  # [64, block_n], in the bias's dtype
+    packing: Maybe[Packing]
 
 
 class Scores(NamedTuple):
@@ -67,7 +70,8 @@ def prefetch_mods(queries: Queries, mods: ScoreMods, key: gl.tensor, KEYS: gl.co
 @gluon.jit
 def scores_of(s: gl.tensor, started: gl.tuple, queries: Queries, mods: ScoreMods, key: gl.tensor) -> Scores:
     (s,) = strips_of(s, s.shape[1])  # 8-bit products have the same layout by another name
-    block = Block(queries.row, key, row_numbers(s), column_numbers(s))
+    tokens = quotient(row_numbers(s), queries.packing.by_heads) if len(queries.packing) > 0 else row_numbers(s)
+    block = Block(queries.row, key, tokens, column_numbers(s))
     bias, key_scales = take_bias(mods.bias, started[0], s), spread(started[1], s)
     each, block_max = apply_score_mods(
         s, key_scales, bias, mods, queries.window, queries.tile, queries.tile_mods, block

@@ -22,6 +22,7 @@ from octile.runtime.packs.version1.specs import (
 )
 
 _PAGE_SIZE, _PAGES = 16, 64
+_PAGE_SIZES = _PAGE_SIZE, 64, 8  # which version 1 did not compile in
 _PANEL = 32
 _WIDEST_HEAD = 512
 _WIDEST_ROW = 2 * 8192  # wider rows all get the same second pass
@@ -51,6 +52,7 @@ class _Sizes(NamedTuple):
     group: int = 1  # query heads for each KV head
     splits: int | None = None
     skip_short: int = 0
+    page_size: int = _PAGE_SIZE
 
 
 def guess(kernel: OldKernel, helpers: Helpers) -> Guess:
@@ -189,7 +191,9 @@ class _Attention:
     def calls(self, inputs: _Inputs, result: Result, lse: bool, record: Any) -> Iterator[PublicCall]:
         one_head = self.interleaved and result.is_dynamic and result.second_pass is None
         kv_heads = 1 if one_head else _count_heads(result, self.v_dim)
-        for sizes in self._sizes(one_head):
+        page_sizes = _PAGE_SIZES if self.table else (_PAGE_SIZE,)
+        for each, page_size in product(self._sizes(one_head), page_sizes):
+            sizes = each._replace(page_size=page_size)
             heads, tokens = kv_heads * sizes.group, sizes.batch * sizes.queries
             rows = (tokens,) if self.packed or self.interleaved else (sizes.batch, sizes.queries)
             function, tensors = self._tensors(inputs, sizes, rows, heads, kv_heads)
@@ -231,7 +235,8 @@ class _Attention:
             choices = product(batches, tiles, (None, 32))
             found = [_Sizes(batch, queries, keys, group, splits) for batch, (queries, group), splits in choices]
         else:
-            found = [_Sizes(2, rows, 2048) for rows in (256, 2048)]
+            found = [_Sizes(2, rows, keys) for rows, keys in ((256, 256), (64, 2048), (2048, 2048))]
+            found += [_Sizes(2, 2048, 2048, 8)] * bool(self.table)  # many tiles read each key
             if self.packed and self.table:  # unless `splits` is 1, the decode kernel takes the short sequences
                 return [each._replace(splits=1, skip_short=skip_short) for each in found] + found * skip_short
         return [each._replace(skip_short=skip_short) for each in found]
@@ -253,8 +258,8 @@ class _Attention:
         }
         if self.table:
             return "paged_attention", found | {
-                "cache": self._cache(k, v, kv_heads, v_factor),
-                "page_table": tensor(dtype_of(self.table.pointer), sizes.batch, sizes.keys // _PAGE_SIZE),
+                "cache": self._cache(k, v, kv_heads, v_factor, sizes.page_size),
+                "page_table": tensor(dtype_of(self.table.pointer), sizes.batch, sizes.keys // sizes.page_size),
                 "lengths": tensor(dtype_of(self.work.k_spans.lengths.pointer), sizes.batch),
             }
         shares_keys = compute is not None and not self.terms.k_scale.by_page
@@ -276,12 +281,12 @@ class _Attention:
             operand("Sequences", starts=starts, lengths=lengths, max_length=max_length) if starts or lengths else None
         )
 
-    def _cache(self, k: _Stored, v: _Stored, heads: int, v_factor: float) -> Operand:
+    def _cache(self, k: _Stored, v: _Stored, heads: int, v_factor: float, page_size: int) -> Operand:
         fields: dict[str, Any] = {}
         for name, stored, dim, factor in (("k", k, self.dim, 1.0), ("v", v, self.v_dim, v_factor)):
-            fields |= pages(name, stored.dtype, stored.aligned, stored.page_layout, heads, dim)
+            fields |= pages(name, stored.dtype, stored.aligned, stored.page_layout, heads, dim, page_size)
             if stored.dtype.itemsize == 1:
-                fields[f"{name}_scale"] = _scale(stored.scale, (heads, _PAGES * _PAGE_SIZE), (heads, dim), factor)
+                fields[f"{name}_scale"] = _scale(stored.scale, (heads, _PAGES * page_size), (heads, dim), factor)
                 fields["scale_layout"] = "hs" if stored.scale and stored.scale.by_token else "head"
         return operand("PagedCache", **fields)
 
@@ -333,10 +338,12 @@ def _operand(stored: _Stored, data: TensorSpec, by_token: tuple[int, ...], facto
     return operand("Quantized", data=data, scale=_scale(stored.scale, by_token, data.shape[-1:], factor))
 
 
-def pages(name: str, dtype: torch.dtype, aligned: bool, layout: str, heads: int, dim: int) -> dict[str, Any]:
+def pages(
+    name: str, dtype: torch.dtype, aligned: bool, layout: str, heads: int, dim: int, page_size: int = _PAGE_SIZE
+) -> dict[str, Any]:
     """Describe a `PagedCache`'s fields for its K or its V."""
     width = VECTOR_BYTES // dtype.itemsize
-    page = {"phsd": (_PAGE_SIZE, dim), "phds": (dim, _PAGE_SIZE), "phdsx": (dim // width, _PAGE_SIZE, width)}[layout]
+    page = {"phsd": (page_size, dim), "phds": (dim, page_size), "phdsx": (dim // width, page_size, width)}[layout]
     return {name: laid_out(dtype, (_PAGES, heads, *page), aligned), f"{name}_layout": layout}
 
 
