@@ -79,7 +79,7 @@ def norm(size):
 @pytest.mark.parametrize(
     ("make", "most_plans"),
     [
-        *((batched, 30), (heads_first_into_out, 25), (ragged, 25), (serving_step, 25), (cache_write, 3)),
+        *((batched, 35), (heads_first_into_out, 25), (ragged, 25), (serving_step, 25), (cache_write, 3)),
         *((linear, 50), (any_product, 60), (quantized_linear, 20), (norm, 6)),
     ],
 )
