@@ -70,11 +70,13 @@ def _assert_one_barrier_before_each_release(loop):
     assert "wbbr" not in order, "a release has two barriers"
 
 
-def assert_fast_loops(binary):
+def assert_fast_loops(binary, reloads=0):
+    """`reloads` allows a step so many loads of values that were spilled before the loop."""
     loops = main_loops(binary)
     assert loops, "no loop holds a wgmma"
     for loop in loops:
-        assert count(loop, r"\b(STL|LDL)") == 0, "the main loop spills"
+        assert count(loop, r"\bSTL") == 0, "the main loop spills"
+        assert count(loop, r"\bLDL") <= reloads, "the main loop spills"
         assert count(loop, "WARPGROUP.DEPBAR") < count(loop, "GMMA"), "ptxas serialized the wgmmas"
         _assert_one_barrier_before_each_release(loop)
     return loops

@@ -153,7 +153,7 @@ def test_a_starved_main_loop_is_caught():
     (launch,) = launches_of(attention("hopper", torch.bfloat16, 128, "plain"), SM_90)
     starved = dataclasses.replace(launch.kernel, config=launch.kernel.config._replace(registers=152))
     with pytest.raises(AssertionError, match=r"spills|serialized"):
-        assert_fast_loops(compile_launch(launch._replace(plan=starved), SM_90))
+        assert_fast_loops(compile_launch(launch._replace(kernel=starved), SM_90))
 
 
 @pytest.mark.parametrize("backend", ["portable", "hopper"])

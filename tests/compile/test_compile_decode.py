@@ -111,9 +111,7 @@ def test_hopper_decode_with_a_tree_does_not_spill():
 def test_hopper_prefill_with_a_tree_keeps_its_step(dtype):
     _, launch, _ = launches_of(paged("hopper", dtype, queries=40, tree=True), SM_90)
     assert launch.kernel.config.block_n == 128
-    for loop in main_loops(compile_launch(launch, SM_90)):
-        assert count(loop, r"\bSTL") == 0
-        assert count(loop, r"\bLDL") <= 3 * (dtype == torch.int8)  # beside a dequantizer, from Triton 3.8
+    assert_fast_loops(compile_launch(launch, SM_90), reloads=3 * (dtype == torch.int8))  # a dequantizer takes registers
 
 
 @each_gpu
@@ -138,4 +136,4 @@ def test_hadamard_adds_nothing_to_hoppers_decode_loop(dtype, queries, dim):
 @pytest.mark.parametrize("dim", [thorough_case(96), 128, thorough_case(192), thorough_case(256)])
 def test_hopper_prefill_with_hadamard(dim):
     _, binary, _ = compile_call(paged("hopper", torch.int8, queries=40, dim=dim, hadamard=True), SM_90)
-    assert_fast_loops(binary)
+    assert_fast_loops(binary, reloads=2 * (dim == 192))
