@@ -95,9 +95,14 @@ def for_attention(args: AttentionArgs, backend: str, gpu: Gpu, fill_padding: boo
         args, dequantizing = dequantize(args, "q", dequantized_dtype(gpu), why)
         before.append(dequantizing)
     planners = _planners(backend)
-    if encoder or not (main := planners.from_work_list(args, padding, gpu)):
-        main = planners.encoder(args, fills_its_own, gpu) if encoder else _decode_and_prefill(args, planners, gpu)
-        before = before if padding is None else [prepare_padding(args, padding), *before]
+    if encoder:
+        main = planners.encoder(args, fills_its_own, gpu)
+    elif main := planners.from_work_list(args, padding, gpu):
+        padding = None  # the work list's kernel fills it
+    else:
+        main = _decode_and_prefill(args, planners, gpu)
+    if padding is not None:
+        before.insert(0, prepare_padding(args, padding))
     return [*before, *quantizing, *main, *after, *prepare_record(args, gpu)]
 
 

@@ -184,8 +184,8 @@ def _page_loads(args: AttentionArgs) -> str:
 def _box_keys(args: AttentionArgs, most: int) -> int:
     """How many keys TMA can copy from a page at once. A box that is clipped at both ends would need two copies."""
     assert args.pages is not None
-    most = most if args.left is None else min(most, max(keys for keys in (0, *_BOX_KEYS) if args.left >= keys))
-    return next((keys for keys in _BOX_KEYS if keys <= most and args.pages.k.shape[3] % keys == 0), 0)
+    in_window = (keys for keys in _BOX_KEYS if args.left is None or args.left >= keys)
+    return next((keys for keys in in_window if keys <= most and args.pages.k.shape[3] % keys == 0), 0)
 
 
 def from_cache(
