@@ -117,6 +117,10 @@ class AttentionArgs(NamedTuple):
         """Whether every sequence's keys are all the rows of a batch entry, from the first."""
         return self.k_seqs.starts is None and self.k_seqs.lengths is None and self.left is None
 
+    def sees_fewer_than(self, keys: int) -> bool:
+        """Whether the window lets no query see so many keys."""
+        return self.left is not None and self.right is not None and bool(self.left + self.right + 1 < keys)
+
     @property
     def int8_probs(self) -> bool:
         """Whether the arithmetic is TensorRT's."""

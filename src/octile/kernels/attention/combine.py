@@ -44,6 +44,7 @@ from octile.runtime.plans.slots import larger, smaller
 _BLOCK_ELEMENTS = 1024
 _MANY_SPLITS = 16  # for each tile
 _PROGRAMS_EACH = 4  # on an SM; more would slow each other
+_DEEP_PROGRAMS_EACH = 2  # that fit on an SM if they read many splits at once; a second wave would take 3 µs
 
 
 class Config(NamedTuple):
@@ -159,8 +160,9 @@ def prepare(args: AttentionArgs, decode: Launch, gpu: Gpu) -> Launch:
     mods = for_combine(mods)
     parts = most_queries(args)
     many = split_kv.count >= _MANY_SPLITS * args.sequences * triton.cdiv(parts, 1 << split_kv.token_bits)
-    kernel = _choose(args.v.shape[3], decode.kernel.config.padded_v_dim, many, gpu)
     items = args.sequences * parts
+    many = many and items * params.heads <= _DEEP_PROGRAMS_EACH * gpu.sms
+    kernel = _choose(args.v.shape[3], decode.kernel.config.padded_v_dim, many, gpu)
     # One sequence may hold most of the splits, so spread the heads over as many CTAs as come free of charge.
     head_bits = 0 if many else (larger(items * params.heads - 1, 0) // (_PROGRAMS_EACH * gpu.sms)).bit_length()
     head_bits = smaller(head_bits, kernel.config.sharings)

@@ -69,10 +69,19 @@ def origin(window: Window, shift: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def keys_to_visit(
-    window: Window, shift: tl.tensor, row: tl.tensor, row_end: tl.tensor, k_length: tl.tensor, BLOCK_N: tl.constexpr
+    window: Window,
+    shift: tl.tensor,
+    row: tl.tensor,
+    row_end: tl.tensor,
+    k_length: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    KEY_GRAIN: tl.constexpr,
 ) -> tl.tuple:
-    """The first key and the end of the keys that any of the rows sees. The first is rounded down to a block."""
-    first = origin(window, shift)
+    """The first key and the end of the keys that any of the rows sees.
+
+    The first is rounded down to a block, and blocks begin at a multiple of KEY_GRAIN.
+    """
+    first = origin(window, shift) & -KEY_GRAIN
     begin = first + tl.maximum(first_key(window, row + shift) - first, 0) // BLOCK_N * BLOCK_N
     return begin, tl.maximum(end_key(window, row_end - 1 + shift, k_length), begin)
 
@@ -81,10 +90,20 @@ def keys_to_visit(
 def in_window(window: Window, block: Block, shift: tl.tensor, k_length: tl.tensor) -> tl.tensor:
     diagonals = block.row + shift + block.rows
     of_register, of_thread = split_keys(block)
-    visible = of_register < end_key(window, diagonals, k_length) - of_thread
-    if window.left is not None:
-        visible &= of_register >= first_key(window, diagonals) - of_thread
-    return visible
+    end = end_key(window, diagonals, k_length) - of_thread
+    if window.left is None:
+        return of_register < end
+    else:  # a bit for each score takes half the instructions of two comparisons, and narrow windows mask every block
+        tl.static_assert(block.columns.shape[1] <= 128)
+        bits = _registers_before(end) & ~_registers_before(first_key(window, diagonals) - of_thread)
+        return bits & (1 << (of_register >> 2 | of_register & 1)) != 0
+
+
+@triton.jit
+def _registers_before(key: tl.tensor) -> tl.tensor:
+    """A bit for each of a thread's 32 registers in a row, which is set if `split_keys`'s constant is under `key`."""
+    key = tl.minimum(tl.maximum(key, 0), 128)
+    return (((1 << ((key >> 3) * 2 + tl.minimum(key & 7, 2)).to(tl.int64))) - 1).to(tl.int32)
 
 
 @triton.jit

@@ -89,8 +89,14 @@ def scheduler_params(args: AttentionArgs, gpu: Gpu, block_m: int, pack: int = 1)
 
 @triton.jit
 def sequence_of(params: SchedulerParams, number: tl.tensor) -> Sequence:
-    q_start, q_length = span_of(params.q_spans, number, params.packed)
-    k_start, k_length = span_of(params.k_spans, number, params.packed)
+    q_span, k_span = span_of(params.q_spans, number, params.packed), span_of(params.k_spans, number, params.packed)
+    return sequence_from(params, number, q_span, k_span)
+
+
+@triton.jit
+def sequence_from(params: SchedulerParams, number: tl.tensor, q_span: tl.tuple, k_span: tl.tuple) -> Sequence:
+    q_start, q_length = q_span
+    k_start, k_length = k_span
     batch, shift = 0 * number if params.packed else number, diagonal_shift(params.window, q_length, k_length)
     return Sequence(number, batch, batch // params.batches_per_kv, q_start, q_length, k_start, k_length, shift)
 
@@ -108,10 +114,11 @@ def tile_at(
     row: tl.tensor,
     height: tl.tensor,
     BLOCK_N: tl.constexpr,
+    KEY_GRAIN: tl.constexpr = 1,
 ) -> Tile:
     number, batch, kv_batch, q_start, q_length, k_start, k_length, shift = sequence
     row_end = tl.minimum(row + height, q_length)
-    key, key_end = keys_to_visit(params.window, shift, row, row_end, k_length, BLOCK_N)
+    key, key_end = keys_to_visit(params.window, shift, row, row_end, k_length, BLOCK_N, KEY_GRAIN)
     kv_head = head // params.heads_per_kv
     return Tile(number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)
 

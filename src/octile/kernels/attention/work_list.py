@@ -5,7 +5,8 @@ one split of one tile's keys. Lengths lie on the device, so a small kernel runs 
 of splits, puts the sequences with the longest items first, and writes a table with a column for each:
 
     END_ITEM, END_CHUNK   running totals: of items, and of the combine kernel's chunks of rows
-    NUMBER, SPLITS        the sequence, and how many splits each of its tiles has
+    SPLITS                how many splits each of the sequence's tiles has
+    NUMBER … K_LENGTH     the sequence, and where its queries and keys lie
     END_SLOT              a running total of the slots of scratch memory, which hold one split's `acc` each
     END_REUSED            and of the blocks of an 8-bit cache that so many tiles read that they are dequantized first
 
@@ -28,6 +29,7 @@ from octile.kernels.attention.scheduler import (
     Sequence,
     Tile,
     first_seen,
+    sequence_from,
     sequence_of,
     swizzle,
     tile_at,
@@ -43,8 +45,8 @@ from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
 from octile.runtime.plans.slots import smaller
 
-END_ITEM, END_CHUNK, _NUMBER, _SPLITS, _END_SLOT, END_REUSED = map(tl.constexpr, range(6))
-_FIELDS = tl.constexpr(6)
+END_ITEM, _END_SLOT, _SPLITS, _NUMBER, _Q_START, _Q_LENGTH, _K_START, _K_LENGTH = map(tl.constexpr, range(8))
+END_CHUNK, END_REUSED, _FIELDS = map(tl.constexpr, range(8, 11))
 GROUP_ROWS = tl.constexpr(64)  # of a tile, that one warpgroup computes
 TILE_ROWS = tl.constexpr(2 * GROUP_ROWS.value)
 _CHUNK_ELEMENTS = 256  # of `acc`, that the combine kernel takes at once
@@ -52,6 +54,7 @@ MOST_SEQUENCES = 2**15  # the time to make the list grows with their square
 FEWEST_READERS = tl.constexpr(10)  # tiles for each block of 8-bit keys, on average, to dequantize it first
 _MOST_WAVES = tl.constexpr(3)  # of splits, and so the slots for each SM
 _MOST_SPLITS = tl.constexpr(128)
+_FEWEST_SPLIT_KEYS = 256  # in a window; with fewer no split repays the launch of the combine kernel
 _LANES = tl.constexpr(32)  # sequences that are read at once. More would need sums across warps, which are slower
 _SEQUENCES_EACH = tl.constexpr(4)  # whose columns a CTA writes
 # The cost model, in steps of the main loop.
@@ -64,7 +67,7 @@ _CHUNK_STEPS = tl.constexpr(1 / 16)  # for an SM to write one split of a chunk a
 
 
 class WorkList(NamedTuple):
-    table: Pointer  # int32: [6, sequences], and then the counter from which items are claimed
+    table: Pointer  # int32: ten fields for each sequence, and then the counter from which items are claimed
     slots: Int32  # that the scratch memory has
     most_items: Int32  # a bound that only overlapping sequences could pass
     sms: Int32
@@ -88,10 +91,7 @@ def _packs(work: WorkList, heads: tl.tensor) -> tl.tensor:
 @triton.jit
 def _whole_tile(params: SchedulerParams, work: WorkList, sequence: Sequence, head: tl.tensor, block: tl.tensor) -> Tile:
     height = 2 * work.packing.tokens
-    tile = tile_at(params, sequence, head, block * height, height, work.block_n)
-    number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end = tile
-    key &= -work.key_grain
-    return Tile(number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)
+    return tile_at(params, sequence, head, block * height, height, work.block_n, work.key_grain)
 
 
 @triton.jit
@@ -109,7 +109,14 @@ def counter_of(params: SchedulerParams, work: WorkList) -> tl.tensor:
 
 @triton.jit
 def _field(params: SchedulerParams, work: WorkList, FIELD: tl.constexpr, column: tl.tensor) -> tl.tensor:
-    return work.table + FIELD * params.sequences + column
+    """A column's first eight fields share a sector of 32 bytes, so the search for an item brings them all into L1."""
+    return work.table + (column * END_CHUNK + FIELD if FIELD < END_CHUNK else FIELD * params.sequences + column)
+
+
+@triton.jit
+def _sequence_in(params: SchedulerParams, work: WorkList, column: tl.tensor) -> Sequence:
+    fields = [tl.load(_field(params, work, _NUMBER + i, column)) for i in (0, 1, 2, 3, 4)]
+    return sequence_from(params, fields[0], fields[1:3], fields[3:])
 
 
 @triton.jit
@@ -129,7 +136,7 @@ def find_column(
 @triton.jit
 def _read(params: SchedulerParams, work: WorkList, column: tl.tensor) -> tl.tuple:
     """A column's sequence, its tiles, their splits, and its first slot."""
-    sequence = sequence_of(params, tl.load(_field(params, work, _NUMBER, column)))
+    sequence = _sequence_in(params, work, column)
     tiles = _row_blocks(work, sequence) * _packs(work, params.heads)
     splits = tl.load(_field(params, work, _SPLITS, column))
     return sequence, tiles, splits, tl.load(_field(params, work, _END_SLOT, column)) - tiles * splits
@@ -171,7 +178,7 @@ def locate_reused(
     params: SchedulerParams, work: WorkList, block: tl.tensor, kv_head: tl.tensor, column: tl.tensor
 ) -> tl.tuple:
     """A tile of all of a sequence's queries that begins at a reused block, and the row of its key 0 among those."""
-    sequence = sequence_of(params, tl.load(_field(params, work, _NUMBER, column)))
+    sequence = _sequence_in(params, work, column)
     start, _ = _reused_keys(params, work, sequence, column)
     tile = tile_at(params, sequence, kv_head * params.heads_per_kv, 0, sequence.q_length, 1)
     number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, _, key_end = tile
@@ -360,7 +367,10 @@ def _write_columns(params: SchedulerParams, work: WorkList) -> None:
     end_item = tl.minimum(columns_and_items >> 24, work.most_items).to(tl.int32)
     tl.store(_field(params, work, END_ITEM, column), end_item, inside)
     tl.store(_field(params, work, END_CHUNK, column), chunks_and_slots >> 12, inside)
-    tl.store(_field(params, work, _NUMBER, column), own, inside)
+    sequence = sequence_of(params, tl.minimum(own, params.sequences - 1))
+    fields = own, sequence.q_start, sequence.q_length, sequence.k_start, sequence.k_length
+    for i in tl.static_range(len(fields)):
+        tl.store(_field(params, work, _NUMBER + i, column), fields[i], inside)
     tl.store(_field(params, work, _SPLITS, column), splits, inside)
     tl.store(_field(params, work, _END_SLOT, column), chunks_and_slots & 0xFFF, inside)
     if work.reused_blocks is not None:
@@ -409,7 +419,7 @@ def prepare(
     """
     packing, block_n, key_grain = tiling
     width = _width(args)
-    splits = 0 if args.splits == 1 else triton.cdiv(args.k.shape[2], block_n)
+    splits = 0 if args.splits == 1 or args.sees_fewer_than(_FEWEST_SPLIT_KEYS) else triton.cdiv(args.k.shape[2], block_n)
     slots = smaller(_MOST_WAVES.value * gpu.sms, params.items * splits) if splits > 1 else 0
     table = args.q.new_empty(_FIELDS.value * args.sequences + 1, dtype=torch.int32)
     constants = map(Const, (block_n, key_grain, chunk_rows(args)))

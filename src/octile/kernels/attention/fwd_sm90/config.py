@@ -37,6 +37,8 @@ class Config(NamedTuple):
     registers: int  # for each thread of a consumer
     helper_registers: int  # for each thread of the scheduler and the producer
     producer_warps: int
+    peels_first_step: bool = True  # a tile's first step and the epilogue have code of their own, before the loop
+    drains: bool = False  # the last P·V is issued alone, and not as part of a step on the empty tile
     splitkv: bool = False  # tiles come from a work list, and may be splits
     part_keys: int = 0  # of a block of 8-bit pages, that the dequantizer takes at once; 0 with no dequantizer
     band_keys: int = 0  # of such a part, in one turn of its inner loop
@@ -181,6 +183,23 @@ def _overlapped_keys(problem: Problem, block_n: int, three: bool) -> int:
     return 0 if three else block_n // 2 if _is_promoted(problem) and problem.causal else block_n
 
 
+def _peels_first_step(problem: Problem, three: bool, spare: int) -> bool:
+    """Peeling gains 2% on long tiles, but doubles the code that each consumer runs for a tile.
+
+    A window's tiles can be two steps long, and would then spend half their time on misses of the instruction cache.
+    Without peeling, the previous tile's `row_max` and `row_sum` hold registers throughout the loop.
+    """
+    return three or spare < 0 or not problem.window
+
+
+def _drains(problem: Problem) -> bool:
+    """Draining saves a call 1.3 µs, for one more copy of the epilogue. So it is for the calls that can be short.
+
+    Beside a dequantizer of wide heads, long tiles lose up to 7% by it.
+    """
+    return problem.splitkv and (problem.window or problem.page_loads != "codes" or problem.dim <= 64)
+
+
 def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
     """The ways to run steps of `block_n` keys, best first."""
     widths = query_chunks(problem)
@@ -214,6 +233,8 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
             overlapped_keys=_overlapped_keys(problem, block_n, three),
             part_keys=part_keys,
             band_keys=min(part_keys, _BAND_KEYS if max(problem.dim, problem.v_dim) > 64 else part_keys),
+            peels_first_step=_peels_first_step(problem, three, spare),
+            drains=_drains(problem),
             splitkv=problem.splitkv,
             **(_Roles(160, 32, 1) if three else _roles(problem))._asdict(),
         )

@@ -9,7 +9,8 @@ Step j issues Q·Kⱼ and the previous block's P·V, and runs its softmax under 
     released       │          Kⱼ                    Vⱼ₋₁               │            Kⱼ₊₁
 
 A tile's blocks go from its last to its first. The steps of all tiles form one stream: a tile's first step carries the
-previous tile's last P·V, and is followed by that tile's epilogue, so the pipeline never drains.
+previous tile's last P·V, and is followed by that tile's epilogue, so the pipeline drains only once. An empty tile ends
+the stream. Its one step carries the last P·V, or with `config.drains` that P·V is issued alone.
 """
 
 from typing import NamedTuple
@@ -75,7 +76,8 @@ def consume(
     if config.pingpong and config.groups - 1 == GROUP:
         pingpong_arrive(GROUP, config.groups)
     buffer = bias_buffer(mods.bias, config.block_n)
-    tiles, steps, more, begun = 0, 0, True, False
+    tiles, steps, begun = 0, 0, False
+    more = _has_rows(pipelines, tiles) if config.drains else True
     while more:
         tile = tile_in(consumer_wait(pipelines.tiles, tiles))
         more = tile.row_end > 0
@@ -89,41 +91,28 @@ def consume(
         last = last_cursor(blocks, config.block_n)
         first = gl.where(row < tile.row_end, blocks.begin, last) if config.splitkv and GROUP > 0 else blocks.begin
 
-        # The first step of this tile completes the previous tile's `acc`, whose epilogue follows.
         out_scale = load_out_scale(outputs)
         previous, fresh = softmax, _fresh_softmax(pipelines, config)
         softmax = _Softmax(previous.p, previous.acc_scale, fresh.row_max, fresh.row_sum)
-        acc, softmax = _step(
-            pipelines,
-            steps,
-            acc,
-            begun,
-            softmax,
-            queries,
-            mods,
-            key_at(blocks, last),
-            last == first,
-            tiles,
-            GROUP,
-            config,
-        )
-        steps += 1
-        if tiles > 0:
-            finished = stage_buffers(pipelines.tiles, tiles - 1)
-            _finish(outputs, staging, mods, finished, acc, previous, out_scale, GROUP, config)
-            consumer_release(pipelines.tiles, tiles - 1)
-
-        begun = False
-        if config.clears_output:
-            acc = zero_output(pipelines, config)
-        for cursor in range(last - config.block_n, first - 1, -config.block_n):
+        if config.peels_first_step:
+            key = key_at(blocks, last)
+            acc, softmax = _step(
+                pipelines, steps, acc, begun, softmax, queries, mods, key, last == first, tiles, GROUP, config
+            )
+            steps, begun = steps + 1, False
+            acc = _finish_previous(pipelines, outputs, staging, mods, tiles, acc, previous, out_scale, GROUP, config)
+        for cursor in range(last - config.peels_first_step * config.block_n, first - 1, -config.block_n):
             key = key_at(blocks, cursor)
             acc, softmax = _step(
                 pipelines, steps, acc, begun, softmax, queries, mods, key, cursor == first, tiles, GROUP, config
             )
-            if not config.promoted:
+            if not config.peels_first_step and cursor == last:
+                acc = _finish_previous(
+                    pipelines, outputs, staging, mods, tiles, acc, previous, out_scale, GROUP, config
+                )
+            elif not config.promoted:
                 acc = [times_rows_unless_ones(chunk, softmax.acc_scale) for chunk in acc]
-            steps, begun = steps + 1, True
+            steps, begun = steps + 1, config.peels_first_step or cursor != last
         if config.splitkv and GROUP > 0:  # a consumer with no rows leaves the SM to the other
             for _ in range(blocks.begin, first, config.block_n):
                 _skip_step(pipelines, steps, GROUP, config)
@@ -131,7 +120,21 @@ def consume(
         if config.held_chunks < len(q) and not config.splitkv:
             consumer_release(pipelines.q[GROUP], tiles)
         tiles += 1
+        if config.drains:
+            more = _has_rows(pipelines, tiles)
+    if config.drains:
+        out_scale = load_out_scale(outputs)
+        acc = issue_pv(softmax.p, consumer_wait(pipelines.v, steps), acc, begun, config)
+        acc = [warpgroup_mma_wait(0, (chunk,)) for chunk in acc]
+        _finish_previous(pipelines, outputs, staging, mods, tiles, acc, softmax, out_scale, GROUP, config)
+        consumer_wait(pipelines.q[GROUP], tiles)  # the empty tile's copies must not outlive the CTA
+        consumer_wait(pipelines.k, steps)
     tma.store_wait(0)
+
+
+@gluon.jit
+def _has_rows(pipelines: Pipelines, count: gl.tensor) -> gl.tensor:
+    return tile_in(consumer_wait(pipelines.tiles, count)).row_end > 0
 
 
 @gluon.jit
@@ -190,7 +193,7 @@ def _step(
         pv = _wait_pv(pv, pipelines, count, config)
     if config.promoted:
         pv = promote(acc, softmax.acc_scale, pv)
-    return pv, _Softmax(pack_p(p, pipelines.v.buffers[0].dtype), acc_scale, row_max, row_sum)
+    return pv, _Softmax(pack_p(p, pipelines.v.buffers[0].dtype, config.drains), acc_scale, row_max, row_sum)
 
 
 @gluon.jit
@@ -205,27 +208,32 @@ def _skip_step(pipelines: Pipelines, count: gl.tensor, GROUP: gl.constexpr, conf
 
 
 @gluon.jit
-def _finish(
+def _finish_previous(
+    pipelines: Pipelines,
     outputs: Outputs,
     staging: gl.tuple,
     mods: ScoreMods,
-    cells: gl.tuple,
+    tiles: gl.tensor,
     acc: gl.tuple,
     softmax: _Softmax,
     out_scale: gl.tensor,
     GROUP: gl.constexpr,
     config: Config,
-) -> None:
-    """Store the result of the tile that lies in these cells of the mailbox."""
-    tile = tile_in(cells)
-    if not config.splitkv:
-        epilogue(outputs, staging, mods, tile, acc, softmax.row_max, softmax.row_sum, out_scale, GROUP, config)
-    elif first_token(tile, outputs.out, GROUP) < tile.row_end:
-        slot = read(cells[TILE_FIELDS:])[0]
-        if slot < 0:
+) -> gl.tuple:
+    """Store the result of the previous tile, whose `acc` this tile's first step has completed. Returns a new `acc`."""
+    if tiles > 0:
+        cells = stage_buffers(pipelines.tiles, tiles - 1)
+        tile = tile_in(cells)
+        if not config.splitkv:
             epilogue(outputs, staging, mods, tile, acc, softmax.row_max, softmax.row_sum, out_scale, GROUP, config)
-        else:
-            store_split(outputs, slot, tile, acc, softmax.row_max, softmax.row_sum, GROUP)
+        elif first_token(tile, outputs.out, GROUP) < tile.row_end:
+            slot = read(cells[TILE_FIELDS:])[0]
+            if slot < 0:
+                epilogue(outputs, staging, mods, tile, acc, softmax.row_max, softmax.row_sum, out_scale, GROUP, config)
+            else:
+                store_split(outputs, slot, tile, acc, softmax.row_max, softmax.row_sum, GROUP)
+        consumer_release(pipelines.tiles, tiles - 1)
+    return zero_output(pipelines, config) if config.clears_output else acc
 
 
 @gluon.jit
@@ -248,5 +256,5 @@ def _wait_pv(pv: gl.tuple, pipelines: Pipelines, count: gl.tensor, config: Confi
 @gluon.jit
 def _fresh_softmax(pipelines: Pipelines, config: Config) -> _Softmax:
     row_max, row_sum = init_softmax(config.block_n)
-    p = pack_p(zero_result(config.block_n), pipelines.v.buffers[0].dtype)
+    p = pack_p(zero_result(config.block_n), pipelines.v.buffers[0].dtype, config.drains)
     return _Softmax(p, gl.zeros_like(row_max), row_max, row_sum)

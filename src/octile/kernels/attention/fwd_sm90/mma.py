@@ -101,7 +101,8 @@ def promote(acc: gl.tuple, acc_scale: gl.tensor, pv: gl.tuple) -> gl.tuple:
 # --- P, rounded to V's dtype, is carried round the loop to the next step's P·V.
 #
 # Triton carries 8-bit values one to a register and packs them again each time, which spills. Triton 3.8 does the same
-# to 16-bit ones, and 3.9 rounds them late. So P travels as whole registers that `pack_p` has packed.
+# to 16-bit ones, as does 3.6 if they are used after the loop, and 3.9 rounds them late. So P travels as whole registers
+# that `pack_p` has packed.
 
 _PAIR_BY_HAND = gl.constexpr(RELEASE >= (3, 7))
 
@@ -113,7 +114,7 @@ def _four_to_fp8(dtype: gl.dtype) -> str:
 
 
 @gluon.jit
-def pack_p(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+def pack_p(x: gl.tensor, dtype: gl.constexpr, OUTLIVES_LOOP: gl.constexpr = False) -> gl.tensor:
     """Round P to V's dtype, packed into 32-bit registers where Triton would not keep it so."""
     if dtype.is_fp8():
         # An operand's register holds four neighbours. These are two pairs 8 apart, and `transposed` orders V to match.
@@ -123,7 +124,7 @@ def pack_p(x: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
         return gl.inline_asm_elementwise(
             _four_to_fp8(dtype), "=r,r,r,r,r", [first, second, third, fourth], gl.uint32, True, 1
         )
-    elif _PAIR_BY_HAND:
+    elif _PAIR_BY_HAND or OUTLIVES_LOOP:
         low, high = x.reshape([x.shape[0], x.shape[1] // 2, 2]).split()
         PAIR: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, $2;" if dtype.is_bf16() else "cvt.rn.f16x2.f32 $0, $1, $2;"
         return gl.inline_asm_elementwise(PAIR, "=r,r,r", [high, low], gl.uint32, True, 1)
@@ -144,6 +145,6 @@ def as_operand(x: gl.tensor, dtype: gl.constexpr, RESULT_WIDTH: gl.constexpr) ->
             dtype, bitcast=True
         )
     else:
-        if _PAIR_BY_HAND:
+        if x.dtype.is_uint32():
             x = gl.join(x, x >> 16).reshape([x.shape[0], 2 * x.shape[1]]).to(gl.uint16).to(dtype, bitcast=True)
         return gl.convert_layout(x, layout, assert_trivial=True)

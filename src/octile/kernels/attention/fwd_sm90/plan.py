@@ -52,11 +52,12 @@ from octile.runtime.plans.slots import fixed, larger, smaller
 
 _FP8_UNIT = 1 / 256  # of P, relative to `row_max`, which so lands at the top of e4m3's range
 _SHORT = 1536  # under this mean length, tiles of 192 rows waste more on their edges than they gain
+_NARROW = 1024  # and so they do under a window of fewer keys
 _TILE_ROWS = work_list.TILE_ROWS.value
 _FEWEST_KEYS = 512  # for each dense sequence; with fewer, a work list's two launches cost more than they save
 _HOST_KEYS = 2048  # an SM goes through as many while the host makes those launches
 _FEW_WAVES = 3
-_DECODE_ROWS = 8, 16  # up to which drafts are faster in the decode kernel, over 16 bits and over 8
+_DECODE_ROWS = 8, 16  # tokens × packed heads, up to which the decode kernel is faster, over 16 bits and over 8
 _BOX_KEYS = 64, 16  # that TMA copies from a page at once
 
 
@@ -88,7 +89,8 @@ def prepare(args: AttentionArgs, gpu: Gpu) -> list[Launch]:
     """Plain prefill, whose tiles need no work list."""
     args, launches, note = in_reach(args)
     problem = problem_of(args)._replace(page_loads="" if args.pages is None else "gather")
-    kernel = choose(problem, args.q.shape[0] * args.q.shape[2] < _SHORT * args.sequences, gpu)
+    short = args.sees_fewer_than(_NARROW) or args.q.shape[0] * args.q.shape[2] < _SHORT * args.sequences
+    kernel = choose(problem, short, gpu)
     config, params = kernel.config, scheduler_params(args, gpu, kernel.config.block_m)
     source: Any
     if args.pages is None:
@@ -131,8 +133,10 @@ def _suits_work_list(args: AttentionArgs, gpu: Gpu) -> bool:
         return False
     if route.decodes:
         pack, queries = _packed_heads(args), longest_query(args)
-        many_drafts = queries > 1 and pack > 1 and queries * pack > _DECODE_ROWS[args.k.itemsize == 1]
-        return (route.prefills or many_drafts) and _why_not_prefill(args) is None
+        many_rows = pack > 1 and queries * pack > _DECODE_ROWS[args.k.itemsize == 1]
+        if queries == 1:  # the decode kernel keeps small heads, and groups that would take several tiles
+            many_rows &= args.q.shape[3] > 64 and pack * args.k.shape[1] == heads
+        return (route.prefills or many_rows) and _why_not_prefill(args) is None
     # Dense prefill gains if its queries are few beside its keys, and leave tiles part empty or SMs idle.
     queries, keys = batches * rows, batches * args.k.shape[2]
     waves = larger(args.sequences * heads // gpu.sms, 1)
