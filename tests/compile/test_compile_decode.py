@@ -111,7 +111,7 @@ def test_hopper_decode_with_a_tree_does_not_spill():
 def test_hopper_prefill_with_a_tree_keeps_its_step(dtype):
     _, launch, _ = launches_of(paged("hopper", dtype, queries=40, tree=True), SM_90)
     assert launch.kernel.config.block_n == 128
-    assert_fast_loops(compile_launch(launch, SM_90), reloads=3 * (dtype == torch.int8))  # a dequantizer takes registers
+    assert_fast_loops(compile_launch(launch, SM_90))
 
 
 @each_gpu

@@ -57,6 +57,25 @@ def test_keys_before_a_window_may_hold_anything(store, page_size, left):
 
 
 @each_width
+@pytest.mark.parametrize("page_size", [16, 64])
+def test_a_narrow_window_gives_each_sm_many_short_tiles(store, page_size):
+    check_mixed(store, [2_100, 70, 1_300], [2_100, 1, 900], heads=32, page_size=page_size, window=(127, 0))
+
+
+@each_feature_set
+def test_features_under_a_window(features):
+    options = features(2, (2, 4, 150, 700)) | {"window": (300, 0)}
+    filled(FP16, [700, 400]).check(FP16.random_q(2, 150), "hopper", **options)
+
+
+def test_one_token_of_a_large_group():
+    store = FP16._replace(dims=(128, 128))
+    with octile.trace() as calls:
+        check_mixed(store, queries=[1] * len(KEYS), heads=24)
+    assert any("splitkv" in call.name for call in calls)
+
+
+@each_width
 @each_feature_set
 def test_features_through_the_combine_kernel(store, features):
     filled(store, [2_000, 1_100]).check(store.random_q(2, 40), "hopper", **features(2, (2, 4, 40, 2_000)))

@@ -149,3 +149,16 @@ def launch_registers(consumers: int, consumer_registers: int, *helper_registers:
     """The registers per thread to launch with, so that every warpgroup can be given the number that it asks for."""
     groups = (consumer_registers,) * consumers + helper_registers
     return -(-sum(groups) // (_GRAIN * len(groups))) * _GRAIN
+
+
+_RETIRE = gl.constexpr(f"setmaxnreg.dec.sync.aligned.u32 {FEWEST_REGISTERS}; exit; mov.u32 $0, 0;")
+
+
+@gluon.jit
+def retire() -> None:
+    """End a worker warpgroup's role by giving back its registers and exiting.
+
+    Triton would send it back to the loop that hands out roles. So whatever any role keeps between turns of that loop
+    would hold registers throughout this role, and what this role spilt of it, all the others would have to reload.
+    """
+    gl.inline_asm_elementwise(_RETIRE, "=r", [], gl.int32, False, 1)

@@ -102,6 +102,7 @@ DEQUANTIZER_REGISTERS = 56
 STAGING_BYTES = 16 << 10, 8 << 10  # for each consumer
 _LEAST_STAGING_BYTES = 4 << 10  # beside a dequantizer, whose codes need the rest
 _PART_KEYS, _BAND_KEYS = 64, 32
+TUNE = {'drain': 1}
 
 
 class _Roles(NamedTuple):
@@ -197,7 +198,7 @@ def _drains(problem: Problem) -> bool:
 
     Beside a dequantizer of wide heads, long tiles lose up to 7% by it.
     """
-    return problem.splitkv and (problem.window or problem.page_loads != "codes" or problem.dim <= 64)
+    return problem.splitkv and (TUNE['drain'] or problem.window or problem.page_loads != "codes" or problem.dim <= 64)
 
 
 def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:

@@ -43,6 +43,7 @@ from octile.kernels.sm90.pipeline import (
     consumer_wait,
     pingpong_arrive,
     pingpong_wait,
+    retire,
     stage_buffers,
 )
 from octile.kernels.sm90.wgmma import ROWS, pinned, side_by_side, strips_of, times_rows_unless_ones, zero_result
@@ -130,6 +131,8 @@ def consume(
         consumer_wait(pipelines.q[GROUP], tiles)  # the empty tile's copies must not outlive the CTA
         consumer_wait(pipelines.k, steps)
     tma.store_wait(0)
+    if config.splitkv and GROUP > 0:
+        retire()
 
 
 @gluon.jit
