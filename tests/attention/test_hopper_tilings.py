@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.gpu, needs_hopper]
 
 def check_both_tilings(monkeypatch, qkv, **options):
     results = {}
+    monkeypatch.setattr("octile.kernels.attention.fwd_sm90.plan._NARROW", 0)
     for threshold in (0, 2**30):
         monkeypatch.setattr("octile.kernels.attention.fwd_sm90.plan._SHORT", threshold)
         with octile.trace() as calls:

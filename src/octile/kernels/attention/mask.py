@@ -103,7 +103,8 @@ def in_window(window: Window, block: Block, shift: tl.tensor, k_length: tl.tenso
 def _registers_before(key: tl.tensor) -> tl.tensor:
     """A bit for each of a thread's 32 registers in a row, which is set if `split_keys`'s constant is under `key`."""
     key = tl.minimum(tl.maximum(key, 0), 128)
-    return (((1 << ((key >> 3) * 2 + tl.minimum(key & 7, 2)).to(tl.int64))) - 1).to(tl.int32)
+    count = (key >> 3) * 2 + tl.minimum(key & 7, 2)
+    return ((1 << count.to(tl.int64)) - 1).to(tl.int32)
 
 
 @triton.jit

@@ -419,7 +419,8 @@ def prepare(
     """
     packing, block_n, key_grain = tiling
     width = _width(args)
-    splits = 0 if args.splits == 1 or args.sees_fewer_than(_FEWEST_SPLIT_KEYS) else triton.cdiv(args.k.shape[2], block_n)
+    may_split = args.splits != 1 and not args.sees_fewer_than(_FEWEST_SPLIT_KEYS)
+    splits = triton.cdiv(args.k.shape[2], block_n) if may_split else 0
     slots = smaller(_MOST_WAVES.value * gpu.sms, params.items * splits) if splits > 1 else 0
     table = args.q.new_empty(_FIELDS.value * args.sequences + 1, dtype=torch.int32)
     constants = map(Const, (block_n, key_grain, chunk_rows(args)))

@@ -38,7 +38,6 @@ class Config(NamedTuple):
     helper_registers: int  # for each thread of the scheduler and the producer
     producer_warps: int
     peels_first_step: bool = True  # a tile's first step and the epilogue have code of their own, before the loop
-    drains: bool = False  # the last P·V is issued alone, and not as part of a step on the empty tile
     splitkv: bool = False  # tiles come from a work list, and may be splits
     part_keys: int = 0  # of a block of 8-bit pages, that the dequantizer takes at once; 0 with no dequantizer
     band_keys: int = 0  # of such a part, in one turn of its inner loop
@@ -102,7 +101,6 @@ DEQUANTIZER_REGISTERS = 56
 STAGING_BYTES = 16 << 10, 8 << 10  # for each consumer
 _LEAST_STAGING_BYTES = 4 << 10  # beside a dequantizer, whose codes need the rest
 _PART_KEYS, _BAND_KEYS = 64, 32
-TUNE = {'drain': 1}
 
 
 class _Roles(NamedTuple):
@@ -193,14 +191,6 @@ def _peels_first_step(problem: Problem, three: bool, spare: int) -> bool:
     return three or spare < 0 or not problem.window
 
 
-def _drains(problem: Problem) -> bool:
-    """Draining saves a call 1.3 µs, for one more copy of the epilogue. So it is for the calls that can be short.
-
-    Beside a dequantizer of wide heads, long tiles lose up to 7% by it.
-    """
-    return problem.splitkv and (TUNE['drain'] or problem.window or problem.page_loads != "codes" or problem.dim <= 64)
-
-
 def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
     """The ways to run steps of `block_n` keys, best first."""
     widths = query_chunks(problem)
@@ -235,7 +225,6 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
             part_keys=part_keys,
             band_keys=min(part_keys, _BAND_KEYS if max(problem.dim, problem.v_dim) > 64 else part_keys),
             peels_first_step=_peels_first_step(problem, three, spare),
-            drains=_drains(problem),
             splitkv=problem.splitkv,
             **(_Roles(160, 32, 1) if three else _roles(problem))._asdict(),
         )
