@@ -105,3 +105,10 @@ def test_without_matplotlib(monkeypatch):
     monkeypatch.delitem(sys.modules, "octile.bench.harness.chart", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "needs Octile's `chart` extra" in chart("one.json").stderr
+
+
+def test_a_bar_is_not_labelled_with_a_peer_that_was_absent():
+    row = Measurement("case", 1.0, [], {"octile": 10.0, "weak": 20.0}, {}, {"strong": "it is not installed"})
+    save("one.json", "one", GroupResult("a", "Long", "µs", [row]))
+    assert texts_of("one.json", "-g", "one/a||strong")[:3] == ["Long", "against weak", "2.00×"]
+    assert "a was raced without strong: it is not installed" in chart("one.json").stderr

@@ -17,7 +17,7 @@ import torch
 from octile import Quantized, trace
 from octile.bench import _first_call
 from octile.bench.harness import timing
-from octile.bench.harness.measure import WrongResultError
+from octile.bench.harness.measure import require
 from octile.bench.harness.suite import Case, Contender, Suite, Trial
 from octile.runtime.calls import PublicCall
 from octile.runtime.gpu import Gpu
@@ -54,10 +54,7 @@ class Origin:
             return call()
 
     def require(self, name: str, error: float, tolerance: float) -> None:
-        if not error <= tolerance:  # a NaN fails too
-            raise WrongResultError(
-                f"{self.name} is wrong on {name}: its error is {error:.3g}, and at most {tolerance:g} would do"
-            )
+        require(self.name, name, error, tolerance)
 
 
 def calls_of_suites(suites: Iterable[Suite], gpu: Gpu) -> list[PublicCall]:

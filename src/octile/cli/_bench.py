@@ -75,11 +75,13 @@ def _print_group(group: GroupResult) -> None:
         which = "worst" if has_peers else "longest"
         stdout.print(f"The {len(rows)} {which} of {len(group.measurements)} cases. The report has all, with kernels.")
     in_time = group.unit == "µs"  # ours already has that column
-    contenders = [name for name in rows[0].microseconds if not (in_time and name == OURS)]
+    contenders = group.peers if in_time else [OURS, *group.peers]
     headers = [f"{OURS}\nµs", *(f"{name}\n{group.unit}" for name in contenders), *["ratio"] * has_peers]
     table = Table("case", *(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD)
     for row in rows:
-        rates = (f"{row.rate(name, group.unit):.{int(in_time)}f}" for name in contenders)
+        rates = (
+            f"{row.rate(name, group.unit):.{int(in_time)}f}" if name in row.microseconds else "–" for name in contenders
+        )
         table.add_row(row.case, f"{row.microseconds[OURS]:.1f}", *rates, *([f"{row.ratio:.3f}"] if has_peers else []))
     stdout.print(table)
     if has_peers:
@@ -88,6 +90,8 @@ def _print_group(group: GroupResult) -> None:
             f"worst {group.worst.ratio:.3f} ({group.worst.case})",
             soft_wrap=True,
         )
+    for absence in group.absences:
+        warn(absence)
     if not abridged:
         print_kernels(name for row in rows for name in row.kernels)
     stdout.line()

@@ -7,7 +7,7 @@ import typer
 
 from octile.bench.harness.files import check_writable
 from octile.bench.harness.report import GroupResult, Report, read_report
-from octile.cli._terminal import fail, printable, stdout
+from octile.cli._terminal import fail, printable, stdout, warn
 from octile.runtime.files import write_whole
 
 _Reports = dict[Path, Report]
@@ -50,8 +50,9 @@ def chart(
             group = _find(pick.name, reports)
             if not group.peers:
                 raise ValueError(f"the group {group.name!r} was run without a peer, so it has no ratio to draw")
-            title, peer = pick.title or group.title, pick.peer or _fastest_of(group.peers)
-            bars.append(Bar(printable(title), printable(peer), group.mean_ratio))
+            for absence in group.absences:
+                warn(absence)
+            bars.append(Bar(printable(pick.title or group.title), printable(_label(pick, group)), group.mean_ratio))
         if not bars:
             raise ValueError("the reports have no groups to draw")
     except ValueError as error:
@@ -87,6 +88,13 @@ def _find(wanted: str, reports: _Reports) -> GroupResult:
     if len(found) > 1:
         raise ValueError(f"{wanted} is in both {found[0][0]} and {found[1][0]}; give only one of them")
     return found[0][1]
+
+
+def _label(pick: _Pick, group: GroupResult) -> str:
+    """Return what the bar is against. The user's words might name a peer that was absent, so then the report speaks."""
+    if not group.absences:
+        return pick.peer or _fastest_of(group.peers)
+    return _fastest_of([name for name in group.peers if all(name in row.microseconds for row in group.measurements)])
 
 
 def _fastest_of(peers: list[str]) -> str:

@@ -2,15 +2,15 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from octile import Sequences, attention
+from octile import Quantized, Sequences, attention
 from octile.bench.harness.numerics import row_error
-from octile.bench.harness.suite import Case, Trial
+from octile.bench.harness.suite import Case, Peer, Trial, bound
 
 _SAMPLED_ROWS = 160  # more than a tile, so that every sample crosses an edge
 TOLERANCE = 0.02  # bf16's rounding gives about 0.004; losing 128 of 16k keys gives 0.09
@@ -80,17 +80,21 @@ class Inputs:
 
 
 Peers = Mapping[str, Callable[[Inputs], torch.Tensor]]
+OptionalPeers = Mapping[str, Callable[[Inputs], Peer]]
 
 
-def attention_case(shape: Shape, peers: Peers, backend: str | None = None) -> Case:
-    """Return the case that races Octile's `backend` against `peers` on `shape`."""
+def attention_case(
+    shape: Shape, peers: Peers, backend: str | None = None, optional: OptionalPeers | None = None
+) -> Case:
+    """Return the case that races Octile's `backend` on `shape`, against `peers` and those of `optional` that run."""
 
     def prepare(device: torch.device) -> Trial:
         inputs = random_inputs(shape, device)
         return Trial(
             ours=functools.partial(in_octile, inputs, backend=backend),
-            peers={name: functools.partial(peer, inputs) for name, peer in peers.items()},
+            peers=bound(peers, inputs),
             error=functools.partial(sampled_error, inputs),
+            optional_peers=bound(optional or {}, inputs),
         )
 
     return Case(str(shape), shape.operations, shape.input_bytes, TOLERANCE, prepare)
@@ -127,6 +131,12 @@ def sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
     out = out.flatten(end_dim=-3)
     errors = [row_error(out[rows], expected) for rows, expected in sampled_outputs(inputs)]
     return torch.stack(errors).max().item()
+
+
+def dequantized_error(inputs: Inputs, operands: Sequence[Quantized], out: torch.Tensor) -> float:
+    """Return `sampled_error` for a contender that was given `operands` in place of Q, K and V."""
+    q, k, v = (operand.dequantize() for operand in operands)
+    return sampled_error(replace(inputs, q=q, k=k, v=v), out)
 
 
 def in_octile(inputs: Inputs, **options: Any) -> torch.Tensor:

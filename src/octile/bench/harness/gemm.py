@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 
 from octile import Quantized, gemm
-from octile.bench.harness.suite import Case, Contender, Trial, Unit
+from octile.bench.harness.suite import Case, Contender, Peer, Trial, Unit, bound
 from octile.operands.scale_grid import count_blocks
 
 _SAMPLED_ROWS = 64
-_TOLERANCES = {"exact": 0.015, "fast": 0.04}  # bf16's rounding gives about 0.003; losing 64 of 14,336 terms gives 0.07
+TOLERANCES = {"exact": 0.015, "fast": 0.04}  # bf16's rounding gives about 0.003; losing 64 of 14,336 terms gives 0.07
 _CODE_SPREAD = 40  # the codes' standard deviation: int8 saturates at about three of them
 _LARGEST_SHARED_CODE = 120  # that both int8 and e4m3 hold
 _BLOCK = 128
@@ -56,9 +56,12 @@ class Inputs:
 
 # Given the inputs, a peer converts them to what it takes and returns the call to time.
 Peers = Mapping[str, Callable[[Inputs], Contender]]
+OptionalPeers = Mapping[str, Callable[[Inputs], Peer]]
 
 
-def matmul_case(shape: Shape, recipe: Recipe, peers: Peers, unit: Unit = "TFLOP/s") -> Case:
+def matmul_case(
+    shape: Shape, recipe: Recipe, peers: Peers, unit: Unit = "TFLOP/s", optional: OptionalPeers | None = None
+) -> Case:
     """Return the case that races Octile against `peers` on `shape`. In GB/s, all are credited with Octile's bytes."""
     m, n, k = shape
 
@@ -68,11 +71,12 @@ def matmul_case(shape: Shape, recipe: Recipe, peers: Peers, unit: Unit = "TFLOP/
             ours=functools.partial(gemm, inputs.a, inputs.b, precision=recipe.precision),
             peers={name: peer(inputs) for name, peer in peers.items()},
             error=functools.partial(_sampled_error, inputs),
+            optional_peers=bound(optional or {}, inputs),
         )
 
     input_bytes = k * (m * recipe.activations.itemsize + n * recipe.weights.itemsize)
     work = shape.operations if unit == "TFLOP/s" else input_bytes + m * n * torch.bfloat16.itemsize
-    return Case(f"{shape} {recipe.name}", work, input_bytes, _TOLERANCES[recipe.precision], prepare)
+    return Case(f"{shape} {recipe.name}", work, input_bytes, TOLERANCES[recipe.precision], prepare)
 
 
 def random_inputs(shape: Shape, recipe: Recipe, device: torch.device) -> Inputs:

@@ -29,17 +29,37 @@ def measure(case: Case, device: torch.device) -> Measurement:
     del result  # a peer may need its memory
     errors |= {name: checked.peer_errors.get(name, checked.error)(call()) for name, call in checked.peers.items()}
     for name, error in errors.items():
-        tolerance = case.tolerance if name == OURS else case.peer_tolerance or case.tolerance
-        if not error <= tolerance:  # a NaN fails too
-            raise WrongResultError(
-                f"{name} is wrong on {case.name}: its error is {error:.3g}, and at most {tolerance:g} would do"
-            )
+        require(name, case.name, error, case.tolerance if name == OURS else case.peer_tolerance or case.tolerance)
+    rotations = {name: [_contenders(trial)[name] for trial in trials] for name in errors}
+    absent = {}
+    for name in checked.optional_peers:
+        try:
+            errors[name], rotations[name] = _admit(name, case, trials)
+        except Exception as error:  # another library's kernels and compilers may raise anything
+            absent[name] = str(error).strip().partition("\n")[0] or repr(error)
     if case.on_host:
-        microseconds = timing.race_on_host(_contenders(checked), {OURS: checked.context})
+        firsts = {name: rotation[0] for name, rotation in rotations.items()}
+        microseconds = timing.race_on_host(firsts, {OURS: checked.context})
     else:
-        rotations = {name: [_contenders(trial)[name] for trial in trials] for name in errors}
         microseconds = timing.race(rotations, case.haste)
-    return Measurement(case.name, case.work, [call.name for call in calls], microseconds, errors)
+    return Measurement(case.name, case.work, [call.name for call in calls], microseconds, errors, absent)
+
+
+def require(contender: str, case: str, error: float, tolerance: float) -> None:
+    """Raise WrongResultError unless `error` is within `tolerance`."""
+    if not error <= tolerance:  # a NaN fails too
+        raise WrongResultError(
+            f"{contender} is wrong on {case}: its error is {error:.3g}, and at most {tolerance:g} would do"
+        )
+
+
+def _admit(name: str, case: Case, trials: list[Trial]) -> tuple[float, list[Contender]]:
+    """Build and check an optional peer. Return its error, and its call in each trial."""
+    peers = [trial.optional_peers[name]() for trial in trials]
+    call, check, tolerance = peers[0]
+    error = (check or trials[0].error)(call())
+    require(name, case.name, error, tolerance or case.tolerance)
+    return error, [peer.call for peer in peers]
 
 
 def _contenders(trial: Trial) -> dict[str, Contender]:

@@ -5,7 +5,7 @@ import os
 import platform
 import statistics
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from octile.runtime.files import MOST_JSON_BYTES, read_whole, typed, write_whole
 OURS = "octile"
 
 _FORMAT_VERSION = 1
+_LATER_FIELDS = ("absent",)  # of a measurement; the file keeps them in its group, by case
 _WORK_PER_MICROSECOND = {"TFLOP/s": 1e6, "GB/s": 1e3}
 _LEAST_MICROSECONDS, _MOST_MICROSECONDS = 1e-3, 1e12
 
@@ -32,6 +33,7 @@ class Measurement:
     kernels: list[str]
     microseconds: dict[str, float]
     errors: dict[str, float]
+    absent: dict[str, str] = field(default_factory=dict)  # why each optional peer that has no time was left out
 
     @property
     def ratio(self) -> float:
@@ -63,6 +65,15 @@ class GroupResult:
     def peers(self) -> list[str]:
         """The names of the other contenders. Without any, there are no ratios."""
         return list(dict.fromkeys(name for row in self.measurements for name in row.microseconds if name != OURS))
+
+    @property
+    def absences(self) -> list[str]:
+        """One sentence for each reason that kept peers out of a race."""
+        names: dict[str, dict[str, None]] = {}
+        for row in self.measurements:
+            for name, reason in row.absent.items():
+                names.setdefault(reason, {})[name] = None
+        return [f"{self.name} was raced without {' and '.join(peers)}: {reason}" for reason, peers in names.items()]
 
     @property
     def worst(self) -> Measurement:
@@ -101,8 +112,11 @@ def describe_run(suite: str, device: torch.device, groups: list[GroupResult]) ->
 
 def write_report(report: Report, path: Path) -> None:
     """Write `report` as JSON. The file appears whole or not at all."""
-    text = json.dumps({"version": _FORMAT_VERSION, **asdict(report)}, indent=2) + "\n"
-    write_whole(path, text.encode())
+    fields = {"version": _FORMAT_VERSION, **asdict(report)}
+    for group in fields["groups"]:  # Octile 0.1 skips a group's unknown fields, but refuses a measurement's
+        rows = group["measurements"]
+        group |= {name: {row["case"]: each for row in rows if (each := row.pop(name))} for name in _LATER_FIELDS}
+    write_whole(path, (json.dumps(fields, indent=2) + "\n").encode())
 
 
 def read_report(path: str | os.PathLike[str]) -> Report:
@@ -120,20 +134,24 @@ def read_report(path: str | os.PathLike[str]) -> Report:
 
 
 def _group_of(fields: Any) -> GroupResult:
-    name, title, unit = (typed(fields, field, str) for field in ("name", "title", "unit"))
+    name, title, unit = (typed(fields, key, str) for key in ("name", "title", "unit"))
     if not (rows := typed(fields, "measurements", list)):
         raise ValueError(f"the group {name!r} has no measurements")
-    group = GroupResult(name, title, unit, list(map(_measurement_of, rows)))
+    later = {key: typed(fields, key, dict) for key in _LATER_FIELDS if key in fields}
+    group = GroupResult(name, title, unit, [_measurement_of(row, later) for row in rows])
     if group.peers and any(len(row.microseconds) < 2 for row in group.measurements):
         raise ValueError(f"the group {name!r} needs a time for a peer in every case, or in none")
     return group
 
 
-def _measurement_of(fields: Any) -> Measurement:
+def _measurement_of(fields: Any, later: dict[str, Any]) -> Measurement:
     case, times = typed(fields, "case", str), typed(fields, "microseconds", dict)
     if OURS not in times:
         raise ValueError(f"the case {case!r} needs a time for {OURS}")
     for name, time in times.items():
         if type(time) not in (int, float) or not _LEAST_MICROSECONDS <= time <= _MOST_MICROSECONDS:
             raise ValueError(f"{name!r} cannot have taken {time!r:.40} µs on {case!r}")
-    return Measurement(**fields)
+    row = Measurement(**fields, **{key: typed(cases, case, dict) for key, cases in later.items() if case in cases})
+    for name in row.absent:
+        typed(row.absent, name, str)
+    return row

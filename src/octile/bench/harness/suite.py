@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 
@@ -12,6 +13,22 @@ Contender = Callable[[], Any]  # returns a tensor, or whatever else its trial's 
 Check = Callable[[Any], float]  # how far a contender's result lies from the reference's
 Context = Callable[[], AbstractContextManager[Any]]
 Unit = Literal["TFLOP/s", "GB/s", "µs"]
+
+_Inputs = TypeVar("_Inputs")
+_Result = TypeVar("_Result")
+
+
+def bound(peers: Mapping[str, Callable[[_Inputs], _Result]], inputs: _Inputs) -> dict[str, Callable[[], _Result]]:
+    """Return each peer's function with `inputs` as its argument, not yet called."""
+    return {name: partial(peer, inputs) for name, peer in peers.items()}
+
+
+class Peer(NamedTuple):
+    """An optional peer's call. It has a check and a tolerance of its own if it rounds differently from us."""
+
+    call: Contender
+    error: Check | None = None
+    tolerance: float | None = None
 
 
 @dataclass(frozen=True)
@@ -23,6 +40,8 @@ class Trial:
     error: Check
     peer_errors: Mapping[str, Check] = field(default_factory=dict)  # for the peers whose result is not meant to be ours
     context: Context = nullcontext  # surrounds our eager calls, and is entered before the host's clock starts
+    # From a library that may be missing, so each is built only for a race. One that fails costs only its own column.
+    optional_peers: Mapping[str, Callable[[], Peer]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

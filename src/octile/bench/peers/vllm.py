@@ -1,18 +1,37 @@
-"""vLLM's FlashAttention-3, called as vLLM's own attention back end calls it. Importing this does not import vLLM."""
+"""vLLM's FlashAttention-3, CUTLASS and DeepGEMM, called as its own layers call them.
+
+Importing this module does not import vLLM.
+"""
 
 import functools
 import importlib
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
 
-from octile.bench.harness.steps import Inputs
-from octile.bench.harness.suite import Contender
+from octile import Quantized
+from octile.bench.harness import attention, gemm, steps
+from octile.bench.harness.numerics import Scaling
+from octile.bench.harness.suite import Contender, Peer
 
 FP8 = torch.float8_e4m3fn
 FP8_TOLERANCE = 0.15  # it rounds the probabilities to e4m3, which gives about 0.05, and its sums are short of fp32
 
 _VERSION = 3
+_DESCALES = "q_descale", "k_descale", "v_descale"
+_SCHEDULES = "FA3", "FA3 ahead"  # it schedules itself, or is given metadata that was made beforehand
+
+
+def _why_not_imported(error: ImportError) -> str:
+    return "vLLM is not installed" if error.name == "vllm" else f"vLLM cannot be imported: {error}"
+
+
+def _imported(module: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise RuntimeError(_why_not_imported(error)) from error
 
 
 def _interface() -> ModuleType:
@@ -25,10 +44,15 @@ def obstacle() -> str | None:
     try:
         interface = _interface()
     except ImportError as error:
-        return "vLLM is not installed" if error.name == "vllm" else f"vLLM cannot be imported: {error}"
+        return _why_not_imported(error)
     if interface.is_fa_version_supported(_VERSION):
         return None
     return f"vLLM says: {interface.fa_version_unsupported_reason(_VERSION)}"
+
+
+def _require_flash_attention_3() -> None:
+    if reason := obstacle():
+        raise RuntimeError(reason)
 
 
 def as_fp8(x: torch.Tensor) -> torch.Tensor:
@@ -36,7 +60,7 @@ def as_fp8(x: torch.Tensor) -> torch.Tensor:
     return x.to(FP8).float()
 
 
-def flash_attention_3(inputs: Inputs, dtype: torch.dtype) -> list[dict[str, Contender]]:
+def flash_attention_3(inputs: steps.Inputs, dtype: torch.dtype) -> list[dict[str, Contender]]:
     """Return, for each table, the call that schedules itself and the call whose schedule was made ahead of time."""
     interface, step = _interface(), inputs.step
     q = inputs.q.to(dtype)
@@ -60,14 +84,97 @@ def flash_attention_3(inputs: Inputs, dtype: torch.dtype) -> list[dict[str, Cont
         **shared,
     )
     ones = torch.ones((), dtype=torch.float32, device=q.device).expand(len(step.requests), step.kv_heads)
-    descales = dict.fromkeys(("q_descale", "k_descale", "v_descale"), ones) if dtype == FP8 else {}
+    descales = dict.fromkeys(_DESCALES, ones) if dtype == FP8 else {}
     attend = functools.partial(
         interface.flash_attn_varlen_func, q, k, v, seqused_k=inputs.lengths, fa_version=_VERSION, **shared, **descales
     )
     calls = {  # each has an output of its own, so that neither passes its check on the other's result
         name: functools.partial(attend, scheduler_metadata=metadata, out=torch.zeros_like(inputs.q))
-        for name, metadata in {"FA3": None, "FA3 ahead": schedule}.items()
+        for name, metadata in zip(_SCHEDULES, (None, schedule), strict=True)
     }
     return [
         {name: functools.partial(call, block_table=table) for name, call in calls.items()} for table in inputs.tables
     ]
+
+
+def paged_peers(step: steps.Step, quantized: bool, device: torch.device) -> dict[str, Callable[[], Peer]]:
+    """Return FlashAttention-3 under both schedules, over random pages that the two share."""
+
+    @functools.cache
+    def peers() -> dict[str, Peer]:
+        _require_flash_attention_3()
+        inputs = steps.random_inputs(step, device)
+        (calls,) = flash_attention_3(inputs, FP8 if quantized else steps.DTYPE)
+        rounding = as_fp8 if quantized else torch.Tensor.float
+        check = steps.sampled_check(inputs, rounding, rounding)
+        return {name: Peer(call, check, FP8_TOLERANCE if quantized else None) for name, call in calls.items()}
+
+    return {name: functools.partial(lambda name: peers()[name], name) for name in _SCHEDULES}
+
+
+def _packed_call(inputs: attention.Inputs, *qkv: torch.Tensor, **descales: torch.Tensor) -> Contender:
+    """vLLM's build has no entry point for a dense batch, so equal lengths are packed too."""
+    _require_flash_attention_3()
+    longest, out = max(inputs.shape.lengths), torch.zeros_like(inputs.q)
+    return functools.partial(
+        _interface().flash_attn_varlen_func,
+        *(tensor.flatten(end_dim=-3) for tensor in qkv),
+        max_seqlen_q=longest,
+        cu_seqlens_q=inputs.starts,
+        max_seqlen_k=longest,
+        cu_seqlens_k=inputs.starts,
+        causal=inputs.shape.causal,
+        out=out.flatten(end_dim=-3),
+        fa_version=_VERSION,
+        **descales,
+    )
+
+
+def _in_16_bits(inputs: attention.Inputs) -> Peer:
+    return Peer(_packed_call(inputs, inputs.q, inputs.k, inputs.v))
+
+
+def _in_fp8(scaling: Scaling, inputs: attention.Inputs) -> Peer:
+    operands = [scaling.quantize(tensor) for tensor in (inputs.q, inputs.k, inputs.v)]
+    each_head = len(inputs.shape.lengths), inputs.shape.kv_heads
+    scales = (_scale(operand).view(1, -1).expand(each_head) for operand in operands)
+    call = _packed_call(inputs, *(operand.data for operand in operands), **dict(zip(_DESCALES, scales, strict=True)))
+    return Peer(call, functools.partial(attention.dequantized_error, inputs, operands), FP8_TOLERANCE)
+
+
+def _scale(operand: gemm.Operand) -> torch.Tensor:
+    assert isinstance(operand, Quantized)
+    assert isinstance(operand.scale, torch.Tensor)
+    return operand.scale
+
+
+def _column_major(matrix: torch.Tensor) -> torch.Tensor:
+    return matrix.T.contiguous().T
+
+
+def _cutlass(inputs: gemm.Inputs) -> Peer:
+    scaled_mm, (a, b) = _imported("vllm._custom_ops").cutlass_scaled_mm, (inputs.a, inputs.b)
+    scales = (_column_major(_scale(operand)) if inputs.recipe.blocks else _scale(operand) for operand in (a, b))
+    fast = a.dtype == FP8 and not inputs.recipe.blocks  # it has no other way to sum fp8 with row and column scales
+    call = functools.partial(scaled_mm, a.data, b.data, *scales, torch.bfloat16)
+    return Peer(call, tolerance=gemm.TOLERANCES["fast"] if fast else None)
+
+
+def _deep_gemm(inputs: gemm.Inputs) -> Peer:
+    multiply, weights = _imported("vllm.utils.deep_gemm").fp8_gemm_nt, inputs.b.T
+    a = inputs.a.data, _column_major(_scale(inputs.a))  # or it would transpose them in a kernel of its own
+    b = weights.data, _scale(weights)
+    out = torch.zeros(inputs.a.shape[0], weights.shape[0], dtype=torch.bfloat16, device=weights.device)
+
+    def call() -> torch.Tensor:
+        multiply(a, b, out, is_deep_gemm_e8m0_used=False)  # our scales are not powers of two
+        return out
+
+    return Peer(call)
+
+
+FA3: attention.OptionalPeers = {"FA3": _in_16_bits}
+FA3_FP8_PER_TENSOR: attention.OptionalPeers = {"FA3 fp8": functools.partial(_in_fp8, Scaling(FP8, "tensor"))}
+FA3_FP8_PER_HEAD: attention.OptionalPeers = {"FA3 fp8": functools.partial(_in_fp8, Scaling(FP8, "head"))}
+CUTLASS: gemm.OptionalPeers = {"CUTLASS": _cutlass}
+DEEP_GEMM: gemm.OptionalPeers = {"DeepGEMM": _deep_gemm}

@@ -6,7 +6,7 @@ Every contender in a case is credited with the bytes of our cache, so a ratio is
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -16,7 +16,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from octile import PagedCache, Rotary, attention, paged_attention
 from octile.bench.harness.attention import TOLERANCE
 from octile.bench.harness.numerics import Scaling, row_error
+from octile.bench.harness.steps import Request, Step
 from octile.bench.harness.suite import Case, Check, Contender, Group, Suite, Trial, Unit
+from octile.bench.peers import vllm
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
 DTYPE = torch.bfloat16
@@ -251,6 +253,22 @@ def _case(batch: Batch, storage: Storage, peers: _Peers, ours: _Ours = _paged, u
     return Case(f"{batch} {storage}", work, cache_bytes, storage.tolerance, prepare)
 
 
+def _with_flash_attention(batch: Batch, storage: Storage) -> Case:
+    """Return the case against cuDNN, with FlashAttention-3 too, over pages as wide as ours."""
+    case = _case(batch, storage, _cudnn)
+    requests = tuple(Request(batch.queries, length) for length in batch.lengths)
+    step = Step(requests, HEADS, KV_HEADS, DIM, storage.page_size)
+
+    def prepare(device: torch.device) -> Trial:
+        return replace(case.prepare(device), optional_peers=vllm.paged_peers(step, storage.quantized, device))
+
+    return replace(case, prepare=prepare)
+
+
+def _standard_group(name: str, title: str, storage: Storage) -> Group:
+    return Group(name, title, "GB/s", [_with_flash_attention(batch, storage) for batch in _STANDARD])
+
+
 def _group(
     name: str,
     title: str,
@@ -289,11 +307,11 @@ _portable = functools.partial(_paged, backend="portable")
 
 SUITE = Suite(
     "decode",
-    "Race attention over a paged cache against cuDNN on a dense bf16 one.",
+    "Race attention over a paged cache against vLLM's FlashAttention-3, and cuDNN on a dense bf16 cache.",
     [
-        _group("bf16", "bf16 pages", _STANDARD, [BF16]),
-        _group("int8", "int8 pages, scaled per token", _STANDARD, [_INT8]),
-        _group("fp8", "e4m3 pages, scaled per token", _STANDARD, [_E4M3]),
+        _standard_group("bf16", "bf16 pages", BF16),
+        _standard_group("int8", "int8 pages, scaled per token", _INT8),
+        _standard_group("fp8", "e4m3 pages, scaled per token", _E4M3),
         _group("ragged", "One long sequence among short ones", _RAGGED, [BF16, _INT8], _even_batch),
         _chunks("chunk", "A chunk of prefill over bf16 pages", storages=[BF16]),
         _chunks("chunk-other", "A chunk of prefill over other caches", storages=_OTHER_CHUNK_STORAGES),

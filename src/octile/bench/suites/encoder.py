@@ -15,8 +15,9 @@ import torch
 from octile import Quant, Quantized, Sequences, deinterleave, interleave, packed_attention
 from octile.bench.harness.attention import TOLERANCE, Inputs, Shape, random_inputs
 from octile.bench.harness.numerics import TENSORRT_PROBS_SCALE, Scaling, error_beyond_rounding, row_error
-from octile.bench.harness.suite import Case, Check, Contender, Group, Suite, Trial
+from octile.bench.harness.suite import Case, Check, Contender, Group, Suite, Trial, bound
 from octile.bench.peers.attention import in_cudnn, in_varlen
+from octile.bench.peers.vllm import FA3
 
 _INT8 = Scaling(torch.int8, "tensor")
 _OUT_SCALE = 4 / 127  # an output is a mean of 32 or more rows of V, and stays below 4
@@ -83,7 +84,7 @@ def _sixteen_bit_trial(inputs: Inputs) -> Trial:
     batch = _fused(inputs)
     cudnn, cudnn_error = _padded_cudnn(inputs, batch.error)
     peers: dict[str, Contender] = {"varlen_attn": functools.partial(in_varlen, inputs), "padded cuDNN": cudnn}
-    return Trial(batch.attend, peers, batch.error, {"padded cuDNN": cudnn_error})
+    return Trial(batch.attend, peers, batch.error, {"padded cuDNN": cudnn_error}, optional_peers=bound(FA3, inputs))
 
 
 def _int8_in_and_out(codes: Quantized, seqs: Sequences, quant: Quant) -> tuple[Contender, Check]:
@@ -141,9 +142,9 @@ _TENSORRT = _Race(functools.partial(_int8_trial, _like_tensorrt), torch.int8)
 
 SUITE = Suite(
     "encoder",
-    "Race packed_attention over short sequences against varlen_attn and padded cuDNN, and its int8 against its fp16.",
+    "Race packed_attention against FlashAttention-3, varlen_attn and padded cuDNN, and its int8 against its fp16.",
     [
-        _group("16-bit", "fp16, against the faster of varlen_attn and padded cuDNN", _SIXTEEN_BIT),
+        _group("16-bit", "fp16", _SIXTEEN_BIT),
         _group("int8", "int8 in and out, against our own fp16", _INT8_IN_AND_OUT),
         _group("tensorrt", "TensorRT's interleaved layout and int8 probabilities, against our own fp16", _TENSORRT),
     ],

@@ -4,12 +4,15 @@ from dataclasses import replace
 
 import torch
 
-from octile.bench.harness.gemm import Peers, Recipe, Shape, matmul_case
+from octile.bench.harness.gemm import OptionalPeers, Peers, Recipe, Shape, matmul_case
 from octile.bench.harness.suite import Group, Suite
 from octile.bench.peers.gemm import CUBLAS_BF16, INT_MM, SCALED_MM
+from octile.bench.peers.vllm import CUTLASS, DEEP_GEMM
 
 _BF16 = Recipe("bf16", torch.bfloat16, torch.bfloat16)
 _FP8 = Recipe("fp8", torch.float8_e4m3fn, torch.float8_e4m3fn)
+_FP8_FAST = replace(_FP8, precision="fast")
+_BLOCKS = replace(_FP8, blocks=True)
 _INT8 = Recipe("int8", torch.int8, torch.int8)
 _INT8_WEIGHTS = Recipe("bf16×int8", torch.bfloat16, torch.int8)
 
@@ -39,26 +42,32 @@ _LAYERS = [
 ]
 
 
-def _group(name: str, title: str, shapes: list[Shape], recipe: Recipe, peers: Peers) -> Group:
-    return Group(name, title, "TFLOP/s", [matmul_case(shape, recipe, peers) for shape in shapes])
+def _group(
+    name: str, title: str, shapes: list[Shape], recipe: Recipe, peers: Peers, optional: OptionalPeers | None = None
+) -> Group:
+    return Group(name, title, "TFLOP/s", [matmul_case(shape, recipe, peers, optional=optional) for shape in shapes])
 
 
-def _skinny_group(name: str, title: str, recipes: list[Recipe], peers: Peers) -> Group:
-    cases = [matmul_case(shape, recipe, peers, "GB/s") for recipe in recipes for shape in _SKINNY]
+def _skinny_group(
+    name: str, title: str, recipes: list[Recipe], peers: Peers, optional: OptionalPeers | None = None
+) -> Group:
+    cases = [matmul_case(shape, recipe, peers, "GB/s", optional) for recipe in recipes for shape in _SKINNY]
     return Group(name, title, "GB/s", cases)
 
 
 SUITE = Suite(
     "gemm",
-    "Race gemm against cuBLAS, torch._scaled_mm and torch._int_mm. Shapes are M×N×K.",
+    "Race gemm against cuBLAS, torch._scaled_mm, torch._int_mm, and vLLM's CUTLASS and DeepGEMM. Shapes are M×N×K.",
     [
         _group("bf16", "bf16", STANDARD_SHAPES, _BF16, CUBLAS_BF16),
         _group("sweep", "bf16 layers of Llama-3-8B, Qwen2-7B and BERT-base", _LAYERS, _BF16, CUBLAS_BF16),
         _group("fp8", "fp8 with row and column scales", STANDARD_SHAPES, _FP8, SCALED_MM),
-        _group("fp8-fast", "fp8 with fast sums", STANDARD_SHAPES, replace(_FP8, precision="fast"), SCALED_MM),
-        _group("int8", "int8 with row and column scales, which the peer leaves out", STANDARD_SHAPES, _INT8, INT_MM),
-        _group("blocks", "fp8 with 1×128 and 128×128 block scales", _LARGE, replace(_FP8, blocks=True), CUBLAS_BF16),
-        _skinny_group("skinny", "Few rows in 8 bits, against fp8", [_FP8, replace(_INT8, fits_fp8=True)], SCALED_MM),
+        _group("fp8-fast", "fp8 with fast sums", STANDARD_SHAPES, _FP8_FAST, SCALED_MM, CUTLASS),
+        _group("int8", "int8 with row and column scales", STANDARD_SHAPES, _INT8, INT_MM, CUTLASS),
+        _group(
+            "blocks", "fp8 with 1×128 and 128×128 block scales", _LARGE, _BLOCKS, CUBLAS_BF16, {**DEEP_GEMM, **CUTLASS}
+        ),
+        _skinny_group("skinny", "Few rows in 8 bits", [_FP8, replace(_INT8, fits_fp8=True)], SCALED_MM, CUTLASS),
         _skinny_group("skinny-bf16", "Few rows in bf16, against bf16 weights", [_BF16, _INT8_WEIGHTS], CUBLAS_BF16),
     ],
 )

@@ -5,6 +5,7 @@ import random
 from octile.bench.harness.attention import Peers, Shape, attention_case
 from octile.bench.harness.suite import Group, Suite
 from octile.bench.peers.attention import CUDNN, FLASH_ATTENTION_2, VARLEN
+from octile.bench.peers.vllm import FA3
 
 _TOKENS = 16_384
 _WIDTH = 2_048  # heads × dim
@@ -20,7 +21,8 @@ def batches(*lengths: int, heads: tuple[int, int] | None = None) -> list[Shape]:
 
 
 def _group(name: str, title: str, shapes: list[Shape], peers: Peers, backend: str | None = None) -> Group:
-    return Group(name, title, "TFLOP/s", [attention_case(shape, peers, backend) for shape in shapes])
+    optional = None if backend == "portable" else FA3  # the portable kernel is for cards that FA3 does not run on
+    return Group(name, title, "TFLOP/s", [attention_case(shape, peers, backend, optional) for shape in shapes])
 
 
 _STANDARD = batches(1_024, 4_096, 16_384)
@@ -28,7 +30,7 @@ _RAGGED = Shape(tuple(random.Random(0).choices(range(100, 4_001), k=16)), heads=
 
 SUITE = Suite(
     "prefill",
-    "Race attention over long sequences against cuDNN, varlen_attn and FlashAttention-2.",
+    "Race attention over long sequences against cuDNN, varlen_attn and FlashAttention-2 and -3.",
     [
         _group("standard", "Lengths of 1k, 4k and 16k", _STANDARD, CUDNN),
         _group("uneven", "Lengths that are no multiple of a tile", batches(1_000, 3_000, 10_000), CUDNN),

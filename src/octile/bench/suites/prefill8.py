@@ -1,4 +1,4 @@
-"""The prefill8 suite: the prefill shapes of dim 128 on 8-bit tensor cores, against cuDNN in bf16."""
+"""The prefill8 suite: the prefill shapes of dim 128 on 8-bit tensor cores, against FlashAttention-3 and cuDNN."""
 
 import dataclasses
 import functools
@@ -7,10 +7,19 @@ from collections.abc import Callable
 import torch
 
 from octile import attention
-from octile.bench.harness.attention import Inputs, Shape, in_octile, random_inputs, sampled_error
+from octile.bench.harness.attention import (
+    Inputs,
+    OptionalPeers,
+    Shape,
+    dequantized_error,
+    in_octile,
+    random_inputs,
+    sampled_error,
+)
 from octile.bench.harness.numerics import Scaling
-from octile.bench.harness.suite import Case, Check, Contender, Group, Suite, Trial
+from octile.bench.harness.suite import Case, Check, Contender, Group, Suite, Trial, bound
 from octile.bench.peers.attention import in_cudnn
+from octile.bench.peers.vllm import FA3, FA3_FP8_PER_HEAD, FA3_FP8_PER_TENSOR
 from octile.bench.suites.prefill import batches
 
 # Each tolerance bounds the relative error of the worst sampled row. Losing 128 of 16k keys would give about 0.5.
@@ -26,6 +35,7 @@ class _Mode:
     ours: Callable[[Inputs], tuple[Contender, Check]]
     operand_bytes: int  # of one value
     tolerance: float
+    flash_attention: OptionalPeers  # on operands as wide as ours
 
 
 def _quantized(scaling: Scaling, tolerance: float) -> _Mode:
@@ -34,20 +44,19 @@ def _quantized(scaling: Scaling, tolerance: float) -> _Mode:
         heads, device = inputs.shape.heads, inputs.q.device
         headroom = torch.linspace(1, 2, heads, device=device)[:, None] if scaling.per == "head" else 1.0
         q, k, v = (scaling.quantize(tensor, headroom) for tensor in (inputs.q, inputs.k, inputs.v))
-
-        def error(out: torch.Tensor) -> float:
-            return sampled_error(dataclasses.replace(inputs, q=q.dequantize(), k=k.dequantize(), v=v.dequantize()), out)
-
+        error = functools.partial(dequantized_error, inputs, (q, k, v))
         return functools.partial(attention, q, k, v, causal=inputs.shape.causal), error
 
-    return _Mode(ours, scaling.dtype.itemsize, tolerance)
+    return _Mode(
+        ours, scaling.dtype.itemsize, tolerance, FA3_FP8_PER_HEAD if scaling.per == "head" else FA3_FP8_PER_TENSOR
+    )
 
 
 def _on_the_fly(dtype: torch.dtype, tolerance: float) -> _Mode:
     def ours(inputs: Inputs) -> tuple[Contender, Check]:
         return functools.partial(in_octile, inputs, compute=dtype), functools.partial(sampled_error, inputs)
 
-    return _Mode(ours, torch.bfloat16.itemsize, tolerance)
+    return _Mode(ours, torch.bfloat16.itemsize, tolerance, FA3)
 
 
 def _case(shape: Shape, mode: _Mode) -> Case:
@@ -55,7 +64,8 @@ def _case(shape: Shape, mode: _Mode) -> Case:
         inputs = random_inputs(shape, device)
         ours, error = mode.ours(inputs)
         peers = {"cuDNN bf16": functools.partial(in_cudnn, inputs)}
-        return Trial(ours, peers, error, dict.fromkeys(peers, functools.partial(sampled_error, inputs)))
+        peer_errors = dict.fromkeys(peers, functools.partial(sampled_error, inputs))
+        return Trial(ours, peers, error, peer_errors, optional_peers=bound(mode.flash_attention, inputs))
 
     input_bytes = shape.input_bytes * mode.operand_bytes // shape.dtype.itemsize
     return Case(str(shape), shape.operations, input_bytes, mode.tolerance, prepare)
@@ -75,7 +85,7 @@ _COMPUTE_FP8 = _on_the_fly(torch.float8_e4m3fn, _COMPUTE_FP8_TOLERANCE)
 
 SUITE = Suite(
     "prefill8",
-    "Race 8-bit attention over long sequences against cuDNN in bf16.",
+    "Race 8-bit attention over long sequences against vLLM's FlashAttention-3, and cuDNN in bf16.",
     [
         _group("fp8-tensor", "Row-major e4m3 Q, K and V, scaled per tensor", _FP8_PER_TENSOR),
         _group("fp8-head", "Row-major e4m3 Q, K and V, scaled per head", _FP8_PER_HEAD),
