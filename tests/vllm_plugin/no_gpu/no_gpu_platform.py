@@ -1,0 +1,31 @@
+"""vLLM's CPU platform with none of its C++, so that the CUDA wheel runs a whole engine with no GPU."""
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import DeviceCapability
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+
+class NoGpuPlatform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls):
+        torch.ops._C.init_cpu_memory_env = lambda nodes: None
+        for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):
+            setattr(torch.ops._C, name, None)  # layers look these up, and do not call them
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
+        """Check the user's choice as the CUDA platform does. The CPU's would ignore it."""
+        chosen = selected_backend or AttentionBackendEnum.CUSTOM
+        asked = attn_selector_config._asdict()
+        if reasons := chosen.get_class().validate_configuration(device_capability=DeviceCapability(9, 0), **asked):
+            raise ValueError(f"{chosen} refuses this configuration: {reasons}")
+        return chosen.get_path()
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config):
+        vllm_config.compilation_config.custom_ops = ["none"]
+        for warm_up in ("enable_cutedsl_warmup", "enable_jit_warmup"):
+            if hasattr(vllm_config.kernel_config, warm_up):
+                setattr(vllm_config.kernel_config, warm_up, False)
+        super().check_and_update_config(vllm_config)
