@@ -6,6 +6,7 @@ from octile.cli import (
     _accuracy,
     _bench,
     _bench_packs,
+    _bench_vllm,
     _build,
     _chart,
     _demo,
@@ -34,6 +35,7 @@ app.command()(_run.quantize)
 app.command()(_doctor.doctor)
 app.command()(_build.build)
 app.command()(_kernels.kernels)
+_bench.app.command()(_bench_vllm.vllm)
 _bench.app.command()(_bench_packs.pack)
 _bench.app.command()(_bench_packs.start)
 _bench.app.command()(_embeddings.embeddings)

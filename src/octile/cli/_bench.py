@@ -1,7 +1,8 @@
 """`octile bench SUITE`: one command for each suite."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -11,7 +12,7 @@ from rich.table import Column, Table
 from octile.bench import _SUITES
 from octile.bench.harness.files import check_writable
 from octile.bench.harness.measure import WrongResultError, measure
-from octile.bench.harness.report import OURS, GroupResult, describe_run, write_report
+from octile.bench.harness.report import OURS, GroupResult, Report, describe_run, write_report
 from octile.bench.harness.suite import Suite
 from octile.cli._terminal import fail, fail_without_extra, print_kernels, stdout, warn, with_progress
 
@@ -20,13 +21,15 @@ _MOST_ROWS, _WORST_ROWS = 40, 10  # of a longer group, only the worst cases are 
 app = typer.Typer(help="Measure Octile against its peers.", no_args_is_help=True)
 
 
-def _add_command(suite: Suite) -> None:
-    names = ", ".join(group.name for group in suite.groups)
-    group_help = f"Run only this group; may be repeated, and * is a wildcard. One of: {names}."
+def group_option(names: Iterable[str]) -> Any:
+    text = f"Run only this group; may be repeated, and * is a wildcard. One of: {', '.join(names)}."
+    return typer.Option("--group", "-g", metavar="NAME", help=text)
 
+
+def _add_command(suite: Suite) -> None:
     @app.command(suite.name, help=suite.summary)
     def command(
-        groups: Annotated[list[str] | None, typer.Option("--group", "-g", metavar="NAME", help=group_help)] = None,
+        groups: Annotated[list[str] | None, group_option(group.name for group in suite.groups)] = None,
         path: Annotated[Path, typer.Option("--json", help="Where to write the figures.")] = Path(
             f"octile-{suite.name}.json"
         ),
@@ -57,6 +60,10 @@ def _run(suite: Suite, group_names: list[str], path: Path) -> None:
         _print_group(results[-1])
         report = describe_run(suite.name, device, results)
         write_report(report, path)  # now, so that a later group's failure does not lose this one's figures
+    print_footer(report, path)
+
+
+def print_footer(report: Report, path: Path) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in report.versions.items())
     stdout.print(f"{report.card}; {versions}\nWrote {path}", soft_wrap=True)
 

@@ -19,8 +19,8 @@ from octile.runtime.files import MOST_JSON_BYTES, read_whole, typed, write_whole
 OURS = "octile"
 
 _FORMAT_VERSION = 1
-_LATER_FIELDS = ("absent",)  # of a measurement; the file keeps them in its group, by case
-_WORK_PER_MICROSECOND = {"TFLOP/s": 1e6, "GB/s": 1e3}
+_LATER_FIELDS = ("absent", "details")  # of a measurement; the file keeps them in its group, by case
+_WORK_PER_MICROSECOND = {"TFLOP/s": 1e6, "GB/s": 1e3, "tokens/s": 1e-6}
 _LEAST_MICROSECONDS, _MOST_MICROSECONDS = 1e-3, 1e12
 
 
@@ -34,6 +34,7 @@ class Measurement:
     microseconds: dict[str, float]
     errors: dict[str, float]
     absent: dict[str, str] = field(default_factory=dict)  # why each optional peer that has no time was left out
+    details: dict[str, dict[str, Any]] = field(default_factory=dict)  # by contender: a suite's further figures
 
     @property
     def ratio(self) -> float:

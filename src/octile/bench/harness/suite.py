@@ -5,14 +5,14 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 
 Contender = Callable[[], Any]  # returns a tensor, or whatever else its trial's `error` takes
 Check = Callable[[Any], float]  # how far a contender's result lies from the reference's
 Context = Callable[[], AbstractContextManager[Any]]
-Unit = Literal["TFLOP/s", "GB/s", "µs"]
+Unit = Literal["TFLOP/s", "GB/s", "tokens/s", "µs"]
 
 _Inputs = TypeVar("_Inputs")
 _Result = TypeVar("_Result")
@@ -86,9 +86,21 @@ class Suite:
     groups: Sequence[Group]
 
     def select(self, names: Sequence[str]) -> list[Group]:
-        """Return the named groups in the suite's order, or all of them if none is named. `*` is a wildcard."""
-        known = [group.name for group in self.groups]
-        for name in names:
-            if not any(fnmatchcase(each, name) for each in known):
-                raise ValueError(f"the {self.name} suite has no group {name!r}; choose from {', '.join(known)}")
-        return [group for group in self.groups if not names or any(fnmatchcase(group.name, name) for name in names)]
+        return select(self.name, self.groups, names)
+
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+_Group = TypeVar("_Group", bound=_Named)
+
+
+def select(suite: str, groups: Sequence[_Group], names: Sequence[str]) -> list[_Group]:
+    """Return the named groups in the suite's order, or all of them if none is named. `*` is a wildcard."""
+    known = [group.name for group in groups]
+    for name in names:
+        if not any(fnmatchcase(each, name) for each in known):
+            raise ValueError(f"the {suite} suite has no group {name!r}; choose from {', '.join(known)}")
+    return [group for group in groups if not names or any(fnmatchcase(group.name, name) for name in names)]

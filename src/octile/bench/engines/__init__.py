@@ -1,0 +1,1 @@
+"""Racing whole vLLM engines, each in a process of its own."""

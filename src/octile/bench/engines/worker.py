@@ -1,0 +1,183 @@
+"""One vLLM engine with seeded random weights, which answers its parent's calls.
+
+This file is run as a script and imports nothing of Octile, so that a stock engine's process holds none of it, and
+Octile's own import counts in its start-up.
+"""
+
+import hashlib
+import json
+import os
+import sys
+import time
+import traceback
+import zlib
+from collections import Counter
+from collections.abc import Iterable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_LOAD_FORMAT = "seeded-random"
+_SCORE_SPREAD = 2  # the standard deviation of attention's scores. Near 0, attending to the wrong keys would not show
+_CODE_SPREAD = 64  # of fp8 weights; e4m3 saturates at seven times this
+_LEAST_MEMORY = 0.01  # the cache's size is given in bytes, so this only keeps vLLM from claiming the whole card
+_LONGEST_NAME = 200
+
+
+@torch.no_grad()
+def fill_weights(model: torch.nn.Module) -> None:
+    """Give each parameter values that depend on its name and shape alone, and keep activations near a spread of 1.
+
+    vLLM's own dummy weights are so small that they are zeros in fp8, on which a GPU draws less power and runs faster.
+    """
+    parameters = dict(model.named_parameters())
+    for name, parameter in parameters.items():
+        noise = torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
+        codes_name, is_scale, _ = name.rpartition("_scale")
+        if is_scale:
+            if codes_name in parameters:  # the others are the cache's, and stay at vLLM's default
+                step = _spread(codes_name, parameters[codes_name]) / _CODE_SPREAD
+                parameter.uniform_(0.75 * step, 1.25 * step, generator=noise)
+        elif parameter.ndim < 2:
+            parameter.fill_(name.endswith("weight"))  # a norm's gain is 1, and a bias is 0
+        else:
+            values = torch.randn(parameter.shape, generator=noise, device=parameter.device)
+            parameter.copy_(values.mul_(_CODE_SPREAD if parameter.itemsize == 1 else _spread(name, parameter)))
+
+
+def _spread(name: str, weight: torch.Tensor) -> float:
+    if "embed" in name:
+        return 1
+    return float(((_SCORE_SPREAD if "qkv" in name else 1) / weight.shape[-1]) ** 0.5)
+
+
+def milliseconds_by_name(kernels: Iterable[tuple[int, int, str]]) -> dict[str, float]:
+    """Sum `(start, end, name)`, in nanoseconds, with the largest first.
+
+    A kernel that starts early under PDL is charged only from the end of the one before, so the sums add up to the time
+    that the GPU was busy.
+    """
+    totals: Counter[str] = Counter()
+    busy_until = 0
+    for start, end, name in sorted(kernels):
+        totals[name[:_LONGEST_NAME]] += max(0, end - max(start, busy_until))
+        busy_until = max(busy_until, end)
+    return {name: nanoseconds / 1e6 for name, nanoseconds in totals.most_common()}
+
+
+def _model_folder(config: dict[str, Any]) -> Path:
+    """The path is in the key of vLLM's compile cache, so it must be the same on every run."""
+    from vllm import envs
+
+    text = json.dumps(config, sort_keys=True)
+    folder = Path(envs.VLLM_CACHE_ROOT, "octile-bench", hashlib.sha256(text.encode()).hexdigest()[:16])
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f"{os.getpid()}.draft"  # another engine may be reading the file
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(folder / "config.json")
+    return folder
+
+
+def _register_loader() -> None:
+    from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
+
+    @register_model_loader(_LOAD_FORMAT)
+    class Loader(BaseModelLoader):
+        def download_model(self, model_config: Any) -> None:
+            """There are no files."""
+
+        def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+            fill_weights(model)
+
+
+class Worker:
+    """The calls that the parent may make. Their arguments and results are plain data."""
+
+    def start(self, config: dict[str, Any], options: dict[str, Any]) -> str:
+        """Build the engine, have it answer one request, and return vLLM's version."""
+        import vllm
+
+        _register_loader()
+        self._llm = vllm.LLM(
+            str(_model_folder(config)),
+            load_format=_LOAD_FORMAT,
+            skip_tokenizer_init=True,
+            gpu_memory_utilization=_LEAST_MEMORY,
+            stream_interval=config["max_position_embeddings"],  # only the first token and the last are handed over
+            **options,
+        )
+        self.answer([[0]], 2)
+        torch.cuda.empty_cache()  # other engines share the card
+        return str(vllm.__version__)
+
+    def answer(self, prompts: list[list[int]], new_tokens: int, forced: list[int] | None = None) -> dict[str, Any]:
+        """Submit all prompts, decode greedily to the end, and return times in seconds from the first submission.
+
+        With `forced`, each request repeats its own token, whose log-probabilities are returned. Engines then see the
+        same tokens at every step, however they round.
+        """
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        engine = self._llm.llm_engine
+        greedy = {"temperature": 0, "max_tokens": new_tokens, "ignore_eos": True, "detokenize": False}
+        forcing = [{"allowed_token_ids": [token], "logprobs": 0} for token in forced] if forced else [{}] * len(prompts)
+        samplings = [SamplingParams(output_kind=RequestOutputKind.DELTA, **greedy, **each) for each in forcing]
+        first_token: dict[int, float] = {}
+        outputs: list[list[Any]] = [[] for _ in prompts]
+        start = time.perf_counter()
+        for number, (prompt, sampling) in enumerate(zip(prompts, samplings, strict=True)):
+            engine.add_request(str(number), {"type": "token", "prompt_token_ids": prompt}, sampling)
+        submitted = time.perf_counter() - start
+        while engine.has_unfinished_requests():
+            for output in engine.step():
+                first_token.setdefault(int(output.request_id), time.perf_counter() - start)
+                outputs[int(output.request_id)].append(output)
+        seconds = time.perf_counter() - start
+        parts = [[output.outputs[0] for output in request] for request in outputs]
+        return {
+            "seconds": seconds,
+            "submitted": submitted,
+            "first_token": list(first_token.values()),
+            "cached": [request[0].num_cached_tokens for request in outputs],
+            "generated": [sum(len(part.token_ids) for part in request) for request in parts],
+            "logprobs": [
+                step[token].logprob
+                for token, request in zip(forced or (), parts, strict=False)
+                for part in request
+                for step in part.logprobs
+            ],
+        }
+
+    def profile(self, prompts: list[list[int]], new_tokens: int) -> dict[str, Any]:
+        """Return what `answer` does, with the milliseconds of each kernel."""
+        device = "CUDA" if torch.cuda.is_available() else "CPU"
+        with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, device)]) as profile:
+            answer = self.answer(prompts, new_tokens)
+        assert profile.profiler is not None
+        events = profile.profiler.kineto_results.events()  # `profile.events()` builds a tree, which takes minutes
+        kernels = (
+            (event.start_ns(), event.start_ns() + event.duration_ns(), event.name())
+            for event in events
+            if event.device_type().name == device and not event.is_user_annotation()
+        )
+        return answer | {"kernels": milliseconds_by_name(kernels)}
+
+
+def _serve(parent: Connection) -> None:
+    worker = Worker()
+    while True:
+        try:
+            method, arguments = parent.recv()
+        except EOFError:
+            return
+        try:
+            parent.send((getattr(worker, method)(*arguments), None))
+        except Exception as error:
+            traceback.print_exc()
+            parent.send((None, f"{type(error).__name__}: {error}"))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

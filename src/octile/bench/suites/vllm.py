@@ -1,0 +1,90 @@
+"""The vllm suite: whole engines at vLLM's defaults, stock against Octile, with the same weights and cache size."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from octile.bench.engines.matches import Match
+from octile.bench.engines.race import LARGEST_PAGE
+from octile.bench.engines.setups import Cache, Model, Setup, Weights
+from octile.bench.engines.workloads import Workload
+
+_SCALES_ALLOWANCE = 132 / 128  # an fp32 scale for each token and head of 128
+
+_FP8_CODES = {"num_bits": 8, "type": "float", "symmetric": True}
+_FP8_DYNAMIC = {  # llm-compressor's usual recipe
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "quantization_status": "compressed",
+    "ignore": ["lm_head"],
+    "config_groups": {
+        "group_0": {
+            "targets": ["Linear"],
+            "weights": {**_FP8_CODES, "strategy": "channel", "dynamic": False},
+            "input_activations": {**_FP8_CODES, "strategy": "token", "dynamic": True},
+        }
+    },
+}
+
+
+class Pairing(NamedTuple):
+    """A precision in which a model is raced."""
+
+    name: str
+    title: str
+    weights: Weights
+    stock_cache: Cache
+    our_cache: Cache
+    tolerance: float  # of `disagreement`
+
+
+_BF16_CACHE, _FP8_CACHE, _INT8_CACHE = Cache("auto", 2), Cache("fp8", 1), Cache("int8_per_token_head", 1)
+_FP8_WEIGHTS = Weights("fp8", 1, _FP8_DYNAMIC)
+
+# Rounding explains about 0.015 in bf16 and 0.13 in fp8. Reading another head's V for half of the keys gives 0.6.
+BF16 = Pairing("bf16", "bf16", Weights("bf16", 2), _BF16_CACHE, _BF16_CACHE, 0.08)
+FP8 = Pairing("fp8", "fp8 weights and cache", _FP8_WEIGHTS, _FP8_CACHE, _FP8_CACHE, 0.3)
+# FlashAttention-3 takes no int8 cache, so stock vLLM's fastest 8-bit one is fp8.
+INT8 = FP8._replace(name="int8", title="fp8 weights, and our int8 cache against its fp8 one", our_cache=_INT8_CACHE)
+
+WORKLOADS = (
+    Workload("chat", "chat", requests=128, fresh=(200, 4_000), new_tokens=128),
+    Workload("agent", "agents' turns", requests=32, cached=(16_000, 32_000), fresh=(30, 300), new_tokens=128),
+)
+
+LLAMA = Model(
+    "llama",
+    "8 layers of Llama-3-8B",
+    {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "num_hidden_layers": 8,
+        "hidden_size": 4_096,
+        "intermediate_size": 14_336,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "vocab_size": 128_256,
+        "max_position_embeddings": 32_768,
+        "rope_theta": 500_000.0,
+        "rms_norm_eps": 1e-5,
+        "dtype": "bfloat16",
+    },
+    layer_parameters=4_096 * (6_144 + 4_096 + 3 * 14_336),
+    layer_cache_values=2 * 8 * 128,
+)
+
+
+def matches_of(model: Model, pairings: Sequence[Pairing], workloads: Sequence[Workload] = WORKLOADS) -> Iterator[Match]:
+    """Yield a match for each pairing on each workload, and one for its start-up."""
+    tokens = max(each.cache_tokens + each.requests * LARGEST_PAGE for each in workloads)
+    for name, title, weights, stock_cache, our_cache, tolerance in pairings:
+        value_bytes = _SCALES_ALLOWANCE if our_cache.itemsize == 1 else our_cache.itemsize
+        cache_bytes = round(tokens * model.layers * model.layer_cache_values * value_bytes)
+        stock = Setup(model, weights, stock_cache, cache_bytes, on_octile=False)
+        ours = Setup(model, weights, our_cache, cache_bytes, on_octile=True)
+        for workload in (*workloads, None):
+            job, job_title = (workload.name, workload.title) if workload else ("start", "start-up")
+            heading = f"{model.title}, {title}: {job_title}"
+            yield Match(f"{model.name}-{job}-{name}", heading, stock, ours, tolerance, workload)
+
+
+MATCHES = [*matches_of(LLAMA, [BF16, FP8, INT8])]
