@@ -7,12 +7,12 @@ from unittest.mock import patch
 import torch
 from support.machine import HAS_GPU
 from typer.testing import CliRunner
+from vllm_plugin.engines import isolated
 
 from octile.bench import read_report
 from octile.bench.engines.workloads import Workload
 from octile.bench.suites.vllm import BF16, FP8, INT8, LLAMA, matches_of
 from octile.cli import _bench, _bench_vllm, app
-from vllm_plugin.engines import isolated
 
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
 TINY = dataclasses.replace(
