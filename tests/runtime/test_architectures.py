@@ -73,7 +73,7 @@ def test_a_child_is_started_only_when_the_table_may_be_another_architectures(mon
         raise InterruptedError(isinstance(code, str))
 
     monkeypatch.setattr(lowering, "_table_arch", table)
-    for method in ("_lower_here", "_lower_in_child"):
+    for method in ("_lower_here", "lower_in_child"):
         monkeypatch.setattr(lowering.Passes, method, stop)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: bool(gpus))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))

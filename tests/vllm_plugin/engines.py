@@ -23,7 +23,6 @@ _LOCAL = {  # nothing is reported, and nothing listens beyond loopback
 }
 _WITHOUT_GPU = {
     "CUDA_VISIBLE_DEVICES": "",  # or vLLM takes Triton to be broken
-    "VLLM_USE_V2_MODEL_RUNNER": "1",  # as on a GPU
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "TORCHDYNAMO_DISABLE": "1",
 }

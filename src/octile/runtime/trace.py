@@ -72,7 +72,13 @@ def trace() -> Iterator[Trace]:
     >>> calls[0].backend
     'reference'
     """
-    calls = Trace()
+    with recording(Trace()) as calls:
+        yield calls
+
+
+@contextmanager
+def recording(calls: Trace) -> Iterator[Trace]:
+    """Add this block's calls to a trace that may already have some."""
     token = _open_traces.set((*_open_traces.get(), calls))
     try:
         yield calls

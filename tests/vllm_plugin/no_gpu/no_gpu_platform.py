@@ -24,6 +24,9 @@ class NoGpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
+        from vllm.v1.sample.ops import topk_topp_sampler
+
+        topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that kernel
         vllm_config.compilation_config.custom_ops = ["none"]
         for warm_up in ("enable_cutedsl_warmup", "enable_jit_warmup"):
             if hasattr(vllm_config.kernel_config, warm_up):

@@ -97,14 +97,18 @@ class Source:
         parts = triton.__version__, self._source_hashes, function, self.target, self.options, self._launch
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
-    def compile(self) -> Binary:
-        """Run Triton's passes. `triton.compile` would trust its own cache, which has no checksums."""
+    def compile(self, in_child: bool = False) -> Binary:
+        """Run Triton's passes. `triton.compile` would trust its own cache, which has no checksums.
+
+        With `in_child`, all but the front end run in another process, so that several threads can compile at once.
+        """
         with _compiling:
             passes = Passes(self.target, self.options, self.ast.language)
-            backend, options = passes.backend, passes.options
+            backend, options, arch = passes.backend, passes.options, self.target.arch
             helpers = backend.get_codegen_implementation(options)
             module = self.ast.make_ir(self.target, options, helpers, backend.get_module_map(), passes.context)
-            code, ptx, metadata = passes.lower(module, _sees_other_gpus(self.target.arch))
+            text, here = (str(module), None) if in_child else ("", passes.lower(module, _sees_other_gpus(arch)))
+        code, ptx, metadata = here or passes.lower_in_child(text)
         descriptors = metadata["tensordesc_meta"] or ()
         if ptx is not None:
             _check_parameters(ptx, self._formats, metadata)

@@ -29,7 +29,7 @@ class Lowered(NamedTuple):
 
 
 class Passes:
-    """The passes for one kernel. Only one thread may use any of these at a time."""
+    """The passes for one kernel. Only one thread may make or run any of these in this process at a time."""
 
     def __init__(self, target: GPUTarget, options: dict[str, Any], language: Any) -> None:
         self._arguments = target, options, language
@@ -45,7 +45,7 @@ class Passes:
         target = self._arguments[0]
         if target.backend == "cuda" and ("f8E" in (text := str(module)) or "tt.fp_to_fp" in text):
             if shares_process or _table_arch not in (None, target.arch):
-                return self._lower_in_child(text)
+                return self.lower_in_child(text)
             _table_arch = target.arch
         return self._lower_here(module)
 
@@ -61,7 +61,8 @@ class Passes:
                 results[stage] = code = lower(code, metadata)
         return Lowered(bytes(code), results.get("ptx"), {name: metadata.get(name) for name in _METADATA})
 
-    def _lower_in_child(self, text: str) -> Lowered:
+    def lower_in_child(self, text: str) -> Lowered:
+        """Lower a module from its text. This touches none of Triton's state, so any number of threads may call it."""
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "module").write_text(text, encoding="utf-8")
             Path(folder, "arguments").write_bytes(pickle.dumps(self._arguments))

@@ -32,7 +32,7 @@ def run(launches: list[Launch], device: torch.device, stream: int) -> None:
     for launch in launches:
         if launch.programs:
             values: list[Any] = []
-            ready.append((_kernel(launch.kernel, device, flatten(launch.arguments, values)), launch, values))
+            ready.append((load(launch.kernel, device, flatten(launch.arguments, values)), launch, values))
     for kernel, launch, values in ready:
         kernel(launch, values, stream)
 
@@ -52,7 +52,11 @@ def isolated(packs: loaded.LoadedPacks, table: Table) -> Iterator[None]:
         loaded.current, _loaded = before
 
 
-def _kernel(kernel: Kernel, device: torch.device, kinds: tuple[Any, ...]) -> _Loaded:
+def is_loaded(kernel: Kernel, device: torch.device, kinds: tuple[Any, ...]) -> bool:
+    return (kernel, device, kinds) in _loaded
+
+
+def load(kernel: Kernel, device: torch.device, kinds: tuple[Any, ...]) -> _Loaded:
     key = kernel, device, kinds
     if (found := _loaded.get(key)) is None:
         with _loading:
@@ -66,15 +70,15 @@ def _load(kernel: Kernel, device: torch.device, kinds: tuple[Any, ...]) -> _Load
     assert gpu is not None
     if gpu.platform == "interpreter":
         return partial(_interpret, device)
-    packs, load = loaded.current, partial(_load_binary, kernel, device, gpu)
+    packs, load_binary = loaded.current, partial(_load_binary, kernel, device, gpu)
     if packs.packs or packs.strict:
         key = key_of(kernel, kinds, gpu.label)
-        if (found := packs.load(kernel.name, key, gpu.label, load)) is not None:
+        if (found := packs.load(kernel.name, key, gpu.label, load_binary)) is not None:
             return found
     source = Source(kernel, kinds, gpu)
     if gpu.platform == "hip":
         return partial(_launch_with_triton, device, triton.compile(source.ast, source.target, source.options))
-    return load(cached(source.key(), source.compile))
+    return load_binary(cached(source.key(), source.compile))
 
 
 def _load_binary(kernel: Kernel, device: torch.device, gpu: Gpu, binary: Binary) -> _Loaded:
