@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from octile import Quant, layer_norm, packed_attention
-from octile.models._compressed import check_option
+from octile.checkpoints.scheme import check_option
 from octile.models._numbers import check_divides, check_whole, checked_head_size
 from octile.models._projection import Activation, Projection, Site, joined_heads
 from octile.models._tokens import Packed

@@ -8,8 +8,8 @@ from typing import overload
 
 import torch
 
+from octile.checkpoints.compressed_tensors import cache_dtype
 from octile.models import _llama_shape
-from octile.models._compressed import cache_dtype
 from octile.models._language_model import LanguageModel
 from octile.models._llama import Llama
 from octile.models._model import Device, Model

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from octile.models._compressed import check_option
+from octile.checkpoints.scheme import check_option
 from octile.models._numbers import FP32, check_divides, check_real, check_whole, checked_head_size
 from octile.models._projection import Site
 from octile.operands.checks import INT64_MAX

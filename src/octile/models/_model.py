@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from octile.models import _compressed
+from octile.checkpoints import compressed_tensors
 from octile.models._progress import tracked
 from octile.models._projection import Projection, Site
 from octile.models._quantizing import quantize_sites
@@ -55,7 +55,7 @@ class Model(ABC):
         self._source = source = Source(name)
         source.check(self._MODEL_TYPES)
         if source.quantization and codes is not None:
-            if texts is not None or _compressed.weight_dtypes(source.quantization) != {codes}:
+            if texts is not None or compressed_tensors.weight_dtypes(source.quantization) != {codes}:
                 raise ValueError(f"{source.name} is quantized already; load it without weights and calibration")
             codes = None
         with loading(source.name):
@@ -66,7 +66,7 @@ class Model(ABC):
             self._files = source.small_files()
             self._weights = Weights(source.read_tensors(), self.device, self.dtype, source.quantization)
             self._weights.check_finite()
-            _compressed.check_tensors(self._weights.tensors, source.quantization)
+            compressed_tensors.check_tensors(self._weights.tensors, source.quantization)
             self._weights.check_layers(source.config.num_hidden_layers, self._layer_name)
         if codes is not None:
             maxima = {} if texts is None else self._calibrate(texts)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from octile.models._compressed import check_option
+from octile.checkpoints.scheme import check_option
 from octile.models._numbers import check_whole
 from octile.models._source import Source
 from octile.operands.checks import INT64_MAX

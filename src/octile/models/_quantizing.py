@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from octile import Quant, quantize
-from octile.models._compressed import describe
+from octile.checkpoints.compressed_tensors import describe
 from octile.models._progress import tracked
 from octile.models._projection import Site
 from octile.models._smoothing import smoothing_factors

@@ -4,10 +4,10 @@ from typing import Literal
 
 import torch
 
+from octile.checkpoints.scheme import FORMATS
 from octile.operands.checks import check_choice
 
 Format = Literal["int8", "fp8"]
-FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
 
 _STRENGTH = 0.5  # the paper's alpha: how much of the activations' unevenness moves into the weights
 _FLOOR = 1e-4  # of the largest maximum: a channel that calibration never woke must not get a huge factor

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from octile.models._compressed import check_description, check_option
+from octile.checkpoints.compressed_tensors import check_description
+from octile.checkpoints.scheme import check_option
 from octile.models._numbers import check_numbers
 
 # A saved model gets a copy of these, and of each file that was read by name.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from octile.models._compressed import check_option
+from octile.checkpoints.scheme import check_option
 from octile.models._numbers import check_whole
 from octile.models._source import Source
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from octile import Quant, Quantized
-from octile.models._compressed import BLOCK, Scheme, scheme_of
+from octile.checkpoints.compressed_tensors import scheme_of
+from octile.checkpoints.scheme import BLOCK, FORMATS, Scheme
 from octile.models._projection import Projection, Site
-from octile.models._smoothing import FORMATS
 
 _CHECKED_AT_ONCE = 1 << 20  # values, which are copied to fp32
 

@@ -5,13 +5,11 @@ The config decides which layers are quantized, and how. Tensors that disagree wi
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from octile.models._smoothing import FORMATS
-
-BLOCK = 128
+from octile.checkpoints.scheme import BLOCK, FORMATS, Scheme, check_option
 
 _METHOD = "compressed-tensors"
 _VERSION = "0.21.0"  # of the package whose layout we write
@@ -25,21 +23,6 @@ _INPUTS_FOR_WEIGHTS = {"channel": (_PER_TOKEN, _STATIC), "tensor": (_PER_TOKEN, 
 _ATTENTION_TARGET = re.compile(r"(Attention|attn)\$?$")  # a class such as LlamaAttention, or a module's name
 
 
-class Scheme(NamedTuple):
-    """How one linear layer is quantized."""
-
-    dtype: torch.dtype
-    strategy: str  # of the weight's scales: "tensor", "channel" or "block"
-    static_input: bool
-    smoothed: bool  # at run time, wherever the layer before cannot absorb the factors
-
-
-def check_option(name: str, value: Any, supported: Iterable[Any]) -> None:
-    """Refuse a checkpoint's option by name."""
-    if value not in (supported := tuple(supported)):
-        raise ValueError(f"{name} is {value!r}, and Octile supports only {', '.join(map(repr, supported))}")
-
-
 def check_description(description: Mapping[str, Any]) -> None:
     check_option("quantization_config.quant_method", description.get("quant_method"), [_METHOD])
     if description.get("transform_config"):
@@ -47,9 +30,9 @@ def check_description(description: Mapping[str, Any]) -> None:
     check_option("sparsity_config.format", (description.get("sparsity_config") or {}).get("format", "dense"), ["dense"])
     _check_targets("quantization_config.ignore", description.get("ignore") or [])
     for name, group in _linear_groups(description).items():
-        check_option("quantization_config.format", description.get("format"), _FORMATS)
         check_option("quantization_status", description.get("quantization_status"), ["compressed", "frozen"])
-        _check_group(name, group)
+        _check_targets(f"{name}.targets", group.get("targets"))
+        check_group(name, group, description.get("format"))
     if cache := description.get("kv_cache_scheme"):
         _check_codes("kv_cache_scheme", cache)
         check_option("kv_cache_scheme.strategy", cache.get("strategy"), ["tensor", "attn_head"])
@@ -76,8 +59,9 @@ def _check_targets(name: str, targets: Any) -> None:
             raise ValueError(f"{name} has {target!r}, which is no regular expression: {error}") from error
 
 
-def _check_group(name: str, group: Mapping[str, Any]) -> None:
-    _check_targets(f"{name}.targets", group.get("targets"))
+def check_group(name: str, group: Mapping[str, Any], layout: str | None) -> None:
+    """Refuse a group whose layers we cannot run. `layout` is the config's `format`."""
+    check_option("quantization_config.format", layout, _FORMATS)
     weights, inputs = group.get("weights"), group.get("input_activations")
     if not weights or not inputs:
         raise ValueError(f"{name} must quantize both weights and input_activations for Octile to run it")
@@ -121,12 +105,16 @@ def scheme_of(description: Mapping[str, Any], layer: str) -> Scheme | None:
     matches = [(rank, target) for target in groups if (rank := _rank(target, layer)) is not None]
     if not matches:
         return None
-    group = groups[min(matches)[1]]
+    return group_scheme(groups[min(matches)[1]], description["format"])
+
+
+def group_scheme(group: Mapping[str, Any], layout: str) -> Scheme:
+    """Return the scheme of a group that `check_group` accepts. `layout` is the config's `format`."""
     return Scheme(
         dtype=_TYPES[group["weights"]["type"]],
         strategy=group["weights"]["strategy"],
         static_input=not group["input_activations"].get("dynamic"),
-        smoothed=description["format"] == _SMOOTHED_FORMAT,
+        smoothed=layout == _SMOOTHED_FORMAT,
     )
 
 

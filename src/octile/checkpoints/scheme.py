@@ -1,0 +1,24 @@
+"""How a linear layer is quantized, whichever format described it."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+BLOCK = 128  # the side of a block of weights, and the length of the groups of inputs that meet it
+FORMATS = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+
+
+class Scheme(NamedTuple):
+    """How one linear layer is quantized."""
+
+    dtype: torch.dtype
+    strategy: str  # of the weight's scales: "tensor", "channel" or "block"
+    static_input: bool
+    smoothed: bool = False  # at run time, wherever the layer before cannot absorb the factors
+
+
+def check_option(name: str, value: Any, supported: Iterable[Any]) -> None:
+    """Refuse a checkpoint's option by name."""
+    if value not in (supported := tuple(supported)):
+        raise ValueError(f"{name} is {value!r}, and Octile supports only {', '.join(map(repr, supported))}")
