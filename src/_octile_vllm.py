@@ -9,7 +9,7 @@ from typing import Any
 
 BACKEND = "octile.compat.vllm.backend.OctileBackend"
 # Each value of `--quantization`, and its class in `octile.compat.vllm.quantization`.
-QUANTIZATIONS: dict[str, str] = {}
+QUANTIZATIONS = {"octile": "OctileConfig", "octile_int8": "OctileInt8Config"}
 
 
 def register() -> None:

@@ -16,8 +16,8 @@ _VERSION = "0.21.0"  # of the package whose layout we write
 _TYPES = {"int": FORMATS["int8"], "float": FORMATS["fp8"]}
 # Smoothing at run time has no place in the format. Under a name of our own, other readers refuse such a checkpoint
 # instead of running it without the factors.
-_SMOOTHED_FORMAT = "octile-smoothed-v1"
-_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mixed-precision", _SMOOTHED_FORMAT)
+SMOOTHED_FORMAT = "octile-smoothed-v1"
+_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mixed-precision", SMOOTHED_FORMAT)
 _PER_TOKEN, _STATIC, _PER_GROUP = ("token", True), ("tensor", False), ("group", True)  # strategy, dynamic
 _INPUTS_FOR_WEIGHTS = {"channel": (_PER_TOKEN, _STATIC), "tensor": (_PER_TOKEN, _STATIC), "block": (_PER_GROUP,)}
 _ATTENTION_TARGET = re.compile(r"(Attention|attn)\$?$")  # a class such as LlamaAttention, or a module's name
@@ -91,8 +91,8 @@ def check_tensors(tensors: Mapping[str, torch.Tensor], description: Mapping[str,
             raise ValueError(f"{name} is not zero, and Octile supports no zero points")
         if tensor.dtype in FORMATS.values() and not description:
             raise ValueError(f"{name} is {tensor.dtype}, but config.json has no quantization_config")
-        if name.endswith(".input_smooth") and description.get("format") != _SMOOTHED_FORMAT:
-            raise ValueError(f"the checkpoint has {name}, but quantization_config.format is not {_SMOOTHED_FORMAT}")
+        if name.endswith(".input_smooth") and description.get("format") != SMOOTHED_FORMAT:
+            raise ValueError(f"the checkpoint has {name}, but quantization_config.format is not {SMOOTHED_FORMAT}")
         if name.endswith((".k_scale", ".v_scale")) and has_one_cache_scale and tensor.numel() != 1:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but kv_cache_scheme.strategy is 'tensor'")
 
@@ -114,7 +114,7 @@ def group_scheme(group: Mapping[str, Any], layout: str) -> Scheme:
         dtype=_TYPES[group["weights"]["type"]],
         strategy=group["weights"]["strategy"],
         static_input=not group["input_activations"].get("dynamic"),
-        smoothed=layout == _SMOOTHED_FORMAT,
+        smoothed=layout == SMOOTHED_FORMAT,
     )
 
 
@@ -138,7 +138,7 @@ def cache_dtype(description: Mapping[str, Any]) -> torch.dtype | None:
 def describe(dtype: torch.dtype, tensors: Mapping[str, torch.Tensor], heads: Iterable[str]) -> dict[str, Any]:
     """Return the description of what `quantize_sites` wrote. `heads` are the linear layers that it left alone."""
     kind = next(name for name, each in _TYPES.items() if each == dtype)
-    layout = _SMOOTHED_FORMAT if any(name.endswith(".input_smooth") for name in tensors) else f"{kind}-quantized"
+    layout = SMOOTHED_FORMAT if any(name.endswith(".input_smooth") for name in tensors) else f"{kind}-quantized"
     codes = {"num_bits": 8, "type": kind, "symmetric": True}
     group = {
         "targets": ["Linear"],

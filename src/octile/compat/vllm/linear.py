@@ -1,0 +1,214 @@
+"""vLLM's linear layers with 8-bit weights and inputs: how their tensors are loaded, laid out and multiplied."""
+
+import math
+import re
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.model_executor import parameter as parameters
+from vllm.model_executor.layers.linear import (
+    LinearBase,
+    LinearMethodBase,
+    RowParallelLinear,
+    register_weight_loader_v2_supported_method,
+)
+from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
+from vllm.model_executor.utils import replace_parameter
+
+from octile.checkpoints.scheme import BLOCK, Scheme
+from octile.compat.vllm import fusion, linear_ops
+from octile.compat.vllm.warm_up import warm_up
+from octile.operands.scale_grid import count_blocks
+from octile.runtime.gpu import Gpu, installed
+
+# A decoder's own MLP. Vision towers and shared experts have other names, and run outside the compiled graph.
+_DECODER_GATE_UP = re.compile(r"layers\.\d+\.mlp\.gate_up_proj$")
+
+
+class _LinearMethod(LinearMethodBase):
+    """Once loaded, a layer has `weight` and its scale as `linear_ops` takes them, and `input_scale` if that is static.
+
+    Args:
+        scale_name: What the checkpoint calls the weight's scale.
+    """
+
+    def __init__(self, scheme: Scheme, config: VllmConfig, scale_name: str = "weight_scale") -> None:
+        self._scheme, self._scale_name = scheme, scale_name
+        self._group = BLOCK if scheme.strategy == "block" else None
+        self._most_tokens = config.scheduler_config.max_num_batched_tokens
+        self._can_fuse_swiglu = _can_fuse_swiglu(config) and self._group is None  # interleaving would break up blocks
+        fusion.add_pass(config.compilation_config)
+
+    def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if x.ndim != 2:
+            return self.apply(layer, x.reshape(-1, x.shape[-1]), bias).view(*x.shape[:-1], sum(layer.logical_widths))
+        static_scale = layer.input_scale if self._scheme.static_input else None
+        codes, scale = linear_ops.QUANTIZE(x, self._scheme.dtype, static_scale, self._group)
+        scale = scale if static_scale is None else static_scale
+        weight_scale = getattr(layer, self._scale_name)
+        y: Tensor = linear_ops.GEMM(codes, scale, layer.weight, weight_scale, x.dtype, bias, self._group)
+        return y
+
+    def _create_weight(self, layer: LinearBase, widths: list[int], depth: int, loader: Any, **placement: Any) -> None:
+        """`widths` are the rows that this rank holds of each matrix in a fused layer, such as Q's, K's and V's."""
+        data = torch.empty(sum(widths), depth, **placement)
+        layer.weight = parameters.ModelWeightParameter(data=data, output_dim=0, input_dim=1, weight_loader=loader)
+        # vLLM's loaders and models read these.
+        layer.logical_widths, layer.weight_block_size = widths, [BLOCK, BLOCK] if self._group else None
+        layer.output_size_per_partition, layer.input_size_per_partition = data.shape
+
+    def _finish(self, layer: LinearBase, codes: Tensor, scale: Tensor) -> None:
+        """Give the layer its final tensors, and load its kernels."""
+        if self._can_fuse_swiglu and _DECODER_GATE_UP.search(layer.prefix) and _has_two_bare_halves(layer):
+            codes, scale = (torch.stack(x.chunk(2), 1) for x in (codes, scale))
+        replace_parameter(layer, "weight", codes)
+        replace_parameter(layer, self._scale_name, scale)
+        shape = LayerShape(self._scheme, codes.shape, scale.shape, layer.params_dtype, _adds_bias(layer))
+        _warm_up(shape, self._most_tokens, codes.device)
+
+
+def _can_fuse_swiglu(config: VllmConfig) -> bool:
+    """Whether `fusion` can be expected to find SwiGLU. Where it does not, an interleaved layer costs a copy."""
+    compilation = config.compilation_config
+    is_swiglu = getattr(config.model_config.hf_text_config, "hidden_act", None) == "silu"
+    is_visible = fusion.runs_passes(compilation) and not compilation.is_custom_op_enabled("silu_and_mul")
+    return is_swiglu and is_visible and config.lora_config is None
+
+
+def _has_two_bare_halves(layer: LinearBase) -> bool:
+    return layer.bias is None and layer.logical_widths == [layer.output_size_per_partition // 2] * 2
+
+
+def _adds_bias(layer: LinearBase) -> bool:
+    """Whether `apply` is given a bias. Of the ranks that each hold a part of K, only the first adds it."""
+    is_later_part = isinstance(layer, RowParallelLinear) and layer.tp_rank > 0
+    return layer.bias is not None and not layer.skip_bias_add and not is_later_part
+
+
+@register_weight_loader_v2_supported_method
+class OctileLinearMethod(_LinearMethod):
+    """A layer that the checkpoint holds in 8 bits."""
+
+    def create_weights(
+        self,
+        layer: LinearBase,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        widths, depth, loader = output_partition_sizes, input_size_per_partition, attributes["weight_loader"]
+
+        def scale(kind: type, *shape: int, **axes: int) -> Any:
+            return kind(data=torch.full(shape, math.nan, dtype=torch.float32), weight_loader=loader, **axes)
+
+        self._create_weight(layer, widths, depth, loader, dtype=self._scheme.dtype)
+        if self._scheme.strategy == "block":
+            _check_whole_blocks(layer, widths, depth, input_size, output_size)
+            blocks = count_blocks(sum(widths), BLOCK), count_blocks(depth, BLOCK)
+            weight_scale = scale(parameters.BlockQuantScaleParameter, *blocks, output_dim=0, input_dim=1)
+        elif self._scheme.strategy == "channel":
+            weight_scale = scale(parameters.ChannelQuantScaleParameter, sum(widths), 1, output_dim=0)
+        else:
+            weight_scale = scale(parameters.PerTensorScaleParameter, len(widths))
+        layer.register_parameter(self._scale_name, weight_scale)
+        if self._scheme.static_input:
+            layer.input_scale = scale(parameters.PerTensorScaleParameter, len(widths))
+
+    def process_weights_after_loading(self, layer: LinearBase) -> None:
+        scale = _loaded_scale(layer, self._scale_name)
+        if self._scheme.strategy == "tensor":  # each matrix keeps its own scale, so no weight is rounded again
+            scale = torch.cat([each.expand(rows, 1) for each, rows in zip(scale, layer.logical_widths, strict=True)])
+        if self._scheme.static_input:  # the matrices share one input, and the largest scale clips none of it
+            replace_parameter(layer, "input_scale", _loaded_scale(layer, "input_scale").max())
+        self._finish(layer, layer.weight.data, scale)
+
+
+def _check_whole_blocks(layer: LinearBase, widths: list[int], depth: int, input_size: int, output_size: int) -> None:
+    """A block that is cut between two ranks, or between two fused matrices, would be given its neighbour's scale."""
+    cuts = [*(widths if sum(widths) < output_size else widths[:-1]), *([depth] if depth < input_size else [])]
+    if ragged := [size for size in cuts if size % BLOCK]:
+        raise ValueError(
+            f"{layer.prefix} has scales in blocks of {BLOCK}, and fusing or tensor parallelism cuts it into a part "
+            f"of {ragged[0]} rows or columns. Octile needs whole blocks there"
+        )
+
+
+def _loaded_scale(layer: LinearBase, name: str) -> Tensor:
+    """Scales start as NaN, because vLLM does not notice a tensor that a quantized checkpoint lacks."""
+    scale: Tensor = getattr(layer, name).data
+    if not scale.isfinite().all():
+        raise ValueError(f"the checkpoint lacks {name} for all or part of {layer.prefix}, or it is not finite")
+    return scale
+
+
+@register_weight_loader_v2_supported_method
+class OctileAtLoadLinearMethod(_LinearMethod):
+    """A layer that the checkpoint holds in floats. It is quantized as soon as its tensors have been read."""
+
+    uses_meta_device = True  # vLLM then gives the floats memory for one layer at a time
+
+    def create_weights(
+        self,
+        layer: LinearBase,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        sizes, loader = (output_partition_sizes, input_size_per_partition), attributes["weight_loader"]
+        self._create_weight(layer, *sizes, loader, dtype=params_dtype, device="meta")
+        initialize_online_processing(layer)
+
+    def process_weights_after_loading(self, layer: LinearBase) -> None:
+        if layer.weight.dtype != self._scheme.dtype:  # vLLM calls this again when the whole model is loaded
+            self._finish(layer, *linear_ops.quantize(layer.weight.data, self._scheme.dtype, None, None))
+
+
+# --- Warm-up. The row kernels that `fusion` adds do not depend on the token count, so vLLM's first step loads them.
+
+_FEW_TOKENS = 64  # up to this many, Hopper's tiles are as short as any
+
+
+class LayerShape(NamedTuple):
+    """All of a layer that decides its kernels."""
+
+    scheme: Scheme
+    weight: torch.Size
+    weight_scale: torch.Size
+    dtype: torch.dtype  # of its input and output
+    has_bias: bool
+
+    def call(self, tokens: int) -> None:
+        """Make on meta tensors each call that the layer may make for so many tokens. This is for a dry run."""
+        empty, group = partial(torch.empty, device="meta"), BLOCK if self.scheme.strategy == "block" else None
+        static_scale = empty((), dtype=torch.float32) if self.scheme.static_input else None
+        x = empty(tokens, self.weight[-1], dtype=self.dtype)
+        codes, scale = linear_ops.quantize(x, self.scheme.dtype, static_scale, group)
+        weight, weight_scale = empty(self.weight, dtype=codes.dtype), empty(self.weight_scale, dtype=torch.float32)
+        operands = codes, scale if static_scale is None else static_scale, weight, weight_scale, self.dtype
+        linear_ops.gemm(*operands, empty(self.weight[0], dtype=self.dtype) if self.has_bias else None, group)
+        if linear_ops.is_interleaved(weight):
+            linear_ops.gemm_swiglu_quantize(*operands, static_scale)
+
+    def token_counts(self, most: int, gpu: Gpu) -> list[int]:
+        """Return counts that between them take every kernel that any count up to `most` takes.
+
+        GEMM's cost model rounds the count up to a height that divides those of all its tiles.
+        """
+        is_hopper = gpu.arch == 90 and self.weight[0] % 16 == self.weight[-1] % 16 == 0
+        counts = [1, *range(16, _FEW_TOKENS, 16), *range(_FEW_TOKENS, most, 64 if is_hopper else 16)]
+        return [*(count for count in counts if count < most), most]
+
+
+@cache
+def _warm_up(shape: LayerShape, most_tokens: int, device: torch.device) -> None:
+    if (gpu := installed(device)) is not None:
+        warm_up(lambda: list(map(shape.call, shape.token_counts(most_tokens, gpu))), device)

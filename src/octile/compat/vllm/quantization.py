@@ -1,0 +1,156 @@
+"""The values of `--quantization`, and the choice of a method for each layer.
+
+Each config extends the one that vLLM would use for the checkpoint, because models test for those classes. So vLLM still
+matches ignore lists, loads the KV cache's scales, and runs the layers that Octile has no method for: experts, and
+weights of other widths.
+"""
+
+from copy import deepcopy
+from typing import Any, get_args
+
+import torch
+from vllm import envs
+from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.config.quantization import resolve_quantization_config
+from vllm.logger import init_logger
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization import QuantizationMethods, get_quantization_config
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.model_executor.layers.quantization.compressed_tensors.utils import should_ignore_layer
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
+
+from octile.checkpoints.compressed_tensors import SMOOTHED_FORMAT, check_group, group_scheme
+from octile.checkpoints.fp8 import fp8_scheme
+from octile.checkpoints.scheme import FORMATS, Scheme, check_option
+from octile.compat.vllm.linear import OctileAtLoadLinearMethod, OctileLinearMethod
+
+_logger = init_logger(f"vllm.{__name__}")  # vLLM shows only the loggers under its own name
+
+
+class _OctileLayers:
+    """The part of a config that gives layers to Octile. It comes before vLLM's class among the bases."""
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        if isinstance(layer, LinearBase):
+            _check_engine(config := get_current_vllm_config())
+            if (scheme := self._runnable_scheme(layer, prefix)) is not None:
+                return self._linear_method(scheme, config)
+        return self._vllms_method(layer, prefix)
+
+    def _runnable_scheme(self, layer: LinearBase, prefix: str) -> Scheme | None:
+        """Return None for a layer that stays floats, and for one that is left to vLLM with a warning."""
+        try:
+            scheme = self._scheme(layer, prefix)
+        except ValueError as refusal:
+            reason = str(refusal)
+        else:
+            if scheme is None or not prefix.endswith("kv_b_proj"):
+                return scheme
+            reason = "latent attention reads its weight directly"
+        _logger.warning_once("Octile leaves %s to vLLM's own kernels: %s", prefix.rpartition(".")[2], reason)
+        return None
+
+    def _vllms_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        return super().get_quant_method(layer, prefix)  # type: ignore[misc]
+
+    def _scheme(self, layer: LinearBase, prefix: str) -> Scheme | None:
+        """Return how a layer is quantized, if it is. Raise `ValueError` if Octile cannot run it."""
+        raise NotImplementedError
+
+    def _linear_method(self, scheme: Scheme, config: VllmConfig) -> Any:
+        return OctileLinearMethod(scheme, config)
+
+
+def _check_engine(config: VllmConfig) -> None:
+    if envs.VLLM_BATCH_INVARIANT:
+        raise ValueError("VLLM_BATCH_INVARIANT is set, but the order of Octile's sums depends on the number of tokens")
+    if config.model_config.quantization_config is not None:
+        raise ValueError("--quantization-config cannot be combined with Octile's linear layers")
+
+
+class _CompressedTensors(_OctileLayers, CompressedTensorsConfig):
+    @classmethod
+    def from_config(cls, description: dict[str, Any]) -> Any:
+        if description.get("format") == SMOOTHED_FORMAT:
+            raise ValueError(f"quantization_config.format is {SMOOTHED_FORMAT!r}, which only octile.models can run")
+        return super().from_config(description)
+
+    def _scheme(self, layer: LinearBase, prefix: str) -> Scheme | None:
+        if not (found := self.get_scheme_dict(layer, prefix)):
+            return None
+        if self.transform_config:
+            raise ValueError("quantization_config has a transform_config")
+        parts = "weights", "input_activations", "output_activations"
+        group = {part: found[part].model_dump(mode="json") for part in parts if found.get(part)}
+        check_group("its group", group, found["format"])
+        return group_scheme(group, found["format"])
+
+
+class _Fp8(_OctileLayers, Fp8Config):
+    @classmethod
+    def from_config(cls, description: dict[str, Any]) -> Any:
+        config = super().from_config(description)
+        config._description = description
+        return config
+
+    def _scheme(self, layer: LinearBase, prefix: str) -> Scheme | None:
+        is_ignored = isinstance(self._vllms_method(layer, prefix), UnquantizedLinearMethod)
+        return None if is_ignored else fp8_scheme(self._description)
+
+    def _linear_method(self, scheme: Scheme, config: VllmConfig) -> Any:
+        return OctileLinearMethod(scheme, config, "weight_scale_inv" if scheme.strategy == "block" else "weight_scale")
+
+
+class _AtLoad(_OctileLayers, OnlineQuantizationConfig):
+    """Quantizes a checkpoint of floats, with a scale for each output channel and for each token."""
+
+    _dtype: torch.dtype
+    _nearest: str  # vLLM's own `--quantization` for the layers that are left to it
+
+    def __init__(self) -> None:
+        super().__init__(deepcopy(resolve_quantization_config(self._nearest, None)))
+
+    def _scheme(self, layer: LinearBase, prefix: str) -> Scheme | None:
+        is_ignored = should_ignore_layer(prefix, ignore=self.ignored_layers, fused_mapping=self.packed_modules_mapping)
+        return None if is_ignored else Scheme(self._dtype, "channel", static_input=False)
+
+    def _linear_method(self, scheme: Scheme, config: VllmConfig) -> Any:
+        return OctileAtLoadLinearMethod(scheme, config)
+
+
+_BY_QUANT_METHOD = {"compressed-tensors": _CompressedTensors, "fp8": _Fp8}
+
+
+class OctileConfig(_AtLoad):
+    """`--quantization octile`: an 8-bit checkpoint as it is, or any other in fp8."""
+
+    _dtype, _nearest = FORMATS["fp8"], "fp8_per_tensor"
+
+    @classmethod
+    def override_quantization_method(cls, description: dict[str, Any], chosen: str, hf_config: Any = None) -> str:
+        """Claim a quantized checkpoint, or refuse it. vLLM would otherwise insist on the checkpoint's own method."""
+        check_option("quantization_config.quant_method", description.get("quant_method"), _BY_QUANT_METHOD)
+        for name in get_args(QuantizationMethods):  # some models extend a format, and have a config of their own
+            config = get_quantization_config(name)
+            if own := config.override_quantization_method(description, None, hf_config=hf_config):
+                raise ValueError(f"this checkpoint needs vLLM's --quantization {own}, which Octile does not replace")
+        return chosen
+
+    @classmethod
+    def from_config(cls, description: dict[str, Any]) -> Any:
+        return _BY_QUANT_METHOD[description["quant_method"].lower()].from_config(description)
+
+
+class OctileInt8Config(_AtLoad):
+    """`--quantization octile_int8`: a checkpoint of floats in int8."""
+
+    _dtype, _nearest = FORMATS["int8"], "int8_per_channel_weight_only"
+
+    @classmethod
+    def override_quantization_method(cls, description: dict[str, Any], chosen: str, hf_config: Any = None) -> str:
+        raise ValueError(f"--quantization {chosen} is for floats, and this checkpoint is quantized; use octile")

@@ -1,0 +1,185 @@
+"""Tiny quantized checkpoints, their log-probabilities in plain PyTorch, and the same from a vLLM engine."""
+
+import random
+import re
+from collections import Counter
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+from support.compressed import save_with_the_package, weight_bounds
+from support.machine import HAS_GPU
+from support.tiny_models import WORDS, edit_json, new_decoder, saved
+
+from vllm_plugin.engines import engine
+
+E4M3, BLOCK = torch.float8_e4m3fn, 128
+# Two ranks each hold whole blocks, and no matrix is square.
+SIZES = {"head_dim": 128, "intermediate_size": 768, "max_position_embeddings": 256}
+REPLY = [7, 7]  # every prompt is made to go on with these tokens
+
+
+def prompts(*lengths):
+    generator = random.Random(0)
+    return [generator.choices(range(5, len(WORDS)), k=length) for length in lengths]
+
+
+def new_model(family="llama", **options):
+    """Each matrix has its own magnitude, so that a scale from its neighbour in a fused layer is far off."""
+    model = new_decoder(family, **SIZES | options)
+    for name, parameter in model.named_parameters():
+        parameter *= 0.5 if re.search("(k|up|down|o)_proj.weight", name) else 1
+    return model
+
+
+# --- Writing checkpoints.
+
+
+def save_compressed(folder, scheme, family="llama", layers=2, **options):
+    return save_with_the_package(new_model(family, num_hidden_layers=layers), scheme, folder, **options)
+
+
+def save_fp8(folder, *, blocks=False, static=False, ignored=(), cache_scales=None, **model_options):
+    """Write a checkpoint whose `quant_method` is `"fp8"`."""
+    saved(new_model(**model_options), folder)
+    tensors = load_file(folder / "model.safetensors")
+    for layer in [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]:
+        if layer not in ignored:
+            weight = tensors[f"{layer}.weight"]
+            scale = weight_bounds(weight, (0, 0) if blocks else (1,)) / 448
+            tensors[f"{layer}.weight"] = (weight / _spread(scale, weight)).to(E4M3)
+            tensors[f"{layer}.weight_scale_inv" if blocks else f"{layer}.weight_scale"] = scale
+        if static and layer not in ignored:
+            tensors[f"{layer}.input_scale"] = torch.tensor(0.02 if "k_proj" in layer else 0.03)
+        if cache_scales and layer.endswith("o_proj"):
+            tensors |= {layer.replace("o_proj", name): torch.tensor(value) for name, value in cache_scales.items()}
+    save_file(tensors, folder / "model.safetensors")
+    description = {"quant_method": "fp8", "activation_scheme": "static" if static else "dynamic"}
+    description |= {"ignored_layers": list(ignored)} | ({"weight_block_size": [BLOCK, BLOCK]} if blocks else {})
+    edit_json(folder / "config.json", quantization_config=description)
+    return folder
+
+
+# --- The reference.
+
+
+def _spread(scale, weight):
+    """Return a scale that broadcasts to its weight."""
+    if scale.numel() == 1 or scale.shape == (len(weight), 1):
+        return scale
+    return scale.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[: len(weight), : weight.shape[1]]
+
+
+def _rounded(x, dtype, group, scale=None):
+    """Return x after a round trip through 8 bits. A dynamic scale is for `group` columns."""
+    limits = torch.iinfo(dtype) if dtype == torch.int8 else torch.finfo(dtype)
+    x = x.unflatten(-1, (-1, group))
+    scale = x.abs().amax(-1, keepdim=True) / limits.max if scale is None else scale
+    codes = (x / scale).round() if dtype == torch.int8 else x / scale
+    return (codes.clamp(limits.min, limits.max).to(dtype).float() * scale).flatten(-2)
+
+
+def _round_input(rounding, layer, inputs):
+    return rounding(*inputs)
+
+
+def _static_scale(tensors, layer):
+    """Return the largest of the input scales of the layers that vLLM fuses with this one, if they have any."""
+    parent, _, name = layer.rpartition(".")
+    names = next((each for each in (["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]) if name in each), [name])
+    return max(tensors[f"{parent}.{each}.input_scale"] for each in names) if f"{layer}.input_scale" in tensors else None
+
+
+@torch.no_grad()
+def expected(folder, texts, *, at_load=None, ranks=1, round_inputs=True):
+    """Return what `served` should, from transformers' model in fp32 with the checkpoint's weights dequantized."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config, tensors = AutoConfig.from_pretrained(folder), load_file(folder / "model.safetensors")
+    vars(config).pop("quantization_config", None)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    for name, parameter in model.named_parameters():
+        layer, stored = name.removesuffix(".weight"), tensors[name]
+        parameter.copy_(stored)
+        if stored.itemsize > 1 and not (at_load and layer.endswith("_proj")):
+            continue
+        group = stored.shape[1] // (ranks if layer.endswith(("o_proj", "down_proj")) else 1)  # a rank's part of K
+        if at_load:
+            parameter.copy_(_rounded(stored, at_load, group))
+        else:
+            scale = tensors.get(f"{layer}.weight_scale", tensors.get(f"{layer}.weight_scale_inv")).float()
+            parameter *= _spread(scale, stored)
+            group = BLOCK if scale.ndim == 2 and scale.shape[1] > 1 else group
+        if round_inputs:
+            rounding = partial(
+                _rounded, dtype=at_load or stored.dtype, group=group, scale=_static_scale(tensors, layer)
+            )
+            model.get_submodule(layer).register_forward_pre_hook(partial(_round_input, rounding))
+    return torch.cat([model(torch.tensor([text + REPLY[:-1]])).logits[0].log_softmax(-1) for text in texts])
+
+
+# --- The engine.
+
+
+class Served(NamedTuple):
+    log_probabilities: torch.Tensor  # [positions, vocabulary], of the token after each position
+    methods: dict  # the class of each linear layer's method, by the layer's name
+    cache_scales: list  # K's and V's, for each layer
+    operators: Counter  # how often one step outside CUDA graphs called each of the plug-in's operators
+    late_kernels: list  # those of Octile's that were loaded after start-up
+    compiled_graphs: int  # by Inductor, and not taken from vLLM's cache
+
+
+def served(folder, texts, *, compiled=False, **options):
+    """Start an engine and ask it about the prompts. Call this inside `isolated`."""
+    from vllm import SamplingParams
+    from vllm.compilation.counter import compilation_counter
+
+    from octile.runtime.launch import registry
+
+    if compiled and not HAS_GPU:
+        _keep_vllms_compiler()
+    defaults = {"quantization": "octile", "enforce_eager": not compiled, "enable_prefix_caching": False}
+    defaults |= {"max_num_batched_tokens": 64}
+    llm = engine(folder, skip_tokenizer_init=True, max_logprobs=len(WORDS), **defaults | options)
+    at_start = set(registry._loaded)
+
+    def ask(texts, **sampling):
+        parameters = SamplingParams(temperature=0, detokenize=False, allowed_token_ids=REPLY[:1], **sampling)
+        return llm.generate([{"prompt_token_ids": text} for text in texts], parameters, use_tqdm=False)
+
+    answers = ask(texts, max_tokens=len(REPLY), logprobs=len(WORDS), prompt_logprobs=len(WORDS))
+    rows = [row for answer in answers for row in (*answer.prompt_logprobs[1:], *answer.outputs[0].logprobs)]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        ask(prompts(40), max_tokens=1)
+    names = [event.name.removeprefix("octile::_vllm_") for event in profile.events() if "octile::_vllm_" in event.name]
+    return Served(
+        torch.tensor([[row[token].logprob for token in range(len(WORDS))] for row in rows]),
+        *llm.apply_model(_describe)[0],
+        Counter(names),
+        [kernel.name for kernel, *_ in set(registry._loaded) - at_start],
+        compilation_counter.num_inductor_compiles,
+    )
+
+
+def _describe(model):
+    layers = dict(model.named_modules())
+    methods = {name: type(layer.quant_method).__name__ for name, layer in layers.items() if name.endswith("_proj")}
+    caches = [layer for layer in layers.values() if hasattr(layer, "_k_scale")]
+    return methods, [(layer._k_scale.item(), layer._v_scale.item()) for layer in caches]
+
+
+def _keep_vllms_compiler():
+    """vLLM's CPU platform would trade vLLM's compiler for plain `torch.compile`, which runs none of its passes."""
+    from vllm.config import CompilationMode
+    from vllm.platforms import current_platform
+
+    usual = current_platform.check_and_update_config
+
+    def update(config):
+        config.compilation_config.mode = CompilationMode.NONE
+        usual(config)
+        config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+
+    current_platform.check_and_update_config = update

@@ -1,0 +1,153 @@
+"""Whole engines on Octile's linear layers, against dequantized weights and rounded inputs in plain PyTorch."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support.compressed import STATIC_CACHE, quantization
+from support.machine import HAS_GPU
+from support.tiny_models import CALIBRATION, edit_json, saved
+
+from octile.models import Decoder
+from vllm_plugin.engines import EngineError, isolated
+from vllm_plugin.quantized import E4M3, expected, new_model, prompts, save_compressed, save_fp8, served
+
+pytestmark = pytest.mark.skipif(HAS_GPU, reason="the bounds are for fp32 on the reference; see test_linear_gpu.py")
+
+TEXTS = prompts(*range(3, 11))
+OURS, AT_LOAD, FLOATS = "OctileLinearMethod", "OctileAtLoadLinearMethod", "UnquantizedLinearMethod"
+PER_TENSOR = {"num_bits": 8, "type": "int", "strategy": "tensor"}
+
+
+def one_scheme_for_each_layer():
+    groups = {
+        name: [rf"re:.*\.{index}\..*_proj"] for index, name in enumerate(["W8A8", "FP8_DYNAMIC", "FP8", "FP8_BLOCK"])
+    }
+    static_int8 = {"targets": [r"re:.*\.4\..*_proj"], "weights": PER_TENSOR, "input_activations": PER_TENSOR}
+    return groups | {"static": quantization.QuantizationScheme(**static_int8)}
+
+
+@pytest.fixture
+def mixed(tmp_path):
+    """A compressed-tensors checkpoint with every scheme, an ignored layer, and scales for the cache."""
+    ignore = ["lm_head", "model.layers.1.self_attn.o_proj"]
+    return save_compressed(tmp_path, one_scheme_for_each_layer(), layers=5, ignore=ignore)
+
+
+def run(folder, variables=None, **options):
+    return isolated(served, folder, TEXTS, variables=variables, **options)
+
+
+def check(result, folder, **options):
+    """Most positions agree to fp32's precision. At the others a value lay on the boundary between two codes."""
+    errors = (result.log_probabilities - expected(folder, TEXTS, **options)).abs().amax(1)
+    print("ERRORS", errors.quantile(torch.tensor([0.25, 0.5, 0.75, 0.9, 1])))
+    assert errors.median() < 1e-4
+    assert errors.max() < 0.3
+
+
+def test_compressed_tensors(mixed):
+    check(result := run(mixed), mixed)
+    assert {name for name, method in result.methods.items() if method != OURS} == {"model.layers.1.self_attn.o_proj"}
+    assert result.operators == {"quantize": 19, "gemm": 19}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"static": True, "family": "qwen2"}, {"blocks": True, "intermediate_size": 384}]
+)
+def test_fp8_checkpoints(tmp_path, options):
+    ignored = [f"model.layers.1.mlp.{name}_proj" for name in ("gate", "up")]
+    check(result := run(save_fp8(tmp_path, ignored=ignored, **options)), tmp_path)
+    assert result.methods.pop("model.layers.1.mlp.gate_up_proj") == FLOATS
+    assert set(result.methods.values()) == {OURS}
+
+
+def test_matrices_that_the_checkpoint_has_fused(tmp_path):
+    check(run(save_fp8(tmp_path, family="phi3", head_dim=64)), tmp_path)
+
+
+def test_a_checkpoint_that_octile_wrote(tmp_path):
+    floats = saved(new_model(), tmp_path / "floats")
+    Decoder.from_pretrained(floats, weights="int8", calibration=CALIBRATION, device="cpu").save_pretrained(
+        tmp_path / "8"
+    )
+    check(run(tmp_path / "8"), tmp_path / "8")
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("octile", E4M3), ("octile_int8", torch.int8)])
+def test_quantizing_at_load(tmp_path, name, dtype):
+    check(result := run(saved(new_model("qwen2"), tmp_path), quantization=name), tmp_path, at_load=dtype)
+    assert set(result.methods.values()) == {AT_LOAD}
+
+
+@pytest.mark.parametrize("layout", ["compressed-tensors", "fp8"])
+def test_the_caches_scales_are_loaded(tmp_path, layout):
+    if layout == "fp8":
+        result = run(save_fp8(tmp_path, cache_scales={"k_scale": 0.02, "v_scale": 0.03}), kv_cache_dtype="fp8")
+    else:
+        result = run(save_compressed(tmp_path, "FP8_DYNAMIC", kv_cache_scheme=STATIC_CACHE))
+    assert result.cache_scales == [pytest.approx((0.02, 0.03))] * 2
+    assert 1e-3 < (result.log_probabilities - expected(tmp_path, TEXTS)).abs().mean() < 0.1
+
+
+TWO_RANKS = {"tensor_parallel_size": 2, "variables": {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}}
+
+
+def test_two_ranks(mixed):
+    check(run(mixed, **TWO_RANKS), mixed, ranks=2)
+
+
+def test_two_ranks_quantize_at_load(tmp_path):
+    folder = saved(new_model(attention_bias=True), tmp_path)
+    check(run(folder, **TWO_RANKS), folder, at_load=E4M3, ranks=2)
+
+
+# --- Under vLLM's compiler.
+
+
+def compiled(folder, **options):
+    variables = {"TORCHDYNAMO_DISABLE": "0", "VLLM_CACHE_ROOT": str(folder / "cache")}
+    return run(folder, variables, compiled=True, **options)
+
+
+def test_every_scheme_is_fused(mixed):
+    check(result := compiled(mixed), mixed)
+    # Inductor quantizes after the embedding's norm, after the ignored layer, and after SwiGLU over blocks.
+    assert result.operators == {"norm_quantize": 8, "quantize": 4, "gemm_swiglu_quantize": 4, "gemm": 15}
+
+
+def test_the_compile_cache_tells_formats_apart(tmp_path):
+    folder = saved(new_model(), tmp_path)
+    for name, dtype, is_cached in [("octile", E4M3, False), ("octile_int8", torch.int8, False), ("octile", E4M3, True)]:
+        check(result := compiled(folder, quantization=name), folder, at_load=dtype)
+        assert result.operators == {"norm_quantize": 3, "quantize": 2, "gemm_swiglu_quantize": 2, "gemm": 6}
+        assert (result.compiled_graphs == 0) == is_cached
+
+
+def test_inductor_quantizes_after_other_norms_and_gates(tmp_path):
+    folder = saved(new_model("gemma", tie_word_embeddings=True), tmp_path)
+    check(result := compiled(folder), folder, at_load=E4M3)
+    assert result.operators == {"quantize": 2, "gemm": 8}
+
+
+def test_an_interleaved_layer_is_right_where_swiglu_is_not_fused(tmp_path):
+    folder = save_fp8(tmp_path, ignored=["model.layers.0.mlp.down_proj"])
+    check(result := compiled(folder), folder)
+    assert result.operators["gemm_swiglu_quantize"] == 1
+
+
+# --- Refusals.
+
+
+def test_a_missing_scale_is_refused(tmp_path):
+    tensors = load_file(file := save_fp8(tmp_path) / "model.safetensors")
+    del tensors["model.layers.1.self_attn.v_proj.weight_scale"]
+    save_file(tensors, file)
+    with pytest.raises(
+        EngineError, match=r"lacks weight_scale for all or part of model\.layers\.1\.self_attn\.qkv_proj"
+    ):
+        run(tmp_path)
+
+
+def test_a_block_that_is_cut_is_refused(tmp_path):
+    with pytest.raises(EngineError, match=r"gate_up_proj has scales in blocks of 128, .* a part of 192 rows"):
+        run(save_fp8(tmp_path, blocks=True, intermediate_size=192))
