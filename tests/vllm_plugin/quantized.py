@@ -181,5 +181,7 @@ def _keep_vllms_compiler():
         config.compilation_config.mode = CompilationMode.NONE
         usual(config)
         config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+        passes = config.compilation_config.pass_config
+        passes.fuse_norm_quant = passes.fuse_act_quant = False  # these need vLLM's CUDA operators
 
     current_platform.check_and_update_config = update

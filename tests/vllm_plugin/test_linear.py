@@ -104,9 +104,9 @@ def test_two_ranks_quantize_at_load(tmp_path):
 # --- Under vLLM's compiler.
 
 
-def compiled(folder, **options):
-    variables = {"TORCHDYNAMO_DISABLE": "0", "VLLM_CACHE_ROOT": str(folder / "cache")}
-    return run(folder, variables, compiled=True, **options)
+def compiled(folder, cache=None, **options):
+    caching = {"VLLM_CACHE_ROOT": str(cache)} if cache else {"VLLM_DISABLE_COMPILE_CACHE": "1"}
+    return run(folder, {"TORCHDYNAMO_DISABLE": "0"} | caching, compiled=True, **options)
 
 
 def test_every_scheme_is_fused(mixed):
@@ -118,7 +118,7 @@ def test_every_scheme_is_fused(mixed):
 def test_the_compile_cache_tells_formats_apart(tmp_path):
     folder = saved(new_model(), tmp_path)
     for name, dtype, is_cached in [("octile", E4M3, False), ("octile_int8", torch.int8, False), ("octile", E4M3, True)]:
-        check(result := compiled(folder, quantization=name), folder, at_load=dtype)
+        check(result := compiled(folder, folder / "cache", quantization=name), folder, at_load=dtype)
         assert result.operators == {"norm_quantize": 3, "quantize": 2, "gemm_swiglu_quantize": 2, "gemm": 6}
         assert (result.compiled_graphs == 0) == is_cached
 
