@@ -5,39 +5,22 @@ The config decides which layers are quantized, and how. Tensors that disagree wi
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from octile.models._smoothing import FORMATS
-
-BLOCK = 128
+from octile.checkpoints.scheme import BLOCK, FORMATS, Scheme, check_option
 
 _METHOD = "compressed-tensors"
 _VERSION = "0.21.0"  # of the package whose layout we write
 _TYPES = {"int": FORMATS["int8"], "float": FORMATS["fp8"]}
 # Smoothing at run time has no place in the format. Under a name of our own, other readers refuse such a checkpoint
 # instead of running it without the factors.
-_SMOOTHED_FORMAT = "octile-smoothed-v1"
-_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mixed-precision", _SMOOTHED_FORMAT)
+SMOOTHED_FORMAT = "octile-smoothed-v1"
+_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mixed-precision", SMOOTHED_FORMAT)
 _PER_TOKEN, _STATIC, _PER_GROUP = ("token", True), ("tensor", False), ("group", True)  # strategy, dynamic
 _INPUTS_FOR_WEIGHTS = {"channel": (_PER_TOKEN, _STATIC), "tensor": (_PER_TOKEN, _STATIC), "block": (_PER_GROUP,)}
 _ATTENTION_TARGET = re.compile(r"(Attention|attn)\$?$")  # a class such as LlamaAttention, or a module's name
-
-
-class Scheme(NamedTuple):
-    """How one linear layer is quantized."""
-
-    dtype: torch.dtype
-    strategy: str  # of the weight's scales: "tensor", "channel" or "block"
-    static_input: bool
-    smoothed: bool  # at run time, wherever the layer before cannot absorb the factors
-
-
-def check_option(name: str, value: Any, supported: Iterable[Any]) -> None:
-    """Refuse a checkpoint's option by name."""
-    if value not in (supported := tuple(supported)):
-        raise ValueError(f"{name} is {value!r}, and Octile supports only {', '.join(map(repr, supported))}")
 
 
 def check_description(description: Mapping[str, Any]) -> None:
@@ -47,9 +30,9 @@ def check_description(description: Mapping[str, Any]) -> None:
     check_option("sparsity_config.format", (description.get("sparsity_config") or {}).get("format", "dense"), ["dense"])
     _check_targets("quantization_config.ignore", description.get("ignore") or [])
     for name, group in _linear_groups(description).items():
-        check_option("quantization_config.format", description.get("format"), _FORMATS)
         check_option("quantization_status", description.get("quantization_status"), ["compressed", "frozen"])
-        _check_group(name, group)
+        _check_targets(f"{name}.targets", group.get("targets"))
+        check_group(name, group, description.get("format"))
     if cache := description.get("kv_cache_scheme"):
         _check_codes("kv_cache_scheme", cache)
         check_option("kv_cache_scheme.strategy", cache.get("strategy"), ["tensor", "attn_head"])
@@ -76,8 +59,9 @@ def _check_targets(name: str, targets: Any) -> None:
             raise ValueError(f"{name} has {target!r}, which is no regular expression: {error}") from error
 
 
-def _check_group(name: str, group: Mapping[str, Any]) -> None:
-    _check_targets(f"{name}.targets", group.get("targets"))
+def check_group(name: str, group: Mapping[str, Any], layout: str | None) -> None:
+    """Refuse a group whose layers we cannot run. `layout` is the config's `format`."""
+    check_option("quantization_config.format", layout, _FORMATS)
     weights, inputs = group.get("weights"), group.get("input_activations")
     if not weights or not inputs:
         raise ValueError(f"{name} must quantize both weights and input_activations for Octile to run it")
@@ -107,8 +91,8 @@ def check_tensors(tensors: Mapping[str, torch.Tensor], description: Mapping[str,
             raise ValueError(f"{name} is not zero, and Octile supports no zero points")
         if tensor.dtype in FORMATS.values() and not description:
             raise ValueError(f"{name} is {tensor.dtype}, but config.json has no quantization_config")
-        if name.endswith(".input_smooth") and description.get("format") != _SMOOTHED_FORMAT:
-            raise ValueError(f"the checkpoint has {name}, but quantization_config.format is not {_SMOOTHED_FORMAT}")
+        if name.endswith(".input_smooth") and description.get("format") != SMOOTHED_FORMAT:
+            raise ValueError(f"the checkpoint has {name}, but quantization_config.format is not {SMOOTHED_FORMAT}")
         if name.endswith((".k_scale", ".v_scale")) and has_one_cache_scale and tensor.numel() != 1:
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but kv_cache_scheme.strategy is 'tensor'")
 
@@ -121,12 +105,16 @@ def scheme_of(description: Mapping[str, Any], layer: str) -> Scheme | None:
     matches = [(rank, target) for target in groups if (rank := _rank(target, layer)) is not None]
     if not matches:
         return None
-    group = groups[min(matches)[1]]
+    return group_scheme(groups[min(matches)[1]], description["format"])
+
+
+def group_scheme(group: Mapping[str, Any], layout: str) -> Scheme:
+    """Return the scheme of a group that `check_group` accepts. `layout` is the config's `format`."""
     return Scheme(
         dtype=_TYPES[group["weights"]["type"]],
         strategy=group["weights"]["strategy"],
         static_input=not group["input_activations"].get("dynamic"),
-        smoothed=description["format"] == _SMOOTHED_FORMAT,
+        smoothed=layout == SMOOTHED_FORMAT,
     )
 
 
@@ -150,7 +138,7 @@ def cache_dtype(description: Mapping[str, Any]) -> torch.dtype | None:
 def describe(dtype: torch.dtype, tensors: Mapping[str, torch.Tensor], heads: Iterable[str]) -> dict[str, Any]:
     """Return the description of what `quantize_sites` wrote. `heads` are the linear layers that it left alone."""
     kind = next(name for name, each in _TYPES.items() if each == dtype)
-    layout = _SMOOTHED_FORMAT if any(name.endswith(".input_smooth") for name in tensors) else f"{kind}-quantized"
+    layout = SMOOTHED_FORMAT if any(name.endswith(".input_smooth") for name in tensors) else f"{kind}-quantized"
     codes = {"num_bits": 8, "type": kind, "symmetric": True}
     group = {
         "targets": ["Linear"],
