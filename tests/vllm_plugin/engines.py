@@ -5,11 +5,11 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import tomllib
 import traceback
 from contextlib import contextmanager
 from pathlib import Path
 
-import tomllib
 from support.machine import HAS_GPU
 
 HERE = Path(__file__).parent
