@@ -22,8 +22,8 @@ TINY = dataclasses.replace(
     options={"max_num_seqs": 4, "block_size": 16, "enforce_eager": not HAS_GPU},
 )
 WORKLOADS = (
-    Workload("chat", "chat", requests=3, fresh=(5, 40), new_tokens=3),
-    Workload("agent", "agent", requests=2, cached=(140, 180), fresh=(3, 9), new_tokens=3),
+    Workload("chat", "chat", requests=4, fresh=(5, 40), new_tokens=3),
+    Workload("agent", "agent", requests=4, cached=(140, 180), fresh=(3, 9), new_tokens=3),
 )
 
 
@@ -39,14 +39,15 @@ def bench(pairings, *arguments):
 
 
 def test_both_workloads_are_checked_timed_and_profiled(tmp_path):
-    """Without a GPU, vLLM has no attention or fp8 GEMM of its own: the stock engine runs bf16 on Octile's reference."""
-    pairings, path = [BF16, FP8, INT8] if HAS_GPU else [BF16], tmp_path / "report.json"
+    """Without a GPU, vLLM has no attention of its own, so the sides differ only in their linear layers."""
+    pairings, path = [BF16, FP8, INT8] if HAS_GPU else [FP8], tmp_path / "report.json"
     arguments = "-g", "*-chat-*", "-g", "*-agent-*", "--rounds", "1", "--json", str(path)
     status, output = isolated(bench, pairings, *arguments, variables={"VLLM_CACHE_ROOT": str(tmp_path)})
     assert status == 0, output + path.with_suffix(".log").read_text()
     report = read_report(path)
-    assert [group.name for group in report.groups[:2]] == ["llama-chat-bf16", "llama-agent-bf16"]
-    assert len(report.groups) == 2 * len(pairings)
+    assert [group.name for group in report.groups] == [
+        f"llama-{workload.name}-{pairing.name}" for pairing in pairings for workload in WORKLOADS
+    ]
     for group in report.groups:
         (row,) = group.measurements
         assert list(row.details) == ["octile", "stock vLLM"]

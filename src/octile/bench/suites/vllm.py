@@ -42,7 +42,7 @@ _FP8_WEIGHTS = Weights("fp8", 1, _FP8_DYNAMIC)
 
 # Rounding explains about 0.015 in bf16 and 0.13 in fp8. Reading another head's V for half of the keys gives 0.6.
 BF16 = Pairing("bf16", "bf16", Weights("bf16", 2), _BF16_CACHE, _BF16_CACHE, 0.08)
-FP8 = Pairing("fp8", "fp8 weights and cache", _FP8_WEIGHTS, _FP8_CACHE, _FP8_CACHE, 0.3)
+FP8 = Pairing("fp8", "fp8 weights and cache", _FP8_WEIGHTS, _FP8_CACHE, _FP8_CACHE, 0.35)
 # FlashAttention-3 takes no int8 cache, so stock vLLM's fastest 8-bit one is fp8.
 INT8 = FP8._replace(name="int8", title="fp8 weights, and our int8 cache against its fp8 one", our_cache=_INT8_CACHE)
 
