@@ -4,14 +4,31 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 
 Contender = Callable[[], Any]  # returns a tensor, or whatever else its trial's `error` takes
 Check = Callable[[Any], float]  # how far a contender's result lies from the reference's
 Context = Callable[[], AbstractContextManager[Any]]
-Unit = Literal["TFLOP/s", "GB/s", "µs"]
+Unit = Literal["TFLOP/s", "GB/s", "tokens/s", "µs"]
+
+_Inputs = TypeVar("_Inputs")
+_Result = TypeVar("_Result")
+
+
+def bound(peers: Mapping[str, Callable[[_Inputs], _Result]], inputs: _Inputs) -> dict[str, Callable[[], _Result]]:
+    """Return each peer's function with `inputs` as its argument, not yet called."""
+    return {name: partial(peer, inputs) for name, peer in peers.items()}
+
+
+class Peer(NamedTuple):
+    """An optional peer's call. It has a check and a tolerance of its own if it rounds differently from us."""
+
+    call: Contender
+    error: Check | None = None
+    tolerance: float | None = None
 
 
 @dataclass(frozen=True)
@@ -23,6 +40,8 @@ class Trial:
     error: Check
     peer_errors: Mapping[str, Check] = field(default_factory=dict)  # for the peers whose result is not meant to be ours
     context: Context = nullcontext  # surrounds our eager calls, and is entered before the host's clock starts
+    # From a library that may be missing, so each is built only for a race. One that fails costs only its own column.
+    optional_peers: Mapping[str, Callable[[], Peer]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -67,9 +86,21 @@ class Suite:
     groups: Sequence[Group]
 
     def select(self, names: Sequence[str]) -> list[Group]:
-        """Return the named groups in the suite's order, or all of them if none is named. `*` is a wildcard."""
-        known = [group.name for group in self.groups]
-        for name in names:
-            if not any(fnmatchcase(each, name) for each in known):
-                raise ValueError(f"the {self.name} suite has no group {name!r}; choose from {', '.join(known)}")
-        return [group for group in self.groups if not names or any(fnmatchcase(group.name, name) for name in names)]
+        return select(self.name, self.groups, names)
+
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+_Group = TypeVar("_Group", bound=_Named)
+
+
+def select(suite: str, groups: Sequence[_Group], names: Sequence[str]) -> list[_Group]:
+    """Return the named groups in the suite's order, or all of them if none is named. `*` is a wildcard."""
+    known = [group.name for group in groups]
+    for name in names:
+        if not any(fnmatchcase(each, name) for each in known):
+            raise ValueError(f"the {suite} suite has no group {name!r}; choose from {', '.join(known)}")
+    return [group for group in groups if not names or any(fnmatchcase(group.name, name) for name in names)]
