@@ -172,16 +172,18 @@ def _describe(model):
 
 def _keep_vllms_compiler():
     """vLLM's CPU platform would trade vLLM's compiler for plain `torch.compile`, which runs none of its passes."""
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
     from vllm.config import CompilationMode
     from vllm.platforms import current_platform
 
     usual = current_platform.check_and_update_config
 
     def update(config):
-        config.compilation_config.mode = CompilationMode.NONE
+        compilation, passes = config.compilation_config, config.compilation_config.pass_config
+        compilation.mode = CompilationMode.NONE
         usual(config)
-        config.compilation_config.mode = CompilationMode.VLLM_COMPILE
-        passes = config.compilation_config.pass_config
+        compilation.mode, compilation.compile_sizes = CompilationMode.VLLM_COMPILE, []
         passes.fuse_norm_quant = passes.fuse_act_quant = False  # these need vLLM's CUDA operators
 
     current_platform.check_and_update_config = update
+    FixFunctionalizationPass.__call__ = lambda self, graph: None  # and so does this

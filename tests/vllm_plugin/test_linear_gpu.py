@@ -1,0 +1,50 @@
+"""Octile's linear layers beside vLLM's own, under its compiler and CUDA graphs. Both use vLLM's attention."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+from support.machine import needs_hopper
+from support.tiny_models import saved
+
+from vllm_plugin.engines import isolated
+from vllm_plugin.quantized import expected, new_model, prompts, save_compressed, save_fp8, served
+
+pytestmark = [pytest.mark.gpu, needs_hopper]
+
+# The first steps are too long for a graph. Later ones run in piecewise graphs, and decoding in whole ones.
+TEXTS = prompts(100, 28, 70, 9, 3, 5)
+OPTIONS = {
+    "compiled": True,
+    "dtype": "bfloat16",
+    "attention_backend": "FLASH_ATTN",
+    "max_num_batched_tokens": 128,
+    "compilation_config": {"cudagraph_capture_sizes": [4, 32]},
+}
+VARIABLES = {
+    "VLLM_DISABLE_COMPILE_CACHE": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    "VLLM_USE_DEEP_GEMM": "0",  # it compiles for minutes, and CUTLASS takes blocks too
+}
+FUSED = {"norm_quantize": 3, "quantize": 2, "gemm_swiglu_quantize": 2, "gemm": 6}
+
+
+@pytest.mark.parametrize(
+    ("save", "stock_method", "operators"),
+    [
+        pytest.param(lambda folder: saved(new_model(), folder), "fp8_per_channel", FUSED, id="at load"),
+        pytest.param(partial(save_compressed, scheme="W8A8", family="qwen2"), None, FUSED, id="int8"),
+        pytest.param(partial(save_fp8, static=True), None, FUSED, id="static"),
+        pytest.param(partial(save_fp8, blocks=True), None, {"norm_quantize": 3, "quantize": 2, "gemm": 8}, id="blocks"),
+    ],
+)
+def test_as_accurate_as_vllms_kernels(tmp_path, save, stock_method, operators):
+    start = partial(isolated, served, folder := save(tmp_path), TEXTS, variables=VARIABLES, **OPTIONS)
+    with ThreadPoolExecutor() as pool:
+        ours, stock = pool.map(lambda method: start(quantization=method), ["octile", stock_method])
+    exact = expected(folder, TEXTS, round_inputs=False)
+    our_error, stock_error = ((each.log_probabilities - exact).square().mean().sqrt() for each in (ours, stock))
+    print(f"errors: {our_error:.4f} and stock's {stock_error:.4f}; {ours.operators}; late: {ours.late_kernels}")
+    assert our_error < 1.15 * stock_error < 0.15
+    assert (ours.operators, stock.operators) == (operators, {})
+    assert not ours.late_kernels

@@ -1,0 +1,54 @@
+"""The token counts that a layer warms up take every kernel that any other count takes. No GPU is needed."""
+
+import pytest
+import torch
+from support.machine import thorough_case
+
+from octile.checkpoints.scheme import Scheme
+from octile.compat.vllm.linear import LayerShape
+from octile.runtime.gpu import named_gpu
+from octile.runtime.offline import dry_run
+from octile.runtime.trace import kernels_in, trace
+
+E4M3 = torch.float8_e4m3fn
+FP8, STATIC, BLOCKS = Scheme(E4M3, "channel", False), Scheme(E4M3, "tensor", True), Scheme(E4M3, "block", False)
+INT8 = Scheme(torch.int8, "channel", False)
+QKV, OUT, GATE_UP, DOWN = (6144, 4096), (4096, 4096), (14336, 2, 4096), (4096, 14336)  # Llama-3-8B's
+
+
+def layer(scheme, weight, has_bias=False):
+    scale = [size // 128 for size in weight] if scheme == BLOCKS else [*weight[:-1], 1]
+    return LayerShape(scheme, torch.Size(weight), torch.Size(scale), torch.bfloat16, has_bias)
+
+
+def kernels(shape, token_counts, gpu):
+    with dry_run(gpu), trace() as calls:
+        for tokens in token_counts:
+            shape.call(tokens)
+    return set(kernels_in(calls))
+
+
+@pytest.mark.parametrize(
+    ("shape", "most", "arch"),
+    [
+        *((layer(FP8, weight), 600, "sm_90") for weight in (QKV, OUT, GATE_UP, DOWN)),
+        (layer(STATIC, GATE_UP), 600, "sm_90"),
+        (layer(BLOCKS, DOWN), 600, "sm_90"),
+        (layer(INT8, QKV, has_bias=True), 600, "sm_90"),
+        (layer(FP8, (1000, 520)), 600, "sm_90"),  # TMA cannot read it
+        (layer(FP8, OUT), 37, "sm_90"),
+        (layer(INT8, DOWN), 600, "sm_80"),
+        *(thorough_case(layer(FP8, weight), 16384, "sm_90") for weight in (QKV, OUT, GATE_UP, DOWN)),
+    ],
+)
+def test_every_token_count_finds_its_kernels(shape, most, arch):
+    gpu = named_gpu(arch)
+    warmed = kernels(shape, shape.token_counts(most, gpu), gpu)
+    assert warmed == kernels(shape, range(1, most + 1), gpu)
+    assert sum(kernel.name.startswith("gemm") for kernel, *_ in warmed) > 1
+
+
+@pytest.mark.parametrize(("scheme", "is_fast"), [(FP8, True), (STATIC, True), (BLOCKS, False), (INT8, False)])
+def test_hopper_runs_the_layers_and_sums_as_vllms_kernels_do(scheme, is_fast):
+    names = [kernel.name for kernel, *_ in kernels(layer(scheme, QKV), [1, 4096], named_gpu("sm_90"))]
+    assert {(name.split("_")[1], "fast" in name) for name in names if name.startswith("gemm")} == {("hopper", is_fast)}
