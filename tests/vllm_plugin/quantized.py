@@ -1,5 +1,6 @@
 """Tiny quantized checkpoints, their log-probabilities in plain PyTorch, and the same from a vLLM engine."""
 
+import json
 import random
 import re
 from collections import Counter
@@ -11,13 +12,14 @@ from safetensors.torch import load_file, save_file
 from support.compressed import save_with_the_package, weight_bounds
 from support.machine import HAS_GPU
 from support.tiny_models import WORDS, edit_json, new_decoder, saved
-
 from vllm_plugin.engines import engine
 
 E4M3, BLOCK = torch.float8_e4m3fn, 128
 # Two ranks each hold whole blocks, and no matrix is square.
 SIZES = {"head_dim": 128, "intermediate_size": 768, "max_position_embeddings": 256}
 REPLY = [7, 7]  # every prompt is made to go on with these tokens
+# A compiled step of two Llama layers. Inductor's kernel for the embedding also normalizes and quantizes it.
+FUSED = {"norm_quantize": 3, "quantize": 2, "gemm_swiglu_quantize": 2, "gemm": 6}
 
 
 def prompts(*lengths):
@@ -36,11 +38,11 @@ def new_model(family="llama", **options):
 # --- Writing checkpoints.
 
 
-def save_compressed(folder, scheme, family="llama", layers=2, **options):
-    return save_with_the_package(new_model(family, num_hidden_layers=layers), scheme, folder, **options)
+def save_compressed(folder, scheme, ignored=(), **model_options):
+    return save_with_the_package(new_model(**model_options), scheme, folder, ignore=["lm_head", *ignored])
 
 
-def save_fp8(folder, *, blocks=False, static=False, ignored=(), cache_scales=None, **model_options):
+def save_fp8(folder, *, blocks=False, static=False, ignored=(), **model_options):
     """Write a checkpoint whose `quant_method` is `"fp8"`."""
     saved(new_model(**model_options), folder)
     tensors = load_file(folder / "model.safetensors")
@@ -52,12 +54,23 @@ def save_fp8(folder, *, blocks=False, static=False, ignored=(), cache_scales=Non
             tensors[f"{layer}.weight_scale_inv" if blocks else f"{layer}.weight_scale"] = scale
         if static and layer not in ignored:
             tensors[f"{layer}.input_scale"] = torch.tensor(0.02 if "k_proj" in layer else 0.03)
-        if cache_scales and layer.endswith("o_proj"):
-            tensors |= {layer.replace("o_proj", name): torch.tensor(value) for name, value in cache_scales.items()}
     save_file(tensors, folder / "model.safetensors")
     description = {"quant_method": "fp8", "activation_scheme": "static" if static else "dynamic"}
     description |= {"ignored_layers": list(ignored)} | ({"weight_block_size": [BLOCK, BLOCK]} if blocks else {})
     edit_json(folder / "config.json", quantization_config=description)
+    return folder
+
+
+def add_cache_scales(folder, **scales):
+    tensors = load_file(file := folder / "model.safetensors")
+    attentions = [name.removesuffix(".o_proj.weight") for name in tensors if name.endswith(".o_proj.weight")]
+    tensors |= {f"{layer}.{name}": torch.tensor([value]) for layer in attentions for name, value in scales.items()}
+    save_file(tensors, file)
+
+
+def edit_description(folder, **changes):
+    description = json.loads((file := folder / "config.json").read_text())["quantization_config"]
+    edit_json(file, quantization_config=description | changes)
     return folder
 
 
@@ -106,7 +119,7 @@ def expected(folder, texts, *, at_load=None, ranks=1, round_inputs=True):
             continue
         group = stored.shape[1] // (ranks if layer.endswith(("o_proj", "down_proj")) else 1)  # a rank's part of K
         if at_load:
-            parameter.copy_(_rounded(stored, at_load, group))
+            parameter.copy_(_rounded(stored.float(), at_load, group))
         else:
             scale = tensors.get(f"{layer}.weight_scale", tensors.get(f"{layer}.weight_scale_inv")).float()
             parameter *= _spread(scale, stored)
@@ -127,23 +140,28 @@ class Served(NamedTuple):
     methods: dict  # the class of each linear layer's method, by the layer's name
     cache_scales: list  # K's and V's, for each layer
     operators: Counter  # how often one step outside CUDA graphs called each of the plug-in's operators
-    late_kernels: list  # those of Octile's that were loaded after start-up
+    late_kernels: list  # those of Octile's that no layer's warm-up loaded
     compiled_graphs: int  # by Inductor, and not taken from vLLM's cache
 
 
 def served(folder, texts, *, compiled=False, **options):
     """Start an engine and ask it about the prompts. Call this inside `isolated`."""
-    from vllm import SamplingParams
+    from vllm import ModelRegistry, SamplingParams
     from vllm.compilation.counter import compilation_counter
+    from vllm.model_executor.models.llama import LlamaForCausalLM
+    from vllm.v1.worker import gpu_worker
 
     from octile.runtime.launch import registry
 
+    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)  # or vLLM starts a process to inspect it
+    gpu_worker.warmup_kernels = lambda *_, **__: None  # it compiles every sampler
     if compiled and not HAS_GPU:
         _keep_vllms_compiler()
-    defaults = {"quantization": "octile", "enforce_eager": not compiled, "enable_prefix_caching": False}
-    defaults |= {"max_num_batched_tokens": 64}
-    llm = engine(folder, skip_tokenizer_init=True, max_logprobs=len(WORDS), **defaults | options)
-    at_start = set(registry._loaded)
+    warmed_up = _watch_warm_up()
+    defaults = {"quantization": "octile", "enforce_eager": not compiled, "max_num_batched_tokens": 64}
+    llm = engine(
+        folder, skip_tokenizer_init=True, max_logprobs=len(WORDS), enable_prefix_caching=False, **defaults | options
+    )
 
     def ask(texts, **sampling):
         parameters = SamplingParams(temperature=0, detokenize=False, allowed_token_ids=REPLY[:1], **sampling)
@@ -158,9 +176,24 @@ def served(folder, texts, *, compiled=False, **options):
         torch.tensor([[row[token].logprob for token in range(len(WORDS))] for row in rows]),
         *llm.apply_model(_describe)[0],
         Counter(names),
-        [kernel.name for kernel, *_ in set(registry._loaded) - at_start],
+        [kernel.name for kernel, *_ in set(registry._loaded) - warmed_up],
         compilation_counter.num_inductor_compiles,
     )
+
+
+def _watch_warm_up():
+    """Return a set that gains the loaded kernels whenever a layer has warmed up."""
+    from octile.compat.vllm import linear
+    from octile.runtime.launch import registry
+
+    kernels, usual = set(), linear.warm_up_layer
+
+    def warm_up_layer(*args):
+        usual(*args)
+        kernels.update(registry._loaded)
+
+    linear.warm_up_layer = warm_up_layer
+    return kernels
 
 
 def _describe(model):

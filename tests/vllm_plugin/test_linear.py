@@ -5,11 +5,22 @@ import torch
 from safetensors.torch import load_file, save_file
 from support.compressed import STATIC_CACHE, quantization
 from support.machine import HAS_GPU
-from support.tiny_models import CALIBRATION, edit_json, saved
+from support.tiny_models import CALIBRATION, saved
+from vllm_plugin.engines import EngineError, isolated
+from vllm_plugin.quantized import (
+    E4M3,
+    FUSED,
+    add_cache_scales,
+    edit_description,
+    expected,
+    new_model,
+    prompts,
+    save_compressed,
+    save_fp8,
+    served,
+)
 
 from octile.models import Decoder
-from vllm_plugin.engines import EngineError, isolated
-from vllm_plugin.quantized import E4M3, expected, new_model, prompts, save_compressed, save_fp8, served
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="the bounds are for fp32 on the reference; see test_linear_gpu.py")
 
@@ -28,9 +39,9 @@ def one_scheme_for_each_layer():
 
 @pytest.fixture
 def mixed(tmp_path):
-    """A compressed-tensors checkpoint with every scheme, an ignored layer, and scales for the cache."""
-    ignore = ["lm_head", "model.layers.1.self_attn.o_proj"]
-    return save_compressed(tmp_path, one_scheme_for_each_layer(), layers=5, ignore=ignore)
+    """A compressed-tensors checkpoint with every scheme, and an ignored layer."""
+    ignored = ["model.layers.1.self_attn.o_proj"]
+    return save_compressed(tmp_path, one_scheme_for_each_layer(), ignored, num_hidden_layers=5)
 
 
 def run(folder, variables=None, **options):
@@ -40,8 +51,7 @@ def run(folder, variables=None, **options):
 def check(result, folder, **options):
     """Most positions agree to fp32's precision. At the others a value lay on the boundary between two codes."""
     errors = (result.log_probabilities - expected(folder, TEXTS, **options)).abs().amax(1)
-    print("ERRORS", errors.quantile(torch.tensor([0.25, 0.5, 0.75, 0.9, 1])))
-    assert errors.median() < 1e-4
+    assert errors.quantile(0.7) < 1e-4
     assert errors.max() < 0.3
 
 
@@ -82,9 +92,11 @@ def test_quantizing_at_load(tmp_path, name, dtype):
 @pytest.mark.parametrize("layout", ["compressed-tensors", "fp8"])
 def test_the_caches_scales_are_loaded(tmp_path, layout):
     if layout == "fp8":
-        result = run(save_fp8(tmp_path, cache_scales={"k_scale": 0.02, "v_scale": 0.03}), kv_cache_dtype="fp8")
+        folder, options = save_fp8(tmp_path), {"kv_cache_dtype": "fp8"}
     else:
-        result = run(save_compressed(tmp_path, "FP8_DYNAMIC", kv_cache_scheme=STATIC_CACHE))
+        folder, options = edit_description(save_compressed(tmp_path, "FP8_DYNAMIC"), kv_cache_scheme=STATIC_CACHE), {}
+    add_cache_scales(folder, k_scale=0.02, v_scale=0.03)
+    result = run(folder, **options)
     assert result.cache_scales == [pytest.approx((0.02, 0.03))] * 2
     assert 1e-3 < (result.log_probabilities - expected(tmp_path, TEXTS)).abs().mean() < 0.1
 
@@ -115,11 +127,18 @@ def test_every_scheme_is_fused(mixed):
     assert result.operators == {"norm_quantize": 8, "quantize": 4, "gemm_swiglu_quantize": 4, "gemm": 15}
 
 
+def test_bf16_is_fused_too(tmp_path):
+    result = compiled(folder := saved(new_model().bfloat16(), tmp_path), dtype="bfloat16")
+    exact, rounded = (expected(folder, TEXTS, at_load=E4M3, round_inputs=each) for each in (False, True))
+    assert (result.log_probabilities - exact).std() < 1.15 * (rounded - exact).std()
+    assert result.operators == FUSED
+
+
 def test_the_compile_cache_tells_formats_apart(tmp_path):
     folder = saved(new_model(), tmp_path)
     for name, dtype, is_cached in [("octile", E4M3, False), ("octile_int8", torch.int8, False), ("octile", E4M3, True)]:
         check(result := compiled(folder, folder / "cache", quantization=name), folder, at_load=dtype)
-        assert result.operators == {"norm_quantize": 3, "quantize": 2, "gemm_swiglu_quantize": 2, "gemm": 6}
+        assert result.operators == FUSED
         assert (result.compiled_graphs == 0) == is_cached
 
 

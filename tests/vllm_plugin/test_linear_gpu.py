@@ -6,9 +6,8 @@ from functools import partial
 import pytest
 from support.machine import needs_hopper
 from support.tiny_models import saved
-
 from vllm_plugin.engines import isolated
-from vllm_plugin.quantized import expected, new_model, prompts, save_compressed, save_fp8, served
+from vllm_plugin.quantized import FUSED, expected, new_model, prompts, save_compressed, save_fp8, served
 
 pytestmark = [pytest.mark.gpu, needs_hopper]
 
@@ -26,14 +25,13 @@ VARIABLES = {
     "TORCHINDUCTOR_COMPILE_THREADS": "1",
     "VLLM_USE_DEEP_GEMM": "0",  # it compiles for minutes, and CUTLASS takes blocks too
 }
-FUSED = {"norm_quantize": 3, "quantize": 2, "gemm_swiglu_quantize": 2, "gemm": 6}
 
 
 @pytest.mark.parametrize(
     ("save", "stock_method", "operators"),
     [
         pytest.param(lambda folder: saved(new_model(), folder), "fp8_per_channel", FUSED, id="at load"),
-        pytest.param(partial(save_compressed, scheme="W8A8", family="qwen2"), None, FUSED, id="int8"),
+        pytest.param(partial(save_compressed, scheme="W8A8", attention_bias=True), None, FUSED, id="int8"),
         pytest.param(partial(save_fp8, static=True), None, FUSED, id="static"),
         pytest.param(partial(save_fp8, blocks=True), None, {"norm_quantize": 3, "quantize": 2, "gemm": 8}, id="blocks"),
     ],
@@ -43,7 +41,7 @@ def test_as_accurate_as_vllms_kernels(tmp_path, save, stock_method, operators):
     with ThreadPoolExecutor() as pool:
         ours, stock = pool.map(lambda method: start(quantization=method), ["octile", stock_method])
     exact = expected(folder, TEXTS, round_inputs=False)
-    our_error, stock_error = ((each.log_probabilities - exact).square().mean().sqrt() for each in (ours, stock))
+    our_error, stock_error = ((each.log_probabilities - exact).std() for each in (ours, stock))
     print(f"errors: {our_error:.4f} and stock's {stock_error:.4f}; {ours.operators}; late: {ours.late_kernels}")
     assert our_error < 1.15 * stock_error < 0.15
     assert (ours.operators, stock.operators) == (operators, {})

@@ -5,7 +5,7 @@ import torch
 from support.machine import thorough_case
 
 from octile.checkpoints.scheme import Scheme
-from octile.compat.vllm.linear import LayerShape
+from octile.compat.vllm.linear_warm_up import LayerShape
 from octile.runtime.gpu import named_gpu
 from octile.runtime.offline import dry_run
 from octile.runtime.trace import kernels_in, trace
@@ -18,13 +18,13 @@ QKV, OUT, GATE_UP, DOWN = (6144, 4096), (4096, 4096), (14336, 2, 4096), (4096, 1
 
 def layer(scheme, weight, has_bias=False):
     scale = [size // 128 for size in weight] if scheme == BLOCKS else [*weight[:-1], 1]
-    return LayerShape(scheme, torch.Size(weight), torch.Size(scale), torch.bfloat16, has_bias)
+    return LayerShape(scheme, torch.Size(weight), torch.Size(scale), torch.bfloat16, has_bias, follows_norm=True)
 
 
 def kernels(shape, token_counts, gpu):
     with dry_run(gpu), trace() as calls:
         for tokens in token_counts:
-            shape.call(tokens)
+            shape.rehearse(tokens)
     return set(kernels_in(calls))
 
 

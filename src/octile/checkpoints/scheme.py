@@ -17,6 +17,11 @@ class Scheme(NamedTuple):
     static_input: bool
     smoothed: bool = False  # at run time, wherever the layer before cannot absorb the factors
 
+    @property
+    def input_group(self) -> int | None:
+        """How many columns of the input share a scale, if that is not a whole row."""
+        return BLOCK if self.strategy == "block" else None
+
 
 def check_option(name: str, value: Any, supported: Iterable[Any]) -> None:
     """Refuse a checkpoint's option by name."""

@@ -2,8 +2,7 @@
 
 import math
 import re
-from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,9 +19,8 @@ from vllm.model_executor.utils import replace_parameter
 
 from octile.checkpoints.scheme import BLOCK, Scheme
 from octile.compat.vllm import fusion, linear_ops
-from octile.compat.vllm.warm_up import warm_up
+from octile.compat.vllm.linear_warm_up import LayerShape, warm_up_layer
 from octile.operands.scale_grid import count_blocks
-from octile.runtime.gpu import Gpu, installed
 
 # A decoder's own MLP. Vision towers and shared experts have other names, and run outside the compiled graph.
 _DECODER_GATE_UP = re.compile(r"layers\.\d+\.mlp\.gate_up_proj$")
@@ -37,19 +35,20 @@ class _LinearMethod(LinearMethodBase):
 
     def __init__(self, scheme: Scheme, config: VllmConfig, scale_name: str = "weight_scale") -> None:
         self._scheme, self._scale_name = scheme, scale_name
-        self._group = BLOCK if scheme.strategy == "block" else None
         self._most_tokens = config.scheduler_config.max_num_batched_tokens
-        self._can_fuse_swiglu = _can_fuse_swiglu(config) and self._group is None  # interleaving would break up blocks
+        self._is_compiled = fusion.runs_passes(config.compilation_config)
+        # Interleaving would break up the blocks, and GEMM is slower with a scale for each row of a block.
+        self._interleaves = self._is_compiled and _shows_swiglu(config) and scheme.strategy != "block"
         fusion.add_pass(config.compilation_config)
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if x.ndim != 2:
             return self.apply(layer, x.reshape(-1, x.shape[-1]), bias).view(*x.shape[:-1], sum(layer.logical_widths))
         static_scale = layer.input_scale if self._scheme.static_input else None
-        codes, scale = linear_ops.QUANTIZE(x, self._scheme.dtype, static_scale, self._group)
+        codes, scale = linear_ops.QUANTIZE(x, self._scheme.dtype, static_scale, self._scheme.input_group)
         scale = scale if static_scale is None else static_scale
         weight_scale = getattr(layer, self._scale_name)
-        y: Tensor = linear_ops.GEMM(codes, scale, layer.weight, weight_scale, x.dtype, bias, self._group)
+        y: Tensor = linear_ops.GEMM(codes, scale, layer.weight, weight_scale, x.dtype, bias, self._scheme.input_group)
         return y
 
     def _create_weight(self, layer: LinearBase, widths: list[int], depth: int, loader: Any, **placement: Any) -> None:
@@ -57,25 +56,25 @@ class _LinearMethod(LinearMethodBase):
         data = torch.empty(sum(widths), depth, **placement)
         layer.weight = parameters.ModelWeightParameter(data=data, output_dim=0, input_dim=1, weight_loader=loader)
         # vLLM's loaders and models read these.
-        layer.logical_widths, layer.weight_block_size = widths, [BLOCK, BLOCK] if self._group else None
+        layer.logical_widths, layer.weight_block_size = widths, [BLOCK, BLOCK] if self._scheme.input_group else None
         layer.output_size_per_partition, layer.input_size_per_partition = data.shape
 
     def _finish(self, layer: LinearBase, codes: Tensor, scale: Tensor) -> None:
         """Give the layer its final tensors, and load its kernels."""
-        if self._can_fuse_swiglu and _DECODER_GATE_UP.search(layer.prefix) and _has_two_bare_halves(layer):
+        if self._interleaves and _DECODER_GATE_UP.search(layer.prefix) and _has_two_bare_halves(layer):
             codes, scale = (torch.stack(x.chunk(2), 1) for x in (codes, scale))
         replace_parameter(layer, "weight", codes)
         replace_parameter(layer, self._scale_name, scale)
-        shape = LayerShape(self._scheme, codes.shape, scale.shape, layer.params_dtype, _adds_bias(layer))
-        _warm_up(shape, self._most_tokens, codes.device)
+        follows_norm = self._is_compiled and not isinstance(layer, RowParallelLinear)
+        shape = LayerShape(self._scheme, codes.shape, scale.shape, layer.params_dtype, _adds_bias(layer), follows_norm)
+        warm_up_layer(shape, self._most_tokens, codes.device)
 
 
-def _can_fuse_swiglu(config: VllmConfig) -> bool:
+def _shows_swiglu(config: VllmConfig) -> bool:
     """Whether `fusion` can be expected to find SwiGLU. Where it does not, an interleaved layer costs a copy."""
-    compilation = config.compilation_config
     is_swiglu = getattr(config.model_config.hf_text_config, "hidden_act", None) == "silu"
-    is_visible = fusion.runs_passes(compilation) and not compilation.is_custom_op_enabled("silu_and_mul")
-    return is_swiglu and is_visible and config.lora_config is None
+    is_opaque = config.compilation_config.is_custom_op_enabled("silu_and_mul")
+    return is_swiglu and not is_opaque and config.lora_config is None
 
 
 def _has_two_bare_halves(layer: LinearBase) -> bool:
@@ -170,45 +169,3 @@ class OctileAtLoadLinearMethod(_LinearMethod):
     def process_weights_after_loading(self, layer: LinearBase) -> None:
         if layer.weight.dtype != self._scheme.dtype:  # vLLM calls this again when the whole model is loaded
             self._finish(layer, *linear_ops.quantize(layer.weight.data, self._scheme.dtype, None, None))
-
-
-# --- Warm-up. The row kernels that `fusion` adds do not depend on the token count, so vLLM's first step loads them.
-
-_FEW_TOKENS = 64  # up to this many, Hopper's tiles are as short as any
-
-
-class LayerShape(NamedTuple):
-    """All of a layer that decides its kernels."""
-
-    scheme: Scheme
-    weight: torch.Size
-    weight_scale: torch.Size
-    dtype: torch.dtype  # of its input and output
-    has_bias: bool
-
-    def call(self, tokens: int) -> None:
-        """Make on meta tensors each call that the layer may make for so many tokens. This is for a dry run."""
-        empty, group = partial(torch.empty, device="meta"), BLOCK if self.scheme.strategy == "block" else None
-        static_scale = empty((), dtype=torch.float32) if self.scheme.static_input else None
-        x = empty(tokens, self.weight[-1], dtype=self.dtype)
-        codes, scale = linear_ops.quantize(x, self.scheme.dtype, static_scale, group)
-        weight, weight_scale = empty(self.weight, dtype=codes.dtype), empty(self.weight_scale, dtype=torch.float32)
-        operands = codes, scale if static_scale is None else static_scale, weight, weight_scale, self.dtype
-        linear_ops.gemm(*operands, empty(self.weight[0], dtype=self.dtype) if self.has_bias else None, group)
-        if linear_ops.is_interleaved(weight):
-            linear_ops.gemm_swiglu_quantize(*operands, static_scale)
-
-    def token_counts(self, most: int, gpu: Gpu) -> list[int]:
-        """Return counts that between them take every kernel that any count up to `most` takes.
-
-        GEMM's cost model rounds the count up to a height that divides those of all its tiles.
-        """
-        is_hopper = gpu.arch == 90 and self.weight[0] % 16 == self.weight[-1] % 16 == 0
-        counts = [1, *range(16, _FEW_TOKENS, 16), *range(_FEW_TOKENS, most, 64 if is_hopper else 16)]
-        return [*(count for count in counts if count < most), most]
-
-
-@cache
-def _warm_up(shape: LayerShape, most_tokens: int, device: torch.device) -> None:
-    if (gpu := installed(device)) is not None:
-        warm_up(lambda: list(map(shape.call, shape.token_counts(most_tokens, gpu))), device)

@@ -143,7 +143,7 @@ class OctileConfig(_AtLoad):
 
     @classmethod
     def from_config(cls, description: dict[str, Any]) -> Any:
-        return _BY_QUANT_METHOD[description["quant_method"].lower()].from_config(description)
+        return _BY_QUANT_METHOD[description["quant_method"]].from_config(description)
 
 
 class OctileInt8Config(_AtLoad):
