@@ -13,6 +13,7 @@ IN_OTHER_INTERPRETERS := tests/paged/test_paged_features.py tests/paged/test_pag
 ARCH ?= sm_90
 STRESS ?= random_cases sanitizers repeats
 JOBS ?= auto
+VLLM_RELEASES ?= 0.26 0.36
 PACKS ?= build/packs
 PROVEN_PACKS := $(PACKS)/triton-3.8 $(PACKS)/triton-3.9
 
@@ -24,7 +25,7 @@ else
 PIP_INSTALL := $(BIN)/pip install
 endif
 
-.PHONY: demo test test-all lint test-library test-interpreter stress
+.PHONY: demo test test-all lint test-library test-interpreter test-vllm stress
 .PHONY: prove-packs build-packs check-packs $(PROVEN_PACKS)
 
 demo: $(VENV)/installed-transformers
@@ -60,6 +61,18 @@ test-interpreter-%: $(VENV)/installed-dev $(VENV)/triton-%
 
 test-triton-%: $(VENV)/installed-dev $(VENV)/triton-%
 	PYTHONPATH="$(abspath $(VENV)/triton-$*)" $(PYTEST) -m "$(CHOSEN)" $(ON_OTHER_TRITONS) tests/compile
+
+# Each release of vLLM pins its own PyTorch, so it gets an environment of its own. No GPU is needed.
+test-vllm: $(VLLM_RELEASES:%=test-vllm-%)
+
+test-vllm-%: $(VENV)/vllm-%/installed
+	env -u PYTHONDONTWRITEBYTECODE $(<D)/bin/pytest tests/vllm_plugin
+
+.PRECIOUS: $(VENV)/vllm-%/installed
+$(VENV)/vllm-%/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --no-compile --editable '.[vllm]' 'vllm==$*.*' pytest pytest-timeout
+	touch $@
 
 # This needs an NVIDIA GPU; docs/testing.md describes it.
 stress: $(VENV)/installed-dev

@@ -15,6 +15,11 @@ q = torch.ones(1, 4, 2, 32)
 assert torch.equal(octile.attention(q, q, q), q)
 print(octile.__file__)
 """
+VLLM_PLUG_IN = """
+from importlib.metadata import distribution
+(entry,) = distribution("octile").entry_points.select(group="vllm.general_plugins")
+print(entry.load().__code__.co_filename)
+"""
 
 
 def run(*command, **options):
@@ -33,6 +38,7 @@ def install_and_run(requirement, folder):
     run(*PIP, "install", "--no-deps", "--no-compile", "--target", site, requirement)
     outside = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert Path(run(sys.executable, "-c", SMOKE_TEST, **outside).strip()).is_relative_to(site)
+    assert run(sys.executable, "-c", VLLM_PLUG_IN, **outside).strip() == str(site / "_octile_vllm.py")
     assert "bench" in run(site / "bin" / "octile", "--help", **outside)
     return site / "octile"
 

@@ -112,6 +112,8 @@ def test_api_lists_every_public_name():
     front_ends = [each.name for each in pkgutil.iter_modules([str(SOURCE / "compat")]) if each.name[0] != "_"]
     for module in ("models", "distributed", "bench", "cli", *(f"compat.{name}" for name in front_ends)):
         (row,) = re.findall(rf"^\| \[`octile\.{module}`\].*", text, re.MULTILINE)
+        if module == "compat.vllm":  # it has no public names, and needs an environment of its own
+            continue
         if module == "compat.transformers":
             pytest.importorskip("transformers")
         assert not [name for name in import_module(f"octile.{module}").__all__ if f"`{name}`" not in row]

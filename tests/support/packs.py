@@ -91,7 +91,7 @@ def launched(empty_runtime, monkeypatch):
     monkeypatch.setattr(gpu, "installed", lambda device: gpu.NAMED["sm_90"])
     monkeypatch.setattr(registry, "_load_binary", load)
     monkeypatch.setattr(torch_private, "current_stream", lambda device: 0)
-    monkeypatch.setattr(Source, "compile", lambda source: binary("compiled"))
+    monkeypatch.setattr(Source, "compile", lambda source, in_child=False: binary("compiled"))
     return origins
 
 

@@ -5,15 +5,16 @@ import pickle
 import subprocess
 import sys
 import tempfile
-import tomllib
 import traceback
 from contextlib import contextmanager
 from pathlib import Path
 
+import tomllib
 from support.machine import HAS_GPU
 
 HERE = Path(__file__).parent
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MOST_SECONDS = 300 if HAS_GPU else 1200  # after which an engine is taken to hang
 _LOCAL = {  # nothing is reported, and nothing listens beyond loopback
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -52,14 +53,15 @@ def environment(**variables):
         paths = [site, *([] if HAS_GPU else [HERE / "no_gpu"]), HERE, HERE.parent, HERE.parents[1] / "src"]
         paths += filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
         ours = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-        yield os.environ | _LOCAL | ({} if HAS_GPU else _WITHOUT_GPU) | ours | variables
+        ours |= {"VLLM_CACHE_ROOT": site} if HAS_GPU else _WITHOUT_GPU  # engines that compile together share no files
+        yield os.environ | _LOCAL | ours | variables
 
 
 def isolated(function, *args, variables=None, **keywords):
     """Call a module's top-level function in a new process, and return its result or raise `EngineError`."""
     with tempfile.TemporaryDirectory() as folder, environment(**variables or {}) as env:
         (job := Path(folder, "job")).write_bytes(pickle.dumps((function, args, keywords)))
-        subprocess.run([sys.executable, "-m", __name__, job], env=env, check=True)
+        subprocess.run([sys.executable, "-m", __name__, job], env=env, check=True, timeout=_MOST_SECONDS)
         result, failure = pickle.loads(job.read_bytes())
     if failure:
         raise EngineError(failure)
@@ -94,3 +96,5 @@ def _do(job):
 
 if __name__ == "__main__":
     _do(Path(sys.argv[1]))
+    if HAS_GPU:  # tearing down NCCL and the graphs would only add to the wait
+        os._exit(0)

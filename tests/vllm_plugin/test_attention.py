@@ -2,7 +2,6 @@
 
 import pytest
 from support.machine import HAS_GPU
-
 from vllm_plugin import tiny
 from vllm_plugin.engines import isolated
 

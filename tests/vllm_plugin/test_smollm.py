@@ -15,7 +15,6 @@ import torch
 import transformers
 from support.machine import HAS_GPU
 from support.tiny_models import require_hub
-
 from vllm_plugin.engines import SMOLLM, downloaded, engine, environment, isolated
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="in 16 bits, two right engines may choose different words")
@@ -88,11 +87,21 @@ def server(*arguments):
     """Yield a function that posts to a `vllm serve` on loopback."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         host, port = free.getsockname()
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", *arguments, f"--host={host}", f"--port={port}"]
+    command = [
+        sys.executable,
+        "-m",
+        "vllm.entrypoints.cli.main",
+        "serve",
+        *arguments,
+        f"--host={host}",
+        f"--port={port}",
+    ]
     opener = build_opener(ProxyHandler({}))
 
     def post(path, **body):
-        request = Request(f"http://{host}:{port}{path}", json.dumps(body).encode(), {"Content-Type": "application/json"})
+        request = Request(
+            f"http://{host}:{port}{path}", json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
         return json.load(opener.open(request))
 
     def is_up():
@@ -108,7 +117,7 @@ def server(*arguments):
             yield post
         finally:
             with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGTERM)
+                os.killpg(process.pid, signal.SIGTERM)  # its engine and its worker too
             process.wait()
 
 

@@ -82,7 +82,11 @@ class Model:
             max_query_len=longest,
             causal=not self.non_causal or generator.random() < 0.5,
         )
-        step = self.builder.build(0, batch) if generator.random() < 0.8 else self.builder.build_for_cudagraph_capture(batch)
+        step = (
+            self.builder.build(0, batch)
+            if generator.random() < 0.8
+            else self.builder.build_for_cudagraph_capture(batch)
+        )
         heads = self.impl.num_heads, self.impl.num_kv_heads, self.impl.num_kv_heads
         q, k, v = torch.empty(rows, sum(heads), self.impl.head_size, dtype=self.layer.dtype).split(heads, 1)
         slots = torch.empty(generator.choice([tokens, rows]), dtype=torch.int64)

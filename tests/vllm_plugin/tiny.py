@@ -7,7 +7,6 @@ import tokenizers
 import torch
 import transformers
 from support.machine import DEVICE, HAS_GPU
-
 from vllm_plugin.engines import engine
 
 VOCABULARY, HEADS, KV_HEADS, NEW_TOKENS, FORCED_TOKEN = 256, 8, 2, 6, 7

@@ -1,7 +1,6 @@
 """The object that vLLM makes for each group of attention layers. It warms them up, and then describes each step."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -28,8 +27,8 @@ class StepBuilder(AttentionMetadataBuilder):
         for layer in layers:
             check_head_sizes(layer)
         limits = _limits(vllm_config, kv_cache_spec.block_size)
-        for layer in {layer.impl.kind(layer): layer for layer in layers}.values():
-            warm_up(partial(layer.impl.rehearse, layer, limits), device)
+        one_of_each_kind = {layer.impl.kind(layer): layer for layer in layers}.values()
+        warm_up(lambda: [layer.impl.rehearse(layer, limits) for layer in one_of_each_kind], device)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
         batch = common_attn_metadata
