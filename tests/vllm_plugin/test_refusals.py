@@ -67,5 +67,5 @@ def test_unequal_heads():
 
 
 def test_an_engine_does_not_start(llama):
-    with pytest.raises(EngineError, match="a 16-bit KV cache must have the model's dtype"):
-        isolated(engine, llama, skip_tokenizer_init=True, max_model_len=64, dtype="bfloat16", kv_cache_dtype="float16")
+    with pytest.raises(EngineError, match="kv_cache_dtype not supported"):
+        isolated(engine, llama, skip_tokenizer_init=True, max_model_len=64, kv_cache_dtype="int4_per_token_head")
