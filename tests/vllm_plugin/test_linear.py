@@ -89,6 +89,12 @@ def test_quantizing_at_load(tmp_path, name, dtype):
     assert set(result.methods.values()) == {AT_LOAD}
 
 
+def test_dummy_weights_are_quantized_too(tmp_path):
+    result = run(saved(new_model(), tmp_path), load_format="dummy")
+    assert result.log_probabilities.isfinite().all()
+    assert result.operators == {"quantize": 8, "gemm": 8}
+
+
 @pytest.mark.parametrize("layout", ["compressed-tensors", "fp8"])
 def test_the_caches_scales_are_loaded(tmp_path, layout):
     if layout == "fp8":
