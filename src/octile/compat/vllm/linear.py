@@ -2,6 +2,7 @@
 
 import math
 import re
+from abc import abstractmethod
 from typing import Any
 
 import torch
@@ -41,6 +42,27 @@ class _LinearMethod(LinearMethodBase):
         self._interleaves = self._is_compiled and _shows_swiglu(config) and scheme.strategy != "block"
         fusion.add_pass(config.compilation_config)
 
+    def create_weights(
+        self,
+        layer: LinearBase,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        """Give the layer the parameters that vLLM loads this rank's part of the checkpoint into."""
+        # vLLM's loaders and models read these. The widths are the rows of each matrix in a fused layer.
+        layer.logical_widths = output_partition_sizes
+        layer.output_size_per_partition = sum(output_partition_sizes)
+        layer.input_size_per_partition = input_size_per_partition
+        layer.weight_block_size = [BLOCK, BLOCK] if self._scheme.strategy == "block" else None
+        self._create_parameters(layer, attributes["weight_loader"])
+
+    @abstractmethod
+    def _create_parameters(self, layer: LinearBase, loader: Any) -> None: ...
+
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if x.ndim != 2:
             return self.apply(layer, x.reshape(-1, x.shape[-1]), bias).view(*x.shape[:-1], sum(layer.logical_widths))
@@ -51,14 +73,6 @@ class _LinearMethod(LinearMethodBase):
         y: Tensor = linear_ops.GEMM(codes, scale, layer.weight, weight_scale, x.dtype, bias, self._scheme.input_group)
         return y
 
-    def _create_weight(self, layer: LinearBase, widths: list[int], depth: int, loader: Any, **placement: Any) -> None:
-        """`widths` are the rows that this rank holds of each matrix in a fused layer, such as Q's, K's and V's."""
-        data = torch.empty(sum(widths), depth, **placement)
-        layer.weight = parameters.ModelWeightParameter(data=data, output_dim=0, input_dim=1, weight_loader=loader)
-        # vLLM's loaders and models read these.
-        layer.logical_widths, layer.weight_block_size = widths, [BLOCK, BLOCK] if self._scheme.input_group else None
-        layer.output_size_per_partition, layer.input_size_per_partition = data.shape
-
     def _finish(self, layer: LinearBase, codes: Tensor, scale: Tensor) -> None:
         """Give the layer its final tensors, and load its kernels."""
         if self._interleaves and _DECODER_GATE_UP.search(layer.prefix) and _has_two_bare_halves(layer):
@@ -68,6 +82,11 @@ class _LinearMethod(LinearMethodBase):
         follows_norm = self._is_compiled and not isinstance(layer, RowParallelLinear)
         shape = LayerShape(self._scheme, codes.shape, scale.shape, layer.params_dtype, _adds_bias(layer), follows_norm)
         warm_up_layer(shape, self._most_tokens, codes.device)
+
+
+def _empty_weight(layer: LinearBase, loader: Any, **placement: Any) -> Any:
+    data = torch.empty(layer.output_size_per_partition, layer.input_size_per_partition, **placement)
+    return parameters.ModelWeightParameter(data=data, output_dim=0, input_dim=1, weight_loader=loader)
 
 
 def _shows_swiglu(config: VllmConfig) -> bool:
@@ -91,33 +110,23 @@ def _adds_bias(layer: LinearBase) -> bool:
 class OctileLinearMethod(_LinearMethod):
     """A layer that the checkpoint holds in 8 bits."""
 
-    def create_weights(
-        self,
-        layer: LinearBase,
-        input_size_per_partition: int,
-        output_partition_sizes: list[int],
-        input_size: int,
-        output_size: int,
-        params_dtype: torch.dtype,
-        **attributes: Any,
-    ) -> None:
-        widths, depth, loader = output_partition_sizes, input_size_per_partition, attributes["weight_loader"]
-
+    def _create_parameters(self, layer: LinearBase, loader: Any) -> None:
         def scale(kind: type, *shape: int, **axes: int) -> Any:
             return kind(data=torch.full(shape, math.nan, dtype=torch.float32), weight_loader=loader, **axes)
 
-        self._create_weight(layer, widths, depth, loader, dtype=self._scheme.dtype)
+        layer.weight = _empty_weight(layer, loader, dtype=self._scheme.dtype)
+        matrices = len(layer.logical_widths)
         if self._scheme.strategy == "block":
-            _check_whole_blocks(layer, widths, depth, input_size, output_size)
-            blocks = count_blocks(sum(widths), BLOCK), count_blocks(depth, BLOCK)
+            _check_whole_blocks(layer)
+            blocks = (count_blocks(size, BLOCK) for size in layer.weight.shape)
             weight_scale = scale(parameters.BlockQuantScaleParameter, *blocks, output_dim=0, input_dim=1)
         elif self._scheme.strategy == "channel":
-            weight_scale = scale(parameters.ChannelQuantScaleParameter, sum(widths), 1, output_dim=0)
+            weight_scale = scale(parameters.ChannelQuantScaleParameter, len(layer.weight), 1, output_dim=0)
         else:
-            weight_scale = scale(parameters.PerTensorScaleParameter, len(widths))
+            weight_scale = scale(parameters.PerTensorScaleParameter, matrices)
         layer.register_parameter(self._scale_name, weight_scale)
         if self._scheme.static_input:
-            layer.input_scale = scale(parameters.PerTensorScaleParameter, len(widths))
+            layer.input_scale = scale(parameters.PerTensorScaleParameter, matrices)
 
     def process_weights_after_loading(self, layer: LinearBase) -> None:
         scale = _loaded_scale(layer, self._scale_name)
@@ -128,9 +137,10 @@ class OctileLinearMethod(_LinearMethod):
         self._finish(layer, layer.weight.data, scale)
 
 
-def _check_whole_blocks(layer: LinearBase, widths: list[int], depth: int, input_size: int, output_size: int) -> None:
+def _check_whole_blocks(layer: LinearBase) -> None:
     """A block that is cut between two ranks, or between two fused matrices, would be given its neighbour's scale."""
-    cuts = [*(widths if sum(widths) < output_size else widths[:-1]), *([depth] if depth < input_size else [])]
+    (rows, depth), widths = layer.weight.shape, layer.logical_widths
+    cuts = [*(widths if rows < layer.output_size else widths[:-1]), *([depth] if depth < layer.input_size else [])]
     if ragged := [size for size in cuts if size % BLOCK]:
         raise ValueError(
             f"{layer.prefix} has scales in blocks of {BLOCK}, and fusing or tensor parallelism cuts it into a part "
@@ -152,18 +162,8 @@ class OctileAtLoadLinearMethod(_LinearMethod):
 
     uses_meta_device = True  # vLLM then gives the floats memory for one layer at a time
 
-    def create_weights(
-        self,
-        layer: LinearBase,
-        input_size_per_partition: int,
-        output_partition_sizes: list[int],
-        input_size: int,
-        output_size: int,
-        params_dtype: torch.dtype,
-        **attributes: Any,
-    ) -> None:
-        sizes, loader = (output_partition_sizes, input_size_per_partition), attributes["weight_loader"]
-        self._create_weight(layer, *sizes, loader, dtype=params_dtype, device="meta")
+    def _create_parameters(self, layer: LinearBase, loader: Any) -> None:
+        layer.weight = _empty_weight(layer, loader, dtype=layer.params_dtype, device="meta")
         initialize_online_processing(layer)
 
     def process_weights_after_loading(self, layer: LinearBase) -> None:

@@ -119,14 +119,8 @@ def _fake_gemm(
     return codes.new_empty((codes.shape[0], weight.flatten(0, -2).shape[0]), dtype=out_dtype)
 
 
-def _fake_gemm_swiglu_quantize(
-    codes: Tensor,
-    scale: Tensor,
-    weight: Tensor,
-    weight_scale: Tensor,
-    out_dtype: torch.dtype,
-    static_scale: Tensor | None,
-) -> tuple[Tensor, Tensor]:
+def _fake_gemm_swiglu_quantize(codes: Tensor, scale: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    *_, static_scale = others
     return _fake_quantize(codes.new_empty(codes.shape[0], weight.shape[0]), codes.dtype, static_scale, None)
 
 

@@ -123,7 +123,7 @@ class _AtLoad(_OctileLayers, OnlineQuantizationConfig):
         return OctileAtLoadLinearMethod(scheme, config)
 
 
-_BY_QUANT_METHOD = {"compressed-tensors": _CompressedTensors, "fp8": _Fp8}
+_BY_QUANT_METHOD: dict[str, Any] = {"compressed-tensors": _CompressedTensors, "fp8": _Fp8}
 
 
 class OctileConfig(_AtLoad):
