@@ -22,6 +22,11 @@ def test_8_bit_cache(llama, cache, most):
     assert FLOAT_ERROR < tiny.log_prob_error(answers, llama) < most
 
 
+def test_with_8_bit_linear_layers(llama):
+    answers = isolated(tiny.llama_answers, llama, dtype="bfloat16", **tiny.ALL_IN_8_BITS)
+    assert tiny.log_prob_error(answers, llama) < tiny.INT8_ERROR
+
+
 def test_speculative_decoding(llama):
     answers, accepted = isolated(tiny.speculated_answers, llama)
     assert tiny.log_prob_error(answers, llama) < FLOAT_ERROR

@@ -78,6 +78,11 @@ def test_window_sinks_soft_cap_and_alibi_with_mixed_steps_in_whole_graphs(result
     assert tiny.log_prob_error(results[0], llama, tiny.OPTIONS) < tiny.BF16_ERROR
 
 
+@on(tiny.llama_answers, "llama", dtype="bfloat16", **tiny.ALL_IN_8_BITS, **COMPILED)
+def test_with_8_bit_linear_layers(results, llama):
+    assert tiny.log_prob_error(results[0], llama) < tiny.INT8_ERROR
+
+
 @on(tiny.speculated_answers, "llama", **with_graphs("FULL_DECODE_ONLY"))
 def test_speculative_decoding(results, llama):
     ((answers, accepted),) = results

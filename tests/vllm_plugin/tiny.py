@@ -18,6 +18,8 @@ SLOPES = [2.0**-head for head in range(1, HEADS + 1)]
 SINKS = [2.0 + head / 2 for head in range(HEADS)]
 OPTIONS = ({"window"}, {"window", "sinks"}, {"softcap"}, {"alibi"})  # for each layer of the model that has them
 PLAIN = (set(),) * len(OPTIONS)
+ALL_IN_8_BITS = {"quantization": "octile_int8", "kv_cache_dtype": "int8_per_token_head"}
+INT8_ERROR = 0.1  # in a log-probability, with those options
 BF16_ERROR = 0.05  # in a log-probability. Leaving out any one option makes an error of four times as much
 
 
