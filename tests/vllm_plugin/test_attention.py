@@ -2,7 +2,6 @@
 
 import pytest
 from support.machine import HAS_GPU
-
 from vllm_plugin import tiny
 from vllm_plugin.engines import isolated
 
@@ -21,6 +20,11 @@ def test_window_sinks_soft_cap_and_alibi(llama):
 def test_8_bit_cache(llama, cache, most):
     answers = isolated(tiny.llama_answers, llama, kv_cache_dtype=cache)
     assert FLOAT_ERROR < tiny.log_prob_error(answers, llama) < most
+
+
+def test_with_8_bit_linear_layers(llama):
+    answers = isolated(tiny.llama_answers, llama, dtype="bfloat16", **tiny.ALL_IN_8_BITS)
+    assert tiny.log_prob_error(answers, llama) < tiny.INT8_ERROR
 
 
 def test_speculative_decoding(llama):

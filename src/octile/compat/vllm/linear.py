@@ -2,8 +2,8 @@
 
 import math
 import re
-from functools import cache, partial
-from typing import Any, NamedTuple
+from abc import abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,9 +20,8 @@ from vllm.model_executor.utils import replace_parameter
 
 from octile.checkpoints.scheme import BLOCK, Scheme
 from octile.compat.vllm import fusion, linear_ops
-from octile.compat.vllm.warm_up import warm_up
+from octile.compat.vllm.linear_warm_up import LayerShape, warm_up_layer
 from octile.operands.scale_grid import count_blocks
-from octile.runtime.gpu import Gpu, installed
 
 # A decoder's own MLP. Vision towers and shared experts have other names, and run outside the compiled graph.
 _DECODER_GATE_UP = re.compile(r"layers\.\d+\.mlp\.gate_up_proj$")
@@ -37,45 +36,64 @@ class _LinearMethod(LinearMethodBase):
 
     def __init__(self, scheme: Scheme, config: VllmConfig, scale_name: str = "weight_scale") -> None:
         self._scheme, self._scale_name = scheme, scale_name
-        self._group = BLOCK if scheme.strategy == "block" else None
         self._most_tokens = config.scheduler_config.max_num_batched_tokens
-        self._can_fuse_swiglu = _can_fuse_swiglu(config) and self._group is None  # interleaving would break up blocks
+        self._is_compiled = fusion.runs_passes(config.compilation_config)
+        # Interleaving would break up the blocks, and GEMM is slower with a scale for each row of a block.
+        self._interleaves = self._is_compiled and _shows_swiglu(config) and scheme.strategy != "block"
         fusion.add_pass(config.compilation_config)
+
+    def create_weights(
+        self,
+        layer: LinearBase,
+        input_size_per_partition: int,
+        output_partition_sizes: list[int],
+        input_size: int,
+        output_size: int,
+        params_dtype: torch.dtype,
+        **attributes: Any,
+    ) -> None:
+        """Give the layer the parameters that vLLM loads this rank's part of the checkpoint into."""
+        # vLLM's loaders and models read these. The widths are the rows of each matrix in a fused layer.
+        layer.logical_widths = output_partition_sizes
+        layer.output_size_per_partition = sum(output_partition_sizes)
+        layer.input_size_per_partition = input_size_per_partition
+        layer.weight_block_size = [BLOCK, BLOCK] if self._scheme.strategy == "block" else None
+        self._create_parameters(layer, attributes["weight_loader"])
+
+    @abstractmethod
+    def _create_parameters(self, layer: LinearBase, loader: Any) -> None: ...
 
     def apply(self, layer: LinearBase, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if x.ndim != 2:
             return self.apply(layer, x.reshape(-1, x.shape[-1]), bias).view(*x.shape[:-1], sum(layer.logical_widths))
         static_scale = layer.input_scale if self._scheme.static_input else None
-        codes, scale = linear_ops.QUANTIZE(x, self._scheme.dtype, static_scale, self._group)
+        codes, scale = linear_ops.QUANTIZE(x, self._scheme.dtype, static_scale, self._scheme.input_group)
         scale = scale if static_scale is None else static_scale
         weight_scale = getattr(layer, self._scale_name)
-        y: Tensor = linear_ops.GEMM(codes, scale, layer.weight, weight_scale, x.dtype, bias, self._group)
+        y: Tensor = linear_ops.GEMM(codes, scale, layer.weight, weight_scale, x.dtype, bias, self._scheme.input_group)
         return y
-
-    def _create_weight(self, layer: LinearBase, widths: list[int], depth: int, loader: Any, **placement: Any) -> None:
-        """`widths` are the rows that this rank holds of each matrix in a fused layer, such as Q's, K's and V's."""
-        data = torch.empty(sum(widths), depth, **placement)
-        layer.weight = parameters.ModelWeightParameter(data=data, output_dim=0, input_dim=1, weight_loader=loader)
-        # vLLM's loaders and models read these.
-        layer.logical_widths, layer.weight_block_size = widths, [BLOCK, BLOCK] if self._group else None
-        layer.output_size_per_partition, layer.input_size_per_partition = data.shape
 
     def _finish(self, layer: LinearBase, codes: Tensor, scale: Tensor) -> None:
         """Give the layer its final tensors, and load its kernels."""
-        if self._can_fuse_swiglu and _DECODER_GATE_UP.search(layer.prefix) and _has_two_bare_halves(layer):
+        if self._interleaves and _DECODER_GATE_UP.search(layer.prefix) and _has_two_bare_halves(layer):
             codes, scale = (torch.stack(x.chunk(2), 1) for x in (codes, scale))
         replace_parameter(layer, "weight", codes)
         replace_parameter(layer, self._scale_name, scale)
-        shape = LayerShape(self._scheme, codes.shape, scale.shape, layer.params_dtype, _adds_bias(layer))
-        _warm_up(shape, self._most_tokens, codes.device)
+        follows_norm = self._is_compiled and not isinstance(layer, RowParallelLinear)
+        shape = LayerShape(self._scheme, codes.shape, scale.shape, layer.params_dtype, _adds_bias(layer), follows_norm)
+        warm_up_layer(shape, self._most_tokens, codes.device)
 
 
-def _can_fuse_swiglu(config: VllmConfig) -> bool:
+def _empty_weight(layer: LinearBase, loader: Any, **placement: Any) -> Any:
+    data = torch.empty(layer.output_size_per_partition, layer.input_size_per_partition, **placement)
+    return parameters.ModelWeightParameter(data=data, output_dim=0, input_dim=1, weight_loader=loader)
+
+
+def _shows_swiglu(config: VllmConfig) -> bool:
     """Whether `fusion` can be expected to find SwiGLU. Where it does not, an interleaved layer costs a copy."""
-    compilation = config.compilation_config
     is_swiglu = getattr(config.model_config.hf_text_config, "hidden_act", None) == "silu"
-    is_visible = fusion.runs_passes(compilation) and not compilation.is_custom_op_enabled("silu_and_mul")
-    return is_swiglu and is_visible and config.lora_config is None
+    is_opaque = config.compilation_config.is_custom_op_enabled("silu_and_mul")
+    return is_swiglu and not is_opaque and config.lora_config is None
 
 
 def _has_two_bare_halves(layer: LinearBase) -> bool:
@@ -92,33 +110,23 @@ def _adds_bias(layer: LinearBase) -> bool:
 class OctileLinearMethod(_LinearMethod):
     """A layer that the checkpoint holds in 8 bits."""
 
-    def create_weights(
-        self,
-        layer: LinearBase,
-        input_size_per_partition: int,
-        output_partition_sizes: list[int],
-        input_size: int,
-        output_size: int,
-        params_dtype: torch.dtype,
-        **attributes: Any,
-    ) -> None:
-        widths, depth, loader = output_partition_sizes, input_size_per_partition, attributes["weight_loader"]
-
+    def _create_parameters(self, layer: LinearBase, loader: Any) -> None:
         def scale(kind: type, *shape: int, **axes: int) -> Any:
             return kind(data=torch.full(shape, math.nan, dtype=torch.float32), weight_loader=loader, **axes)
 
-        self._create_weight(layer, widths, depth, loader, dtype=self._scheme.dtype)
+        layer.weight = _empty_weight(layer, loader, dtype=self._scheme.dtype)
+        matrices = len(layer.logical_widths)
         if self._scheme.strategy == "block":
-            _check_whole_blocks(layer, widths, depth, input_size, output_size)
-            blocks = count_blocks(sum(widths), BLOCK), count_blocks(depth, BLOCK)
+            _check_whole_blocks(layer)
+            blocks = (count_blocks(size, BLOCK) for size in layer.weight.shape)
             weight_scale = scale(parameters.BlockQuantScaleParameter, *blocks, output_dim=0, input_dim=1)
         elif self._scheme.strategy == "channel":
-            weight_scale = scale(parameters.ChannelQuantScaleParameter, sum(widths), 1, output_dim=0)
+            weight_scale = scale(parameters.ChannelQuantScaleParameter, len(layer.weight), 1, output_dim=0)
         else:
-            weight_scale = scale(parameters.PerTensorScaleParameter, len(widths))
+            weight_scale = scale(parameters.PerTensorScaleParameter, matrices)
         layer.register_parameter(self._scale_name, weight_scale)
         if self._scheme.static_input:
-            layer.input_scale = scale(parameters.PerTensorScaleParameter, len(widths))
+            layer.input_scale = scale(parameters.PerTensorScaleParameter, matrices)
 
     def process_weights_after_loading(self, layer: LinearBase) -> None:
         scale = _loaded_scale(layer, self._scale_name)
@@ -129,9 +137,10 @@ class OctileLinearMethod(_LinearMethod):
         self._finish(layer, layer.weight.data, scale)
 
 
-def _check_whole_blocks(layer: LinearBase, widths: list[int], depth: int, input_size: int, output_size: int) -> None:
+def _check_whole_blocks(layer: LinearBase) -> None:
     """A block that is cut between two ranks, or between two fused matrices, would be given its neighbour's scale."""
-    cuts = [*(widths if sum(widths) < output_size else widths[:-1]), *([depth] if depth < input_size else [])]
+    (rows, depth), widths = layer.weight.shape, layer.logical_widths
+    cuts = [*(widths if rows < layer.output_size else widths[:-1]), *([depth] if depth < layer.input_size else [])]
     if ragged := [size for size in cuts if size % BLOCK]:
         raise ValueError(
             f"{layer.prefix} has scales in blocks of {BLOCK}, and fusing or tensor parallelism cuts it into a part "
@@ -153,62 +162,10 @@ class OctileAtLoadLinearMethod(_LinearMethod):
 
     uses_meta_device = True  # vLLM then gives the floats memory for one layer at a time
 
-    def create_weights(
-        self,
-        layer: LinearBase,
-        input_size_per_partition: int,
-        output_partition_sizes: list[int],
-        input_size: int,
-        output_size: int,
-        params_dtype: torch.dtype,
-        **attributes: Any,
-    ) -> None:
-        sizes, loader = (output_partition_sizes, input_size_per_partition), attributes["weight_loader"]
-        self._create_weight(layer, *sizes, loader, dtype=params_dtype, device="meta")
+    def _create_parameters(self, layer: LinearBase, loader: Any) -> None:
+        layer.weight = _empty_weight(layer, loader, dtype=layer.params_dtype, device="meta")
         initialize_online_processing(layer)
 
     def process_weights_after_loading(self, layer: LinearBase) -> None:
         if layer.weight.dtype != self._scheme.dtype:  # vLLM calls this again when the whole model is loaded
             self._finish(layer, *linear_ops.quantize(layer.weight.data, self._scheme.dtype, None, None))
-
-
-# --- Warm-up. The row kernels that `fusion` adds do not depend on the token count, so vLLM's first step loads them.
-
-_FEW_TOKENS = 64  # up to this many, Hopper's tiles are as short as any
-
-
-class LayerShape(NamedTuple):
-    """All of a layer that decides its kernels."""
-
-    scheme: Scheme
-    weight: torch.Size
-    weight_scale: torch.Size
-    dtype: torch.dtype  # of its input and output
-    has_bias: bool
-
-    def call(self, tokens: int) -> None:
-        """Make on meta tensors each call that the layer may make for so many tokens. This is for a dry run."""
-        empty, group = partial(torch.empty, device="meta"), BLOCK if self.scheme.strategy == "block" else None
-        static_scale = empty((), dtype=torch.float32) if self.scheme.static_input else None
-        x = empty(tokens, self.weight[-1], dtype=self.dtype)
-        codes, scale = linear_ops.quantize(x, self.scheme.dtype, static_scale, group)
-        weight, weight_scale = empty(self.weight, dtype=codes.dtype), empty(self.weight_scale, dtype=torch.float32)
-        operands = codes, scale if static_scale is None else static_scale, weight, weight_scale, self.dtype
-        linear_ops.gemm(*operands, empty(self.weight[0], dtype=self.dtype) if self.has_bias else None, group)
-        if linear_ops.is_interleaved(weight):
-            linear_ops.gemm_swiglu_quantize(*operands, static_scale)
-
-    def token_counts(self, most: int, gpu: Gpu) -> list[int]:
-        """Return counts that between them take every kernel that any count up to `most` takes.
-
-        GEMM's cost model rounds the count up to a height that divides those of all its tiles.
-        """
-        is_hopper = gpu.arch == 90 and self.weight[0] % 16 == self.weight[-1] % 16 == 0
-        counts = [1, *range(16, _FEW_TOKENS, 16), *range(_FEW_TOKENS, most, 64 if is_hopper else 16)]
-        return [*(count for count in counts if count < most), most]
-
-
-@cache
-def _warm_up(shape: LayerShape, most_tokens: int, device: torch.device) -> None:
-    if (gpu := installed(device)) is not None:
-        warm_up(lambda: list(map(shape.call, shape.token_counts(most_tokens, gpu))), device)

@@ -123,7 +123,7 @@ class _AtLoad(_OctileLayers, OnlineQuantizationConfig):
         return OctileAtLoadLinearMethod(scheme, config)
 
 
-_BY_QUANT_METHOD = {"compressed-tensors": _CompressedTensors, "fp8": _Fp8}
+_BY_QUANT_METHOD: dict[str, Any] = {"compressed-tensors": _CompressedTensors, "fp8": _Fp8}
 
 
 class OctileConfig(_AtLoad):
@@ -143,7 +143,7 @@ class OctileConfig(_AtLoad):
 
     @classmethod
     def from_config(cls, description: dict[str, Any]) -> Any:
-        return _BY_QUANT_METHOD[description["quant_method"].lower()].from_config(description)
+        return _BY_QUANT_METHOD[description["quant_method"]].from_config(description)
 
 
 class OctileInt8Config(_AtLoad):
