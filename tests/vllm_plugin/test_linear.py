@@ -62,7 +62,7 @@ def test_compressed_tensors(mixed):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"static": True, "family": "qwen2"}, {"blocks": True, "intermediate_size": 384}]
+    "options", [{}, {"static": True, "attention_bias": True}, {"blocks": True, "intermediate_size": 384}]
 )
 def test_fp8_checkpoints(tmp_path, options):
     ignored = [f"model.layers.1.mlp.{name}_proj" for name in ("gate", "up")]
@@ -85,7 +85,7 @@ def test_a_checkpoint_that_octile_wrote(tmp_path):
 
 @pytest.mark.parametrize(("name", "dtype"), [("octile", E4M3), ("octile_int8", torch.int8)])
 def test_quantizing_at_load(tmp_path, name, dtype):
-    check(result := run(saved(new_model("qwen2"), tmp_path), quantization=name), tmp_path, at_load=dtype)
+    check(result := run(saved(new_model(attention_bias=True), tmp_path), quantization=name), tmp_path, at_load=dtype)
     assert set(result.methods.values()) == {AT_LOAD}
 
 
