@@ -14,6 +14,8 @@ from support.machine import HAS_GPU
 from support.tiny_models import WORDS, edit_json, new_decoder, saved
 from vllm_plugin.engines import engine
 
+from octile.compat.vllm.releases import RELEASE
+
 E4M3, BLOCK = torch.float8_e4m3fn, 128
 # Two ranks each hold whole blocks, and no matrix is square.
 SIZES = {"head_dim": 128, "intermediate_size": 768, "max_position_embeddings": 256}
@@ -153,7 +155,8 @@ def served(folder, texts, *, compiled=False, **options):
 
     from octile.runtime.launch import registry
 
-    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)  # or vLLM starts a process to inspect it
+    if RELEASE == "0.26":  # this saves a process that inspects the class. 0.36 runs transformers' Llama instead
+        ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
     gpu_worker.warmup_kernels = lambda *_, **__: None  # it compiles every sampler
     if compiled and not HAS_GPU:
         _keep_vllms_compiler()

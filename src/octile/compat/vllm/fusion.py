@@ -14,6 +14,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from torch import Tensor
 from torch._inductor.pattern_matcher import fwd_only, fx_to_pattern
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
+from vllm.compilation.backends import VllmBackend
 from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.config import CompilationConfig, CompilationMode
 from vllm.platforms import current_platform
@@ -31,6 +33,7 @@ from octile.ops.core import reference
 
 _NORMS = ("vllm_ir::rms_norm", "vllm_ir::fused_add_rms_norm")
 _GENERATED = ("aten", "prims", "vllm_ir")  # the namespaces of the operators that Inductor writes kernels for
+_RESHAPE = torch.ops.aten.reshape.default
 
 
 class FuseQuantization(InductorPass):
@@ -60,10 +63,28 @@ def runs_passes(config: CompilationConfig) -> bool:
 
 
 def add_pass(config: CompilationConfig) -> None:
-    """Give vLLM's compiler `FuseQuantization`, once. vLLM reads its passes after it has built the model's layers."""
+    """Give vLLM's compiler `FuseQuantization`, once."""
     passes, key = config.inductor_compile_config, current_platform.pass_key
     if runs_passes(config) and not isinstance(passes.get(key), FuseQuantization):
         passes[key] = FuseQuantization(passes.get(key))
+        _reach_earlier_compilers()
+
+
+@cache
+def _reach_earlier_compilers() -> None:
+    """Make vLLM's compiler look for the pass when it first runs.
+
+    It copies its passes when it is made. For a model from transformers, that is before any layer has called `add_pass`.
+    """
+    configure = VllmBackend.configure_post_pass
+
+    def configure_post_pass(compiler: VllmBackend) -> None:
+        added = compiler.compilation_config.inductor_compile_config.get(compiler.pass_key)
+        if isinstance(added, FuseQuantization):
+            compiler.inductor_config[compiler.pass_key] = added
+        configure(compiler)
+
+    VllmBackend.configure_post_pass = configure_post_pass
 
 
 # --- The rewrites. Each takes a QUANTIZE node, and returns the nodes of its new codes and scales if it applies.
@@ -71,12 +92,13 @@ def add_pass(config: CompilationConfig) -> None:
 
 def _with_swiglu(node: Node) -> Sequence[Node] | None:
     x, dtype, static_scale, group = _arguments(node)
-    if x.target is not torch.ops.aten.mul.Tensor or len(x.users) > 1 or group is not None:
+    gated = _unshaped(x)
+    if gated.target is not torch.ops.aten.mul.Tensor or _has_other_readers(x) or group is not None:
         return None
     # Tracing gives the pattern in the terms that this release of PyTorch decomposes SiLU into.
-    tokens, width = _value(x).shape
-    match = fx_to_pattern(fwd_only(_swiglu, [_value(x).new_empty(tokens, 2 * width)]), argnames=["y"]).match(x)
-    if not match or (product := match.kwargs["y"]).target is not linear_ops.GEMM:
+    *tokens, width = _value(gated).shape
+    pattern = fx_to_pattern(fwd_only(_swiglu, [_value(gated).new_empty(*tokens, 2 * width)]), argnames=["y"])
+    if not (match := pattern.match(gated)) or (product := _unshaped(match.kwargs["y"])).target is not linear_ops.GEMM:
         return None
     codes, scale, weight, weight_scale, out_dtype, bias, _ = _arguments(product)
     # A layer warms up the epilogue for a next layer that is quantized as it is itself.
@@ -93,21 +115,44 @@ def _swiglu(y: Tensor) -> Tensor:
 
 def _with_norm(node: Node) -> Sequence[Node] | None:
     x, *quant = _arguments(node)
-    norm = _producer(x)
-    if _name(norm) not in _NORMS or len(x.users) > 1 or (x is not norm and x.args[1] != 0):
+    norm = _producer(normed := _unshaped(x))
+    if _name(norm) not in _NORMS or _has_other_readers(x) or (normed is not norm and normed.args[1] != 0):
         return None
     given = _named_arguments(norm)
     rows, residual, weight = given["x"], given.get("x_residual"), given["weight"]
+    addition = rows if residual is None and _is_residual_addition(rows) else None
+    if addition is not None:
+        rows, residual = sorted(addition.args, key=_is_generated)
     if weight is None or given["variance_size"] is not None:
         return None
     if _is_generated(rows) or _is_generated(weight):  # Inductor needs one kernel for all of that, and we would need two
         return None
     if residual is not None and _value(residual).dtype != _value(rows).dtype:  # the two norms round the sum differently
         return None
-    *results, total = _insert(norm, linear_ops.NORM_QUANTIZE, rows, residual, weight, given["epsilon"], *quant)
-    if residual is not None:
-        _replace_results(norm, [x, total])
+    *results, total = _insert(addition or norm, _norm_quantize_rows, rows, residual, weight, given["epsilon"], *quant)
+    if addition is not None:
+        addition.replace_all_uses_with(total)
+    elif residual is not None:
+        _replace_results(norm, [normed, total])
     return results
+
+
+def _is_residual_addition(node: Node) -> bool:
+    """Whether this adds two tensors of one shape. A model from transformers does so apart from its norm."""
+    terms = [term for term in node.args if isinstance(term, Node)]
+    if node.target is not torch.ops.aten.add.Tensor or node.kwargs or len(terms) != 2:
+        return False
+    first, second = map(_value, terms)
+    is_alike = isinstance(first, Tensor) and isinstance(second, Tensor) and first.shape == second.shape
+    # A generated term that has other readers is a residual, which the kernel of its own norm writes to memory.
+    return is_alike and all(len(term.users) > 1 for term in terms if _is_generated(term))
+
+
+def _norm_quantize_rows(x: Tensor, residual: Tensor | None, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """NORM_QUANTIZE over any leading axes. The sum keeps them."""
+    rows, residual_rows = x.flatten(0, -2), None if residual is None else residual.flatten(0, -2)
+    codes, scales, total = linear_ops.NORM_QUANTIZE(rows, residual_rows, *others)
+    return codes, scales, total if residual is None else total.view_as(x)
 
 
 def _with_generated(node: Node) -> Sequence[Node] | None:
@@ -139,6 +184,21 @@ def _producer(node: Any) -> Any:
     return node.args[0] if node.target is operator.getitem else node
 
 
+def _unshaped(node: Any) -> Any:
+    """Return the node that computes these rows, whatever their leading axes. transformers has `[1, tokens, width]`."""
+    while node.target is _RESHAPE and _value(node.args[0]).ndim > 1 and _width(node.args[0]) == _width(node):
+        node = node.args[0]
+    return node
+
+
+def _width(node: Node) -> Any:
+    return _value(node).shape[-1]
+
+
+def _has_other_readers(node: Node) -> bool:
+    return len(node.users) > 1 or len(_unshaped(node).users) > 1
+
+
 def _name(node: Node) -> str:
     return node.target.name() if isinstance(node.target, torch._ops.OpOverload) else ""
 
@@ -158,7 +218,7 @@ def _is_generated(node: Node) -> bool:
     producer = _producer(node)
     if _name(producer).partition("::")[0] not in _GENERATED:
         return False
-    is_view = producer.target.is_view or producer.target is torch.ops.aten.reshape.default
+    is_view = producer.target.is_view or producer.target is _RESHAPE
     return _is_generated(producer.args[0]) if is_view else True
 
 
