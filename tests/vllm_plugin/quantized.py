@@ -143,13 +143,13 @@ class Served(NamedTuple):
     cache_scales: list  # K's and V's, for each layer
     operators: Counter  # how often one step outside CUDA graphs called each of the plug-in's operators
     late_kernels: list  # those of Octile's that no layer's warm-up loaded
-    compiled_graphs: int  # by Inductor, and not taken from vLLM's cache
+    compiled_graphs: int  # by Inductor, and not found in a cache
 
 
 def served(folder, texts, *, compiled=False, **options):
     """Start an engine and ask it about the prompts. Call this inside `isolated`."""
+    from torch._dynamo.utils import counters
     from vllm import ModelRegistry, SamplingParams
-    from vllm.compilation.counter import compilation_counter
     from vllm.model_executor.models.llama import LlamaForCausalLM
     from vllm.v1.worker import gpu_worker
 
@@ -180,7 +180,7 @@ def served(folder, texts, *, compiled=False, **options):
         *llm.apply_model(_describe)[0],
         Counter(names),
         [kernel.name for kernel, *_ in set(registry._loaded) - warmed_up],
-        compilation_counter.num_inductor_compiles,
+        counters["inductor"]["fxgraph_cache_miss"],
     )
 
 
