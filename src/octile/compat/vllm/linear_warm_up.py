@@ -33,10 +33,11 @@ class LayerShape(NamedTuple):
         static_scale = _empty((), dtype=torch.float32) if self.scheme.static_input else None
         quant = self.scheme.dtype, static_scale, self.scheme.input_group
         x = _empty(tokens, self.weight[-1], dtype=self.dtype)
-        codes, scale = linear_ops.quantize(x, *quant)
-        if self.follows_norm and tokens == 1:  # a row kernel does not depend on the number of rows
-            for residual in (None, x):
+        if tokens == 1:  # a row kernel does not depend on the number of rows
+            linear_ops.quantize(x, *quant)
+            for residual in (None, x) if self.follows_norm else ():
                 linear_ops.norm_quantize(x, residual, x[0], 0.0, *quant)
+        codes, scale = linear_ops.QUANTIZE(x, *quant)  # on the meta device, the operator only makes its results
 
         weight, weight_scale = _empty(self.weight, dtype=codes.dtype), _empty(self.weight_scale, dtype=torch.float32)
         operands = codes, scale if static_scale is None else static_scale, weight, weight_scale, self.dtype
