@@ -21,6 +21,7 @@ ON_EVERY_CALL = ["dispatch_modes", "function_modes", "transforms", "dual_level",
 FOR_DEVICE_MODE = ["pop_mode", "push_mode", "device_mode"]
 FOR_VIEWS = ["base", "set_creation", "default_creation"]
 FOR_HOOKS = [name for name, path in torch_private.NAMES.items() if "_dynamo" in path]
+FOR_VLLM = ["fwd_only", "fx_to_pattern", "virtualized", "overload"]
 
 
 @pytest.fixture
@@ -61,7 +62,7 @@ def assert_products_are_right():
 
 def test_this_release_has_them_all_and_each_is_tested():
     assert [name for name in torch_private.NAMES if torch_private._find(name) is None] in ([], ["raw_stream"])
-    assert {*ON_EVERY_CALL, *FOR_DEVICE_MODE, *FOR_VIEWS, *FOR_HOOKS} == set(torch_private.NAMES)
+    assert {*ON_EVERY_CALL, *FOR_DEVICE_MODE, *FOR_VIEWS, *FOR_HOOKS, *FOR_VLLM} == set(torch_private.NAMES)
 
 
 @pytest.mark.parametrize("name", torch_private.NAMES)

@@ -19,8 +19,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._inductor.pattern_matcher import fwd_only, fx_to_pattern
-from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 from vllm.compilation.backends import VllmBackend
 from vllm.compilation.passes.inductor_pass import InductorPass
@@ -29,8 +27,12 @@ from vllm.platforms import current_platform
 
 from octile._version import VERSION
 from octile.compat.vllm import linear_ops
-from octile.ops.core import reference
+from octile.ops.core import reference, torch_private
 
+fwd_only, fx_to_pattern, V, OpOverload = (
+    torch_private.require(name, "Octile's pass for vLLM's compiler")
+    for name in ("fwd_only", "fx_to_pattern", "virtualized", "overload")
+)
 _NORMS = ("vllm_ir::rms_norm", "vllm_ir::fused_add_rms_norm")
 _GENERATED = ("aten", "prims", "vllm_ir")  # the namespaces of the operators that Inductor writes kernels for
 _RESHAPE = torch.ops.aten.reshape.default
@@ -200,7 +202,7 @@ def _has_other_readers(node: Node) -> bool:
 
 
 def _name(node: Node) -> str:
-    return node.target.name() if isinstance(node.target, torch._ops.OpOverload) else ""
+    return node.target.name() if isinstance(node.target, OpOverload) else ""
 
 
 def _named_arguments(node: Any) -> dict[str, Any]:
