@@ -24,6 +24,7 @@ FEATURES = {
         "scale": -0.1,
         "q_seqs": octile.Sequences(STARTS[1:], torch.tensor([9], dtype=torch.int32)),
     },
+    "wide window": {"window": (2000, 7)},
     "softcap": {"causal": True, "softcap": 30.0},
     "bias": {"bias": torch.empty(LONG, LONG, dtype=torch.bfloat16)},
     "dropout": {"dropout": octile.Dropout(0.1, seed=1), "alibi": torch.ones(2), "sinks": torch.ones(2)},
@@ -82,6 +83,7 @@ def test_merge(gpu):
         (torch.bfloat16, 64, "causal", {}),
         thorough_case(torch.bfloat16, 64, "causal", {"length": SHORT}),
         thorough_case(torch.float16, 64, "everything", {}),
+        thorough_case(torch.float16, 64, "wide window", {}),
         thorough_case(torch.float16, 32, "plain", {}),
         (torch.bfloat16, 128, "causal", {"quant": octile.Quant(torch.int8, group=128)}),
     ],
@@ -89,7 +91,7 @@ def test_merge(gpu):
 )
 def test_hopper_main_loop(dtype, dim, features, options):
     binary = compile_call(attention("hopper", dtype, dim, features, **options), SM_90)[-1]
-    three_consumers = dim <= 64 and "length" not in options
+    three_consumers = dim <= 64 and "length" not in options and features != "everything"  # whose window is narrow
     # ptxas moves them below the wait in these, though the code asks it not to. Forcing it is no faster overall.
     exponentials_stay = not (features == "everything" or "quant" in options)
     for loop in assert_fast_loops(binary):

@@ -114,6 +114,15 @@ def test_hopper_prefill_with_a_tree_keeps_its_step(dtype):
     assert_fast_loops(compile_launch(launch, SM_90))
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, thorough_case(torch.bfloat16)], ids=str)
+def test_a_windows_tiles_run_one_copy_of_the_step(dtype):
+    _, launch = launches_of(paged("hopper", dtype, queries=40, window=(127, 0)), SM_90)  # and no combine kernel
+    binary = compile_launch(launch, SM_90)
+    assert_fast_loops(binary)
+    qk, pv, consumers = 8, 8, 2  # wgmmas in a step, at heads of 128
+    assert count(instructions(binary).values(), "HGMMA") == consumers * (qk + pv + pv)  # the last P·V is issued alone
+
+
 @each_gpu
 def test_portable_hadamard(gpu):
     q = torch.zeros(1, 200, 2, 96, dtype=torch.float16)
