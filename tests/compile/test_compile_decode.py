@@ -116,11 +116,21 @@ def test_hopper_prefill_with_a_tree_keeps_its_step(dtype):
 
 @pytest.mark.parametrize("dtype", [torch.int8, thorough_case(torch.bfloat16)], ids=str)
 def test_a_windows_tiles_run_one_copy_of_the_step(dtype):
-    _, launch = launches_of(paged("hopper", dtype, queries=40, window=(127, 0)), SM_90)  # and no combine kernel
+    _, launch, _ = launches_of(paged("hopper", dtype, queries=40, window=(127, 0)), SM_90)
     binary = compile_launch(launch, SM_90)
     assert_fast_loops(binary)
     qk, pv, consumers = 8, 8, 2  # wgmmas in a step, at heads of 128
     assert count(instructions(binary).values(), "HGMMA") == consumers * (qk + pv + pv)  # the last P·V is issued alone
+
+
+@pytest.mark.parametrize(("left", "splits"), [(254, False), (255, True)])
+def test_a_narrow_window_launches_no_combine_kernel(left, splits):
+    cache = octile.PagedCache.empty(64, 16, 2, 128, dtype=torch.bfloat16)
+    q, table = torch.zeros(1, 40, 8, 128, dtype=torch.bfloat16), torch.zeros(1, 64, dtype=torch.int32)
+    *_, combining = launches_of(
+        lambda: octile.paged_attention(q, cache, table, torch.tensor([1000]), window=(left, 0), backend="hopper"), SM_90
+    )
+    assert bool(combining.programs) == splits
 
 
 @each_gpu
