@@ -107,11 +107,18 @@ def test_hopper_decode_with_a_tree_does_not_spill():
     assert count(instructions(compile_launch(decode, SM_90)).values(), r"\b(STL|LDL)") == 0
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, thorough_case(torch.int8)], ids=str)
-def test_hopper_prefill_with_a_tree_keeps_its_step(dtype):
-    _, launch, _ = launches_of(paged("hopper", dtype, queries=40, tree=True), SM_90)
+def test_hopper_prefill_with_a_tree_keeps_its_step():
+    _, launch, _ = launches_of(paged("hopper", torch.bfloat16, queries=40, tree=True), SM_90)
     assert launch.kernel.config.block_n == 128
     assert_fast_loops(compile_launch(launch, SM_90))
+
+
+@pytest.mark.thorough
+def test_a_tree_over_8_bit_pages_runs_one_copy_of_the_step():
+    _, launch, _ = launches_of(paged("hopper", torch.int8, queries=40, tree=True), SM_90)
+    assert (launch.kernel.config.block_n, launch.kernel.config.peels_first_step) == (128, False)
+    code = instructions(compile_launch(launch, SM_90)).values()
+    assert count(code, "WARPGROUP.DEPBAR") < count(code, "HGMMA") / 4, "ptxas serialized the wgmmas"
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, thorough_case(torch.bfloat16)], ids=str)

@@ -96,6 +96,7 @@ WIDEST_HEAD = max(_CHUNKS)
 WIDEST_FP8_VALUES = 128
 _BOOKKEEPING_REGISTERS = 32  # of a consumer's thread, for addresses, counts and the softmax's state
 _HEADROOM = 8  # registers left free: holding Q is not worth the risk of a spill
+_TREE_REGISTERS = 16
 _SMALL_BYTES = 2048  # for barriers and the mailbox
 DEQUANTIZER_REGISTERS = 56
 STAGING_BYTES = 16 << 10, 8 << 10  # for each consumer
@@ -186,8 +187,11 @@ def _peels_first_step(problem: Problem, three: bool, spare: int) -> bool:
     """Peeling gains 2% on long tiles, but doubles the code that each consumer runs for a tile.
 
     A window's tiles can be two steps long, and would then spend half their time on misses of the instruction cache.
+    A tree's code is in the first step, and beside a dequantizer nothing makes up for the time that its misses take.
     Without peeling, the previous tile's `row_max` and `row_sum` hold registers throughout the loop.
     """
+    if "tree" in problem.score_flags and problem.page_loads == "codes":
+        return spare < -_TREE_REGISTERS  # int8 then reloads eight registers in a step, and is still 4% faster
     return three or spare < 0 or not problem.window
 
 
@@ -199,7 +203,7 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
     # With small heads the exponentials take as long as the wgmmas, and a third warpgroup keeps both units busy.
     three = small_head and not (short or problem.bytes_by_score or problem.dropout or problem.dtypes[0].itemsize == 1)
     three &= not (problem.paged or problem.splitkv)
-    spare = _room(problem) - _HEADROOM - _registers(problem, block_n) - 16 * ("tree" in problem.score_flags)
+    spare = _room(problem) - _HEADROOM - _registers(problem, block_n) - _TREE_REGISTERS * ("tree" in problem.score_flags)
     held = (
         0 if three else sum(sum(widths[: i + 1]) * problem.dtypes[0].itemsize / 8 <= spare for i in range(len(widths)))
     )
