@@ -203,7 +203,8 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
     # With small heads the exponentials take as long as the wgmmas, and a third warpgroup keeps both units busy.
     three = small_head and not (short or problem.bytes_by_score or problem.dropout or problem.dtypes[0].itemsize == 1)
     three &= not (problem.paged or problem.splitkv)
-    spare = _room(problem) - _HEADROOM - _registers(problem, block_n) - _TREE_REGISTERS * ("tree" in problem.score_flags)
+    spare = _room(problem) - _HEADROOM - _registers(problem, block_n)
+    spare -= _TREE_REGISTERS * ("tree" in problem.score_flags)
     held = (
         0 if three else sum(sum(widths[: i + 1]) * problem.dtypes[0].itemsize / 8 <= spare for i in range(len(widths)))
     )
