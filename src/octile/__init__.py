@@ -5,6 +5,7 @@ from octile.operands.gemm_config import GemmConfig
 from octile.operands.interleaved import deinterleave, interleave
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
+from octile.operands.quantized4 import Quantized4
 from octile.operands.rotary import Rotary
 from octile.operands.sequences import Sequences
 from octile.operands.variant import Variant
@@ -25,6 +26,7 @@ __all__ = [
     "PagedCache",
     "Quant",
     "Quantized",
+    "Quantized4",
     "Rotary",
     "Sequences",
     "Variant",

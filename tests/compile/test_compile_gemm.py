@@ -17,7 +17,8 @@ from offline import (
     launches_of,
 )
 from support.device_count import count_tiles_on_device
-from support.machine import thorough_case
+from support.four_bit import KINDS
+from support.machine import DEVICE, thorough_case
 
 import octile
 from octile import GemmConfig, Quant, Quantized
@@ -65,6 +66,26 @@ VARIATIONS = {"bf16 alternating", "bf16 split", "int8", "int8 groups", "fp8 exac
 @pytest.mark.parametrize("name", PORTABLE)
 def test_portable(gpu, name):
     assert compile_call(gemm("portable", **PORTABLE[name]), gpu)[0].entry == "gemm_kernel"
+
+
+@each_gpu
+@pytest.mark.parametrize(
+    ("kind", "m", "by_columns"),
+    [
+        ("int4 zeros", 16, False),
+        ("nvfp4", 512, True),
+        thorough_case("mxfp4", 512, False),
+        thorough_case("int4 channels", 64, False),
+    ],
+)
+def test_portable_4bit_weights(gpu, kind, m, by_columns):
+    a, weight = torch.empty(m, 2880, dtype=BF16, device=DEVICE), KINDS[kind].weight(512, 2880)
+    out = a.new_empty(512, m).T if by_columns else None
+    (binary,) = compile_call(lambda: octile.gemm(a, weight.T, out=out, backend="portable"), gpu)
+    if gpu.platform == "cuda":
+        code = instructions(binary).values()
+        assert count(code, r"\bHG?MMA") > 0
+        assert count(code, r"\bSTL") == 0
 
 
 @pytest.mark.parametrize("name", [thorough_case(name) if name in VARIATIONS else name for name in HOPPER])

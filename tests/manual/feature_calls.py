@@ -154,6 +154,10 @@ CALLS = {
         gemm(a) for a in (scaled(), scaled(256, 1), scaled(256, 2, block=(1, 128)))
     ],
     "8-bit weights under a 16-bit a": [gemm(matrix(), matrix(INT8).T)],
+    "4-bit weights": [
+        gemm(matrix(), octile.Quantized4.from_float(matrix(), **options).T)
+        for options in ({}, {"group": 256, "symmetric": False}, {"format": "mxfp4"}, {"format": "nvfp4"})
+    ],
     "Row- and column-major 16-bit matrices": [
         gemm(a, b, out=out) for a, b, out in product(*((matrix(), matrix().T) for _ in range(3)))
     ],

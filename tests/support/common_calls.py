@@ -101,6 +101,14 @@ def gemm_into_quantized():
     return partial(octile.gemm, int8(80, 128), int8(128, 128).T, quant=PER_ROW, out=int8(80, 128))
 
 
+def gemm_in_4_bits():
+    return partial(octile.gemm, randn(80, 256), octile.Quantized4.from_float(randn(70, 256), symmetric=False).T)
+
+
+def gemm_of_4_bit_experts():
+    return partial(octile.gemm, randn(2, 5, 48), octile.Quantized4.from_float(randn(3, 24, 48), "nvfp4")[1:].T)
+
+
 def quantize_by_a_float():
     return partial(octile.quantize, randn(9, 256), octile.Quant(torch.int8, scale=0.02))
 
@@ -122,6 +130,7 @@ COMMON_CALLS = [
     *(packed_attention, paged_decode, paged_decode_in_8_bits, cache_write, rotate, merge),
     *(paged_decode_with_hadamard, attention_with_a_tree),
     *(gemm, gemm_in_slices, gemm_in_place, gemm_in_8_bits, gemm_into_quantized),
+    *(gemm_in_4_bits, gemm_of_4_bit_experts),
     *(quantize_by_a_float, quantize_by_a_tensor, residual_norm, norm_that_keeps),
 ]
 

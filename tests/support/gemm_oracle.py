@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from support.four_bit import values_of
 from support.machine import rounding_in_ulps
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -29,13 +30,21 @@ class Product(NamedTuple):
     slack: torch.Tensor  # how far a right kernel may be from it, the output's rounding included
 
 
+def is_4bit(operand):
+    return hasattr(operand, "unpack")
+
+
 def codes(operand):
+    if is_4bit(operand):
+        return torch.empty(operand.shape, dtype=torch.uint8, device="meta")
     return operand if isinstance(operand, torch.Tensor) else operand.data
 
 
 def real_values(operand):
     if isinstance(operand, torch.Tensor):
         return operand.double()
+    if is_4bit(operand):
+        return values_of(operand)
     scale = operand.scale.double() if isinstance(operand.scale, torch.Tensor) else operand.scale
     if operand.block is not None:
         for axis, size in zip((-2, -1), operand.block, strict=True):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 import octile
+from support.four_bit import KINDS, Kind
 from support.gemm import laid_out, random_values
 from support.gemm_oracle import to_panels
 from support.guards import amid_poison
@@ -22,7 +23,7 @@ RAGGED = (200, 288, 400)  # M, N and K: a few tiles and a part of one each way, 
 
 class Recipe(NamedTuple):
     a: torch.dtype
-    b: torch.dtype
+    b: torch.dtype | Kind
     out: torch.dtype
     orders: str = "rcrr"  # of a, b, c and out: row-major or column-major
     a_scale: Any = None  # "float", "tensor", "vector" (for each row of a or column of b), or a block's shape
@@ -50,8 +51,11 @@ class Recipe(NamedTuple):
         if self.width:
             n, k = (math.ceil(size / self.width) * self.width for size in (n, k))
         a = self._stored(random_values(*self.batch, m, k, dtype=self.a), self.orders[0])
-        b = random_values(*self.batch * self.b_batched, k, n, dtype=self.b)
-        b = self._stored(b.mT if self.width else b, self.orders[1])
+        if isinstance(self.b, Kind):
+            b = self.b.weight(*self.batch * self.b_batched, n, k).T
+        else:
+            b = random_values(*self.batch * self.b_batched, k, n, dtype=self.b)
+            b = self._stored(b.mT if self.width else b, self.orders[1])
         bias_dtype = self.a if self.a.itemsize > 1 else torch.float32
         return {
             "a": with_scale(a, self.a_scale, vector_axis=-2),
@@ -99,6 +103,10 @@ def with_scale(data, form, vector_axis):
 
 def same(dtype, out=None, **features):
     return Recipe(dtype, dtype, out or dtype, **features)
+
+
+def four_bit(kind, dtype=torch.half, **features):
+    return Recipe(dtype, KINDS[kind], dtype, **features)
 
 
 def scaled(dtype, a_scale, b_scale, out=torch.bfloat16, **features):

@@ -22,7 +22,7 @@ def quantizing_keywords(recipe, form, sizes):
     """The keywords of `octile.gemm`."""
     if recipe.a.itemsize > 1:
         recipe = recipe.but(a=rounded_rightly_here(recipe.a))
-    if recipe.b.itemsize > 1:
+    if isinstance(recipe.b, torch.dtype) and recipe.b.itemsize > 1:
         recipe = recipe.but(b=rounded_rightly_here(recipe.b))
     keywords = recipe.keywords(*sizes)
     del keywords["out_dtype"]

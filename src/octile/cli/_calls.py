@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import octile
+from octile.operands.quantized4 import from_state
 from octile.ops.core.backends import format_obstacle
 from octile.runtime.calls import Hook, Operand, PublicCall, TensorSpec
 from octile.runtime.gpu import Gpu
@@ -31,7 +32,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "rms_norm": octile.rms_norm,
     "layer_norm": octile.layer_norm,
 }
-_OPERANDS = {name: kind for name in octile.__all__ if isinstance(kind := getattr(octile, name), type)}
+_CLASSES = {name: kind for name in octile.__all__ if isinstance(kind := getattr(octile, name), type)}
+_OPERANDS = {**_CLASSES, "Quantized4": from_state}
 _META_BYTES = 1 << 60
 _CODE_SPREAD = 40  # the codes' standard deviation: int8 saturates at about three of them
 

@@ -9,7 +9,11 @@ _Operand = TypeVar("_Operand")
 
 
 def moved(operand: _Operand, device: Any) -> _Operand:
+    return dataclasses.replace(operand, **tensors_moved(operand, device))  # type: ignore[type-var]
+
+
+def tensors_moved(operand: Any, device: Any) -> dict[str, torch.Tensor]:
+    """The fields that are tensors, on that device."""
     if isinstance(device, torch.dtype):
         raise TypeError(f"{type(operand).__name__}.to takes a device, not {device}: its dtypes are part of its meaning")
-    tensors = {name: x.to(device=device) for name, x in vars(operand).items() if isinstance(x, torch.Tensor)}
-    return dataclasses.replace(operand, **tensors)  # type: ignore[type-var]
+    return {name: x.to(device=device) for name, x in vars(operand).items() if isinstance(x, torch.Tensor)}

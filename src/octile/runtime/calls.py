@@ -117,10 +117,15 @@ def describe(operation: str, keywords: Mapping[str, Any]) -> PublicCall:
             return value[0] if value and callable(value[0]) else tuple(map(visit, value))
         if dataclasses.is_dataclass(value):
             kind = type(value).__name__
-            return operand(_PUBLIC_NAMES.get(kind, kind), **{name: visit(x) for name, x in vars(value).items()})
+            return operand(_PUBLIC_NAMES.get(kind, kind), **{name: visit(x) for name, x in _state_of(value).items()})
         return value
 
     return public_call(_PUBLIC_NAMES.get(operation, operation), **{name: visit(x) for name, x in keywords.items()})
+
+
+def _state_of(value: Any) -> dict[str, Any]:
+    """An operand's fields or, if those are private, what it would pickle. On meta tensors that copies nothing."""
+    return value.to("meta").__getstate__() if "__getstate__" in vars(type(value)) else vars(value)
 
 
 class CallSample:

@@ -144,3 +144,10 @@ def elements(matrix: Matrix, batch: tl.tensor, rows: tl.tensor, columns: tl.tens
         outer, columns = columns // matrix.interleave, columns % matrix.interleave
     pointers = matrix.pointer + outer.to(tl.int64) * matrix.outer + rows.to(tl.int64) * matrix.row
     return pointers + columns.to(tl.int64) * matrix.column, inside
+
+
+@triton.jit
+def load_matrix(matrix: Matrix, batch: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """The elements at `rows` and `columns`, with zeros past the edges."""
+    pointers, inside = elements(matrix, batch, rows, columns)
+    return tl.load(pointers, inside, 0.0)

@@ -10,6 +10,18 @@ from octile.operands.gemm_config import GemmConfig
 MAX_EXTENT = 2**30  # of M, N and K: kernels index them in int32
 
 
+class Packed(NamedTuple):
+    """The groups of a 4-bit weight, whose data is `[batch, N, K' / 2]` bytes in `operands/kernel_order.py`'s order.
+
+    A scale that is the same all along K, such as nvfp4's global one, is the factor's own.
+    """
+
+    format: str
+    scale: torch.Tensor | None  # [batch, N, K / group]
+    zero: torch.Tensor | None  # likewise
+    group: int | None  # None if there is one for all of K
+
+
 class Factor(NamedTuple):
     """One side of the product, with K last: `[batch, M, K]` for a and `[batch, N, K]` for b. Any strides.
 
@@ -21,6 +33,7 @@ class Factor(NamedTuple):
     scale: torch.Tensor | float | None  # a tensor is expanded to its full 3-D shape, with strides of 0 if need be
     block_rows: int
     block_k: int | None  # None if the scale is the same all along K; its last axis then has one entry
+    packed: Packed | None = None
 
 
 class GemmArgs(NamedTuple):

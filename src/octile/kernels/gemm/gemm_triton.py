@@ -25,7 +25,7 @@ from octile.kernels.common.quant import (
     store_scale,
 )
 from octile.kernels.common.rounding import converted
-from octile.kernels.common.strided import Matrix, elements, matrix
+from octile.kernels.common.strided import Matrix, elements, load_matrix, matrix
 from octile.kernels.common.types import Function
 from octile.kernels.gemm.arguments import GemmArgs
 from octile.kernels.gemm.epilogue import (
@@ -42,6 +42,8 @@ from octile.kernels.gemm.heuristics import Candidate, CostModel
 from octile.kernels.gemm.problem import WHOLE_ROW, Problem, Sizes, orient, problem_of
 from octile.kernels.gemm.scheduler import SchedulerParams, Slicing, count_work_tiles, locate, scheduler_params
 from octile.kernels.gemm.split_k import SplitK, reduce_slices, split_k_of
+from octile.kernels.gemm.weights import Dequantizer, dequantizer_of, load_4bit
+from octile.operands.kernel_order import RUN
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
 
@@ -60,15 +62,24 @@ class Config(NamedTuple):
 
 
 @triton.jit
-def _load(matrix: Matrix, batch: tl.tensor, rows: tl.tensor, ks: tl.tensor) -> tl.tensor:
-    pointers, inside = elements(matrix, batch, rows, ks)
-    return tl.load(pointers, inside, 0.0)
-
-
-@triton.jit
-def _upcast(x: tl.tensor, partner: tl.tensor) -> tl.tensor:
-    """Upcast 8-bit weights to the dtype of the 16-bit activations that they meet."""
-    return x.to(tl.float32).to(partner.dtype) if x.dtype.primitive_bitwidth < partner.dtype.primitive_bitwidth else x
+def _load(
+    factor: Matrix,
+    dequantizer: Dequantizer,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    k: tl.tensor,
+    ks: tl.tensor,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    """A step's block of one factor, with K along the axis of `ks`. Quantized weights are converted to `dtype`."""
+    if len(dequantizer) == 0:
+        return load_matrix(factor, batch, rows, k + ks)
+    elif dequantizer.bits == 8:
+        return dequantizer.convert(load_matrix(factor, batch, rows, k + ks)).to(dtype)
+    elif ks.shape[0] == 1:
+        return load_4bit(factor, dequantizer, batch, rows, k, ks.numel).to(dtype)
+    else:
+        return load_4bit(factor, dequantizer, batch, rows.T, k, ks.numel).to(dtype).T
 
 
 @triton.jit
@@ -110,6 +121,7 @@ def gemm_kernel(
     right: Matrix,
     out: Matrix,
     quantizer: Quantizer,
+    dequantizers: tl.tuple,  # a `Dequantizer` for whichever of left and right holds quantized weights
     scales: StepScales,
     epilogue: EpilogueParams,
     split: SplitK,
@@ -128,14 +140,15 @@ def gemm_kernel(
     acc = tl.zeros([config.block_m, config.block_n], tl.float32 if SCALED else config.product_dtype)
     for step in range(work.step, work.step_end):
         k = tl.cast(step, tl.int32) * config.block_k
-        a, b = _load(left, work.batch, rows, k + ks[None, :]), _load(right, work.batch, columns, k + ks[:, None])
+        a = _load(left, dequantizers[0], work.batch, rows, k, ks[None, :], right.pointer.dtype.element_ty)
+        b = _load(right, dequantizers[1], work.batch, columns, k, ks[:, None], left.pointer.dtype.element_ty)
         if SCALED:
-            product = config.product(_upcast(a, b), _upcast(b, a), tl.zeros(acc.shape, config.product_dtype))
+            product = config.product(a, b, tl.zeros(acc.shape, config.product_dtype))
             of_rows = values_at(scales.left, work.batch, rows, k, 1.0)
             of_columns = values_at(scales.right, work.batch, columns, k, 1.0)
             acc += product.to(tl.float32) * (of_rows * of_columns).to(tl.float32)
         else:
-            acc = config.product(_upcast(a, b), _upcast(b, a), acc)
+            acc = config.product(a, b, acc)
 
     if split is not None:
         offsets = (rows - work.row) * config.block_n + (columns - work.column)
@@ -249,6 +262,11 @@ def _on_tensor_cores(problem: Problem) -> bool:
     return problem.config.unit != "simt" and (problem.a_dtype != torch.float32 or problem.fast)
 
 
+def _least_k(problem: Problem) -> int:
+    a_bits, b_bits = problem.bits
+    return RUN if b_bits == 4 else 32 if a_bits == 8 and _on_tensor_cores(problem) else 16
+
+
 def _stage_bytes(problem: Problem, tile: tuple[int, int, int]) -> int:
     return (tile[0] + tile[1]) * tile[2] * max(problem.a_dtype.itemsize, 1 if _on_tensor_cores(problem) else 4)
 
@@ -259,7 +277,7 @@ def _candidates(problem: Problem) -> list[Candidate]:
     if _on_tensor_cores(problem) and problem.a_dtype != torch.float64:
         rates, block_k = _FAST_TILES, 128 // problem.a_dtype.itemsize
     else:
-        rates, block_k = _SLOW_TILES, 16
+        rates, block_k = _SLOW_TILES, _least_k(problem)
     block_k = math.gcd(block_k, problem.scale_period or 0)
     least_n = (problem.group or 0) * problem.sums_per_result  # a tile holds whole groups
     tiles = {(m, max(n, least_n), block_k): rate for (m, n), rate in rates.items() if m * least_n <= 128 * 128}
@@ -278,7 +296,7 @@ def _stages(problem: Problem, candidate: Candidate, gpu: Gpu) -> int:
 
 def _flaw(problem: Problem, candidate: Candidate, gpu: Gpu) -> str | None:
     (block_m, block_n, block_k), warps = candidate.tile, candidate.warps
-    least_k = 32 if _on_tensor_cores(problem) and problem.a_dtype.itemsize == 1 else 16
+    least_k = _least_k(problem)
     stages = _stages(problem, candidate, gpu)
     needed = stages * _stage_bytes(problem, candidate.tile)
     if any(size & (size - 1) or size < least for size, least in zip(candidate.tile, (16, 16, least_k), strict=True)):
@@ -361,10 +379,12 @@ def prepare(args: GemmArgs, gpu: Gpu) -> Launch:
     oriented = orient(args, config.swapped)
     params = scheduler_params(oriented.sizes, config[:3], slicing)
     matrices = (matrix(tensor, args.interleave) for tensor in (oriented.left.data, oriented.right.data, args.out))
-    epilogue = (
+    dequantizer = dequantizer_of(problem.weights, args.b)
+    features = (
         quantizer_of(args.quant, args.out.dtype),
+        (dequantizer, ()) if config.swapped else ((), dequantizer),
         step_scales(oriented.left, oriented.right),
         epilogue_params(args, oriented),
     )
     split = split_k_of(params, config.block_m * config.block_n, 1, problem.acc_dtype, args.out)
-    return Launch(kernel, params.work_tiles, (*matrices, *epilogue, split, params))
+    return Launch(kernel, params.work_tiles, (*matrices, *features, split, params))

@@ -48,14 +48,14 @@ class CostModel:
 
     def __init__(self, candidates: Iterable[Candidate], problem: Problem, gpu: Gpu) -> None:
         self._problem, self._gpu = problem, gpu
-        self._itemsizes = problem.a_dtype.itemsize, problem.b_dtype.itemsize
+        self._value_bytes = [bits / 8 for bits in problem.bits]
         self._candidates = [(each, *each.tile, *self._costs(each), *each[-2:]) for each in candidates]
         self._row_unit = math.gcd(*(each.tile[0] for each, *_ in self._candidates))
 
     def _costs(self, candidate: Candidate) -> tuple[float, float, float]:
         """The cycles of a step, those that a step's loads cost every SM in L2, and those of an epilogue."""
         block_m, block_n, block_k = candidate.tile
-        step_bytes = (block_m * self._itemsizes[0] + block_n * self._itemsizes[1]) * block_k
+        step_bytes = (block_m * self._value_bytes[0] + block_n * self._value_bytes[1]) * block_k
         step = max(block_m * block_n * block_k / candidate.rate, step_bytes / _PORT)
         return step, step_bytes / self._gpu.sms * _CROWDING, _epilogue(candidate, self._problem)
 
@@ -79,7 +79,7 @@ class CostModel:
 
     def _search(self, batch: int, m: int, n: int, k: int) -> Estimate:
         all_sms, split_k = self._gpu.sms, self._problem.split_k
-        a_bytes, b_bytes = m * k * self._itemsizes[0], n * k * self._itemsizes[1]
+        a_bytes, b_bytes = m * k * self._value_bytes[0], n * k * self._value_bytes[1]
         best, found = math.inf, (self._candidates[0][0], 1)
         for candidate, block_m, block_n, block_k, step, crowding, epilogue, hidden, reduces_amax in self._candidates:
             m_tiles, n_tiles, steps = -(-m // block_m), -(-n // block_n), -(-k // block_k)

@@ -8,6 +8,7 @@ import torch
 from octile.kernels.common.quant import quant_name
 from octile.kernels.common.strided import is_column_major
 from octile.kernels.gemm.arguments import Factor, GemmArgs
+from octile.kernels.gemm.weights import WeightFormat, weight_format
 from octile.operands.gemm_config import GemmConfig
 from octile.runtime.kernel import short_name
 
@@ -27,6 +28,7 @@ class Problem(NamedTuple):
     a_dtype: torch.dtype
     b_dtype: torch.dtype
     out_dtype: torch.dtype
+    weights: WeightFormat | None  # of a quantized b that is converted to meet a 16-bit a
     scale_period: int | None  # every scale stays the same over this much of K; None if over all of it
     scale_heights: tuple[int, int]  # rows of a, and of b, that share a scale which changes along K; 0 without one
     fast: bool
@@ -41,8 +43,13 @@ class Problem(NamedTuple):
 
     @property
     def weight_only(self) -> bool:
-        """A 16-bit a with an 8-bit b, which is upcast to meet it."""
-        return self.a_dtype.itemsize > self.b_dtype.itemsize
+        return self.weights is not None
+
+    @property
+    def bits(self) -> tuple[int, int]:
+        """The size in memory of a value of a, and of b."""
+        a_bits = 8 * self.a_dtype.itemsize
+        return a_bits, a_bits if self.weights is None else self.weights.bits
 
     @property
     def acc_dtype(self) -> torch.dtype:
@@ -65,7 +72,8 @@ class Problem(NamedTuple):
         return max(64 // self.sums_per_result, self.interleave or 0)
 
     def kernel_name(self, backend: str, tile: tuple[int, int, int], choices: dict[str, bool]) -> str:
-        operands = "x".join(dict.fromkeys(map(short_name, (self.a_dtype, self.b_dtype))))
+        b_name = short_name(self.b_dtype) if self.weights is None else self.weights.name
+        operands = "x".join(dict.fromkeys((short_name(self.a_dtype), b_name)))
         types = operands if self.out_dtype == self.a_dtype else f"{operands}_to_{short_name(self.out_dtype)}"
         return "_".join(("gemm", backend, types, "x".join(map(str, tile)), *_words(choices), *self.features))
 
@@ -76,7 +84,10 @@ def _words(switches: dict[str, bool]) -> tuple[str, ...]:
 
 def problem_of(args: GemmArgs) -> Problem:
     periods = [factor.block_k for factor in (args.a, args.b) if factor.block_k is not None]
+    packed = args.b.packed
     present = {
+        f"group{packed and packed.group}": packed is not None and packed.group is not None,
+        "zeros": packed is not None and packed.zero is not None,
         "scaled": args.a.scale is not None or args.b.scale is not None,
         "blocks": bool(periods),
         "fast": args.fast,
@@ -90,6 +101,7 @@ def problem_of(args: GemmArgs) -> Problem:
         args.a.data.dtype,
         args.b.data.dtype,
         args.out.dtype,
+        weight_format(args.a, args.b),
         math.gcd(*periods) or None,
         (args.a.block_rows if args.a.block_k else 0, args.b.block_rows if args.b.block_k else 0),
         args.fast,

@@ -8,6 +8,7 @@ from typing_extensions import Unpack
 from octile.operands.gemm_config import GemmConfig
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
+from octile.operands.quantized4 import Quantized4
 from octile.ops.core.operation import Operation
 from octile.ops.core.plan_cache import planned
 from octile.ops.core.quant import produce
@@ -15,6 +16,7 @@ from octile.ops.gemm.call import GemmCall
 from octile.ops.gemm.plan import in_place, prepare
 
 _Operand = torch.Tensor | Quantized
+_Weight = _Operand | Quantized4
 _GEMM = Operation("gemm", GemmCall, prepare, results=2, in_place=in_place)
 
 
@@ -36,20 +38,21 @@ class _Options(TypedDict, total=False):
 
 @overload
 def gemm(
-    a: _Operand, b: _Operand, c: torch.Tensor | None = None, *, quant: None = None, **options: Unpack[_Options]
+    a: _Operand, b: _Weight, c: torch.Tensor | None = None, *, quant: None = None, **options: Unpack[_Options]
 ) -> torch.Tensor: ...
 @overload
 def gemm(
-    a: _Operand, b: _Operand, c: torch.Tensor | None = None, *, quant: Quant, **options: Unpack[_Options]
+    a: _Operand, b: _Weight, c: torch.Tensor | None = None, *, quant: Quant, **options: Unpack[_Options]
 ) -> Quantized: ...
 @planned
 @_GEMM.public(positional=3)
-def gemm(a: _Operand, b: _Operand, c: torch.Tensor | None = None, **options: Any) -> Any:
+def gemm(a: _Operand, b: _Weight, c: torch.Tensor | None = None, **options: Any) -> Any:
     """activation(alpha · a @ b + beta · c + bias), with the epilogue fused into the product's kernel.
 
     Args:
         a: `[..., M, K]`, with any strides: a float, int8 or fp8 tensor, or a `Quantized`.
-        b: `[K, N]`, or `[..., K, N]` with a's leading axes. It is of a's kind, or a `Quantized` under a 16-bit a.
+        b: `[K, N]`, or `[..., K, N]` with a's leading axes. It is of a's kind. Under a 16-bit a it may also be a
+            `Quantized`, or the `.T` of a `Quantized4`.
         c: Broadcasts to `[..., M, N]`. When beta is 0, its values never reach the result.
         alpha: A float, or a tensor of one element.
         beta: Likewise.

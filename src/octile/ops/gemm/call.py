@@ -1,6 +1,7 @@
 """The declaration of `gemm`, and every check of a call that needs no values."""
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from octile.operands.gemm_config import GemmConfig
 from octile.operands.interleaved import check_interleaved, has_interleaved_groups
 from octile.operands.quant import Quant
 from octile.operands.quantized import EIGHT_BIT, FP8, FP8_FNUZ, Quantized
+from octile.operands.quantized4 import Quantized4, extents_of
 from octile.ops.core.backends import Backend
 from octile.runtime.plans.slots import fixed
 
@@ -22,7 +24,7 @@ _FP32_MAX = torch.finfo(torch.float32).max
 
 
 class Operand(NamedTuple):
-    """A tensor, or the fields of a `Quantized`."""
+    """A tensor, the fields of a `Quantized`, or the codes and global scale of a `Quantized4`."""
 
     data: torch.Tensor
     scale: torch.Tensor | float | None
@@ -32,15 +34,17 @@ class Operand(NamedTuple):
         return str(self.data.dtype) if self.scale is None else f"a Quantized of {self.data.dtype}"
 
 
-def _operand_of(value: torch.Tensor | Quantized) -> Operand:
+def _operand_of(value: torch.Tensor | Quantized | Quantized4) -> Operand:
     if isinstance(value, torch.Tensor):
         return Operand(value, None, None)
+    if isinstance(value, Quantized4):
+        return Operand(value.held_codes, value.global_scale, None)
     return Operand(value.data, value.scale, value.block and tuple(map(fixed, value.block)))
 
 
 class GemmCall(NamedTuple):
     a: torch.Tensor | Quantized
-    b: torch.Tensor | Quantized
+    b: torch.Tensor | Quantized | Quantized4
     c: torch.Tensor | None = None
     alpha: float | torch.Tensor = 1.0
     beta: float | torch.Tensor = 1.0
@@ -68,9 +72,13 @@ class GemmCall(NamedTuple):
         return self.layout is not None
 
     @property
+    def b_shape(self) -> tuple[int, ...]:
+        return extents_of(self.b) if isinstance(self.b, Quantized4) else tuple(self.b.shape)
+
+    @property
     def columns(self) -> int:
         """N."""
-        return self.b.shape[1 if self.interleaved else -1]
+        return self.b_shape[1 if self.interleaved else -1]
 
     @property
     def product_shape(self) -> tuple[int, ...]:
@@ -102,12 +110,18 @@ class GemmCall(NamedTuple):
 
 def check(call: GemmCall) -> None:
     a, b = call.left, call.right
-    _check_mix(a, b)
-    if call.interleaved:
+    if isinstance(call.b, Quantized4):
+        _check_4bit(a, call.b, call.layout)
+        _check_shapes(a.data.shape, call.b_shape)
+    elif call.interleaved:
+        _check_mix(a, b)
         _check_interleaved(a, b)
         _check_interleaved_group(None if call.quant is None else call.quant.group, a.data.shape[2])
     else:
-        _check_matrices(a, b)
+        _check_mix(a, b)
+        _check_shapes(a.data.shape, call.b_shape)
+        _check_scale_along_k("a", a, -1)
+        _check_scale_along_k("b", b, -2)
     _check_columns(call)
     _check_terms(call)
     for name, dtype in (("out", None if call.out is None else call.out.dtype), ("out_dtype", call.out_dtype)):
@@ -127,18 +141,23 @@ def _check_mix(a: Operand, b: Operand) -> None:
         raise TypeError(f"b is {b} but a is {a}; b must be {kind} of {checks.listing(partners)}{alternative}")
 
 
-def _check_matrices(a: Operand, b: Operand) -> None:
-    if a.data.ndim < 2:
-        raise ValueError(f"a must be [..., M, K], but has shape {list(a.data.shape)}")
-    *batch, rows, depth = a.data.shape
-    if b.data.ndim < 2 or b.data.shape[-2] != depth or (b.data.ndim > 2 and list(b.data.shape[:-2]) != batch):
+def _check_4bit(a: Operand, b: Quantized4, layout: str | None) -> None:
+    if a.data.dtype not in _HALVES:
+        raise TypeError(f"b is a Quantized4, so a must be a plain tensor of {checks.listing(_HALVES)}, but a is {a}")
+    if layout is not None:
+        raise TypeError("layout='interleaved' takes torch.int8, but b is a Quantized4")
+    if not b.transposed:
+        raise ValueError("b is a Quantized4 whose groups run along its last axis, and they must run along K; pass b.T")
+
+
+def _check_shapes(a: Sequence[int], b: Sequence[int]) -> None:
+    if len(a) < 2:
+        raise ValueError(f"a must be [..., M, K], but has shape {list(a)}")
+    *batch, rows, depth = a
+    if len(b) < 2 or b[-2] != depth or (len(b) > 2 and list(b[:-2]) != batch):
         batched = f" or [{', '.join(map(str, batch))}, {depth}, N]" if batch else ""
-        raise ValueError(
-            f"b must have shape [{depth}, N]{batched} to match a's {list(a.data.shape)}, not {list(b.data.shape)}"
-        )
-    _check_extents(math.prod(batch), rows, b.data.shape[-1], depth)
-    _check_scale_along_k("a", a, -1)
-    _check_scale_along_k("b", b, -2)
+        raise ValueError(f"b must have shape [{depth}, N]{batched} to match a's {list(a)}, not {list(b)}")
+    _check_extents(math.prod(batch), rows, b[-1], depth)
 
 
 def _check_interleaved(a: Operand, b: Operand) -> None:

@@ -1,15 +1,17 @@
 """From a call of `gemm` to its results, its back end and its launches."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from octile.kernels.gemm.arguments import MAX_EXTENT, Activation, Factor, GemmArgs
+from octile.kernels.gemm.arguments import MAX_EXTENT, Activation, Factor, GemmArgs, Packed
 from octile.operands.gemm_config import GemmConfig
 from octile.operands.interleaved import has_interleaved_groups
 from octile.operands.quantized import Quantized
+from octile.operands.quantized4 import Quantized4, global_scale_of, groups_of
 from octile.operands.scale_grid import count_blocks
 from octile.ops.core.aliasing import same_elements
 from octile.ops.core.backends import choose_backend, format_obstacle
@@ -97,7 +99,7 @@ def _why_dequantize(call: GemmCall) -> str | None:
     return None
 
 
-def _in_fp32(operand: torch.Tensor | Quantized) -> torch.Tensor:
+def _in_fp32(operand: torch.Tensor | Quantized | Quantized4) -> torch.Tensor:
     return operand.float() if isinstance(operand, torch.Tensor) else operand.dequantize()
 
 
@@ -112,7 +114,8 @@ def _folded_args(call: GemmCall, activation: Activation | None, output: Output) 
     if call.interleaved:
         a, b = _interleaved_factor(call.left), _interleaved_factor(call.right)
     else:
-        a, b, c, out, scale = _fold(_factor(call.left), _factor(_transposed(call.right)), c, out, scale)
+        b = _packed_factor(call.b) if isinstance(call.b, Quantized4) else _factor(_transposed(call.right))
+        a, b, c, out, scale = _fold(_factor(call.left), b, c, out, scale)
     return GemmArgs(
         a,
         b,
@@ -169,6 +172,23 @@ def _factor(operand: Operand) -> Factor:
     return Factor(data, scale, min(block[0], MAX_EXTENT), block[1] if block[1] < depth else None)
 
 
+def _packed_factor(weight: Quantized4) -> Factor:
+    """Scales that do not change along K are left to the epilogue."""
+    codes, (scale, zero), global_scale = weight.held_codes, groups_of(weight), global_scale_of(weight)
+    if weight.format == "int4" and scale.shape[-1] == 1:
+        return Factor(codes, scale, 1, None, Packed(weight.format, None, zero, None))
+    if isinstance(global_scale, torch.Tensor):
+        global_scale = global_scale[..., None, None].expand(*codes.shape[:-1], 1)
+    return Factor(codes, global_scale, 1, None, Packed(weight.format, scale, zero, fixed(weight.group)))
+
+
+def _viewed(x: Any, view: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """A factor, with the same view of each of its tensors."""
+    if isinstance(x, (Factor, Packed)):
+        return type(x)._make(_viewed(item, view) for item in x)
+    return view(x) if isinstance(x, torch.Tensor) else x
+
+
 def _fold(
     a: Factor, b: Factor, c: torch.Tensor | None, out: torch.Tensor, out_scale: torch.Tensor | None
 ) -> tuple[Factor, Factor, torch.Tensor | None, torch.Tensor, torch.Tensor | None]:
@@ -182,10 +202,7 @@ def _fold(
     def share(x: torch.Tensor) -> torch.Tensor:
         return x.expand(batch, *x.shape)
 
-    a, b = (
-        Factor(view(data), view(scale) if isinstance(scale, torch.Tensor) else scale, block_rows, block_k)
-        for view, (data, scale, block_rows, block_k) in ((fold, a), (share if shared_b else fold, b))
-    )
+    a, b = _viewed(a, fold), _viewed(b, share if shared_b else fold)
     return a, b, None if c is None else fold(c), fold(out), None if out_scale is None else fold(out_scale)
 
 

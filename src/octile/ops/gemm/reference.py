@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from octile.kernels.gemm.arguments import Factor, GemmArgs
+from octile.kernels.gemm.arguments import Factor, GemmArgs, Packed
+from octile.operands.formats4 import real_values
 from octile.operands.interleaved import deinterleave, interleave
+from octile.operands.kernel_order import plain_nibbles
 from octile.operands.scale_grid import spread
 from octile.ops.core.reference import activate, quantize
 
@@ -70,10 +72,21 @@ def _precise(args: GemmArgs) -> torch.dtype:
 
 def _values(factor: Factor, batches: slice, rows: slice, depths: slice) -> torch.Tensor:
     """A block of data in fp64, times its scale if that varies along K."""
+    if factor.packed is not None:
+        return _packed_values(factor.data, factor.packed, batches, rows, depths)
     values = factor.data[batches, rows, depths].double()
     if factor.block_k is None:
         return values
     return values * spread(_row_scales(factor, batches, rows), 2, factor.block_k, depths.start, depths.stop)
+
+
+def _packed_values(codes: torch.Tensor, packed: Packed, batches: slice, rows: slice, depths: slice) -> torch.Tensor:
+    scale, zero = (
+        None if x is None else spread(x[batches, rows], 2, packed.group or depths.stop, depths.start, depths.stop)
+        for x in (packed.scale, packed.zero)
+    )
+    nibbles = plain_nibbles(codes[batches, rows], depths.start, depths.stop)
+    return real_values(packed.format, nibbles, scale, zero, torch.float64)
 
 
 def _row_scales(factor: Factor, batches: slice, rows: slice) -> torch.Tensor:

@@ -170,8 +170,8 @@ def _shares_code(problem: Problem) -> bool:
 
 def _block_k(problem: Problem, tiling: Tiling) -> int:
     streams_weights = problem.weight_only and tiling.block_n <= 64
-    dtype = problem.b_dtype if streams_weights else problem.a_dtype
-    return math.gcd(_SWIZZLE_BYTES // dtype.itemsize, problem.scale_period or 0)
+    a_bits, b_bits = problem.bits
+    return math.gcd(_SWIZZLE_BYTES * 8 // (b_bits if streams_weights else a_bits), problem.scale_period or 0)
 
 
 def piece_widths(config: Config) -> list[int]:
@@ -227,8 +227,8 @@ def _registers(problem: Problem, config: Config) -> int:
 
 
 def _fitting_stages(problem: Problem, config: Config, gpu: Gpu) -> int:
-    left, right = (problem.b_dtype, problem.a_dtype) if config.swapped else (problem.a_dtype, problem.b_dtype)
-    stage = (config.block_m * left.itemsize + config.block_n * right.itemsize) * config.block_k
+    left_bits, right_bits = problem.bits[::-1] if config.swapped else problem.bits
+    stage = (config.block_m * left_bits + config.block_n * right_bits) * config.block_k // 8
     staging = config.staging * math.prod(out_block(config)) * problem.out_dtype.itemsize
     gate_exchange = ROWS.value * config.strip_width * 4 if config.swapped and config.gated else 0
     columns = config.block_n * _COLUMN_BYTES if config.columns_in_smem else _SCRATCH_BYTES

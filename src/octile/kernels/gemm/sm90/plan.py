@@ -43,6 +43,8 @@ def cannot_implement(args: GemmArgs, gpu: Gpu) -> str | None:
     """Why this kernel cannot run a call, or None if it can: CUTLASS's `can_implement`, with a reason."""
     if args.a.data.itemsize > 2:
         return f"a is {args.a.data.dtype}, and it takes 16-bit and 8-bit operands"
+    if args.b.packed is not None:
+        return f"b is {args.b.packed.format}, and it takes 16-bit and 8-bit operands"
     if args.config.unit == "simt":
         return 'it runs on tensor cores, and config.unit is "simt"'
     if args.activation and args.activation.kernel and (function := needs_layouts(args.activation.kernel)):
