@@ -1,6 +1,7 @@
 """Fused attention and GEMM kernels for 16-bit and 8-bit transformer inference."""
 
 from octile.operands.dropout import Dropout
+from octile.operands.gated import Gated
 from octile.operands.gemm_config import GemmConfig
 from octile.operands.interleaved import deinterleave, interleave
 from octile.operands.quant import Quant
@@ -22,6 +23,7 @@ from octile.runtime.trace import trace
 
 __all__ = [
     "Dropout",
+    "Gated",
     "GemmConfig",
     "PagedCache",
     "Quant",

@@ -21,7 +21,7 @@ from support.four_bit import KINDS
 from support.machine import DEVICE, thorough_case
 
 import octile
-from octile import GemmConfig, Quant, Quantized
+from octile import Gated, GemmConfig, Quant, Quantized
 
 BF16, INT8, E4M3 = torch.bfloat16, torch.int8, torch.float8_e4m3fn
 
@@ -41,6 +41,7 @@ def gemm(backend, dtype, weights=None, sizes=(4096, 4096, 4096), blocks=(None, N
 
 PORTABLE = {
     "bf16 swiglu split": {"dtype": BF16, "activation": "swiglu", "split_k": 3, "bias": torch.ones(4096)},
+    "bf16 clamped halves": {"dtype": BF16, "activation": Gated("gelu_tanh", limit=7.0), "c": torch.empty(4096)},
     "fp32": {"dtype": torch.float32, "c": torch.empty(4096, 4096), "beta": 0.5},
     "fp64": {"dtype": torch.float64, "alpha": 0.1},
     "int8 groups in and out": {"dtype": INT8, "blocks": [(1, 64)] * 2, "quant": Quant(INT8, group=64)},
@@ -92,6 +93,52 @@ def test_portable_4bit_weights(gpu, kind, m, by_columns):
 def test_hopper_main_loop(name):
     (binary,) = compile_call(gemm("hopper", **HOPPER[name]), SM_90)
     assert len(assert_fast_loops(binary)) == (1 if name == "int8 fused rows" else 2)  # one for each consumer
+
+
+BLOCKS = [(1, 128), (128, 128)]
+GATED = {
+    "bf16 pairs": {"dtype": BF16, "activation": "swiglu"},
+    "fp8 blocks in halves": {"dtype": E4M3, "blocks": BLOCKS, "activation": Gated(), "quant": Quant(E4M3, group=128)},
+    "skinny halves": {"dtype": BF16, "sizes": (16, 4096, 4096), "activation": Gated(), "quant": Quant(INT8, group=32)},
+    "fp8 fast": {"dtype": E4M3, "precision": "fast", "activation": "swiglu", "bias": torch.ones(4096)},
+    "int8 fused rows": {"dtype": INT8, "sizes": (8192, 3072, 768), "activation": Gated(), "quant": Quant(INT8)},
+    "int8 weights": {"dtype": BF16, "weights": INT8, "activation": Gated(limit=7.0, alpha=1.702, shift=1.0)},
+    "c and split": {"dtype": BF16, "activation": Gated(), "c": torch.empty(4096, 4096), "split_k": 2},
+}
+
+
+@pytest.mark.parametrize("name", [*list(GATED)[:3], *map(thorough_case, list(GATED)[3:])])
+def test_hopper_gates_without_a_division(name):
+    (binary,) = compile_call(gemm("hopper", **GATED[name]), SM_90)
+    assert_fast_loops(binary)
+    code = instructions(binary).values()
+    assert count(code, r"MUFU\.EX2") == count(code, r"MUFU\.RSQ") > 0
+    assert count(code, r"\bSTL") == 0
+    assert [each.box[2:4] for each in binary.descriptors].count((2, 8)) > 0
+    if "quant" not in GATED[name]:
+        assert count(code, "FSETP") <= 8 * ("c" in GATED[name])  # `exp` and `/` would test every value
+        assert count(code, "STSM") > 0
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("m", [16, 512])
+def test_tma_reads_runs_of_gates_and_of_their_ups(interleaved, m):
+    weight = torch.arange(2 * 48, dtype=torch.half).view(2, 48, 1).repeat(1, 1, 72)
+    a, activation = torch.empty(2, m, 64, dtype=torch.half), Gated(interleaved=interleaved)
+    (launch,) = launches_of(lambda: octile.gemm(a, weight[..., :64].mT, activation=activation), SM_90)
+    operands = launch.arguments[0]
+    array = (operands.left if launch.kernel.config.swapped else operands.right[0]).descriptor
+    seen = weight.as_strided(array.shape, (*(stride // 2 for stride in array.strides), 1))[..., 0]
+    gates, ups = (weight[:, 0::2, 0], weight[:, 1::2, 0]) if interleaved else weight[..., 0].chunk(2, 1)
+    assert torch.equal(seen, torch.stack([gates.view(2, 3, 8), ups.view(2, 3, 8)], 2))
+
+
+@pytest.mark.parametrize("m", [16, thorough_case(512)])
+def test_hopper_gates_pairs_that_tma_cannot_gather(m):
+    a, b = torch.empty(m, 256, dtype=BF16), torch.empty(256, 512, dtype=BF16)
+    (launch,) = launches_of(lambda: octile.gemm(a, b, activation="swiglu", backend="hopper"), SM_90)
+    assert launch.kernel.config.gate_run == 1
+    assert_fast_loops(compile_launch(launch, SM_90))
 
 
 @pytest.mark.thorough

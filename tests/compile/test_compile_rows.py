@@ -30,6 +30,7 @@ def with_everything(width, **options):
 
 # No e5m2: Triton 3.6 converts to it as suits the first GPU that a process compiled for.
 CALLS = {
+    "gates in halves": quantize(4096, octile.Quant(torch.int8), activation=octile.Gated(limit=7.0, shift=1.0)),
     "swiglu in groups": quantize(1000, octile.Quant(torch.int8, group=48), activation="swiglu"),
     "static and misaligned": quantize(77, octile.Quant(torch.int8, scale=0.1, rounding="truncate")),
     "norm alone": add_and_norm(768, None),

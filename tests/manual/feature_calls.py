@@ -9,7 +9,7 @@ import triton.language as tl
 from support.hooks import HOOKS, plus_1001
 
 import octile
-from octile import GemmConfig, PagedCache, Quant, Quantized, Sequences, Variant
+from octile import Gated, GemmConfig, PagedCache, Quant, Quantized, Sequences, Variant
 
 FP16, BF16, FP32, FP64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 INT8, INT32, E4M3, E5M2 = torch.int8, torch.int32, torch.float8_e4m3fn, torch.float8_e5m2
@@ -62,7 +62,7 @@ def scaled(*shape, block=None):
 def row_operations(dtype):
     x, weight = matrix(dtype), empty(256, dtype=dtype)
     return [
-        partial(octile.quantize, x, Quant(INT8)),
+        *(partial(octile.quantize, x, Quant(INT8), activation=each) for each in (None, *GATES)),
         *(partial(f, x, weight) for f in (octile.rms_norm, octile.layer_norm)),
     ]
 
@@ -86,6 +86,7 @@ SEQS = Sequences(empty(3, dtype=INT32))
 TOKENS = empty(300, 2, 64)
 ROTARY = octile.Rotary(empty(512, 32), empty(512, 32))
 ACTIVATIONS = "relu", "gelu", "gelu_tanh", "silu", "swiglu", (plus_1001, lambda x: x + 1001)
+GATES = Gated(), Gated(ACTIVATIONS[-1]), Gated(interleaved=True, limit=7.0, alpha=1.702, shift=1.0)
 PAGE_LAYOUTS = "pshd", "phsd", "phds", "phdsx"
 
 CALLS = {
@@ -165,6 +166,11 @@ CALLS = {
     "Misaligned or strided matrices": [gemm(matrix()[:, 1:]), gemm(matrix()[:, ::2])],
     "The interleaved layout": [gemm(*[operand(8, 256, 32, dtype=INT8)] * 2, layout="interleaved")],
     "c, bias and activations": [gemm(matrix(), c=matrix(), bias=empty(256), activation=each) for each in ACTIVATIONS],
+    "Gated activations": [gemm(matrix(), bias=empty(256), activation=each) for each in GATES],
+    "Gates in halves, if b is not contiguous along K or N is no multiple of 16": [
+        gemm(matrix(), matrix(), activation=Gated()),
+        gemm(matrix(), matrix()[:24].T, activation=Gated(), out_dtype=FP32),
+    ],
     "split_k": [gemm(matrix(), split_k=2)],
     'unit="simt"': [gemm(matrix(dtype), config=GemmConfig(unit="simt")) for dtype in (FP16, INT8)],
     "quantize, rms_norm and layer_norm": row_operations(FP16),

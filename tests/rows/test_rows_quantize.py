@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from support.gemm_oracle import result_columns
 from support.quant import PER_ROW, Form
 from support.quant_oracle import E4M3, E5M2
 from support.rows import check_quantize, random_rows
 
 import octile
+from octile import Gated
 
 # The input's dtype and shape, the form, and the activation.
 CASES = {
@@ -20,6 +22,11 @@ CASES = {
     "static": (torch.bfloat16, (2, 3, 2, 68), Form(static="tensor", smooth=True), "gelu_tanh"),
     "swiglu per row": (torch.half, (9, 1056), Form(smooth=True), "swiglu"),
     "swiglu in groups": (torch.bfloat16, (9, 400), Form(E4M3, group=64), "swiglu"),
+    "halves per row": (torch.half, (2, 5, 1056), Form(smooth=True), Gated()),
+    "odd halves in groups": (torch.half, (9, 202), Form(group=32), Gated("gelu_tanh", limit=1.5, shift=1.0)),
+    "halves, static": (torch.float32, (9, 520), Form(static="tensor"), Gated("relu")),
+    "widest halves": (torch.half, (2, 131_072), PER_ROW, Gated("gelu")),
+    "clamped pairs": (torch.half, (9, 400), PER_ROW, Gated(interleaved=True, limit=2.0, alpha=1.702, shift=1.0)),
     "a vector": (torch.half, (512,), PER_ROW, None),
     "widest in groups": (torch.half, (2, 131_072), Form(group=128), None),
     "wide groups": (torch.half, (2, 100_003), Form(group=40_000, smooth=True), None),
@@ -29,14 +36,15 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_features(general_backend, case):
     dtype, shape, form, activation = CASES[case]
-    quant = form.quant(shape[-1] // (2 if activation == "swiglu" else 1))
+    quant = form.quant(result_columns(shape[-1], activation))
     check_quantize(random_rows(*shape, dtype=dtype), quant, general_backend, activation)
 
 
 @pytest.mark.parametrize(("first", "pitch"), [(1, 258), (0, 257)])
-def test_swiglu_reads_pairs_at_odd_addresses(general_backend, first, pitch):
+@pytest.mark.parametrize("activation", ["swiglu", Gated()], ids=["pairs", "halves"])
+def test_gates_at_odd_addresses(general_backend, first, pitch, activation):
     x = random_rows(9, pitch)[:, first : first + 256]
-    check_quantize(x, PER_ROW.quant(128), general_backend, "swiglu")
+    check_quantize(x, PER_ROW.quant(128), general_backend, activation)
 
 
 @pytest.mark.parametrize("width", [1, 3, 4097, 100_003, 131_072])

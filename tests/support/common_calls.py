@@ -101,6 +101,14 @@ def gemm_into_quantized():
     return partial(octile.gemm, int8(80, 128), int8(128, 128).T, quant=PER_ROW, out=int8(80, 128))
 
 
+def gated_gemm():
+    return partial(octile.gemm, randn(80, 64), randn(128, 64).T, activation=octile.Gated(limit=7.0, alpha=1.702))
+
+
+def gated_quantize():
+    return partial(octile.quantize, randn(9, 256), PER_ROW, activation=octile.Gated("gelu_tanh"))
+
+
 def gemm_in_4_bits():
     return partial(octile.gemm, randn(80, 256), octile.Quantized4.from_float(randn(70, 256), symmetric=False).T)
 
@@ -130,7 +138,7 @@ COMMON_CALLS = [
     *(packed_attention, paged_decode, paged_decode_in_8_bits, cache_write, rotate, merge),
     *(paged_decode_with_hadamard, attention_with_a_tree),
     *(gemm, gemm_in_slices, gemm_in_place, gemm_in_8_bits, gemm_into_quantized),
-    *(gemm_in_4_bits, gemm_of_4_bit_experts),
+    *(gemm_in_4_bits, gemm_of_4_bit_experts, gated_gemm, gated_quantize),
     *(quantize_by_a_float, quantize_by_a_tensor, residual_norm, norm_that_keeps),
 ]
 

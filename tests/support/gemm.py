@@ -3,7 +3,7 @@
 import torch
 
 import octile
-from support.gemm_oracle import codes, naive_gemm
+from support.gemm_oracle import codes, naive_gemm, result_columns
 from support.guards import Guarded
 from support.machine import DEVICE, skip_if_inexact_here
 from support.tensors import randn
@@ -40,7 +40,7 @@ def random_values(*shape, dtype):
 
 def guarded_output(a, b, dtype, order="r", layout=None, activation=None, **_):
     a, b = codes(a), codes(b)
-    columns = b.shape[1 if layout else -1] // (2 if activation == "swiglu" else 1)
+    columns = result_columns(b.shape[1 if layout else -1], activation)
     if layout:
         return Guarded((columns // a.shape[-1], *a.shape[1:]), dtype)
     return guarded_matrix((*a.shape[:-1], columns), dtype, order)

@@ -21,7 +21,6 @@ ACTIVATIONS = {
     "gelu": lambda x: x / 2 * (1 + (x / 2**0.5).erf()),
     "gelu_tanh": lambda x: x / 2 * (1 + ((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)).tanh()),
     "silu": silu,
-    "swiglu": lambda x: silu(x[..., 0::2]) * x[..., 1::2],
 }
 
 
@@ -79,13 +78,29 @@ def activation_error(dtype):
     return max(torch.finfo(dtype if dtype.is_floating_point else torch.half).eps / 2, 2**-48)
 
 
+def is_gated(activation):
+    return activation == "swiglu" or hasattr(activation, "limit")
+
+
+def result_columns(columns, activation):
+    return columns // 2 if is_gated(activation) else columns
+
+
+def gate(x, slack, dtype, function="silu", interleaved=True, limit=None, alpha=1.0, shift=0.0):
+    half, limit = x.shape[-1] // 2, limit or torch.inf
+    gates, ups = (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(half), slice(half, None))
+    factor, factor_slack = activate(alpha * x[..., gates].clamp(max=limit), alpha * slack[..., gates], function, dtype)
+    up = x[..., ups].clamp(-limit, limit) + shift
+    up_slack = STEEPEST_SLOPE * (slack[..., ups] + activation_error(dtype) * (up.abs() + abs(shift)))
+    return factor / alpha * up, (factor_slack * (up.abs() + up_slack) + up_slack * factor.abs()) / alpha
+
+
 def activate(x, slack, activation, dtype):
+    if is_gated(activation):
+        return gate(x, slack, dtype, **({} if activation == "swiglu" else vars(activation)))
     function = activation[1] if isinstance(activation, tuple) else ACTIVATIONS[activation]
     if activation is not None:
         slack = STEEPEST_SLOPE * (slack + activation_error(dtype) * x.abs())
-    if activation == "swiglu":
-        gate_slack, up_slack = slack[..., 0::2], slack[..., 1::2]
-        slack = gate_slack * (x[..., 1::2].abs() + up_slack) + up_slack * silu(x[..., 0::2]).abs()
     return function(x), slack
 
 

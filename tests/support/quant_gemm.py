@@ -4,7 +4,7 @@ import torch
 
 import octile
 from support.gemm import SCHEDULING
-from support.gemm_oracle import codes, naive_gemm
+from support.gemm_oracle import codes, naive_gemm, result_columns
 from support.gemm_recipes import scaled
 from support.machine import rounded_rightly_here
 from support.quant import GuardedQuantized, in_two_passes, run_traced
@@ -15,7 +15,7 @@ FEED_FORWARD = (8192, 3072, 768)  # BERT's, at which Hopper finds each row's max
 
 
 def output_shape(a, b, activation=None, **_):
-    return *codes(a).shape[:-1], codes(b).shape[-1] // (2 if activation == "swiglu" else 1)
+    return *codes(a).shape[:-1], result_columns(codes(b).shape[-1], activation)
 
 
 def quantizing_keywords(recipe, form, sizes):

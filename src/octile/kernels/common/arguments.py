@@ -1,4 +1,4 @@
-"""A checked `Quant`, in the one form that every back end reads."""
+"""A checked `Quant` and a checked activation, in the one form that every back end reads."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,7 +18,30 @@ class Quantizing(NamedTuple):
     truncate: bool
 
 
+class Gate(NamedTuple):
+    """All of a `Gated` but its function. Kernels compile these in."""
+
+    interleaved: bool
+    limit: float | None = None
+    alpha: float = 1.0
+    shift: float = 0.0
+
+
 class Activation(NamedTuple):
-    name: str  # of a built-in one, or "custom"
+    name: str  # of a built-in elementwise function, or "custom"
     kernel: Function = None  # a custom one's @triton.jit function
     reference: Callable[[torch.Tensor], torch.Tensor] | None = None  # and its reference function in PyTorch
+    gate: Gate | None = None  # if the function applies to half of the columns, which then multiply the other half
+
+    @property
+    def label(self) -> str:
+        """Its part of a kernel's name."""
+        if self.gate is None:
+            return self.name
+        if self == SWIGLU:
+            return "swiglu"
+        terms = [name for name, default in Gate._field_defaults.items() if getattr(self.gate, name) != default]
+        return "_".join(("gated", self.name, "pairs" if self.gate.interleaved else "halves", *terms))
+
+
+SWIGLU = Activation("silu", gate=Gate(interleaved=True))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from octile.kernels.common.arguments import Activation, Quantizing
+from octile.kernels.common.arguments import Activation, Gate, Quantizing
 from octile.operands.gemm_config import GemmConfig
 
 MAX_EXTENT = 2**30  # of M, N and K: kernels index them in int32
@@ -40,7 +40,7 @@ class GemmArgs(NamedTuple):
     a: Factor
     b: Factor
     c: torch.Tensor | None  # laid out like `out`, with N columns; None if beta is 0 by value
-    out: torch.Tensor  # [batch, M, N], with half the columns under SwiGLU; interleaved, [N / width, M, width]
+    out: torch.Tensor  # [batch, M, N], with half the columns if gated; interleaved, [N / width, M, width]
     alpha: float | torch.Tensor  # a tensor has one element
     beta: float | torch.Tensor
     bias: torch.Tensor | None  # [N]
@@ -56,6 +56,15 @@ class GemmArgs(NamedTuple):
         """Batch, M, N and K."""
         (outer, m, inner), n = self.a.data.shape, self.b.data.shape[1]
         return (1, m, n, outer * inner) if self.interleave else (outer, m, n, inner)
+
+    @property
+    def gate(self) -> Gate | None:
+        return None if self.activation is None else self.activation.gate
+
+    @property
+    def in_halves(self) -> bool:
+        """Whether the first half of the columns are gates, and the second their ups."""
+        return self.gate is not None and not self.gate.interleaved
 
     @property
     def is_bare(self) -> bool:

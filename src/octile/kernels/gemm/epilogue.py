@@ -1,7 +1,7 @@
 """GEMM's epilogue for both back ends: `activation(alpha · scales · acc + beta · c + bias)`.
 
-It comes in three calls: `edge_values`, `linear_combination` and `activate`. So a kernel can load scales and biases long
-before it needs them, and can rearrange a tile for an activation that pairs its columns.
+It comes in three calls: `edge_values`, `linear_combination` and `common/activations.py`'s `activate`. So a kernel can
+load scales and biases long before it needs them, and can transpose a tile for an activation that pairs its columns.
 """
 
 import math
@@ -11,10 +11,11 @@ import torch
 import triton
 import triton.language as tl
 
-from octile.kernels.common import activations
+from octile.kernels.common.activations import Gating, function_of, gating_of
 from octile.kernels.common.strided import Matrix, elements, matrix
 from octile.kernels.common.types import Constexpr, Float32, Function, Int32, Maybe, Pointer, Stride
 from octile.kernels.gemm.arguments import Factor, GemmArgs
+from octile.kernels.gemm.pairing import Pairing, source_of
 from octile.kernels.gemm.problem import Oriented
 from octile.runtime.arguments import Const, Float64, Int64
 
@@ -38,6 +39,8 @@ class StepScales(NamedTuple):
 
     left: Maybe[RowValues]
     right: Maybe[RowValues]
+    left_pairing: Maybe[Pairing]
+    right_pairing: Maybe[Pairing]
 
 
 def bias_of(bias: torch.Tensor) -> RowValues:
@@ -53,8 +56,8 @@ def scale_of(factor: Factor, along_k: bool) -> RowValues | tuple[()]:
     return RowValues(factor.scale, batch, row, k, factor.data.shape[1] - 1, *blocks)
 
 
-def step_scales(left: Factor, right: Factor) -> StepScales:
-    return StepScales(scale_of(left, along_k=True), scale_of(right, along_k=True))
+def step_scales(oriented: Oriented) -> StepScales:
+    return StepScales(scale_of(oriented.left, along_k=True), scale_of(oriented.right, along_k=True), *oriented.pairings)
 
 
 @triton.jit
@@ -83,6 +86,7 @@ class Edge(NamedTuple):
 
     scale: Maybe[RowValues]
     bias: Maybe[RowValues]
+    pairing: Maybe[Pairing]
 
 
 class Scalar(NamedTuple):
@@ -101,6 +105,7 @@ class EpilogueParams(NamedTuple):
     columns: Edge
     c: Maybe[Matrix]
     beta: Scalar
+    gating: Maybe[Gating]
     activation: Maybe[Function]
 
 
@@ -113,15 +118,15 @@ def epilogue_params(args: GemmArgs, oriented: Oriented) -> EpilogueParams:
     is_fp64 = args.a.data.dtype == torch.float64
     host_scale = math.prod(factor.scale for factor in (args.a, args.b) if isinstance(factor.scale, float))
     bias = NO_VALUES if args.bias is None else bias_of(args.bias)
-    activation = args.activation and (args.activation.kernel or activations.BY_NAME[args.activation.name])
     return EpilogueParams(
         Const(args.is_bare),
         _scalar(args.alpha, host_scale, is_fp64),
-        Edge(scale_of(oriented.left, along_k=False), bias if oriented.swapped else NO_VALUES),
-        Edge(scale_of(oriented.right, along_k=False), NO_VALUES if oriented.swapped else bias),
+        Edge(scale_of(oriented.left, along_k=False), bias if oriented.swapped else NO_VALUES, oriented.pairings[0]),
+        Edge(scale_of(oriented.right, along_k=False), NO_VALUES if oriented.swapped else bias, oriented.pairings[1]),
         None if oriented.c is None else matrix(oriented.c, args.interleave),
         _scalar(1.0 if args.c is None else args.beta, 1, is_fp64),
-        activation and Const(activation),
+        gating_of(args.activation, oriented.gate_run),
+        function_of(args.activation),
     )
 
 
@@ -136,6 +141,7 @@ def _value(scalar: Scalar, dtype: tl.constexpr) -> tl.tensor:
 @triton.jit
 def edge_values(edge: Edge, batch: tl.tensor, indices: tl.tensor) -> tl.tuple:
     """The scale and the bias of some rows or columns. An absent one is a scalar that changes nothing."""
+    indices = source_of(edge.pairing, indices)
     return values_at(edge.scale, batch, indices, 0, 1.0), values_at(edge.bias, batch, indices, 0, 0.0)
 
 
@@ -156,15 +162,12 @@ def linear_combination(
         if epilogue.c is not None:
             beta = _value(epilogue.beta, real)
             if beta != 0:
-                pointers, inside = elements(epilogue.c, batch, rows, columns)
+                pointers, inside = elements(
+                    epilogue.c,
+                    batch,
+                    source_of(epilogue.rows.pairing, rows),
+                    source_of(epilogue.columns.pairing, columns),
+                )
                 acc += beta * tl.load(pointers, inside, 0).to(real)
         acc += (of_rows[1] if len(epilogue.rows.bias) > 0 else of_columns[1]).to(real)
     return acc
-
-
-@triton.jit
-def activate(x: tl.tensor, epilogue: EpilogueParams) -> tl.tensor:
-    """Apply the activation, if there is one. `x` must not be transposed: its columns are b's."""
-    if epilogue.activation is not None:
-        x = epilogue.activation(x)
-    return x

@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.common.activations import activate
 from octile.kernels.common.quant import (
     Quantizer,
     dynamic_scale,
@@ -31,7 +32,6 @@ from octile.kernels.gemm.arguments import GemmArgs
 from octile.kernels.gemm.epilogue import (
     EpilogueParams,
     StepScales,
-    activate,
     edge_values,
     epilogue_params,
     linear_combination,
@@ -39,6 +39,7 @@ from octile.kernels.gemm.epilogue import (
     values_at,
 )
 from octile.kernels.gemm.heuristics import Candidate, CostModel
+from octile.kernels.gemm.pairing import source_of
 from octile.kernels.gemm.problem import WHOLE_ROW, Problem, Sizes, orient, problem_of
 from octile.kernels.gemm.scheduler import SchedulerParams, Slicing, count_work_tiles, locate, scheduler_params
 from octile.kernels.gemm.split_k import SplitK, reduce_slices, split_k_of
@@ -94,8 +95,8 @@ def _finish(
     config: Config,
 ) -> None:
     """Activate, quantize and store a tile that is not transposed."""
-    x = activate(acc, epilogue)
-    left //= acc.shape[1] // x.shape[1]  # SwiGLU halves the columns
+    x = activate(acc, epilogue.activation, epilogue.gating)
+    left //= acc.shape[1] // x.shape[1]  # gating halves the columns
     rows, columns = top + tl.arange(0, x.shape[0])[:, None], left + tl.arange(0, x.shape[1])[None, :]
     dtype: tl.constexpr = out.pointer.dtype.element_ty
     if quantizer is not None:
@@ -134,18 +135,19 @@ def gemm_kernel(
     work = locate(params, tl.program_id(0), config.block_m, config.block_n, config.swizzle)
     rows = work.row + tl.arange(0, config.block_m)[:, None]
     columns = work.column + tl.arange(0, config.block_n)[None, :]
+    left_rows, right_rows = source_of(scales.left_pairing, rows), source_of(scales.right_pairing, columns)
     ks = tl.arange(0, config.block_k)
     SCALED: tl.constexpr = len(scales.left) + len(scales.right) > 0
 
     acc = tl.zeros([config.block_m, config.block_n], tl.float32 if SCALED else config.product_dtype)
     for step in range(work.step, work.step_end):
         k = tl.cast(step, tl.int32) * config.block_k
-        a = _load(left, dequantizers[0], work.batch, rows, k, ks[None, :], right.pointer.dtype.element_ty)
-        b = _load(right, dequantizers[1], work.batch, columns, k, ks[:, None], left.pointer.dtype.element_ty)
+        a = _load(left, dequantizers[0], work.batch, left_rows, k, ks[None, :], right.pointer.dtype.element_ty)
+        b = _load(right, dequantizers[1], work.batch, right_rows, k, ks[:, None], left.pointer.dtype.element_ty)
         if SCALED:
             product = config.product(a, b, tl.zeros(acc.shape, config.product_dtype))
-            of_rows = values_at(scales.left, work.batch, rows, k, 1.0)
-            of_columns = values_at(scales.right, work.batch, columns, k, 1.0)
+            of_rows = values_at(scales.left, work.batch, left_rows, k, 1.0)
+            of_columns = values_at(scales.right, work.batch, right_rows, k, 1.0)
             acc += product.to(tl.float32) * (of_rows * of_columns).to(tl.float32)
         else:
             acc = config.product(a, b, acc)
@@ -376,14 +378,14 @@ def prepare(args: GemmArgs, gpu: Gpu) -> Launch:
     problem = problem_of(args)
     kernel, slicing = choose(problem, Sizes(*args.sizes), gpu)
     config = kernel.config
-    oriented = orient(args, config.swapped)
+    oriented = orient(args, config.swapped, problem.gate_run)
     params = scheduler_params(oriented.sizes, config[:3], slicing)
     matrices = (matrix(tensor, args.interleave) for tensor in (oriented.left.data, oriented.right.data, args.out))
     dequantizer = dequantizer_of(problem.weights, args.b)
     features = (
         quantizer_of(args.quant, args.out.dtype),
         (dequantizer, ()) if config.swapped else ((), dequantizer),
-        step_scales(oriented.left, oriented.right),
+        step_scales(oriented),
         epilogue_params(args, oriented),
     )
     split = split_k_of(params, config.block_m * config.block_n, 1, problem.acc_dtype, args.out)

@@ -5,12 +5,15 @@ from typing import NamedTuple
 
 import torch
 
+from octile.kernels.common.arguments import Activation
 from octile.kernels.common.quant import quant_name
 from octile.kernels.common.strided import is_column_major
 from octile.kernels.gemm.arguments import Factor, GemmArgs
+from octile.kernels.gemm.pairing import GATE_RUN, Pairing, pairing_of
 from octile.kernels.gemm.weights import WeightFormat, weight_format
 from octile.operands.gemm_config import GemmConfig
 from octile.runtime.kernel import short_name
+from octile.runtime.plans.slots import decide
 
 WHOLE_ROW = 0
 
@@ -34,8 +37,9 @@ class Problem(NamedTuple):
     fast: bool
     interleave: int | None
     column_major: bool  # the output
-    gated: bool
+    gate_run: int  # a tile's columns alternate between so many gates and their ups; 0 if nothing is gated
     costly_activation: bool
+    keeps_zero: bool  # a result past the last column is known to be 0
     group: int | None  # output columns that share a dynamic scale: WHOLE_ROW, or None if there is no such scale
     features: tuple[str, ...]
     split_k: int | None
@@ -64,7 +68,7 @@ class Problem(NamedTuple):
 
     @property
     def sums_per_result(self) -> int:
-        return 2 if self.gated else 1
+        return 2 if self.gate_run else 1
 
     @property
     def first_pass_group(self) -> int:
@@ -82,7 +86,27 @@ def _words(switches: dict[str, bool]) -> tuple[str, ...]:
     return tuple(word for word, on in switches.items() if on)
 
 
-def problem_of(args: GemmArgs) -> Problem:
+def _is_costly(activation: Activation | None) -> bool:
+    """A gated SiLU costs each sum about as much as scaling it does."""
+    return activation is not None and activation.name not in (
+        ("relu",) if activation.gate is None else ("relu", "silu")
+    )
+
+
+def _keeps_zero(args: GemmArgs) -> bool:
+    """The built-in functions take 0 to 0. But in halves, a gate past the end gets some up's bias and c."""
+    if args.in_halves and (args.bias is not None or args.c is not None):
+        return False
+    return args.activation is None or args.activation.kernel is None
+
+
+def _b_scale_height(args: GemmArgs) -> int:
+    """From halves, so many of a tile's columns share two scales: one for their gates, and one for their ups."""
+    return 2 * decide(math.gcd, args.b.block_rows, args.sizes[2] // 2) if args.in_halves else args.b.block_rows
+
+
+def problem_of(args: GemmArgs, regroups: bool = False) -> Problem:
+    """With `regroups`, interleaved gates and ups are read in the same runs as halves are."""
     periods = [factor.block_k for factor in (args.a, args.b) if factor.block_k is not None]
     packed = args.b.packed
     present = {
@@ -94,7 +118,7 @@ def problem_of(args: GemmArgs) -> Problem:
         "interleaved": args.interleave is not None,
         "c": args.c is not None,
         "bias": args.bias is not None,
-        args.activation.name if args.activation else "": args.activation is not None,
+        args.activation.label if args.activation else "": args.activation is not None,
         quant_name(args.quant): args.quant is not None,
     }
     return Problem(
@@ -103,12 +127,13 @@ def problem_of(args: GemmArgs) -> Problem:
         args.out.dtype,
         weight_format(args.a, args.b),
         math.gcd(*periods) or None,
-        (args.a.block_rows if args.a.block_k else 0, args.b.block_rows if args.b.block_k else 0),
+        (args.a.block_rows if args.a.block_k else 0, _b_scale_height(args) if args.b.block_k else 0),
         args.fast,
         args.interleave,
         column_major=args.interleave is None and is_column_major(args.out),
-        gated="swiglu" in present,
-        costly_activation=args.activation is not None and args.activation.name != "relu",
+        gate_run=0 if args.gate is None else GATE_RUN if args.in_halves or regroups else 1,
+        costly_activation=_is_costly(args.activation),
+        keeps_zero=_keeps_zero(args),
         group=None if args.quant is None or args.quant.static else args.quant.group or WHOLE_ROW,
         features=_words(present),
         split_k=args.split_k,
@@ -123,12 +148,14 @@ class Oriented(NamedTuple):
     right: Factor
     c: torch.Tensor | None
     sizes: Sizes
+    gate_run: int
+    pairings: tuple[Pairing | tuple[()], Pairing | tuple[()]]  # of left's rows, and of right's
     swapped: bool
 
 
-def orient(args: GemmArgs, swap: bool) -> Oriented:
-    batch, m, n, k = args.sizes
+def orient(args: GemmArgs, swap: bool, gate_run: int) -> Oriented:
+    (batch, m, n, k), pairing = args.sizes, pairing_of(args, gate_run)
     if not swap:
-        return Oriented(args.a, args.b, args.c, Sizes(batch, m, n, k), swapped=False)
+        return Oriented(args.a, args.b, args.c, Sizes(batch, m, n, k), gate_run, ((), pairing), swapped=False)
     c = None if args.c is None else args.c.mT
-    return Oriented(args.b, args.a, c, Sizes(batch, n, m, k), swapped=True)
+    return Oriented(args.b, args.a, c, Sizes(batch, n, m, k), gate_run, (pairing, ()), swapped=True)

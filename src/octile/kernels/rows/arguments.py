@@ -19,7 +19,7 @@ class Norm(NamedTuple):
 class RowsArgs(NamedTuple):
     """Add the residual, normalize or activate, and quantize. Tensors are `[batch, rows, width]`, with any strides."""
 
-    x: torch.Tensor  # twice as wide as `out` under SwiGLU
+    x: torch.Tensor  # twice as wide as `out` under a gated activation
     out: torch.Tensor
     quant: Quantizing | None
     activation: Activation | None = None

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from triton import cdiv, next_power_of_2
 
-from octile.kernels.common import activations
+from octile.kernels.common.activations import function_of, gating_of
 from octile.kernels.common.pdl import FEW_CTAS
 from octile.kernels.common.quant import quant_name, quantizer_of
 from octile.kernels.common.strided import VECTOR_BYTES, Strided
@@ -123,7 +123,7 @@ def _held_itemsize(args: RowsArgs, vector: int) -> int:
 def _features(args: RowsArgs) -> tuple[str, ...]:
     steps = {"residual": args.residual is not None, "keep": args.keep is not None}
     if args.activation is not None:
-        steps[args.activation.name] = True
+        steps[args.activation.label] = True
     quant = () if args.quant is None else (quant_name(args.quant), short_name(args.out.dtype))
     return args.operation, "portable", short_name(args.x.dtype), *(name for name, on in steps.items() if on), *quant
 
@@ -154,7 +154,17 @@ def _kernel_for(features: tuple[str, ...], config: Config, cooperative: bool) ->
 
 
 def _spread(args: RowsArgs) -> int:
-    return 2 if args.activation is not None and args.activation.name == "swiglu" else 1
+    gate = args.activation and args.activation.gate
+    return 2 if gate and gate.interleaved else 1
+
+
+def _inputs(args: RowsArgs) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """x, or its gates and its ups if those are its two halves."""
+    gate = args.activation and args.activation.gate
+    if not gate or gate.interleaved:
+        return args.x, None
+    gates, ups = args.x.unflatten(2, (2, args.out.shape[2])).unbind(2)
+    return gates, ups
 
 
 def _vector(args: RowsArgs, group: int) -> int:
@@ -193,10 +203,10 @@ def _strided(tensor: torch.Tensor | None, vector: int) -> Strided | None:
 
 def _operands(args: RowsArgs, vector: int, workspace: torch.Tensor | None) -> Operands:
     weight, bias, eps, centered = args.norm or (None, None, None, False)
-    x = _strided(args.x, vector * _spread(args) if vector > 1 else 1)
+    inputs = (_strided(each, vector * _spread(args) if vector > 1 else 1) for each in _inputs(args))
     others = (_strided(each, vector) for each in (args.residual, args.sum, weight, bias, args.keep, args.out))
     quantizer = quantizer_of(args.quant, args.out.dtype)
     if quantizer is not None and quantizer.smoothed == Const(True) and _holds_vectors(quantizer.smooth, vector):
         quantizer = quantizer._replace(smooth=_aligned(quantizer.smooth, vector))
-    activation = args.activation and Const(args.activation.kernel or activations.BY_NAME[args.activation.name])
-    return Operands._make((x, *others, workspace, eps, quantizer, Const(centered), activation, Const(_spread(args))))
+    options = gating_of(args.activation, run=1), Const(centered), function_of(args.activation), Const(_spread(args))
+    return Operands._make((*inputs, *others, workspace, eps, quantizer, *options))

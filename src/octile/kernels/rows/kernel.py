@@ -18,6 +18,7 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.common.activations import Gating, activate
 from octile.kernels.common.pdl import pdl_wait
 from octile.kernels.common.quant import (
     Quantizer,
@@ -149,6 +150,7 @@ class Operands(NamedTuple):
     """The kernel's tensors and options. Whatever is None compiles out."""
 
     x: Strided  # [batch, rows, spread × width]
+    up: Maybe[Strided]  # [batch, rows, width]: the second half of a gated input, of which x is then the first
     residual: Maybe[Strided]  # [batch, rows, width]
     sum: Maybe[Strided]  # [batch, rows, width]
     weight: Maybe[Strided]  # [width]
@@ -158,9 +160,10 @@ class Operands(NamedTuple):
     workspace: Maybe[Pointer]  # [row blocks, 3, sections] int64, for `all_gather`
     eps: Maybe[Float32]
     quantizer: Maybe[Quantizer]
+    gating: Maybe[Gating]
     centered: Constexpr[bool]
     activation: Maybe[Function]
-    spread: Constexpr[int]  # columns of x for each column of the result: 2 under SwiGLU
+    spread: Constexpr[int]  # columns of x for each column of the result: 2 if gates and ups are interleaved
 
 
 @triton.jit
@@ -198,8 +201,10 @@ def _process(operands: Operands, tile: Tile, grid: Grid, config: Config) -> None
 
 @triton.jit
 def _read(operands: Operands, tile: Tile, piece: int, config: Config) -> tl.tensor:
-    """A piece of x, plus the residual."""
+    """A piece of x, plus the residual. Gates and ups come out interleaved, in whichever order they are stored."""
     x = load(operands.x, tile, piece, config, operands.spread)
+    if operands.up is not None:
+        x = tl.interleave(x, load(operands.up, tile, piece, config))
     if operands.residual is not None:
         x = x.to(tl.float32) + load(operands.residual, tile, piece, config).to(tl.float32)
     return x
@@ -266,8 +271,8 @@ def _finish(
         if keep is not None:
             store(keep, x, tile, piece, config)
     if operands.activation is not None:  # it takes a matrix, as in a GEMM
-        x = operands.activation(x.to(tl.float32).reshape([config.rows * config.groups, x.shape[2]]))
-        x = x.reshape(inside.shape)
+        x = x.to(tl.float32).reshape([config.rows * config.groups, x.shape[2]])
+        x = activate(x, operands.activation, operands.gating).reshape(inside.shape)
     if operands.quantizer is not None:
         if operands.quantizer.smoothed:
             x = x.to(tl.float32) * smoothing(operands.quantizer, columns, tile.width)

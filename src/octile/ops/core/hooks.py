@@ -9,13 +9,16 @@ from typing import Any
 
 import torch
 
-from octile.kernels.gemm.arguments import Activation
+from octile.kernels.common.arguments import SWIGLU, Activation, Gate
 from octile.operands.checks import check_choice
+from octile.operands.gated import Gated
 from octile.ops.core.reference import ACTIVATIONS
+from octile.runtime.plans.slots import fixed
 
 _Reference = Callable[..., torch.Tensor]
 _JIT_CLASSES = (("triton.runtime.jit", "JITFunction"), ("triton.runtime.interpreter", "InterpretedFunction"))
 _NAMED = "="  # begins the key of a built-in function's name
+_NAMED_GATES = {SWIGLU.label: SWIGLU}
 
 _kernels: dict[str, Any] = {}
 # A reference function is often a lambda made anew for each call, so it is held only if a compiled graph may outlive it.
@@ -58,10 +61,22 @@ def kernel_and_reference(name: str, hook: Any) -> tuple[Any, _Reference | None]:
 
 
 def checked_activation(activation: Any) -> Activation | None:
-    if isinstance(activation, str):
-        check_choice("activation", activation, tuple(ACTIVATIONS))
-        return Activation(activation)
-    return None if activation is None else Activation("custom", *kernel_and_reference("activation", activation))
+    if isinstance(activation, Gated):
+        gate = Gate(activation.interleaved, fixed(activation.limit), fixed(activation.alpha), fixed(activation.shift))
+        return _checked_function("activation.function", activation.function, {})._replace(gate=gate)
+    return None if activation is None else _checked_function("activation", activation, _NAMED_GATES)
+
+
+def is_gated(activation: Any) -> bool:
+    """Whether a caller's `activation` halves the columns."""
+    return isinstance(activation, Gated) or (isinstance(activation, str) and activation in _NAMED_GATES)
+
+
+def _checked_function(name: str, function: Any, gates: dict[str, Activation]) -> Activation:
+    if not isinstance(function, str):
+        return Activation("custom", *kernel_and_reference(name, function))
+    check_choice(name, function, (*ACTIVATIONS, *gates))
+    return gates.get(function) or Activation(function)
 
 
 def is_jit_function(value: Any) -> bool:

@@ -5,8 +5,7 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-from octile.kernels.common.arguments import Quantizing
-from octile.kernels.gemm.arguments import Activation
+from octile.kernels.common.arguments import Activation, Quantizing
 from octile.operands.scale_grid import count_blocks, spread
 
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -14,11 +13,22 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
     "silu": functional.silu,
-    "swiglu": lambda x: functional.silu(x[..., 0::2]) * x[..., 1::2],
 }
 
 
 def activate(activation: Activation, x: torch.Tensor) -> torch.Tensor:
+    """x holds whole rows."""
+    if (options := activation.gate) is None:
+        return _elementwise(activation, x)
+    gate, up = (x[..., 0::2], x[..., 1::2]) if options.interleaved else x.chunk(2, -1)
+    if options.limit is not None:
+        gate, up = gate.clamp(max=options.limit), up.clamp(-options.limit, options.limit)
+    return (
+        _elementwise(activation, gate * options.alpha) / options.alpha * (up + options.shift if options.shift else up)
+    )
+
+
+def _elementwise(activation: Activation, x: torch.Tensor) -> torch.Tensor:
     if activation.name in ACTIVATIONS:
         return ACTIVATIONS[activation.name](x)
     if activation.reference is None:

@@ -11,7 +11,7 @@ strings and lists, so each field becomes one or more optional parameters:
 | A tuple of ints | A list, in which an item that is None is −1 |
 | A NamedTuple, which groups options | Those of its fields, which are keywords of the function itself |
 | A `Sequence` of tensors and ints | A list of each, and a string that gives their order |
-| `Any`, which is a hook | Its key |
+| `Any`, which is a hook. In a union it comes last | Its key |
 
 `Annotated` adds checks, such as `one_of(...)`, and `Written` marks the tensors that the operation writes.
 """
@@ -180,7 +180,7 @@ class _Field:
         annotation, *notes = get_args(annotation) if get_origin(annotation) is Annotated else (annotation,)
         members = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
         scope = _Scope(scope.parameters, scope.is_written or checks.WRITTEN in notes)
-        self.name, self.annotation, self.is_optional = name, annotation, NoneType in members or annotation is Any
+        self.name, self.annotation, self.is_optional = name, annotation, NoneType in members or Any in members
         self.checks = tuple(note for note in notes if callable(note))
         self.forms = [_form(name, member, scope) for member in members if member is not NoneType]
         self.parameters = [parameter for form in self.forms for parameter in form.parameters]

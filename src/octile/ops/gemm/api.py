@@ -5,6 +5,7 @@ from typing import Any, TypedDict, overload
 import torch
 from typing_extensions import Unpack
 
+from octile.operands.gated import Gated
 from octile.operands.gemm_config import GemmConfig
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
@@ -26,7 +27,7 @@ class _Options(TypedDict, total=False):
     alpha: float | torch.Tensor
     beta: float | torch.Tensor
     bias: torch.Tensor | None
-    activation: Any
+    activation: Gated | Any
     out: _Operand | None
     out_dtype: torch.dtype | None
     layout: str | None
@@ -57,9 +58,9 @@ def gemm(a: _Operand, b: _Weight, c: torch.Tensor | None = None, **options: Any)
         alpha: A float, or a tensor of one element.
         beta: Likewise.
         bias: `[N]`.
-        activation: `"relu"`, `"gelu"`, `"gelu_tanh"`, `"silu"`, `"swiglu"` (columns 2n and 2n + 1 are gate and up,
-            so N / 2 come out), a `@triton.jit` function, or the pair of one and its PyTorch reference function,
-            which the reference back end needs.
+        activation: `"relu"`, `"gelu"`, `"gelu_tanh"`, `"silu"`, a `@triton.jit` function, or the pair of one and its
+            PyTorch reference function, which the reference back end needs. Or a `Gated`, under which N / 2 columns
+            come out; `"swiglu"` is `Gated(interleaved=True)`.
         quant: Quantizes the result, after the activation.
         out: Receives the output, and sets its dtype. It may be c. With `quant` it is a `Quantized`.
         out_dtype: By default a's if that is a float of 16 bits or more, int32 for plain int8, and otherwise bf16.

@@ -9,12 +9,14 @@ import torch
 from octile.kernels.gemm.arguments import MAX_EXTENT
 from octile.operands import checks
 from octile.operands.checks import Written, one_of
+from octile.operands.gated import Gated
 from octile.operands.gemm_config import GemmConfig
 from octile.operands.interleaved import check_interleaved, has_interleaved_groups
 from octile.operands.quant import Quant
 from octile.operands.quantized import EIGHT_BIT, FP8, FP8_FNUZ, Quantized
 from octile.operands.quantized4 import Quantized4, extents_of
 from octile.ops.core.backends import Backend
+from octile.ops.core.hooks import is_gated
 from octile.runtime.plans.slots import fixed
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -49,7 +51,7 @@ class GemmCall(NamedTuple):
     alpha: float | torch.Tensor = 1.0
     beta: float | torch.Tensor = 1.0
     bias: torch.Tensor | None = None
-    activation: Any = None
+    activation: Gated | Any = None
     quant: Quant | None = None
     out: Written[torch.Tensor | Quantized | None] = None
     out_dtype: torch.dtype | None = None
@@ -87,7 +89,7 @@ class GemmCall(NamedTuple):
 
     @property
     def output_shape(self) -> tuple[int, ...]:
-        return self._shape_with(self.columns // 2 if self.activation == "swiglu" else self.columns)
+        return self._shape_with(self.columns // 2 if is_gated(self.activation) else self.columns)
 
     @property
     def matrix_shape(self) -> tuple[int, ...]:
@@ -206,8 +208,8 @@ def _check_scale_along_k(name: str, operand: Operand, k_axis: int) -> None:
 
 def _check_columns(call: GemmCall) -> None:
     multiple, causes = 1, []
-    if call.activation == "swiglu":
-        multiple, causes = 2, ["activation='swiglu'"]
+    if is_gated(call.activation):
+        multiple, causes = 2, [f"activation={call.activation!r}"]
     if call.interleaved:
         multiple, causes = multiple * call.a.shape[2], [*causes, "layout='interleaved'"]
     if causes and call.columns % multiple:

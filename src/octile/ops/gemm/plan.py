@@ -16,7 +16,7 @@ from octile.operands.scale_grid import count_blocks
 from octile.ops.core.aliasing import same_elements
 from octile.ops.core.backends import choose_backend, format_obstacle
 from octile.ops.core.folding import copy_back, rows_are_evenly_spaced
-from octile.ops.core.hooks import checked_activation
+from octile.ops.core.hooks import checked_activation, is_gated
 from octile.ops.core.operation import Prepared
 from octile.ops.core.quant import Output, output_of
 from octile.ops.core.reference import fill_zero_scales
@@ -40,7 +40,7 @@ def prepare(call: GemmCall) -> Prepared:
 
 def in_place(call: GemmCall) -> tuple[str, ...]:
     """`out` may be c."""
-    if call.c is None or not isinstance(call.out, torch.Tensor) or call.activation == "swiglu":
+    if call.c is None or not isinstance(call.out, torch.Tensor) or is_gated(call.activation):
         return ()
     return ("c",) if same_elements(call.out, call.c) else ()
 

@@ -12,7 +12,7 @@ from octile.operands.kernel_order import plain_nibbles
 from octile.operands.scale_grid import spread
 from octile.ops.core.reference import activate, quantize
 
-_BLOCK = 1024  # even, so that it never parts SwiGLU's gate from its up
+_BLOCK = 1024  # a whole number of the runs in which 4-bit codes are held
 
 
 class _Block(NamedTuple):
@@ -31,6 +31,8 @@ def gemm(args: GemmArgs) -> None:
     with torch.autocast(args.out.device.type, enabled=False):
         for batches, rows in itertools.product(_spans(batch, _BLOCK**2 // longest**2), _spans(m)):
             band = torch.cat([_result(args, _Block(batches, rows, columns)) for columns in _spans(n)], dim=2)
+            if args.activation is not None:
+                band = activate(args.activation, band)
             if args.quant is None:
                 args.out[batches, rows] = _rounded(band, args.out.dtype)
             else:
@@ -39,7 +41,7 @@ def gemm(args: GemmArgs) -> None:
 
 def _result(args: GemmArgs, block: _Block) -> torch.Tensor:
     sums = _sums(args, block)
-    return sums if args.is_bare else _epilogue(args, sums, block)
+    return sums if args.is_bare else _linear_combination(args, sums, block)
 
 
 def _gemm_interleaved(args: GemmArgs, width: int) -> None:
@@ -94,7 +96,7 @@ def _row_scales(factor: Factor, batches: slice, rows: slice) -> torch.Tensor:
     return spread(factor.scale[batches], 1, factor.block_rows, rows.start, rows.stop)
 
 
-def _epilogue(args: GemmArgs, sums: torch.Tensor, block: _Block) -> torch.Tensor:
+def _linear_combination(args: GemmArgs, sums: torch.Tensor, block: _Block) -> torch.Tensor:
     precise = _precise(args)
 
     def scalar(value: torch.Tensor | float) -> torch.Tensor:
@@ -112,7 +114,7 @@ def _epilogue(args: GemmArgs, sums: torch.Tensor, block: _Block) -> torch.Tensor
         x = torch.where(beta == 0, x, x + beta * args.c[tuple(block)].to(precise))  # 0 × NaN would be NaN
     if args.bias is not None:
         x = x + args.bias[block.columns].to(precise)
-    return x if args.activation is None else activate(args.activation, x)
+    return x
 
 
 def _rounded(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -24,7 +24,7 @@ def quantize(x: torch.Tensor, quant: Quant, *, activation: Any = None, backend: 
     Args:
         x: `[..., width]`, a float tensor with any strides. The width is at most 131,072.
         quant: The 8-bit type, and how the scale is found.
-        activation: As for `gemm`; it is applied in fp32. With `"swiglu"`, half the columns come out.
+        activation: As for `gemm`; it is applied in fp32. With a `Gated` or `"swiglu"`, half the columns come out.
         backend: `"hopper"`, `"portable"` or `"reference"`; by default the fastest that can run.
 
     Returns:

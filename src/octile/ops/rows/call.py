@@ -6,8 +6,10 @@ import torch
 
 from octile.kernels.rows.arguments import MAX_WIDTH
 from octile.operands import checks
+from octile.operands.gated import Gated
 from octile.operands.quant import Quant
 from octile.ops.core.backends import Backend
+from octile.ops.core.hooks import is_gated
 from octile.runtime.plans.slots import fixed
 
 _FP32_MAX = torch.finfo(torch.float32).max
@@ -16,7 +18,7 @@ _FP32_MAX = torch.finfo(torch.float32).max
 class QuantizeCall(NamedTuple):
     x: torch.Tensor
     quant: Quant
-    activation: Any = None
+    activation: Gated | Any = None
     backend: Backend = None
 
 
@@ -35,15 +37,15 @@ class LayerNormCall(NamedTuple):
     bias: torch.Tensor | None = None
 
 
-def checked_width(x: torch.Tensor, gated: bool = False) -> int:
+def checked_width(x: torch.Tensor, activation: Any = None) -> int:
     """That of the result. The tiles are made for it."""
     checks.check_dtype("x", x.dtype, checks.FLOATS)
     if x.ndim == 0:
         raise ValueError("x must be [..., width], but has shape []")
     if (width := fixed(x.shape[-1])) > MAX_WIDTH:
         raise ValueError(f"x's width is {width}, but may be at most {MAX_WIDTH}")
-    if gated and width % 2:
-        raise ValueError(f"x's width is {width}, but must be a multiple of 2 for activation='swiglu'")
+    if (gated := is_gated(activation)) and width % 2:
+        raise ValueError(f"x's width is {width}, but must be a multiple of 2 for activation={activation!r}")
     return width // 2 if gated else width
 
 

@@ -21,7 +21,7 @@ from octile.runtime.kernel import Launch
 
 def prepare_quantize(call: QuantizeCall) -> Prepared:
     x, activation = call.x, checked_activation(call.activation)
-    width = checked_width(x, gated=call.activation == "swiglu")
+    width = checked_width(x, call.activation)
     output = output_of(x, (*x.shape[:-1], width), (), call.quant)
     return Prepared(output.new, partial(_run, RowsArgs(x, output.data, None, activation), output, call.backend))
 

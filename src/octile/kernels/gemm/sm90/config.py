@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from octile.kernels.common.strided import is_column_major
 from octile.kernels.common.types import Constexpr, Descriptor, Int32
 from octile.kernels.gemm.epilogue import StepScales
+from octile.kernels.gemm.pairing import GATE_RUN
 from octile.kernels.gemm.problem import WHOLE_ROW, Problem
 from octile.kernels.sm90.pipeline import Pipeline
 from octile.kernels.sm90.renames import tma_load, tma_store
@@ -22,29 +23,42 @@ from octile.runtime.gpu import Gpu
 class Tiled(NamedTuple):
     """A batch of matrices that TMA copies a block at a time. Blocks that pass a matrix's edge are clipped.
 
-    In shared memory a block keeps the order that it has outside, with a box's first two axes as one.
+    In shared memory a block keeps the order that it has outside, with all of a box's axes but the last as one.
     """
 
     descriptor: Descriptor
     rows: Constexpr[int]  # of a block
     column_major: Constexpr[bool]
     interleave: Constexpr[int]  # the width of a group of columns, or 0
+    paired_rows: Constexpr[int]  # a run of gates and a run of ups, if TMA gathers the rows in that order; or 0
 
 
-def tiled(tensor: torch.Tensor, rows: int, columns: int, interleave: int | None) -> Tiled:
+def tiled(
+    tensor: torch.Tensor, rows: int, columns: int, interleave: int | None, pair_offsets: tuple[int, int] | None = None
+) -> Tiled:
+    """With a `Pairing`'s offsets, the rows' axis becomes three: pairs of runs, gate or up, and the rows of a run."""
     column_major = not interleave and is_column_major(tensor)
+    box: tuple[int, ...]
     if interleave:
         box = columns // interleave, rows, interleave
     else:
         tensor, box = (tensor.mT, (1, columns, rows)) if column_major else (tensor, (1, rows, columns))
+    paired_rows = 0 if pair_offsets is None else 2 * GATE_RUN
+    if pair_offsets is not None:
+        (up, step), (outer, row, column) = pair_offsets, tensor.stride()
+        shape = tensor.shape[0], tensor.shape[1] // paired_rows, 2, GATE_RUN, tensor.shape[2]
+        tensor = tensor.as_strided(shape, (outer, GATE_RUN * step * row, up * row, step * row, column))
+        box = box[0], rows // paired_rows, 2, GATE_RUN, box[2]
     array = TensorMap(tensor.data_ptr(), tuple(tensor.shape), byte_strides(tensor), Box(tensor.dtype, box))
-    return Tiled(array, Const(rows), Const(column_major), Const(interleave or 0))
+    return Tiled(array, Const(rows), Const(column_major), Const(interleave or 0), Const(paired_rows))
 
 
 @gluon.jit
 def _coordinates(matrix: Tiled, batch: gl.tensor, row: gl.tensor, column: gl.tensor) -> gl.tuple:
     if matrix.interleave:
-        return column // matrix.interleave, row, 0
+        batch, column = column // matrix.interleave, 0
+    if matrix.paired_rows:
+        return batch, row // matrix.paired_rows, 0, 0, column
     elif matrix.column_major:
         return batch, column, row
     else:
@@ -101,8 +115,9 @@ class Config(NamedTuple):
     staging: int  # strips that may be on their way out at once, for each consumer
     columns_in_smem: bool  # the columns' scales and biases have their own buffers in shared memory
     promoted: bool  # each step's sum leaves the tensor cores, and is added in fp32
-    gated: bool
-    keeps_zero: bool  # the activation is known to take 0 to 0
+    scale_per_column: bool  # a step's scales differ within a piece, other than between its gates and its ups
+    gate_run: int  # as in `Problem`, like the next
+    keeps_zero: bool
     group_strips: int  # strips that share a dynamic scale, or 1
 
 
@@ -192,7 +207,7 @@ def efficiency(config: Config) -> float:
 def out_block(config: Config) -> tuple[int, int]:
     """The rows and columns of the output that one strip becomes."""
     rows, columns = (config.strip_width, ROWS.value) if config.swapped else (config.band, config.strip_width)
-    return rows, columns // 2 if config.gated else columns
+    return rows, columns // 2 if config.gate_run else columns
 
 
 def _strip_width(problem: Problem, block_n: int, swapped: bool) -> int:
@@ -220,17 +235,18 @@ def _piece_width(problem: Problem, block_n: int) -> int:
     return min(1 << block_n.bit_length() - 1, widest)
 
 
-def _registers(problem: Problem, config: Config) -> int:
+def _registers(config: Config) -> int:
     """The registers that a thread needs for `acc`, a product on its way there, and its columns' scales."""
-    scale_per_column = problem.scale_heights[0 if config.swapped else 1] % config.piece_width != 0
-    return config.bands * config.block_n // 2 + config.piece_width * (2 * config.promoted + scale_per_column) // 4
+    return (
+        config.bands * config.block_n // 2 + config.piece_width * (2 * config.promoted + config.scale_per_column) // 4
+    )
 
 
 def _fitting_stages(problem: Problem, config: Config, gpu: Gpu) -> int:
     left_bits, right_bits = problem.bits[::-1] if config.swapped else problem.bits
     stage = (config.block_m * left_bits + config.block_n * right_bits) * config.block_k // 8
     staging = config.staging * math.prod(out_block(config)) * problem.out_dtype.itemsize
-    gate_exchange = ROWS.value * config.strip_width * 4 if config.swapped and config.gated else 0
+    gate_exchange = ROWS.value * config.strip_width * 4 if config.swapped and config.gate_run == 1 else 0
     columns = config.block_n * _COLUMN_BYTES if config.columns_in_smem else _SCRATCH_BYTES
     free = gpu.shared_bytes - _BARRIER_BYTES - columns - config.consumers * (staging + gate_exchange)
     return min(free // stage, _MOST_STAGES)
@@ -247,7 +263,7 @@ def _flaw(problem: Problem, config: Config, gpu: Gpu) -> str | None:
         return f"config.tile's K is {asked.tile[2]}, and these operands take {config.block_k}"
     if width and (config.block_k % width or min(piece_widths(config)) % config.strip_width):
         return f"{tile} does not hold whole groups of {width} interleaved columns"
-    if _registers(problem, config) > _ACC_REGISTERS or cramped:
+    if _registers(config) > _ACC_REGISTERS or cramped:
         return f"the sums of {tile} do not fit in the registers of {config.cooperating * config.band // 16} warps"
     if problem.group == WHOLE_ROW and config.bands > 1:
         return "whole rows wait in registers for their scales, which leaves room for one band"
@@ -283,8 +299,9 @@ def configure(problem: Problem, tiling: Tiling, swapped: bool, gpu: Gpu) -> Conf
         staging=2,
         columns_in_smem=joined == 2,  # no main loop overlaps this epilogue, and two consumers would lack the room
         promoted=_is_promoted(problem),
-        gated=problem.gated,
-        keeps_zero="custom" not in problem.features,
+        scale_per_column=problem.scale_heights[0 if swapped else 1] % _piece_width(problem, block_n) != 0,
+        gate_run=problem.gate_run,
+        keeps_zero=problem.keeps_zero,
         group_strips=group_strips,
     )
     return _flaw(problem, config, gpu) or config._replace(stages=asked.stages or _fitting_stages(problem, config, gpu))

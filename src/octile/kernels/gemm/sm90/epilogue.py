@@ -9,10 +9,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from octile.kernels.common.activations import activate
 from octile.kernels.common.quant import Quantizer, dynamic_scale, encode, smoothing, static_scale, store_scale
 from octile.kernels.common.rounding import converted
 from octile.kernels.common.types import Int32, Maybe, Tensor
-from octile.kernels.gemm.epilogue import EpilogueParams, activate, edge_values, linear_combination
+from octile.kernels.gemm.epilogue import EpilogueParams, edge_values, linear_combination
 from octile.kernels.gemm.scheduler import WorkTile
 from octile.kernels.gemm.sm90.amax import AmaxReduction, reduce_amax
 from octile.kernels.gemm.sm90.config import Config, Corner, Tiled, store_block
@@ -158,7 +159,7 @@ def _out_corner(corner: Corner, strip: gl.tensor, config: Config) -> Corner:
     batch, top, left = _corner(corner, strip, config)
     if config.swapped:
         top, left = left, top
-    return Corner(batch, top, left // 2 if config.gated else left)
+    return Corner(batch, top, left // 2 if config.gate_run else left)
 
 
 @gluon.jit
@@ -173,9 +174,9 @@ def _result(
     x = linear_combination(acc, outputs.epilogue, of_rows, of_columns, batch, rows, columns)
     if config.swapped:
         x = x.permute(1, 0)
-        if config.gated:  # a gate and its partner lie in different threads
+        if config.gate_run == 1:  # a gate and its up lie in different threads
             x = gl.convert_layout(x, gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0]))
-    x = activate(x, outputs.epilogue)
+    x = activate(x, outputs.epilogue.activation, outputs.epilogue.gating)
     if len(outputs.quant) > 0:
         columns = _out_corner(corner, strip, config).left + column_numbers(x)
         x *= smoothing(outputs.quant.quantizer, columns, outputs.quant.size[1])

@@ -11,12 +11,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from octile.kernels.gemm.epilogue import StepScales, values_at
+from octile.kernels.gemm.epilogue import RowValues, StepScales, values_at
+from octile.kernels.gemm.pairing import Pairing, source_of
 from octile.kernels.gemm.scheduler import WorkTile
 from octile.kernels.gemm.sm90.config import Config, Operands, rows_of
 from octile.kernels.sm90.pipeline import Pipeline, consumer_release, consumer_wait, pingpong_arrive
 from octile.kernels.sm90.renames import barrier
-from octile.kernels.sm90.wgmma import column_each, operand_layout, pinned, row_numbers, spread, zero_acc
+from octile.kernels.sm90.wgmma import column_each, column_numbers, operand_layout, pinned, row_numbers, spread, zero_acc
 
 
 @gluon.jit
@@ -136,16 +137,29 @@ def _step_scales(
     GROUP: gl.constexpr,
     config: Config,
 ) -> gl.tuple:
-    """Load a step's scales for each band of rows, and for each piece. A piece inside one block needs only a scalar."""
+    """Load a step's scales for each band of rows, and for each piece.
+
+    A piece inside one block needs only a scalar. From halves it needs two: its gates', and its ups'.
+    """
+    IN_HALVES: gl.constexpr = len(scales.right_pairing) > 0 and scales.right_pairing.step == 1
     k = step * config.block_k
     of_rows: gl.tuple = ()
     for band in gl.static_range(config.bands):
         rows = work.row + (GROUP % config.cooperating * config.bands + band) * config.band + row_numbers(fragment)
-        of_rows += (values_at(scales.left, work.batch, rows, k, 1.0).to(gl.float32),)
+        of_rows += (_scales_at(scales.left, scales.left_pairing, work, rows, k),)
     of_columns: gl.tuple = ()
     for piece in gl.static_range(PIECES):
         columns = work.column + piece * config.piece_width
-        if len(scales.right) > 0 and scales.right.block_rows % config.piece_width != 0:
+        if config.scale_per_column:
             columns += column_each(config.piece_width)
-        of_columns += (values_at(scales.right, work.batch, columns, k, 1.0).to(gl.float32),)
+        scale = _scales_at(scales.right, scales.right_pairing, work, columns, k)
+        if IN_HALVES and len(scales.right) > 0 and not config.scale_per_column:
+            of_ups = _scales_at(scales.right, scales.right_pairing, work, columns + config.gate_run, k)
+            scale = gl.where(column_numbers(fragment) & config.gate_run == 0, scale, of_ups)
+        of_columns += (scale,)
     return of_rows, of_columns
+
+
+@gluon.jit
+def _scales_at(scales: RowValues, pairing: Pairing, work: WorkTile, rows: gl.tensor, k: gl.tensor) -> gl.tensor:
+    return values_at(scales, work.batch, source_of(pairing, rows), k, 1.0).to(gl.float32)

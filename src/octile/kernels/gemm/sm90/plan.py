@@ -11,6 +11,7 @@ from octile.kernels.common.strided import is_aligned, is_column_major, is_vector
 from octile.kernels.gemm.arguments import Factor, GemmArgs
 from octile.kernels.gemm.epilogue import epilogue_params, step_scales
 from octile.kernels.gemm.heuristics import Candidate, CostModel, second_pass_cycles
+from octile.kernels.gemm.pairing import GATE_RUN, pair_offsets
 from octile.kernels.gemm.problem import WHOLE_ROW, Oriented, Problem, Sizes, orient, problem_of
 from octile.kernels.gemm.scheduler import SchedulerParams, Slicing, scheduler_params
 from octile.kernels.gemm.sm90.amax import amax_reduction
@@ -19,6 +20,7 @@ from octile.kernels.gemm.sm90.config import (
     TILINGS,
     Config,
     Operands,
+    Tiled,
     Tiling,
     configure,
     efficiency,
@@ -58,13 +60,17 @@ def cannot_implement(args: GemmArgs, gpu: Gpu) -> str | None:
             return f"TMA needs one axis of {name} contiguous, and its address and other strides aligned to 16 bytes"
     if not is_vectorized(args.out) or (args.interleave and is_column_major(args.out)):
         return "TMA needs the output's rows, or its columns, to be whole aligned runs of 16 bytes"
-    options = _options(problem_of(args)._replace(group=None), _is_skinny(args), gpu)
+    if args.in_halves and not _can_pair(args):
+        return (
+            f"TMA pairs gates with ups in halves only if b is contiguous along K and N is a multiple of {2 * GATE_RUN}"
+        )
+    options = _options(_problem(args)._replace(group=None), _is_skinny(args), gpu)
     return options if isinstance(options, str) else None
 
 
 def why_not_fused(args: GemmArgs, gpu: Gpu) -> str | None:
     """Why a dynamic scale takes a second pass, if it does."""
-    problem, sizes, skinny = problem_of(args), Sizes(*args.sizes), _is_skinny(args)
+    problem, sizes, skinny = _problem(args), Sizes(*args.sizes), _is_skinny(args)
     if problem.group != WHOLE_ROW:
         fits = not isinstance(_options(problem, skinny, gpu), str)
         return None if fits else f"no tile holds whole groups of {problem.group}"
@@ -83,6 +89,15 @@ def _why_two_passes(fused: CostModel, apart: CostModel | None, problem: Problem,
     if apart is not None and apart.cheapest(*sizes).cycles + second_pass_cycles(problem, Sizes(*sizes), gpu) < cycles:
         return "at this shape that is faster than running all of a row's tiles at once"
     return None
+
+
+def _can_pair(args: GemmArgs) -> bool:
+    """Whether TMA can gather b's columns as runs of gates and of ups."""
+    return not is_column_major(args.b.data) and args.sizes[2] % (2 * GATE_RUN) == 0
+
+
+def _problem(args: GemmArgs) -> Problem:
+    return problem_of(args, regroups=args.gate is not None and _can_pair(args))
 
 
 def _is_skinny(args: GemmArgs) -> bool:
@@ -182,19 +197,23 @@ def _quantization(args: GemmArgs, problem: Problem, params: SchedulerParams, con
 
 
 def prepare(args: GemmArgs, gpu: Gpu) -> Launch:
-    problem = problem_of(args)
+    problem = _problem(args)
     kernel, slicing = choose(problem, Sizes(*args.sizes), _is_skinny(args), gpu)
     config = kernel.config
-    oriented = orient(args, config.swapped)
+    oriented = orient(args, config.swapped, config.gate_run)
     params = _slide_edges(scheduler_params(oriented.sizes, config[:3], slicing), args, oriented, config)
-    left = tiled(oriented.left.data, config.block_m, config.block_k, args.interleave)
-    right = tuple(tiled(oriented.right.data, width, config.block_k, args.interleave) for width in piece_widths(config))
+
+    def blocks_of(side: int, rows: int) -> Tiled:
+        factor, offsets = (oriented.left, oriented.right)[side], pair_offsets(args) if oriented.pairings[side] else None
+        return tiled(factor.data, rows, config.block_k, args.interleave, offsets)
+
+    left, right = blocks_of(0, config.block_m), tuple(blocks_of(1, width) for width in piece_widths(config))
     outputs = Outputs(
         tiled(args.out, *out_block(config), args.interleave),
         epilogue_params(args, oriented),
         _quantization(args, problem, params, config),
         split_k_of(params, config.block_m * config.block_n, config.cooperating, problem.acc_dtype, args.out),
     )
-    operands = Operands(left, right, step_scales(oriented.left, oriented.right))
+    operands = Operands(left, right, step_scales(oriented))
     sms = gpu.sms // params.n_tiles * params.n_tiles if kernel.cooperative else gpu.sms
     return Launch(kernel, smaller(sms, params.work_tiles), (operands, outputs, params))
