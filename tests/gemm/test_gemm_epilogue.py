@@ -53,7 +53,7 @@ def test_c_bias_and_scales_take_any_strides(backend):
     check_gemm(backend, **arguments)
 
 
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", *([] if HAS_GPU else ["relu", "silu"])])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", *([] if HAS_GPU else ["relu", "silu", "swiglu"])])
 def test_activation_from_tail_to_tail(backend, device, activation):
     """An fp32 output tells the two GELUs apart, and the far values overflow a careless exponential."""
     near, far = torch.linspace(-6, 6, 200, device=device), torch.logspace(1, 12, 20, device=device)

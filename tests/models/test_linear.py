@@ -8,7 +8,7 @@ import torch
 from support.tiny_models import ERRORS, TEXTS, error, logits_of, new_decoder, tokenizer, transformers
 from torch import nn
 
-from octile import trace
+from octile import Quantized4, trace
 from octile.models import Linear, swap_linears
 
 
@@ -44,6 +44,60 @@ def test_a_cast_leaves_the_codes_and_the_state_dict_restores_them():
     assert other.to("meta", torch.bfloat16).weight.device.type == "meta"
 
 
+@pytest.mark.parametrize("weights", ["int4", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.half], ids=str)
+def test_4_bit_weights(device, weights, dtype):
+    linear, x = nn.Linear(256, 40, device=device, dtype=dtype), torch.randn(2, 3, 256, device=device, dtype=dtype)
+    layer = Linear(linear, weights=weights)
+    assert (layer.weight.format, layer(x).dtype) == (weights, dtype)
+    assert error(layer(x), nn.functional.linear(x, layer.weight.dequantize(dtype), linear.bias)) < 0.01
+    assert error(layer(x), linear(x)) < 0.2
+
+
+@pytest.mark.parametrize("options", [{"group": 32, "symmetric": False}, {"format": "nvfp4"}], ids=str)
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_4_bit_layers_state_is_the_unpacked_weight(options, assign):
+    weight, other_weight = (Quantized4.from_float(torch.randn(10, 64), **options) for _ in range(2))
+    layer, x = Linear(nn.Linear(64, 10), weights=weight), torch.randn(3, 64)
+    other, before = Linear(nn.Linear(64, 10), weights=other_weight).half(), other_weight.dequantize()
+    state, address = layer.state_dict(), other.weight.held_codes.data_ptr()
+    assert torch.equal(state[f"weight4.{weight.format}_codes"], weight.unpack()[0])
+    other.load_state_dict(state, assign=assign)
+    assert torch.equal(other(x), layer(x))
+    assert assign or other.weight.held_codes.data_ptr() == address
+    assert torch.equal(other_weight.dequantize(), before)
+    assert other.to("meta", torch.bfloat16).weight.device.type == "meta"
+    with pytest.raises(RuntimeError, match=r"Missing.*mxfp4_codes"):
+        Linear(nn.Linear(64, 10), weights="mxfp4").load_state_dict(state)
+
+
+@pytest.mark.usefixtures("_forget_compiled_functions")
+def test_a_model_in_4_bits_is_saved_and_compiled():
+    model, x, file = mlp(), torch.randn(5, 64), io.BytesIO()
+    assert swap_linears(model, weights="int4", group=32) == ["0", "2"]
+    torch.save(model, file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert torch.equal(torch.compile(loaded, fullgraph=True, dynamic=True, backend="aot_eager")(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda model: swap_linears(model, weights="int4"), "0 cannot be swapped.*K is 64.*128"),
+        (lambda model: swap_linears(model, weights="mxfp4", calibration=[torch.ones(64)]), "calibration is for 8-bit"),
+        (lambda model: swap_linears(model, group=32), "group is for.*'int8'"),
+        (lambda model: Linear(model[0], weights="nvfp4", smooth=torch.ones(64)), "smooth is for 8-bit"),
+        (lambda model: Linear(model[2], weights=Quantized4.from_float(model[0].weight, "mxfp4")), r"\[10, 64\]"),
+        (lambda model: Linear(model[0], weights=Quantized4.from_float(model[0].weight, "mxfp4").T), r"no \.T"),
+    ],
+)
+def test_4_bit_refusals(call, words):
+    model = mlp()
+    with pytest.raises(ValueError, match=words):
+        call(model)
+    assert type(model[0]) is nn.Linear
+
+
 def test_calibration_tames_an_outlier():
     model, x = mlp(), torch.randn(200, 64)
     x[:, 3] *= 300
@@ -73,7 +127,7 @@ def test_save_pretrained_is_refused_and_torch_save_is_not(tmp_path, part):
     unpickled = torch.load(file, weights_only=False)
     assert torch.equal(logits_of(unpickled), logits_of(model))
     for each in (model, unpickled):
-        with pytest.raises(ValueError, match=r"_proj is an 8-bit Linear from swap_linears"):
+        with pytest.raises(ValueError, match=r"_proj is a quantized Linear from swap_linears"):
             each.save_pretrained(tmp_path)
     assert not list(tmp_path.glob("*.safetensors"))
 
@@ -124,7 +178,7 @@ def test_compiles_without_a_graph_break():
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
-        ({"weights": "int4"}, ValueError, "weights must be 'int8' or 'fp8'"),
+        ({"weights": "int2"}, ValueError, "weights must be 'int8', 'fp8', 'int4'"),
         ({"skip": ["head"]}, ValueError, "skip names 'head', which matches no"),
         ({"skip": "0"}, TypeError, "skip must be a list of names"),
         ({"calibration": []}, ValueError, "calibration reached no linear layer"),

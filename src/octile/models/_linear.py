@@ -1,4 +1,4 @@
-"""An 8-bit stand-in for `torch.nn.Linear`, and the call that puts it into any module."""
+"""An 8-bit or 4-bit stand-in for `torch.nn.Linear`, and the call that puts it into any module."""
 
 import inspect
 import traceback
@@ -6,14 +6,20 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from octile import Quant, Quantized, gemm, quantize
-from octile.models._smoothing import ChannelMaxima, Format, format_dtype, smoothing_factors
-from octile.operands.checks import check_type
+from octile import Quant, Quantized, Quantized4, gemm, quantize
+from octile.checkpoints.scheme import FORMATS
+from octile.models._smoothing import ChannelMaxima, Format, smoothing_factors
+from octile.models._weight4 import Weight4
+from octile.operands import formats4
+from octile.operands.checks import check_choice, check_type
+
+_Format = Format | Literal["int4", "mxfp4", "nvfp4"]
+_FORMAT_NAMES = (*FORMATS, *formats4.FORMATS)
 
 _REBUILDING_PACKAGES = (
     "transformers",
@@ -23,14 +29,17 @@ _REBUILDING_PACKAGES = (
 
 
 class Linear(nn.Module):
-    """A copy of a `torch.nn.Linear` in 8 bits, with a scale for each output channel and for each token.
+    """A copy of a `torch.nn.Linear` in 8 bits, or with its weight in 4.
 
     It maps `[..., in_features]` to `[..., out_features]`, in the input's dtype. It is forward-only.
 
     Args:
         linear: The layer to copy, on any device. It is not changed.
-        weights: `"int8"` or `"fp8"`, for the weight and the input alike.
-        smooth: `[in_features]`, positive. The input is multiplied by these factors, and the weight divided.
+        weights: `"int8"` or `"fp8"`, for the weight and the input alike, with a scale for each output channel and for
+            each token. Or `"int4"`, `"mxfp4"` or `"nvfp4"` for the weight alone, which an fp32 input meets as bf16. Or
+            a `Quantized4`, which is copied in place of the layer's own weight.
+        group: For a 4-bit format, as in `Quantized4.from_float`.
+        smooth: For 8 bits, `[in_features]` positive factors. The input is multiplied by them, and the weight divided.
 
     >>> layer = Linear(torch.nn.Linear(64, 32), weights="int8")
     >>> layer.weight.dtype, layer(torch.randn(4, 10, 64)).shape
@@ -41,35 +50,56 @@ class Linear(nn.Module):
     scale: torch.Tensor
     bias: torch.Tensor | None
     smooth: torch.Tensor | None
+    weight4: Weight4
+    bits = 8  # also in the pickles that were made before there was a choice
 
     @torch.no_grad()
-    def __init__(self, linear: nn.Linear, *, weights: Format = "int8", smooth: torch.Tensor | None = None) -> None:
+    def __init__(
+        self,
+        linear: nn.Linear,
+        *,
+        weights: _Format | Quantized4 = "int8",
+        group: int | None = None,
+        smooth: torch.Tensor | None = None,
+    ) -> None:
         super().__init__()
         check_type("linear", linear, nn.Linear, "a torch.nn.Linear")
         check_type("smooth", smooth, torch.Tensor, "a tensor", optional=True)
         self.out_features, self.in_features = linear.weight.shape
+        self.bits = _checked_bits(weights, group, "smooth", smooth)
+        if isinstance(weights, Quantized4) or self.bits == 4:
+            self.weight4 = Weight4(_in_4_bits(linear.weight, weights, group), linear.weight.device)
+        else:
+            self._keep_in_8_bits(linear.weight, FORMATS[weights], smooth)
+        self.register_buffer("bias", None if linear.bias is None else linear.bias.to(torch.float32, copy=True))
+
+    def _keep_in_8_bits(self, floats: torch.Tensor, dtype: torch.dtype, smooth: torch.Tensor | None) -> None:
         if smooth is not None:
             if smooth.shape != (self.in_features,) or not (smooth.isfinite() & (smooth > 0)).all():
                 raise ValueError(f"smooth must hold {self.in_features} finite positive factors, one for each input")
-            smooth = smooth.to(linear.weight.device, torch.float32, copy=True)
-        quant = Quant(format_dtype("weights", weights), smooth=None if smooth is None else 1 / smooth)
-        weight = quantize(linear.weight, quant)
+            smooth = smooth.to(floats.device, torch.float32, copy=True)
+        weight = quantize(floats, Quant(dtype, smooth=None if smooth is None else 1 / smooth))
         self.register_buffer("codes", weight.data)
         self.register_buffer("scale", torch.as_tensor(weight.scale))
-        self.register_buffer("bias", None if linear.bias is None else linear.bias.to(torch.float32, copy=True))
         self.register_buffer("smooth", smooth)
 
     @property
-    def weight(self) -> Quantized:
+    def weight(self) -> Quantized | Quantized4:
         """`[out_features, in_features]`, after smoothing."""
-        return Quantized(self.codes, self.scale)
+        return self.weight4.value if self.bits == 4 else Quantized(self.codes, self.scale)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        rows = quantize(x.reshape(-1, x.shape[-1]), Quant(self.codes.dtype, smooth=self.smooth))
-        return gemm(rows, self.weight.T, bias=self.bias, out_dtype=x.dtype).view(*x.shape[:-1], self.out_features)
+        rows = x.reshape(-1, x.shape[-1])
+        a: torch.Tensor | Quantized
+        if self.bits == 4:
+            a = rows.bfloat16() if x.dtype == torch.float32 else rows
+        else:
+            a = quantize(rows, Quant(self.codes.dtype, smooth=self.smooth))
+        return gemm(a, self.weight.T, bias=self.bias, out_dtype=x.dtype).view(*x.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, dtype={self.codes.dtype}"
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return sizes if self.bits == 4 else f"{sizes}, dtype={self.codes.dtype}"
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Refuse `save_pretrained`, whose checkpoint would load with a random float layer in this one's place.
@@ -80,8 +110,8 @@ class Linear(nn.Module):
             package = frame.f_globals.get("__name__", "").partition(".")[0]
             if frame.f_code.co_name == "save_pretrained" and package in _REBUILDING_PACKAGES:
                 raise ValueError(
-                    f"{prefix.removesuffix('.')} is an 8-bit Linear from swap_linears, which {package} could not load "
-                    "again; call save_pretrained before swap_linears, or keep the swapped model with torch.save"
+                    f"{prefix.removesuffix('.')} is a quantized Linear from swap_linears, which {package} could not "
+                    "load again; call save_pretrained before swap_linears, or keep the swapped model with torch.save"
                 )
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
@@ -95,11 +125,32 @@ class Linear(nn.Module):
         return super()._apply(move, recurse)
 
 
+def _checked_bits(weights: _Format | Quantized4, group: int | None, smoothing_name: str, smoothing: Any) -> int:
+    is_named = not isinstance(weights, Quantized4)
+    if is_named:
+        check_choice("weights", weights, _FORMAT_NAMES)
+    bits = 8 if weights in FORMATS else 4
+    if group is not None and not (is_named and bits == 4):
+        raise ValueError(f"group is for the name of a 4-bit format, but weights is {weights!r}")
+    if smoothing is not None and bits == 4:
+        raise ValueError(f"{smoothing_name} is for 8-bit inputs, but weights is {weights!r}, which keeps them in 16")
+    return bits
+
+
+def _in_4_bits(floats: torch.Tensor, weights: str | Quantized4, group: int | None) -> Quantized4:
+    if isinstance(weights, str):
+        return Quantized4.from_float(floats, weights, group=group)
+    if weights.transposed or weights.shape != floats.shape:
+        raise ValueError(f"weights must have the layer's shape {list(floats.shape)} and be no .T, but is {weights!r}")
+    return weights
+
+
 @torch.no_grad()
 def swap_linears(
     module: nn.Module,
     *,
-    weights: Format = "int8",
+    weights: _Format = "int8",
+    group: int | None = None,
     calibration: Iterable[Any] | None = None,
     skip: Collection[str] = (),
 ) -> list[str]:
@@ -110,9 +161,10 @@ def swap_linears(
 
     Args:
         module: It is changed in place, or on an error not at all.
-        weights: `"int8"` or `"fp8"`.
-        calibration: Inputs that the module is run on first, for SmoothQuant. Each is one argument, a tuple of
-            arguments, or a mapping of keywords such as a tokenizer returns.
+        weights: `"int8"` or `"fp8"`; or for the weights alone, `"int4"`, `"mxfp4"` or `"nvfp4"`.
+        group: For a 4-bit format, as in `Quantized4.from_float`. It must divide each layer's `in_features`.
+        calibration: For 8 bits, inputs that the module is run on first, for SmoothQuant. Each is one argument, a tuple
+            of arguments, or a mapping of keywords such as a tokenizer returns.
         skip: Names of layers to leave alone, such as `"lm_head"`; `*` is a wildcard.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.GELU(), torch.nn.Linear(256, 10))
@@ -120,14 +172,20 @@ def swap_linears(
     ['0']
     """
     check_type("module", module, nn.Module, "a torch.nn.Module")
-    format_dtype("weights", weights)
+    check_choice("weights", weights, _FORMAT_NAMES)
+    _checked_bits(weights, group, "calibration", calibration)
     if isinstance(module, nn.Linear):
         raise TypeError("module is itself a torch.nn.Linear, which cannot be replaced in place; use Linear(module)")
     chosen = _chosen_layers(module, skip)
     layers = {name: each for name, each in chosen.items() if type(each) is nn.Linear}
     distinct = set(layers.values())  # a layer that has two names stays one layer
     factors = {} if calibration is None else _calibrate(module, distinct, calibration)
-    copies = {layer: Linear(layer, weights=weights, smooth=factors.get(layer)) for layer in distinct}
+    copies = {}
+    for layer, name in {layer: name for name, layer in layers.items()}.items():
+        try:
+            copies[layer] = Linear(layer, weights=weights, group=group, smooth=factors.get(layer))
+        except ValueError as error:
+            raise ValueError(f"{name} cannot be swapped: {error}") from error
     _warn_of_floats(module, {name: each for name, each in chosen.items() if name not in layers})
     for name, layer in layers.items():
         parent, _, child = name.rpartition(".")

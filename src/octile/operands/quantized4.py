@@ -1,5 +1,6 @@
 """4-bit weights together with their scales."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -185,6 +186,11 @@ def from_state(*, transposed: bool = False, **arguments: Any) -> Quantized4:
     """The inverse of `Quantized4.__getstate__`."""
     weight = Quantized4(**arguments)
     return weight.T if transposed else weight
+
+
+def mapped(weight: Quantized4, function: Callable[[torch.Tensor], torch.Tensor]) -> Quantized4:
+    """The weight after a function that moves each tensor, and keeps its shape and dtype."""
+    return weight._replace(**{name: function(x) for name, x in vars(weight).items() if isinstance(x, torch.Tensor)})
 
 
 def extents_of(weight: Quantized4) -> tuple[int, ...]:
