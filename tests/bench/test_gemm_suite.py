@@ -11,8 +11,8 @@ from octile import gemm
 from octile.bench.harness import timing
 from octile.bench.harness.gemm import Shape, matmul_case
 from octile.bench.harness.measure import WrongResultError, measure
-from octile.bench.peers.gemm import CUBLAS_BF16, INT_MM, SCALED_MM
-from octile.bench.suites.gemm import _BF16, _FP8, _INT8, _INT8_WEIGHTS, SUITE
+from octile.bench.peers.gemm import CUBLAS_BF16, INT_MM, OWN_INT4, SCALED_MM
+from octile.bench.suites.gemm import _BF16, _FP8, _INT8, _INT8_WEIGHTS, _MXFP4, _NVFP4, SUITE
 
 CPU = torch.device("cpu")
 SHAPE = Shape(96, 256, 384)
@@ -32,7 +32,8 @@ each_pairing = pytest.mark.parametrize(("recipe", "peers"), PAIRINGS.values(), i
 def test_groups():
     sizes = {group.name: len({case.name for case in group.cases}) for group in SUITE.groups}
     large = {"bf16": 5, "sweep": 16, "fp8": 5, "fp8-fast": 5, "int8": 5, "blocks": 4}
-    assert sizes == {**large, "skinny": 6, "skinny-bf16": 6}
+    serving = "bf16", "blocks", "int8", "fp8-fast", "w8-few", "w8-many", "int4-few", "int4-many", "fp4"
+    assert sizes == {**large, "skinny": 6, "skinny-bf16": 6, **{f"serving-{name}": 16 for name in serving}}
 
 
 def test_work_is_operations_or_for_few_rows_bytes():
@@ -45,9 +46,10 @@ def test_work_is_operations_or_for_few_rows_bytes():
 def test_every_contender_accepts_every_shape(group):
     for case in group.cases:
         trial = case.prepare(torch.device("meta"))
-        (peer,) = trial.peers.values()
         ours = trial.ours()
-        assert (ours.shape, ours.dtype) == (peer().shape, torch.bfloat16)
+        assert ours.dtype == torch.bfloat16
+        assert trial.peers or trial.optional_peers
+        assert all(peer().shape == ours.shape for peer in trial.peers.values())
 
 
 @each_pairing
@@ -59,6 +61,14 @@ def test_contenders_agree_and_all_read_transposed_weights(raced, recipe, peers):
     assert max(result.errors.values()) < 0.005
     for first, _ in raced.values():
         assert [operand.data.stride() for operand in first.args] == [(SHAPE.k, 1), (1, SHAPE.k)]
+
+
+@pytest.mark.usefixtures("raced")
+@pytest.mark.parametrize("recipe", [_MXFP4, _NVFP4], ids=lambda recipe: recipe.name)
+def test_fp4_races_our_own_int4(recipe):
+    result = measure(matmul_case(SHAPE, recipe, CUBLAS_BF16, optional=OWN_INT4), CPU)
+    assert list(result.errors) == ["octile", "cuBLAS bf16", "Octile int4"]
+    assert max(result.errors.values()) < 0.005
 
 
 @pytest.mark.parametrize("row", [0, -1])

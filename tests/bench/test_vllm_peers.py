@@ -76,12 +76,50 @@ def fp8_gemm_nt(a, b, out, *, is_deep_gemm_e8m0_used):
     out.copy_(scaled(*a) @ scaled(*b).T)
 
 
+def gptq_product(a, words, scale):
+    """Word i of a column holds k = 8i to 8i + 7, from its lowest bits up."""
+    codes = torch.stack([words >> 4 * nibble & 15 for nibble in range(8)], 1).flatten(0, 1)
+    assert (words.dtype, scale.dtype, scale.is_contiguous()) == (torch.int32, a.dtype, True)
+    return (a.float() @ scaled(codes - 8, scale)).to(a.dtype)
+
+
+def gptq_marlin_repack(words, order, k, n, bits):
+    assert (words.shape, words.is_contiguous(), order.numel()) == ((k * bits // 32, n), True, 0)
+    return words
+
+
+def machete_prepack_B(words, a_type, b_type, group_scales_type):
+    assert (words.T.is_contiguous(), a_type) == (True, group_scales_type)
+    return words
+
+
+def machete_mm(a, words, b_type, *, b_group_scales, b_group_size):
+    assert b_group_size * len(b_group_scales) == a.shape[1]
+    return gptq_product(a, words, b_group_scales)
+
+
+FOUR_BIT = {
+    "scalar_types": SimpleNamespace(uint4b8=SimpleNamespace(size_bits=4)),
+    "marlin_permute_scales": lambda scale, k, n, group: scale.view(k // group, n),
+    "marlin_make_workspace_new": str,
+    "apply_gptq_marlin_linear": lambda a, words, scale, **_: gptq_product(a, words, scale),
+}
+
+
 @pytest.fixture
 def kernels(monkeypatch):
     """Stand in for vLLM, with one namespace for all of its modules, and for cuDNN."""
-    functions = flash_attn_varlen_func, cutlass_scaled_mm, fp8_gemm_nt
-    module = SimpleNamespace(get_scheduler_metadata=dict, **{each.__name__: each for each in functions})
-    for name in ("vllm", "vllm.vllm_flash_attn", "vllm._custom_ops", "vllm.utils.deep_gemm"):
+    functions = (
+        flash_attn_varlen_func,
+        cutlass_scaled_mm,
+        fp8_gemm_nt,
+        gptq_marlin_repack,
+        machete_prepack_B,
+        machete_mm,
+    )
+    module = SimpleNamespace(get_scheduler_metadata=dict, **FOUR_BIT, **{each.__name__: each for each in functions})
+    submodules = "vllm_flash_attn", "_custom_ops", "utils.deep_gemm", "scalar_type"
+    for name in ("vllm", vllm._MARLIN_UTILITIES, *(f"vllm.{each}" for each in submodules)):
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(vllm, "obstacle", lambda: None)
     for suite in (prefill8, encoder):
@@ -117,6 +155,7 @@ CASES = {
     "fp8 pages": (decode._with_flash_attention(decode.Batch((100, 100)), decode._E4M3), ["FA3", "FA3 ahead"]),
     "int8": (layer(gemm._INT8, vllm.CUTLASS), ["CUTLASS"]),
     "fp8": (layer(gemm._FP8_FAST, vllm.CUTLASS), ["CUTLASS"]),
+    "int4": (layer(gemm._INT4, vllm.MARLIN_AND_MACHETE), ["Marlin", "Machete"]),
     "blocks": (layer(gemm._BLOCKS, BOTH_GEMMS), ["DeepGEMM", "CUTLASS"]),
 }
 each_case = pytest.mark.parametrize(("case", "names"), CASES.values(), ids=CASES)
@@ -181,6 +220,7 @@ HEADLINES = {
     (gemm, "fp8-fast"): ["CUTLASS"],
     (gemm, "int8"): ["CUTLASS"],
     (gemm, "blocks"): ["DeepGEMM", "CUTLASS"],
+    (gemm, "serving-int4-few"): ["Marlin", "Machete"],
 }
 each_headline = pytest.mark.parametrize(
     ("case", "names"),

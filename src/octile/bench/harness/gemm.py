@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from octile import Quantized, gemm
+from octile import Quantized, Quantized4, gemm
 from octile.bench.harness.suite import Case, Contender, Peer, Trial, Unit, bound
 from octile.operands.scale_grid import count_blocks
 
@@ -39,7 +39,7 @@ class Recipe:
 
     name: str
     activations: torch.dtype
-    weights: torch.dtype
+    weights: torch.dtype | str  # or the name of a 4-bit format, in its default groups
     blocks: bool = False  # of 1 × 128 activations and 128 × 128 weights
     precision: str = "exact"
     fits_fp8: bool = False  # int8 codes are ones that e4m3 holds too, so that an fp8 peer computes the same result
@@ -51,7 +51,7 @@ class Inputs:
 
     recipe: Recipe
     a: Operand
-    b: Operand
+    b: Operand | Quantized4
 
 
 # Given the inputs, a peer converts them to what it takes and returns the call to time.
@@ -70,11 +70,12 @@ def matmul_case(
         return Trial(
             ours=functools.partial(gemm, inputs.a, inputs.b, precision=recipe.precision),
             peers={name: peer(inputs) for name, peer in peers.items()},
-            error=functools.partial(_sampled_error, inputs),
+            error=functools.partial(sampled_error, inputs),
             optional_peers=bound(optional or {}, inputs),
         )
 
-    input_bytes = k * (m * recipe.activations.itemsize + n * recipe.weights.itemsize)
+    weight_bytes = n * k // 2 if isinstance(recipe.weights, str) else n * k * recipe.weights.itemsize
+    input_bytes = m * k * recipe.activations.itemsize + weight_bytes
     work = shape.operations if unit == "TFLOP/s" else input_bytes + m * n * torch.bfloat16.itemsize
     return Case(f"{shape} {recipe.name}", work, input_bytes, TOLERANCES[recipe.precision], prepare)
 
@@ -82,8 +83,10 @@ def matmul_case(
 def random_inputs(shape: Shape, recipe: Recipe, device: torch.device) -> Inputs:
     m, n, k = shape
     a = _random_operand(torch.randn(m, k, device=device), recipe.activations, recipe, block_rows=1)
-    weights = _random_operand(torch.randn(n, k, device=device), recipe.weights, recipe, block_rows=_BLOCK)
-    return Inputs(recipe, a, weights.T)
+    noise = torch.randn(n, k, device=device)
+    if isinstance(recipe.weights, str):
+        return Inputs(recipe, a, Quantized4.from_float(noise.to(recipe.activations), recipe.weights).T)
+    return Inputs(recipe, a, _random_operand(noise, recipe.weights, recipe, block_rows=_BLOCK).T)
 
 
 def _random_operand(noise: torch.Tensor, dtype: torch.dtype, recipe: Recipe, block_rows: int) -> Operand:
@@ -99,19 +102,27 @@ def _random_operand(noise: torch.Tensor, dtype: torch.dtype, recipe: Recipe, blo
     return Quantized(codes.to(dtype), (0.5 + torch.rand(entries, device=noise.device)) / _CODE_SPREAD, block)
 
 
-def dequantized(operand: Operand, dtype: torch.dtype) -> torch.Tensor:
-    return operand.dequantize(dtype) if isinstance(operand, Quantized) else operand.to(dtype)
+def dequantized(operand: Operand | Quantized4, dtype: torch.dtype) -> torch.Tensor:
+    return operand.to(dtype) if isinstance(operand, torch.Tensor) else operand.dequantize(dtype)
 
 
-def sampled_product(a: Operand, b: Operand) -> tuple[torch.Tensor, torch.Tensor]:
+def in_8_bits(inputs: Inputs) -> tuple[Quantized, Quantized]:
+    """Return a and b, for a peer that takes only those."""
+    assert isinstance(inputs.a, Quantized)
+    assert isinstance(inputs.b, Quantized)
+    return inputs.a, inputs.b
+
+
+def sampled_product(a: Operand, b: Operand | Quantized4) -> tuple[torch.Tensor, torch.Tensor]:
     """Return rows spread evenly from the first to the last, and those rows of `a @ b` in fp32."""
     m = a.shape[0]
     rows = torch.linspace(0, m - 1, min(m, _SAMPLED_ROWS), device=a.device).round().long()
     return rows, dequantized(a, torch.float32)[rows] @ dequantized(b, torch.float32)
 
 
-def _sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
+def sampled_error(inputs: Inputs, out: torch.Tensor) -> float:
     """Return the largest relative error of a row."""
     scaled = out.is_floating_point()  # torch._int_mm multiplies the codes and stops there
-    rows, expected = sampled_product(*(operand if scaled else operand.data for operand in (inputs.a, inputs.b)))
+    operands = (inputs.a, inputs.b) if scaled else (in_8_bits(inputs)[0].data, in_8_bits(inputs)[1].data)
+    rows, expected = sampled_product(*operands)
     return ((out[rows] - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()

@@ -1,13 +1,14 @@
-"""PyTorch's GEMMs: cuBLAS in bf16, `torch._scaled_mm` in fp8 and `torch._int_mm` in int8."""
+"""PyTorch's GEMMs: cuBLAS in bf16, `torch._scaled_mm` in fp8 and `torch._int_mm` in int8. And our own int4."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import torch
 
-from octile import Quantized
-from octile.bench.harness.gemm import Inputs, Peers, dequantized
-from octile.bench.harness.suite import Contender
+from octile import Quantized4, gemm
+from octile.bench.harness.gemm import Inputs, OptionalPeers, Peers, dequantized, in_8_bits, sampled_error
+from octile.bench.harness.suite import Contender, Peer
 
 
 def _cublas(inputs: Inputs) -> Contender:
@@ -16,9 +17,8 @@ def _cublas(inputs: Inputs) -> Contender:
 
 
 def _scaled_mm(inputs: Inputs) -> Contender:
-    a, weights = inputs.a, inputs.b.T
-    assert isinstance(a, Quantized)
-    assert isinstance(weights, Quantized)
+    a, b = in_8_bits(inputs)
+    weights = b.T
     a_codes, weight_codes = (operand.data.to(torch.float8_e4m3fn) for operand in (a, weights))
     options: dict[str, Any] = {"scale_a": a.scale, "scale_b": weights.T.scale, "out_dtype": torch.bfloat16}
     fast = inputs.recipe.precision == "fast"
@@ -26,9 +26,16 @@ def _scaled_mm(inputs: Inputs) -> Contender:
 
 
 def _int_mm(inputs: Inputs) -> Contender:
-    return functools.partial(torch._int_mm, inputs.a.data, inputs.b.data)
+    return functools.partial(torch._int_mm, *(operand.data for operand in in_8_bits(inputs)))
+
+
+def _own_int4(inputs: Inputs) -> Peer:
+    """The same weights, rounded again to int4. They have other values, so this has a check of its own."""
+    int4 = dataclasses.replace(inputs, b=Quantized4.from_float(dequantized(inputs.b.T, torch.bfloat16)).T)
+    return Peer(functools.partial(gemm, int4.a, int4.b), functools.partial(sampled_error, int4))
 
 
 CUBLAS_BF16: Peers = {"cuBLAS bf16": _cublas}
 SCALED_MM: Peers = {"_scaled_mm": _scaled_mm}
 INT_MM: Peers = {"_int_mm": _int_mm}
+OWN_INT4: OptionalPeers = {"Octile int4": _own_int4}

@@ -1,4 +1,4 @@
-"""vLLM's FlashAttention-3, CUTLASS and DeepGEMM, called as its own layers call them.
+"""vLLM's FlashAttention-3, CUTLASS, DeepGEMM, Marlin and Machete, called as its own layers call them.
 
 Importing this module does not import vLLM.
 """
@@ -7,10 +7,11 @@ import functools
 import importlib
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 import torch
 
-from octile import Quantized
+from octile import Quantized, Quantized4
 from octile.bench.harness import attention, gemm, steps
 from octile.bench.harness.numerics import Scaling
 from octile.bench.harness.suite import Contender, Peer
@@ -18,6 +19,7 @@ from octile.bench.harness.suite import Contender, Peer
 FP8 = torch.float8_e4m3fn
 FP8_TOLERANCE = 0.15  # it rounds the probabilities to e4m3, which gives about 0.05, and its sums are short of fp32
 
+_MARLIN_UTILITIES = "vllm.model_executor.layers.quantization.utils.marlin_utils"
 _VERSION = 3
 _DESCALES = "q_descale", "k_descale", "v_descale"
 _SCHEDULES = "FA3", "FA3 ahead"  # it schedules itself, or is given metadata that was made beforehand
@@ -153,7 +155,7 @@ def _column_major(matrix: torch.Tensor) -> torch.Tensor:
 
 
 def _cutlass(inputs: gemm.Inputs) -> Peer:
-    scaled_mm, (a, b) = _imported("vllm._custom_ops").cutlass_scaled_mm, (inputs.a, inputs.b)
+    scaled_mm, (a, b) = _imported("vllm._custom_ops").cutlass_scaled_mm, gemm.in_8_bits(inputs)
     scales = (_column_major(_scale(operand)) if inputs.recipe.blocks else _scale(operand) for operand in (a, b))
     fast = a.dtype == FP8 and not inputs.recipe.blocks  # it has no other way to sum fp8 with row and column scales
     call = functools.partial(scaled_mm, a.data, b.data, *scales, torch.bfloat16)
@@ -161,7 +163,7 @@ def _cutlass(inputs: gemm.Inputs) -> Peer:
 
 
 def _deep_gemm(inputs: gemm.Inputs) -> Peer:
-    multiply, weights = _imported("vllm.utils.deep_gemm").fp8_gemm_nt, inputs.b.T
+    multiply, weights = _imported("vllm.utils.deep_gemm").fp8_gemm_nt, gemm.in_8_bits(inputs)[1].T
     a = inputs.a.data, _column_major(_scale(inputs.a))  # or it would transpose them in a kernel of its own
     b = weights.data, _scale(weights)
     out = torch.zeros(inputs.a.shape[0], weights.shape[0], dtype=torch.bfloat16, device=weights.device)
@@ -173,8 +175,45 @@ def _deep_gemm(inputs: gemm.Inputs) -> Peer:
     return Peer(call)
 
 
+def _as_gptq(inputs: gemm.Inputs) -> tuple[torch.Tensor, torch.Tensor, Any]:
+    """Return symmetric int4 as column-major int32 `[K / 8, N]`, its scales `[K / group, N]`, and vLLM's type for it."""
+    assert isinstance(inputs.b, Quantized4)
+    kind = _imported("vllm.scalar_type").scalar_types.uint4b8
+    codes, scale, *_ = inputs.b.unpack()
+    return codes.view(torch.int32).T, scale.T.contiguous(), kind
+
+
+def _marlin(inputs: gemm.Inputs) -> Peer:
+    operators, utilities = _imported("vllm._custom_ops"), _imported(_MARLIN_UTILITIES)
+    (words, scale, kind), (k, n) = _as_gptq(inputs), inputs.b.shape
+    nothing = words.new_empty(0)  # for the zero points, and for the order of K
+    call = functools.partial(
+        utilities.apply_gptq_marlin_linear,
+        inputs.a,
+        operators.gptq_marlin_repack(words.contiguous(), nothing, k, n, kind.size_bits),
+        utilities.marlin_permute_scales(scale, k, n, k // len(scale)),
+        weight_zp=nothing,
+        g_idx=nothing,
+        g_idx_sort_indices=nothing,
+        workspace=utilities.marlin_make_workspace_new(words.device),
+        wtype=kind,
+        output_size_per_partition=n,
+        input_size_per_partition=k,
+        is_k_full=True,
+    )
+    return Peer(call)
+
+
+def _machete(inputs: gemm.Inputs) -> Peer:
+    operators, (words, scale, kind) = _imported("vllm._custom_ops"), _as_gptq(inputs)
+    weight = operators.machete_prepack_B(words, inputs.a.dtype, kind, scale.dtype)
+    options = {"b_group_scales": scale, "b_group_size": inputs.b.shape[0] // len(scale)}
+    return Peer(functools.partial(operators.machete_mm, inputs.a, weight, kind, **options))
+
+
 FA3: attention.OptionalPeers = {"FA3": _in_16_bits}
 FA3_FP8_PER_TENSOR: attention.OptionalPeers = {"FA3 fp8": functools.partial(_in_fp8, Scaling(FP8, "tensor"))}
 FA3_FP8_PER_HEAD: attention.OptionalPeers = {"FA3 fp8": functools.partial(_in_fp8, Scaling(FP8, "head"))}
 CUTLASS: gemm.OptionalPeers = {"CUTLASS": _cutlass}
 DEEP_GEMM: gemm.OptionalPeers = {"DeepGEMM": _deep_gemm}
+MARLIN_AND_MACHETE: gemm.OptionalPeers = {"Marlin": _marlin, "Machete": _machete}
