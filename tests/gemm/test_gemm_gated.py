@@ -5,7 +5,7 @@ import torch
 from support.gemm import check_gemm
 from support.gemm_recipes import E4M3, Recipe, four_bit, same, scaled
 from support.hooks import plus_1001
-from support.machine import thorough_case
+from support.machine import needs_hopper, thorough_case
 from support.quant import Form
 from support.quant_gemm import check_quantized_gemm, quantizing_keywords
 from support.tolerance import assert_same_bits
@@ -52,6 +52,23 @@ each_order = pytest.mark.parametrize("interleaved", [False, True], ids=["halves"
 def test_swiglu_in_either_order(backend, case, interleaved):
     recipe, sizes = CASES[case]
     check_gemm(backend, **recipe.but(activation=Gated(interleaved=interleaved)).arguments(*sizes))
+
+
+WIDE_TILES = [(FP16, (128, 256, 64)), (FP16, (128, 160, 64)), (INT8, (128, 192, 128)), (FP8_BLOCKS, (128, 256, 128))]
+
+
+@pytest.mark.gpu
+@needs_hopper
+@each_order
+@pytest.mark.parametrize(("recipe", "tile"), WIDE_TILES, ids=[str(tile) for _, tile in WIDE_TILES])
+def test_hoppers_tiles_of_several_pieces(recipe, tile, interleaved):
+    recipe = recipe.but(activation=Gated(interleaved=interleaved), config=GemmConfig(tile=tile), split_k=1)
+    check_gemm("hopper", **recipe.arguments(300, 1408, 384))
+
+
+@pytest.mark.parametrize("m", [5, 130])
+def test_pairs_of_a_b_that_is_contiguous_along_n(backend, m):
+    check_gemm(backend, **FP16.but(orders="rrrr", activation=PAIRS).arguments(m, 176, 48))
 
 
 @each_order

@@ -144,6 +144,9 @@ def gemm_in_8_bits(backend, size, bad):
         yield partial(multiply, int8_matrix(m, k), weight, quant=form.quant(n))
     yield partial(multiply, randn(m, k), weight)
     yield partial(multiply, randn(m, k).to(E4M3), randn(n, k).to(E4M3).T)
+    yield partial(multiply, int8_matrix(m, k), weight, bias=randn(n), activation=octile.Gated())
+    if backend == "portable":
+        yield partial(multiply, randn(m, k), octile.Quantized4.from_float(randn(n - 3, k), "nvfp4").T)
 
 
 def merge(backend, size, bad):
@@ -164,6 +167,7 @@ def cache(backend, size, bad):
 def rows(backend, size, bad):
     x, wide = randn(9, 578), randn(3, 70_000)  # several programs share a wide row, and meet
     yield partial(octile.quantize, x, Form(E4M3, group=48).quant(289), activation="swiglu", backend=backend)
+    yield partial(octile.quantize, x, PER_ROW.quant(289), activation=octile.Gated(), backend=backend)
     yield partial(octile.rms_norm, x, randn(578), residual=randn(9, 578), quant=PER_ROW.quant(578), backend=backend)
     yield partial(octile.layer_norm, wide, randn(70_000), quant=PER_ROW.quant(70_000), backend=backend)
 
