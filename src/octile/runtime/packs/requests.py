@@ -116,6 +116,8 @@ class Requests:
             names |= self._keep_first(search, gpu, wanted)
         if not names:
             return refusal
+        if "_swiglu" in wanted:  # version 1's epilogue was too long for some tiles that now always run ping-pong
+            names |= {name.replace("_alternating", "") for name in names}
         return None if wanted in names or not is_own_arch else "its calls now take kernels of other names"
 
     def _keep_first(self, calls: Iterable[PublicCall], gpu: Gpu, name: str) -> set[str]:
