@@ -20,6 +20,9 @@ class Packed(NamedTuple):
     scale: torch.Tensor | None  # [batch, N, K / group]
     zero: torch.Tensor | None  # likewise
     group: int | None  # None if there is one for all of K
+    # The order lies outside the kernels' source hashes, so it reaches them only as arguments.
+    held_axes: tuple[int, ...]
+    to_plain: tuple[int, ...]
 
 
 class Factor(NamedTuple):

@@ -44,7 +44,6 @@ from octile.kernels.gemm.problem import WHOLE_ROW, Problem, Sizes, orient, probl
 from octile.kernels.gemm.scheduler import SchedulerParams, Slicing, count_work_tiles, locate, scheduler_params
 from octile.kernels.gemm.split_k import SplitK, reduce_slices, split_k_of
 from octile.kernels.gemm.weights import Dequantizer, dequantizer_of, load_4bit
-from octile.operands.kernel_order import RUN
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
 
@@ -265,8 +264,8 @@ def _on_tensor_cores(problem: Problem) -> bool:
 
 
 def _least_k(problem: Problem) -> int:
-    a_bits, b_bits = problem.bits
-    return RUN if b_bits == 4 else 32 if a_bits == 8 and _on_tensor_cores(problem) else 16
+    least = 32 if _on_tensor_cores(problem) and problem.a_dtype.itemsize == 1 else 16
+    return least if problem.weights is None else max(least, problem.weights.run)
 
 
 def _stage_bytes(problem: Problem, tile: tuple[int, int, int]) -> int:

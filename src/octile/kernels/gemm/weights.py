@@ -4,6 +4,7 @@
 K, so their scales multiply the weights, which are then rounded to the activations' dtype.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -12,9 +13,7 @@ import triton.language as tl
 
 from octile.kernels.common.strided import Matrix, load_matrix, matrix
 from octile.kernels.common.types import Constexpr, Function, Maybe
-from octile.kernels.gemm.arguments import Factor
-from octile.operands import kernel_order
-from octile.operands.formats4 import INT4_ZERO
+from octile.kernels.gemm.arguments import Factor, Packed
 from octile.runtime.arguments import constants
 from octile.runtime.kernel import short_name
 
@@ -61,10 +60,11 @@ class WeightFormat(NamedTuple):
     convert: Function = from_number
     convert_scale: Function = from_number
     zero: int = 0  # unless the weight has zero points of its own
+    run: int = 1  # codes along K that are held out of order together, and so must be loaded together
 
 
 _FOUR_BIT = {
-    "int4": WeightFormat("int4", 4, zero=INT4_ZERO),
+    "int4": WeightFormat("int4", 4, zero=8),
     "mxfp4": WeightFormat("mxfp4", 4, from_e2m1, from_e8m0),
     "nvfp4": WeightFormat("nvfp4", 4, from_e2m1, from_e4m3),
 }
@@ -73,7 +73,7 @@ _FOUR_BIT = {
 def weight_format(a: Factor, b: Factor) -> WeightFormat | None:
     """The format of a quantized b that must be converted to meet a. None if the tensor cores take both as they are."""
     if b.packed is not None:
-        return _FOUR_BIT[b.packed.format]
+        return _FOUR_BIT[b.packed.format]._replace(run=math.prod(b.packed.held_axes))
     return WeightFormat(short_name(b.data.dtype), 8) if a.scale is None and b.scale is not None else None
 
 
@@ -82,7 +82,7 @@ class Dequantizer(NamedTuple):
 
     scales: Maybe[Matrix]  # [batch, N, K / group]; e4m3 comes as bytes
     zeros: Maybe[Matrix]  # [batch, N, K / group] uint8
-    held_axes: tuple[Constexpr[int], ...]  # the order of 4-bit codes. As arguments, these are part of a binary's key
+    held_axes: tuple[Constexpr[int], ...]  # the order of 4-bit codes, as in `Packed`
     to_plain: tuple[Constexpr[int], ...]
     group: Constexpr[int]  # 0 if there is one for all of K
     bits: Constexpr[int]
@@ -100,9 +100,10 @@ def _groups(values: torch.Tensor | None) -> Matrix | tuple[()]:
 def dequantizer_of(format: WeightFormat | None, b: Factor) -> Dequantizer | tuple[()]:
     if format is None:
         return ()
-    _, scale, zero, group = b.packed or (None,) * 4
-    order = constants(kernel_order.HELD_AXES), constants(kernel_order.TO_PLAIN)
-    return Dequantizer(_groups(scale), _groups(zero), *order, *constants((group or 0, *format[1:])))
+    packed = b.packed or Packed(format.name, None, None, None, (), ())
+    order = constants(packed.held_axes), constants(packed.to_plain)
+    conversion = constants((packed.group or 0, format.bits, format.convert, format.convert_scale, format.zero))
+    return Dequantizer(_groups(packed.scale), _groups(packed.zero), *order, *conversion)
 
 
 # --- The portable kernel's loads of 4-bit weights.

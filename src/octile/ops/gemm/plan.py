@@ -10,6 +10,7 @@ import torch
 from octile.kernels.gemm.arguments import MAX_EXTENT, Activation, Factor, GemmArgs, Packed
 from octile.operands.gemm_config import GemmConfig
 from octile.operands.interleaved import has_interleaved_groups
+from octile.operands.kernel_order import HELD_AXES, TO_PLAIN
 from octile.operands.quantized import Quantized
 from octile.operands.quantized4 import Quantized4, global_scale_of, groups_of
 from octile.operands.scale_grid import count_blocks
@@ -176,10 +177,12 @@ def _packed_factor(weight: Quantized4) -> Factor:
     """Scales that do not change along K are left to the epilogue."""
     codes, (scale, zero), global_scale = weight.held_codes, groups_of(weight), global_scale_of(weight)
     if weight.format == "int4" and scale.shape[-1] == 1:
-        return Factor(codes, scale, 1, None, Packed(weight.format, None, zero, None))
+        return Factor(codes, scale, 1, None, Packed(weight.format, None, zero, None, HELD_AXES, TO_PLAIN))
     if isinstance(global_scale, torch.Tensor):
         global_scale = global_scale[..., None, None].expand(*codes.shape[:-1], 1)
-    return Factor(codes, global_scale, 1, None, Packed(weight.format, scale, zero, fixed(weight.group)))
+    return Factor(
+        codes, global_scale, 1, None, Packed(weight.format, scale, zero, fixed(weight.group), HELD_AXES, TO_PLAIN)
+    )
 
 
 def _viewed(x: Any, view: Callable[[torch.Tensor], torch.Tensor]) -> Any:
