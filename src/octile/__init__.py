@@ -1,10 +1,12 @@
 """Fused attention and GEMM kernels for 16-bit and 8-bit transformer inference."""
 
 from octile.operands.dropout import Dropout
+from octile.operands.gated import Gated
 from octile.operands.gemm_config import GemmConfig
 from octile.operands.interleaved import deinterleave, interleave
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
+from octile.operands.quantized4 import Quantized4
 from octile.operands.rotary import Rotary
 from octile.operands.sequences import Sequences
 from octile.operands.variant import Variant
@@ -21,10 +23,12 @@ from octile.runtime.trace import trace
 
 __all__ = [
     "Dropout",
+    "Gated",
     "GemmConfig",
     "PagedCache",
     "Quant",
     "Quantized",
+    "Quantized4",
     "Rotary",
     "Sequences",
     "Variant",

@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.common.activations import activate
 from octile.kernels.common.quant import (
     Quantizer,
     dynamic_scale,
@@ -25,13 +26,12 @@ from octile.kernels.common.quant import (
     store_scale,
 )
 from octile.kernels.common.rounding import converted
-from octile.kernels.common.strided import Matrix, elements, matrix
+from octile.kernels.common.strided import Matrix, elements, load_matrix, matrix
 from octile.kernels.common.types import Function
 from octile.kernels.gemm.arguments import GemmArgs
 from octile.kernels.gemm.epilogue import (
     EpilogueParams,
     StepScales,
-    activate,
     edge_values,
     epilogue_params,
     linear_combination,
@@ -39,9 +39,11 @@ from octile.kernels.gemm.epilogue import (
     values_at,
 )
 from octile.kernels.gemm.heuristics import Candidate, CostModel
+from octile.kernels.gemm.pairing import source_of
 from octile.kernels.gemm.problem import WHOLE_ROW, Problem, Sizes, orient, problem_of
 from octile.kernels.gemm.scheduler import SchedulerParams, Slicing, count_work_tiles, locate, scheduler_params
 from octile.kernels.gemm.split_k import SplitK, reduce_slices, split_k_of
+from octile.kernels.gemm.weights import Dequantizer, dequantizer_of, load_4bit
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
 
@@ -60,15 +62,24 @@ class Config(NamedTuple):
 
 
 @triton.jit
-def _load(matrix: Matrix, batch: tl.tensor, rows: tl.tensor, ks: tl.tensor) -> tl.tensor:
-    pointers, inside = elements(matrix, batch, rows, ks)
-    return tl.load(pointers, inside, 0.0)
-
-
-@triton.jit
-def _upcast(x: tl.tensor, partner: tl.tensor) -> tl.tensor:
-    """Upcast 8-bit weights to the dtype of the 16-bit activations that they meet."""
-    return x.to(tl.float32).to(partner.dtype) if x.dtype.primitive_bitwidth < partner.dtype.primitive_bitwidth else x
+def _load(
+    factor: Matrix,
+    dequantizer: Dequantizer,
+    batch: tl.tensor,
+    rows: tl.tensor,
+    k: tl.tensor,
+    ks: tl.tensor,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    """A step's block of one factor, with K along the axis of `ks`. Quantized weights are converted to `dtype`."""
+    if len(dequantizer) == 0:
+        return load_matrix(factor, batch, rows, k + ks)
+    elif dequantizer.bits == 8:
+        return dequantizer.convert(load_matrix(factor, batch, rows, k + ks)).to(dtype)
+    elif ks.shape[0] == 1:
+        return load_4bit(factor, dequantizer, batch, rows, k, ks.numel).to(dtype)
+    else:
+        return load_4bit(factor, dequantizer, batch, rows.T, k, ks.numel).to(dtype).T
 
 
 @triton.jit
@@ -83,8 +94,8 @@ def _finish(
     config: Config,
 ) -> None:
     """Activate, quantize and store a tile that is not transposed."""
-    x = activate(acc, epilogue)
-    left //= acc.shape[1] // x.shape[1]  # SwiGLU halves the columns
+    x = activate(acc, epilogue.activation, epilogue.gating)
+    left //= acc.shape[1] // x.shape[1]  # gating halves the columns
     rows, columns = top + tl.arange(0, x.shape[0])[:, None], left + tl.arange(0, x.shape[1])[None, :]
     dtype: tl.constexpr = out.pointer.dtype.element_ty
     if quantizer is not None:
@@ -110,6 +121,7 @@ def gemm_kernel(
     right: Matrix,
     out: Matrix,
     quantizer: Quantizer,
+    dequantizers: tl.tuple,  # a `Dequantizer` for whichever of left and right holds quantized weights
     scales: StepScales,
     epilogue: EpilogueParams,
     split: SplitK,
@@ -122,20 +134,22 @@ def gemm_kernel(
     work = locate(params, tl.program_id(0), config.block_m, config.block_n, config.swizzle)
     rows = work.row + tl.arange(0, config.block_m)[:, None]
     columns = work.column + tl.arange(0, config.block_n)[None, :]
+    left_rows, right_rows = source_of(scales.left_pairing, rows), source_of(scales.right_pairing, columns)
     ks = tl.arange(0, config.block_k)
     SCALED: tl.constexpr = len(scales.left) + len(scales.right) > 0
 
     acc = tl.zeros([config.block_m, config.block_n], tl.float32 if SCALED else config.product_dtype)
     for step in range(work.step, work.step_end):
         k = tl.cast(step, tl.int32) * config.block_k
-        a, b = _load(left, work.batch, rows, k + ks[None, :]), _load(right, work.batch, columns, k + ks[:, None])
+        a = _load(left, dequantizers[0], work.batch, left_rows, k, ks[None, :], right.pointer.dtype.element_ty)
+        b = _load(right, dequantizers[1], work.batch, right_rows, k, ks[:, None], left.pointer.dtype.element_ty)
         if SCALED:
-            product = config.product(_upcast(a, b), _upcast(b, a), tl.zeros(acc.shape, config.product_dtype))
-            of_rows = values_at(scales.left, work.batch, rows, k, 1.0)
-            of_columns = values_at(scales.right, work.batch, columns, k, 1.0)
+            product = config.product(a, b, tl.zeros(acc.shape, config.product_dtype))
+            of_rows = values_at(scales.left, work.batch, left_rows, k, 1.0)
+            of_columns = values_at(scales.right, work.batch, right_rows, k, 1.0)
             acc += product.to(tl.float32) * (of_rows * of_columns).to(tl.float32)
         else:
-            acc = config.product(_upcast(a, b), _upcast(b, a), acc)
+            acc = config.product(a, b, acc)
 
     if split is not None:
         offsets = (rows - work.row) * config.block_n + (columns - work.column)
@@ -249,6 +263,11 @@ def _on_tensor_cores(problem: Problem) -> bool:
     return problem.config.unit != "simt" and (problem.a_dtype != torch.float32 or problem.fast)
 
 
+def _least_k(problem: Problem) -> int:
+    least = 32 if _on_tensor_cores(problem) and problem.a_dtype.itemsize == 1 else 16
+    return least if problem.weights is None else max(least, problem.weights.run)
+
+
 def _stage_bytes(problem: Problem, tile: tuple[int, int, int]) -> int:
     return (tile[0] + tile[1]) * tile[2] * max(problem.a_dtype.itemsize, 1 if _on_tensor_cores(problem) else 4)
 
@@ -259,7 +278,7 @@ def _candidates(problem: Problem) -> list[Candidate]:
     if _on_tensor_cores(problem) and problem.a_dtype != torch.float64:
         rates, block_k = _FAST_TILES, 128 // problem.a_dtype.itemsize
     else:
-        rates, block_k = _SLOW_TILES, 16
+        rates, block_k = _SLOW_TILES, _least_k(problem)
     block_k = math.gcd(block_k, problem.scale_period or 0)
     least_n = (problem.group or 0) * problem.sums_per_result  # a tile holds whole groups
     tiles = {(m, max(n, least_n), block_k): rate for (m, n), rate in rates.items() if m * least_n <= 128 * 128}
@@ -278,7 +297,7 @@ def _stages(problem: Problem, candidate: Candidate, gpu: Gpu) -> int:
 
 def _flaw(problem: Problem, candidate: Candidate, gpu: Gpu) -> str | None:
     (block_m, block_n, block_k), warps = candidate.tile, candidate.warps
-    least_k = 32 if _on_tensor_cores(problem) and problem.a_dtype.itemsize == 1 else 16
+    least_k = _least_k(problem)
     stages = _stages(problem, candidate, gpu)
     needed = stages * _stage_bytes(problem, candidate.tile)
     if any(size & (size - 1) or size < least for size, least in zip(candidate.tile, (16, 16, least_k), strict=True)):
@@ -358,13 +377,15 @@ def prepare(args: GemmArgs, gpu: Gpu) -> Launch:
     problem = problem_of(args)
     kernel, slicing = choose(problem, Sizes(*args.sizes), gpu)
     config = kernel.config
-    oriented = orient(args, config.swapped)
+    oriented = orient(args, config.swapped, problem.gate_run)
     params = scheduler_params(oriented.sizes, config[:3], slicing)
     matrices = (matrix(tensor, args.interleave) for tensor in (oriented.left.data, oriented.right.data, args.out))
-    epilogue = (
+    dequantizer = dequantizer_of(problem.weights, args.b)
+    features = (
         quantizer_of(args.quant, args.out.dtype),
-        step_scales(oriented.left, oriented.right),
+        (dequantizer, ()) if config.swapped else ((), dequantizer),
+        step_scales(oriented),
         epilogue_params(args, oriented),
     )
     split = split_k_of(params, config.block_m * config.block_n, 1, problem.acc_dtype, args.out)
-    return Launch(kernel, params.work_tiles, (*matrices, *epilogue, split, params))
+    return Launch(kernel, params.work_tiles, (*matrices, *features, split, params))

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import torch
 
-from octile.kernels.gemm.arguments import Factor, GemmArgs
+from octile.kernels.gemm.arguments import Factor, GemmArgs, Packed
+from octile.operands.formats4 import real_values
 from octile.operands.interleaved import deinterleave, interleave
+from octile.operands.kernel_order import plain_nibbles
 from octile.operands.scale_grid import spread
 from octile.ops.core.reference import activate, quantize
 
-_BLOCK = 1024  # even, so that it never parts SwiGLU's gate from its up
+_BLOCK = 1024  # a whole number of the runs in which 4-bit codes are held
 
 
 class _Block(NamedTuple):
@@ -29,6 +31,8 @@ def gemm(args: GemmArgs) -> None:
     with torch.autocast(args.out.device.type, enabled=False):
         for batches, rows in itertools.product(_spans(batch, _BLOCK**2 // longest**2), _spans(m)):
             band = torch.cat([_result(args, _Block(batches, rows, columns)) for columns in _spans(n)], dim=2)
+            if args.activation is not None:
+                band = activate(args.activation, band)
             if args.quant is None:
                 args.out[batches, rows] = _rounded(band, args.out.dtype)
             else:
@@ -37,7 +41,7 @@ def gemm(args: GemmArgs) -> None:
 
 def _result(args: GemmArgs, block: _Block) -> torch.Tensor:
     sums = _sums(args, block)
-    return sums if args.is_bare else _epilogue(args, sums, block)
+    return sums if args.is_bare else _linear_combination(args, sums, block)
 
 
 def _gemm_interleaved(args: GemmArgs, width: int) -> None:
@@ -70,10 +74,21 @@ def _precise(args: GemmArgs) -> torch.dtype:
 
 def _values(factor: Factor, batches: slice, rows: slice, depths: slice) -> torch.Tensor:
     """A block of data in fp64, times its scale if that varies along K."""
+    if factor.packed is not None:
+        return _packed_values(factor.data, factor.packed, batches, rows, depths)
     values = factor.data[batches, rows, depths].double()
     if factor.block_k is None:
         return values
     return values * spread(_row_scales(factor, batches, rows), 2, factor.block_k, depths.start, depths.stop)
+
+
+def _packed_values(codes: torch.Tensor, packed: Packed, batches: slice, rows: slice, depths: slice) -> torch.Tensor:
+    scale, zero = (
+        None if x is None else spread(x[batches, rows], 2, packed.group or depths.stop, depths.start, depths.stop)
+        for x in (packed.scale, packed.zero)
+    )
+    nibbles = plain_nibbles(codes[batches, rows], depths.start, depths.stop)
+    return real_values(packed.format, nibbles, scale, zero, torch.float64)
 
 
 def _row_scales(factor: Factor, batches: slice, rows: slice) -> torch.Tensor:
@@ -81,7 +96,7 @@ def _row_scales(factor: Factor, batches: slice, rows: slice) -> torch.Tensor:
     return spread(factor.scale[batches], 1, factor.block_rows, rows.start, rows.stop)
 
 
-def _epilogue(args: GemmArgs, sums: torch.Tensor, block: _Block) -> torch.Tensor:
+def _linear_combination(args: GemmArgs, sums: torch.Tensor, block: _Block) -> torch.Tensor:
     precise = _precise(args)
 
     def scalar(value: torch.Tensor | float) -> torch.Tensor:
@@ -99,7 +114,7 @@ def _epilogue(args: GemmArgs, sums: torch.Tensor, block: _Block) -> torch.Tensor
         x = torch.where(beta == 0, x, x + beta * args.c[tuple(block)].to(precise))  # 0 × NaN would be NaN
     if args.bias is not None:
         x = x + args.bias[block.columns].to(precise)
-    return x if args.activation is None else activate(args.activation, x)
+    return x
 
 
 def _rounded(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
