@@ -1,5 +1,7 @@
 """Checkpoints that the compressed-tensors package writes."""
 
+import copy
+
 import pytest
 import torch
 
@@ -32,8 +34,57 @@ def save_with_the_package(model, scheme, folder, **options):
         for scale, value in {"input_scale": 0.04, "k_scale": 0.02, "v_scale": 0.03}.items():
             if hasattr(module, scale):
                 getattr(module, scale).data.fill_(value * (2 if "down" in name else 1))
+    _save_compressed(model, folder)
+    return folder
+
+
+def _save_compressed(model, folder):
     compressor = compressed_tensors.ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     saved(model, folder)
     compressor.update_config(folder)
+    return compressor
+
+
+# --- Quantizing only the weights.
+
+_INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
+_CHANNELS = {"strategy": "channel", "group_size": None}
+WEIGHT_ONLY = {
+    "int4": _INT4,
+    "int4 with zero points": _INT4 | {"group_size": 32, "symmetric": False},
+    "int4 in channels": _INT4 | _CHANNELS | {"symmetric": False},
+    "int8": _INT4 | {"num_bits": 8, "group_size": 64},
+    "fp8": {"num_bits": 8, "type": "float"} | _CHANNELS,
+    **{name: dict(quantization.preset_name_to_scheme(f"{name}A16", []).weights) for name in ("mxfp4", "nvfp4")},
+}
+
+
+def save_weight_only(model, weights_by_target, folder, ignored=()):
+    """Write a checkpoint, and the package's own decompression of it to its `floats`."""
+    groups = {
+        f"group_{index}": quantization.QuantizationScheme(targets=[target], weights=weights)
+        for index, (target, weights) in enumerate(weights_by_target.items())
+    }
+    floats = copy.deepcopy(model)
+    config = quantization.QuantizationConfig(config_groups=groups, ignore=["lm_head", *ignored])
+    quantization.apply_quantization_config(model, config)
+    layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "weight_scale")}
+    for layer in layers.values():
+        _calibrate(layer)
+    compressor = _save_compressed(model, folder)
+    compressor.decompress_model(model)
+    for name, layer in layers.items():
+        floats.get_submodule(name).weight.copy_(layer.weight)
+    saved(floats, folder / "floats")
     return folder
+
+
+def _calibrate(layer):
+    low, high = layer.weight.unflatten(1, (layer.weight_scale.shape[1], -1)).aminmax(dim=2)
+    if (global_scale := getattr(layer, "weight_global_scale", None)) is not None:
+        global_scale.data.fill_(10 * layer.in_features)  # fused matrices share one
+    scale, zero = quantization.utils.calculate_qparams(low, high, layer.quantization_scheme.weights, global_scale)
+    layer.weight_scale.data.copy_(scale)
+    if not layer.quantization_scheme.weights.symmetric:
+        layer.weight_zero_point.data.copy_(zero)

@@ -1,1 +1,1 @@
-"""What a quantized checkpoint's config says of its layers. `octile.models` and the vLLM plug-in both read it here."""
+"""How a quantized checkpoint describes and packs its layers. `octile.models` and the vLLM plug-in both read it here."""

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from octile.checkpoints.scheme import BLOCK, FORMATS, Scheme, check_option
+from octile.checkpoints.weight_only import WORD_BITS, Grid, WeightOnlyScheme, integer_format, integer_group
+from octile.operands import formats4
 
 _METHOD = "compressed-tensors"
 _VERSION = "0.21.0"  # of the package whose layout we write
@@ -116,6 +118,55 @@ def group_scheme(group: Mapping[str, Any], layout: str) -> Scheme:
         static_input=not group["input_activations"].get("dynamic"),
         smoothed=layout == SMOOTHED_FORMAT,
     )
+
+
+def weight_only_scheme(weights: Mapping[str, Any], layout: str | None) -> WeightOnlyScheme:
+    """Return the scheme of a group that quantizes only `weights`, or refuse it by name. `layout` is its `format`."""
+    check_option("weights.type", weights.get("type"), _TYPES)
+    check_option("weights.actorder", weights.get("actorder") or None, [None, "weight", "static", "group", "dynamic"])
+    if weights["type"] == "int":
+        scheme = _integer_scheme(weights, layout)
+    else:
+        check_option("weights.num_bits", weights.get("num_bits"), [4, 8])
+        check_option("weights.symmetric", weights.get("symmetric", True), [True])
+        scheme = _fp4_scheme(weights, layout) if weights["num_bits"] == 4 else _fp8_scheme(weights, layout)
+    if weights.get("actorder") in ("group", "dynamic"):  # the others reorder only while they calibrate
+        check_option("the type of weights in act-order", weights["type"], ["int"])
+        return scheme._replace(group_index="weight_g_idx", reordered=True)
+    return scheme
+
+
+def _scale_grid(weights: Mapping[str, Any]) -> Grid:
+    check_option("weights.strategy", weights.get("strategy"), ["group", "channel"])
+    size = weights.get("group_size") if weights["strategy"] == "group" else -1
+    return Grid("weight_scale", None, columns=integer_group("weights.group_size", size))
+
+
+def _integer_scheme(weights: Mapping[str, Any], layout: str | None) -> WeightOnlyScheme:
+    check_option("quantization_config.format", layout, ["pack-quantized"])
+    bits, symmetric, scale = weights.get("num_bits", 0), weights.get("symmetric", True), _scale_grid(weights)
+    return WeightOnlyScheme(
+        integer_format("weights.num_bits", bits, symmetric),
+        codes=Grid("weight_packed", torch.int32, columns=WORD_BITS // bits),
+        scale=scale,
+        zero=None if symmetric else Grid("weight_zero_point", torch.int32, WORD_BITS // bits, scale.columns),
+        symmetric=symmetric,
+        shape_record="weight_shape",
+    )
+
+
+def _fp4_scheme(weights: Mapping[str, Any], layout: str | None) -> WeightOnlyScheme:
+    check_option("quantization_config.format", layout, ["mxfp4-pack-quantized", "nvfp4-pack-quantized"])
+    format = str(layout).removesuffix("-pack-quantized")
+    (scale_dtype,), groups, _ = formats4.FORMATS[format]
+    check_option("weights.group_size", weights.get("group_size"), groups)
+    codes, scale = Grid("weight_packed", torch.uint8, columns=2), Grid("weight_scale", scale_dtype, columns=groups[0])
+    return WeightOnlyScheme(format, codes, scale, global_divisor="weight_global_scale" if format == "nvfp4" else None)
+
+
+def _fp8_scheme(weights: Mapping[str, Any], layout: str | None) -> WeightOnlyScheme:
+    check_option("quantization_config.format", layout, ["float-quantized", "naive-quantized"])
+    return WeightOnlyScheme("fp8", Grid("weight", FORMATS["fp8"]), _scale_grid(weights))
 
 
 def _rank(target: str, layer: str) -> int | None:
