@@ -141,6 +141,7 @@ class Served(NamedTuple):
     log_probabilities: torch.Tensor  # [positions, vocabulary], of the token after each position
     methods: dict  # the class of each linear layer's method, by the layer's name
     cache_scales: list  # K's and V's, for each layer
+    layer_bytes: dict  # the memory behind each linear layer's parameters
     operators: Counter  # how often one step outside CUDA graphs called each of the plug-in's operators
     late_kernels: list  # those of Octile's that no layer's warm-up loaded
     compiled_graphs: int  # by Inductor, and not found in a cache
@@ -186,16 +187,16 @@ def served(folder, texts, *, compiled=False, **options):
 
 def _watch_warm_up():
     """Return a set that gains the loaded kernels whenever a layer has warmed up."""
-    from octile.compat.vllm import linear
+    from octile.compat.vllm import linear_base
     from octile.runtime.launch import registry
 
-    kernels, usual = set(), linear.warm_up_layer
+    kernels, usual = set(), linear_base.warm_up_layer
 
     def warm_up_layer(*args):
         usual(*args)
         kernels.update(registry._loaded)
 
-    linear.warm_up_layer = warm_up_layer
+    linear_base.warm_up_layer = warm_up_layer
     return kernels
 
 
@@ -203,7 +204,8 @@ def _describe(model):
     layers = dict(model.named_modules())
     methods = {name: type(layer.quant_method).__name__ for name, layer in layers.items() if name.endswith("_proj")}
     caches = [layer for layer in layers.values() if hasattr(layer, "_k_scale")]
-    return methods, [(layer._k_scale.item(), layer._v_scale.item()) for layer in caches]
+    sizes = {name: sum(each.untyped_storage().nbytes() for each in layers[name].parameters()) for name in methods}
+    return methods, [(layer._k_scale.item(), layer._v_scale.item()) for layer in caches], sizes
 
 
 def _keep_vllms_compiler():

@@ -7,6 +7,8 @@
 | Anything else that Inductor generates, such as GeGLU | The same generated kernel |
 | An opaque operator, such as attention | Octile's `quantize`, as without this pass |
 
+A layer with 16-bit inputs has nothing to quantize. There the pass moves SwiGLU into the GEMM's epilogue.
+
 Every rewrite replaces pure functions with an equal one, so the graph is right whether or not any of them applies.
 """
 
@@ -26,7 +28,7 @@ from vllm.config import CompilationConfig, CompilationMode
 from vllm.platforms import current_platform
 
 from octile._version import VERSION
-from octile.compat.vllm import linear_ops
+from octile.compat.vllm import linear_ops, weight_only_ops
 from octile.ops.core import reference, torch_private
 
 fwd_only, fx_to_pattern, V, OpOverload = (
@@ -35,7 +37,7 @@ fwd_only, fx_to_pattern, V, OpOverload = (
 )
 _NORMS = ("vllm_ir::rms_norm", "vllm_ir::fused_add_rms_norm")
 _GENERATED = ("aten", "prims", "vllm_ir")  # the namespaces of the operators that Inductor writes kernels for
-_RESHAPE = torch.ops.aten.reshape.default
+_RESHAPE, _SLICE, _MULTIPLY = torch.ops.aten.reshape.default, torch.ops.aten.slice.Tensor, torch.ops.aten.mul.Tensor
 
 
 class FuseQuantization(InductorPass):
@@ -48,13 +50,15 @@ class FuseQuantization(InductorPass):
         if self._users_pass is not None:
             self._users_pass(graph)
         with V.fake_mode:
+            for node in graph.find_nodes(op="call_function", target=_MULTIPLY):
+                _gate_in_epilogue(node)
             for node in graph.find_nodes(op="call_function", target=linear_ops.QUANTIZE):
                 if (results := _with_swiglu(node) or _with_norm(node) or _with_generated(node)) is not None:
                     _replace_results(node, results)
 
     def uuid(self) -> str:
         """Return this pass's part in the key of vLLM's compile cache."""
-        sources = map(inspect.getsource, (sys.modules[__name__], linear_ops, reference))
+        sources = map(inspect.getsource, (sys.modules[__name__], linear_ops, weight_only_ops, reference))
         key: str = self.hash_source(VERSION, *sources, "" if self._users_pass is None else self._users_pass.uuid())
         return key
 
@@ -89,18 +93,43 @@ def _reach_earlier_compilers() -> None:
     VllmBackend.configure_post_pass = configure_post_pass
 
 
-# --- The rewrites. Each takes a QUANTIZE node, and returns the nodes of its new codes and scales if it applies.
+# --- SwiGLU.
 
 
-def _with_swiglu(node: Node) -> Sequence[Node] | None:
-    x, dtype, static_scale, group = _arguments(node)
-    gated = _unshaped(x)
-    if gated.target is not torch.ops.aten.mul.Tensor or _has_other_readers(x) or group is not None:
+def _swiglu(y: Tensor) -> Tensor:
+    width = y.shape[-1] // 2
+    return torch.nn.functional.silu(y[..., :width]) * y[..., width:]
+
+
+def _under_swiglu(gated: Node, layer: Any) -> Node | None:
+    """If `gated` is SwiGLU over the output of the operator `layer`, return that operator's node."""
+    up = gated.args[1] if gated.target is _MULTIPLY else None
+    if not isinstance(up, Node) or up.target is not _SLICE or (product := _unshaped(up.args[0])).target is not layer:
         return None
     # Tracing gives the pattern in the terms that this release of PyTorch decomposes SiLU into.
     *tokens, width = _value(gated).shape
     pattern = fx_to_pattern(fwd_only(_swiglu, [_value(gated).new_empty(*tokens, 2 * width)]), argnames=["y"])
-    if not (match := pattern.match(gated)) or (product := _unshaped(match.kwargs["y"])).target is not linear_ops.GEMM:
+    return product if pattern.match(gated) else None
+
+
+def _gate_in_epilogue(gated: Node) -> None:
+    if (product := _under_swiglu(gated, weight_only_ops.WEIGHT_ONLY)) is None:
+        return
+    x, bias, may_gate, *fields = _arguments(product)
+
+    def in_one_kernel(*operands: Any) -> list[Tensor]:
+        return [weight_only_ops.WEIGHT_ONLY_SWIGLU(*operands).view(_value(gated).shape)]
+
+    if may_gate:
+        gated.replace_all_uses_with(_insert(gated, in_one_kernel, x, bias, *fields)[0])
+
+
+# --- The rewrites of quantizing. Each takes a QUANTIZE node, and returns its new codes and scales if it applies.
+
+
+def _with_swiglu(node: Node) -> Sequence[Node] | None:
+    x, dtype, static_scale, group = _arguments(node)
+    if _has_other_readers(x) or group is not None or (product := _under_swiglu(_unshaped(x), linear_ops.GEMM)) is None:
         return None
     codes, scale, weight, weight_scale, out_dtype, bias, _ = _arguments(product)
     # A layer warms up the epilogue for a next layer that is quantized as it is itself.
@@ -108,11 +137,6 @@ def _with_swiglu(node: Node) -> Sequence[Node] | None:
     if not linear_ops.is_interleaved(_value(weight)) or bias is not None or not is_warmed_up:
         return None
     return _insert(node, linear_ops.GEMM_SWIGLU_QUANTIZE, codes, scale, weight, weight_scale, out_dtype, static_scale)
-
-
-def _swiglu(y: Tensor) -> Tensor:
-    width = y.shape[-1] // 2
-    return torch.nn.functional.silu(y[..., :width]) * y[..., width:]
 
 
 def _with_norm(node: Node) -> Sequence[Node] | None:

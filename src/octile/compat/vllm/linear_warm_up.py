@@ -1,12 +1,13 @@
 """The calls that load every kernel which a linear layer can need, for any number of tokens."""
 
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from octile import Quantized, Quantized4
 from octile.checkpoints.scheme import Scheme
-from octile.compat.vllm import linear_ops
+from octile.compat.vllm import linear_ops, weight_only_ops
 from octile.compat.vllm.warm_up import warm_up
 from octile.runtime.gpu import Gpu, installed
 
@@ -14,12 +15,13 @@ from octile.runtime.gpu import Gpu, installed
 _SHORTEST_TILE = 16
 _SHORTEST_HOPPER_TILE = 64  # up to this many tokens, Hopper has shorter ones too
 _TMA_BYTES = 16
+_MMA_TOKENS = 8  # the narrowest side of any tensor-core instruction, so every tile's count of tokens is a multiple
 
 _empty = partial(torch.empty, device="meta")
 
 
 class LayerShape(NamedTuple):
-    """All of a layer that decides its kernels."""
+    """All that decides the kernels of a layer with 8-bit weights and inputs."""
 
     scheme: Scheme
     weight: torch.Size
@@ -54,7 +56,51 @@ class LayerShape(NamedTuple):
         return [*(count for count in counts if count < most), most]
 
 
+class _TensorShape(NamedTuple):
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    def on_meta(self) -> torch.Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="meta")
+
+
+class WeightOnlyShape(NamedTuple):
+    """All that decides the kernels of a layer with 16-bit inputs."""
+
+    weight: torch.Size
+    fields: tuple[Any, ...]  # the weight's, with a `_TensorShape` for each tensor
+    dtype: torch.dtype  # of its input and output
+    has_bias: bool
+    may_gate: bool
+
+    @classmethod
+    def of(
+        cls, weight: Quantized | Quantized4, dtype: torch.dtype, has_bias: bool, may_gate: bool
+    ) -> "WeightOnlyShape":
+        return cls(weight.shape, tuple(map(_hashable, weight_only_ops.fields_of(weight))), dtype, has_bias, may_gate)
+
+    def rehearse(self, tokens: int) -> None:
+        """Make on meta tensors each call that the layer may make for so many tokens. This is for a dry run."""
+        fields = [field.on_meta() if isinstance(field, _TensorShape) else field for field in self.fields]
+        x = _empty(tokens, self.weight[1], dtype=self.dtype)
+        bias = _empty(self.weight[0], dtype=self.dtype) if self.has_bias else None
+        weight_only_ops.weight_only(x, bias, self.may_gate, *fields)
+        if self.may_gate:
+            weight_only_ops.weight_only_swiglu(x, bias, *fields)
+
+    def token_counts(self, most: int, gpu: Gpu) -> list[int]:
+        """Return a count for each number of tokens that a tile can be padded to, whichever tiles GEMM has."""
+        return [*range(1, min(_MMA_TOKENS, most)), *range(_MMA_TOKENS, most, _MMA_TOKENS), most]
+
+
+def _hashable(field: Any) -> Any:
+    if isinstance(field, torch.Tensor):
+        return _TensorShape(field.shape, field.stride(), field.dtype)
+    return tuple(field) if isinstance(field, list) else field
+
+
 @cache  # a model has few distinct shapes
-def warm_up_layer(shape: LayerShape, most_tokens: int, device: torch.device) -> None:
+def warm_up_layer(shape: LayerShape | WeightOnlyShape, most_tokens: int, device: torch.device) -> None:
     if (gpu := installed(device)) is not None:
         warm_up(lambda: list(map(shape.rehearse, shape.token_counts(most_tokens, gpu))), device)

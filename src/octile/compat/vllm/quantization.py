@@ -2,7 +2,7 @@
 
 Each config extends the one that vLLM would use for the checkpoint, because models test for those classes. So vLLM still
 matches ignore lists, loads the KV cache's scales, and runs the layers that Octile has no method for: experts, and
-weights of other widths.
+inputs that are quantized in other ways.
 """
 
 from copy import deepcopy
@@ -13,19 +13,29 @@ from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.config.quantization import resolve_quantization_config
 from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import QuantizationMethods, get_quantization_config
+from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
+from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.utils import should_ignore_layer
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
+from vllm.model_executor.layers.quantization.utils.gptq_utils import is_layer_gptq_quantized
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
-from octile.checkpoints.compressed_tensors import SMOOTHED_FORMAT, check_group, group_scheme
+from octile.checkpoints.awq import awq_scheme
+from octile.checkpoints.compressed_tensors import SMOOTHED_FORMAT, check_group, group_scheme, weight_only_scheme
 from octile.checkpoints.fp8 import fp8_scheme
+from octile.checkpoints.gptq import gptq_scheme
 from octile.checkpoints.scheme import FORMATS, Scheme, check_option
+from octile.checkpoints.weight_only import WeightOnlyScheme
 from octile.compat.vllm.linear import OctileAtLoadLinearMethod, OctileLinearMethod
+from octile.compat.vllm.weight_only import OctileWeightOnlyLinearMethod
 
 _logger = init_logger(f"vllm.{__name__}")  # vLLM shows only the loggers under its own name
+_UNQUANTIZED = UnquantizedLinearMethod, UnquantizedEmbeddingMethod, UnquantizedFusedMoEMethod
 
 
 class _OctileLayers:
@@ -38,14 +48,21 @@ class _OctileLayers:
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
         if isinstance(layer, LinearBase):
             _check_engine(config := get_current_vllm_config())
-            if (scheme := self._runnable_scheme(layer, prefix)) is not None:
+            scheme = self._runnable_scheme(layer, prefix)
+            if isinstance(scheme, WeightOnlyScheme):
+                return OctileWeightOnlyLinearMethod(scheme, config)
+            if scheme is not None:
                 return self._linear_method(scheme, config)
         return self._vllms_method(layer, prefix)
 
-    def _runnable_scheme(self, layer: LinearBase, prefix: str) -> Scheme | None:
+    def _runnable_scheme(self, layer: LinearBase, prefix: str) -> Scheme | WeightOnlyScheme | None:
         """Return None for a layer that stays floats, and for one that is left to vLLM with a warning."""
         try:
-            scheme = self._scheme(layer, prefix)
+            weight_only = self._weight_only_scheme(layer, prefix)
+        except ValueError as refusal:
+            raise ValueError(f"Octile cannot run the weights of {prefix}: {refusal}") from None
+        try:
+            scheme = weight_only or self._scheme(layer, prefix)
         except ValueError as refusal:
             reason = str(refusal)
         else:
@@ -59,8 +76,12 @@ class _OctileLayers:
         return super().get_quant_method(layer, prefix)  # type: ignore[misc]
 
     def _scheme(self, layer: LinearBase, prefix: str) -> Scheme | None:
-        """Return how a layer is quantized, if it is. Raise `ValueError` if Octile cannot run it."""
-        raise NotImplementedError
+        """Return how a layer's weights and inputs are quantized, if they are. A `ValueError` leaves it to vLLM."""
+        return None
+
+    def _weight_only_scheme(self, layer: LinearBase, prefix: str) -> WeightOnlyScheme | None:
+        """Return how a layer's weights are quantized, if nothing else of it is. A `ValueError` stops the engine."""
+        return None
 
     def _linear_method(self, scheme: Scheme, config: VllmConfig) -> Any:
         return OctileLinearMethod(scheme, config)
@@ -89,6 +110,59 @@ class _CompressedTensors(_OctileLayers, CompressedTensorsConfig):
         group = {part: found[part].model_dump(mode="json") for part in parts if found.get(part)}
         check_group("its group", group, found["format"])
         return group_scheme(group, found["format"])
+
+    def _weight_only_scheme(self, layer: LinearBase, prefix: str) -> WeightOnlyScheme | None:
+        found = self.get_scheme_dict(layer, prefix)
+        if not found or found.get("input_activations") or found.get("output_activations") or self.transform_config:
+            return None
+        return weight_only_scheme(found["weights"].model_dump(mode="json"), found["format"])
+
+
+class _Awq(_OctileLayers, AutoAWQConfig):
+    @classmethod
+    def from_config(cls, description: dict[str, Any]) -> Any:
+        awq_scheme(description)  # vLLM's own refusals would recommend its other kernels
+        return super().from_config(description)
+
+    def _weight_only_scheme(self, layer: LinearBase, prefix: str) -> WeightOnlyScheme | None:
+        return None if isinstance(self._vllms_method(layer, prefix), _UNQUANTIZED) else awq_scheme(self.full_config)
+
+
+class _Gptq(_OctileLayers, AutoGPTQConfig):
+    """vLLM refuses GPTQ's zero points, and 0.36 its act-order. That matters only for a layer that is left to vLLM."""
+
+    @classmethod
+    def from_config(cls, description: dict[str, Any]) -> Any:
+        try:
+            config, objection = super().from_config(description), None
+        except ValueError as refusal:
+            rules = description.get("dynamic") or {}
+            exclusions = {rule: rules[rule] for rule in rules if rule.startswith("-:")}
+            plain = description | {"bits": 4, "sym": True, "desc_act": False, "dynamic": exclusions}
+            config, objection = super().from_config(plain), str(refusal)
+        config._description, config._objection = description, objection
+        return config
+
+    def get_checkpoint_weight_mapper(self) -> Any:
+        """vLLM 0.36 drops each `g_idx` as it reads it. If it objects to the checkpoint, they are all Octile's."""
+        mapper = super().get_checkpoint_weight_mapper()
+        return type(mapper)() if self._objection else mapper
+
+    def _vllms_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        method = super()._vllms_method(layer, prefix)
+        if self._objection and method is not None and not isinstance(method, _UNQUANTIZED):
+            raise ValueError(f"Octile leaves {prefix} to vLLM's own kernels, which refuse it: {self._objection}")
+        return method
+
+    def _weight_only_scheme(self, layer: LinearBase, prefix: str) -> WeightOnlyScheme | None:
+        if not is_layer_gptq_quantized(prefix, self.modules_in_block_to_quantize, self.packed_modules_mapping):
+            return None
+        name = prefix.rpartition(".")[2]
+        matrices = [prefix.removesuffix(name) + each for each in self.packed_modules_mapping.get(name, [name])]
+        scheme, *others = {gptq_scheme(self._description, matrix) for matrix in matrices}
+        if others:
+            raise ValueError("the rules in dynamic tell apart the matrices that are fused in it")
+        return scheme
 
 
 class _Fp8(_OctileLayers, Fp8Config):
@@ -123,11 +197,11 @@ class _AtLoad(_OctileLayers, OnlineQuantizationConfig):
         return OctileAtLoadLinearMethod(scheme, config)
 
 
-_BY_QUANT_METHOD: dict[str, Any] = {"compressed-tensors": _CompressedTensors, "fp8": _Fp8}
+_BY_QUANT_METHOD: dict[str, Any] = {"compressed-tensors": _CompressedTensors, "fp8": _Fp8, "awq": _Awq, "gptq": _Gptq}
 
 
 class OctileConfig(_AtLoad):
-    """`--quantization octile`: an 8-bit checkpoint as it is, or any other in fp8."""
+    """`--quantization octile`: a quantized checkpoint as it is, or any other in fp8."""
 
     _dtype, _nearest = FORMATS["fp8"], "fp8_per_tensor"
 
@@ -137,7 +211,8 @@ class OctileConfig(_AtLoad):
         check_option("quantization_config.quant_method", description.get("quant_method"), _BY_QUANT_METHOD)
         for name in get_args(QuantizationMethods):  # some models extend a format, and have a config of their own
             config = get_quantization_config(name)
-            if own := config.override_quantization_method(description, None, hf_config=hf_config):
+            own = config.override_quantization_method(description, None, hf_config=hf_config)
+            if own and config not in (AutoAWQConfig, AutoGPTQConfig):
                 raise ValueError(f"this checkpoint needs vLLM's --quantization {own}, which Octile does not replace")
         return chosen
 
