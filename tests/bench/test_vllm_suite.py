@@ -12,6 +12,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from octile import Quantized4
 from octile.bench import read_report
 from octile.bench.engines import race, worker
 from octile.bench.engines.matches import disagreement
@@ -52,11 +53,11 @@ def test_the_sides_differ_only_in_octiles_flags(match):
     if match.name.endswith("int8"):
         flags["kv_cache_dtype"] = "int8_per_token_head"
     assert match.ours.options == match.stock.options | flags
-    row_bytes = 256 if match.name.endswith("bf16") else 132
+    row_bytes = 256 if match.name.endswith(("bf16", "int4")) else 132
     assert match.ours.cache_bytes > AGENT.cache_tokens * 8 * 2 * 8 * row_bytes
 
 
-@pytest.mark.parametrize(("free_bytes", "sizes"), [(H200_BYTES, [5]), (H100_BYTES, [2, 3]), (0, [1] * 5)])
+@pytest.mark.parametrize(("free_bytes", "sizes"), [(H200_BYTES, [5, 2]), (H100_BYTES, [2, 3, 2]), (0, [1] * 7)])
 def test_engines_start_together_where_they_fit(free_bytes, sizes):
     assert list(map(len, race.waves(SETUPS, free_bytes))) == sizes
 
@@ -81,6 +82,14 @@ def test_weights_are_seeded_and_keep_the_spread_of_activations(dtype):
     assert torch.equal(model.up.weight.float(), again.up.weight.float())
     assert not torch.equal(model.up.weight.float(), model.down.weight.float())
     assert (model.norm.weight.tolist(), model.attn.k_scale.item()) == ([1] * 8, -1)
+
+
+def test_int4_weights_keep_the_spread_too():
+    tensors = {"weight_packed": torch.zeros(256, 64, dtype=torch.int32), "weight_scale": torch.zeros(256, 4)}
+    layer = torch.nn.ParameterDict({name: torch.nn.Parameter(x, requires_grad=False) for name, x in tensors.items()})
+    worker.fill_weights(layer)
+    weight = Quantized4(layer.weight_packed.view(torch.uint8), layer.weight_scale.data, format="int4").dequantize()
+    assert (torch.randn(64, 512) @ weight.T).std().item() == pytest.approx(1, abs=0.05)
 
 
 def test_kernels_that_overlap_are_counted_once():

@@ -12,7 +12,7 @@ import time
 import traceback
 import zlib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ import torch
 _LOAD_FORMAT = "seeded-random"
 _SCORE_SPREAD = 2  # the standard deviation of attention's scores. Near 0, attending to the wrong keys would not show
 _CODE_SPREAD = 64  # of fp8 weights; e4m3 saturates at seven times this
+_INT4_SPREAD = 4.6  # of 16 equally likely codes
 _LEAST_MEMORY = 0.01  # the cache's size is given in bytes, so this only keeps vLLM from claiming the whole card
 _LONGEST_NAME = 200
 
@@ -37,20 +38,30 @@ def fill_weights(model: torch.nn.Module) -> None:
         noise = torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
         codes_name, is_scale, _ = name.rpartition("_scale")
         if is_scale:
-            if codes_name in parameters:  # the others are the cache's, and stay at vLLM's default
-                step = _spread(codes_name, parameters[codes_name]) / _CODE_SPREAD
+            if (step := _step(codes_name, parameters)) is not None:  # the cache's scales stay at vLLM's default
                 parameter.uniform_(0.75 * step, 1.25 * step, generator=noise)
+        elif name.endswith("_packed"):
+            parameter.view(torch.uint8).random_(256, generator=noise)
         elif parameter.ndim < 2:
             parameter.fill_(name.endswith("weight"))  # a norm's gain is 1, and a bias is 0
         else:
             values = torch.randn(parameter.shape, generator=noise, device=parameter.device)
-            parameter.copy_(values.mul_(_CODE_SPREAD if parameter.itemsize == 1 else _spread(name, parameter)))
+            spread = _CODE_SPREAD if parameter.itemsize == 1 else _spread(name, parameter.shape[-1])
+            parameter.copy_(values.mul_(spread))
 
 
-def _spread(name: str, weight: torch.Tensor) -> float:
+def _step(name: str, parameters: Mapping[str, torch.Tensor]) -> float | None:
+    """Return the mean scale for a quantized weight's codes, or None if there is no such weight."""
+    if name in parameters:
+        return _spread(name, parameters[name].shape[-1]) / _CODE_SPREAD
+    words = parameters.get(f"{name}_packed")
+    return None if words is None else _spread(name, 8 * words.shape[-1]) / _INT4_SPREAD
+
+
+def _spread(name: str, depth: int) -> float:
     if "embed" in name:
         return 1
-    return float(((_SCORE_SPREAD if "qkv" in name else 1) / weight.shape[-1]) ** 0.5)
+    return float(((_SCORE_SPREAD if "qkv" in name else 1) / depth) ** 0.5)
 
 
 def milliseconds_by_name(kernels: Iterable[tuple[int, int, str]]) -> dict[str, float]:

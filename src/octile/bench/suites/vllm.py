@@ -1,7 +1,7 @@
 """The vllm suite: whole engines at vLLM's defaults, stock against Octile, with the same weights and cache size."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from octile.bench.engines.matches import Match
 from octile.bench.engines.race import LARGEST_PAGE
@@ -10,20 +10,27 @@ from octile.bench.engines.workloads import Workload
 
 _SCALES_ALLOWANCE = 132 / 128  # an fp32 scale for each token and head of 128
 
+
+def _compressed_tensors(layout: str, **group: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "quant_method": "compressed-tensors",
+        "format": layout,
+        "quantization_status": "compressed",
+        "ignore": ["lm_head"],
+        "config_groups": {"group_0": {"targets": ["Linear"], **group}},
+    }
+
+
+# llm-compressor's usual recipes.
 _FP8_CODES = {"num_bits": 8, "type": "float", "symmetric": True}
-_FP8_DYNAMIC = {  # llm-compressor's usual recipe
-    "quant_method": "compressed-tensors",
-    "format": "float-quantized",
-    "quantization_status": "compressed",
-    "ignore": ["lm_head"],
-    "config_groups": {
-        "group_0": {
-            "targets": ["Linear"],
-            "weights": {**_FP8_CODES, "strategy": "channel", "dynamic": False},
-            "input_activations": {**_FP8_CODES, "strategy": "token", "dynamic": True},
-        }
-    },
-}
+_FP8_DYNAMIC = _compressed_tensors(
+    "float-quantized",
+    weights={**_FP8_CODES, "strategy": "channel", "dynamic": False},
+    input_activations={**_FP8_CODES, "strategy": "token", "dynamic": True},
+)
+_W4A16 = _compressed_tensors(
+    "pack-quantized", weights={"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
+)
 
 
 class Pairing(NamedTuple):
@@ -45,6 +52,7 @@ BF16 = Pairing("bf16", "bf16", Weights("bf16", 2), _BF16_CACHE, _BF16_CACHE, 0.0
 FP8 = Pairing("fp8", "fp8 weights and cache", _FP8_WEIGHTS, _FP8_CACHE, _FP8_CACHE, 0.35)
 # FlashAttention-3 takes no int8 cache, so stock vLLM's fastest 8-bit one is fp8.
 INT8 = FP8._replace(name="int8", title="fp8 weights, and our int8 cache against its fp8 one", our_cache=_INT8_CACHE)
+INT4 = BF16._replace(name="int4", title="int4 weights", weights=Weights("int4", 0.5 + 2 / 128, _W4A16))
 
 WORKLOADS = (
     Workload("chat", "chat", requests=128, fresh=(200, 4_000), new_tokens=128),
@@ -87,4 +95,4 @@ def matches_of(model: Model, pairings: Sequence[Pairing], workloads: Sequence[Wo
             yield Match(f"{model.name}-{job}-{name}", heading, stock, ours, tolerance, workload)
 
 
-MATCHES = [*matches_of(LLAMA, [BF16, FP8, INT8])]
+MATCHES = [*matches_of(LLAMA, [BF16, FP8, INT8, INT4])]
