@@ -8,6 +8,7 @@ from vllm.scalar_type import scalar_types
 
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
+ACT_ORDER = GPTQ | {"group_size": 64, "sym": False, "desc_act": True}
 
 
 def packed(weight, description, seed=0):

@@ -22,6 +22,7 @@ SIZES = {"head_dim": 128, "intermediate_size": 768, "max_position_embeddings": 2
 REPLY = [7, 7]  # every prompt is made to go on with these tokens
 # A compiled step of two Llama layers. Inductor's kernel for the embedding also normalizes and quantizes it.
 FUSED = {"norm_quantize": 3, "quantize": 2, "gemm_swiglu_quantize": 2, "gemm": 6}
+FUSED_WEIGHT_ONLY = {"weight_only": 6, "weight_only_swiglu": 2}
 
 
 def prompts(*lengths):
@@ -107,13 +108,13 @@ def _static_scale(tensors, layer):
 
 
 @torch.no_grad()
-def expected(folder, texts, *, at_load=None, ranks=1, round_inputs=True):
+def expected(folder, texts, *, at_load=None, ranks=1, round_inputs=True, dtype=torch.float32):
     """Return what `served` should, from transformers' model in fp32 with the checkpoint's weights dequantized."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config, tensors = AutoConfig.from_pretrained(folder), load_file(folder / "model.safetensors")
     vars(config).pop("quantization_config", None)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     for name, parameter in model.named_parameters():
         layer, stored = name.removesuffix(".weight"), tensors[name]
         parameter.copy_(stored)
@@ -131,7 +132,14 @@ def expected(folder, texts, *, at_load=None, ranks=1, round_inputs=True):
                 _rounded, dtype=at_load or stored.dtype, group=group, scale=_static_scale(tensors, layer)
             )
             model.get_submodule(layer).register_forward_pre_hook(partial(_round_input, rounding))
-    return torch.cat([model(torch.tensor([text + REPLY[:-1]])).logits[0].log_softmax(-1) for text in texts])
+    logits = [model(torch.tensor([text + REPLY[:-1]])).logits[0] for text in texts]
+    return torch.cat(logits).float().log_softmax(-1)
+
+
+def weight_only_error(result, folder, texts, dtype):
+    """Return an engine's error against the dequantized model in `floats`, over transformers' own in that dtype."""
+    exact, rounded = (expected(folder / "floats", texts, dtype=each) for each in (torch.float32, getattr(torch, dtype)))
+    return ((result.log_probabilities - exact).norm() / (rounded - exact).norm()).item()
 
 
 # --- The engine.

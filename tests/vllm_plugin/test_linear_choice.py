@@ -9,12 +9,18 @@ import torch
 import transformers
 from support.tiny_models import SIZES
 from vllm_plugin.engines import isolated
+from vllm_plugin.packed import ACT_ORDER, AWQ, GPTQ
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 INT8 = {"num_bits": 8, "type": "int"}
 W8A8 = {"weights": INT8 | {"strategy": "channel"}, "input_activations": INT8 | {"strategy": "token", "dynamic": True}}
 W4A16 = {"weights": {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}}
 ZERO_POINTS = W8A8 | {"input_activations": W8A8["input_activations"] | {"symmetric": False}}
+W4A8 = W4A16 | {"input_activations": W8A8["input_activations"]}
+ODD_GROUPS = {"weights": W4A16["weights"] | {"group_size": 48}}
+# These spare vLLM a look at the tensors, to see which layers are quantized.
+ALL_AWQ, ALL_GPTQ = {"modules_to_not_convert": ["visual"]}, {"modules_in_block_to_quantize": [["_proj"]]}
+WEIGHT_ONLY = "^OctileWeightOnlyLinearMethod$"
 
 
 def compressed(group, layout="int-quantized"):
@@ -25,12 +31,20 @@ def compressed(group, layout="int-quantized"):
 # A checkpoint's description, the options of `outcome`, and a pattern for what that returns.
 CASES = {
     "int8": (compressed(W8A8), {}, "^OctileLinearMethod$"),
-    "4 bits": (compressed(W4A16, "pack-quantized"), {}, "^CompressedTensorsLinearMethod .*format is 'pack-quantized'"),
+    "4 bits": (compressed(W4A16, "pack-quantized"), {}, WEIGHT_ONLY),
+    "odd groups": (compressed(ODD_GROUPS, "pack-quantized"), {}, "^Octile cannot run .*o_proj: .*group_size is 48"),
+    "4 bits under 8": (compressed(W4A8), {}, "^CompressedTensorsLinearMethod .*num_bits is 4"),
     "zero points": (compressed(ZERO_POINTS), {}, "^CompressedTensorsLinearMethod .*is not symmetric"),
     "other blocks": (FP8 | {"weight_block_size": [64, 64]}, {}, r"^Fp8LinearMethod .*weight_block_size is \[64, 64\]"),
     "rounded scales": (FP8 | {"scale_fmt": "ue8m0"}, {}, "^Fp8LinearMethod .*scale_fmt is 'ue8m0'"),
     "latent attention": (FP8, {"name": "kv_b_proj"}, "^Fp8LinearMethod Octile leaves kv_b_proj to vLLM"),
-    "AWQ": ({"quant_method": "awq"}, {}, "quant_method is 'awq', and Octile supports only"),
+    "AWQ": (AWQ | ALL_AWQ, {}, WEIGHT_ONLY),
+    "AWQ for GEMV": (AWQ | ALL_AWQ | {"version": "gemv"}, {}, "version is 'gemv', and Octile supports only"),
+    "GPTQ": (GPTQ | ALL_GPTQ, {}, WEIGHT_ONLY),
+    "GPTQ elsewhere": (GPTQ | {"modules_in_block_to_quantize": [["mlp"]]}, {}, "^UnquantizedLinearMethod$"),
+    "3 bits": (GPTQ | ALL_GPTQ | {"bits": 3}, {}, "^Octile cannot run .*o_proj: bits is 3"),
+    "GPTQ that vLLM lacks": (ACT_ORDER | ALL_GPTQ, {"name": "kv_b_proj"}, "kv_b_proj to vLLM's .*, which refuse it"),
+    "another method": ({"quant_method": "quark"}, {}, "quant_method is 'quark', and Octile supports only"),
     "smoothed": (compressed(W8A8, "octile-smoothed-v1"), {}, "only octile.models can run"),
     "quantized twice": (FP8, {"quantization": "octile_int8"}, "octile_int8 is for floats"),
     "batch invariance": (None, {"variables": {"VLLM_BATCH_INVARIANT": "1"}}, "VLLM_BATCH_INVARIANT is set"),

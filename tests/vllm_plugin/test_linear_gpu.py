@@ -4,10 +4,22 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
+from support.compressed import WEIGHT_ONLY, save_weight_only
 from support.machine import needs_hopper
 from support.tiny_models import saved
 from vllm_plugin.engines import isolated
-from vllm_plugin.quantized import FUSED, expected, new_model, prompts, save_compressed, save_fp8, served
+from vllm_plugin.packed import ACT_ORDER, save_packed
+from vllm_plugin.quantized import (
+    FUSED,
+    FUSED_WEIGHT_ONLY,
+    expected,
+    new_model,
+    prompts,
+    save_compressed,
+    save_fp8,
+    served,
+    weight_only_error,
+)
 
 pytestmark = [pytest.mark.gpu, needs_hopper]
 
@@ -45,4 +57,23 @@ def test_as_accurate_as_vllms_kernels(tmp_path, save, stock_method, operators):
     print(f"errors: {our_error:.4f} and stock's {stock_error:.4f}; {ours.operators}; late: {ours.late_kernels}")
     assert our_error < 1.25 * stock_error < 0.2  # two equally good engines differ by chance
     assert (ours.operators, stock.operators) == (operators, {})
+    assert not ours.late_kernels
+
+
+def save_int4_and_nvfp4(folder):
+    weights = {r"re:.*\.0\..*_proj": WEIGHT_ONLY["int4"], r"re:.*\.1\..*_proj": WEIGHT_ONLY["nvfp4"]}
+    return save_weight_only(new_model(attention_bias=True).bfloat16(), weights, folder)
+
+
+def save_act_order(folder):
+    return save_packed(new_model(mlp_bias=True).half(), ACT_ORDER, folder)
+
+
+@pytest.mark.parametrize(("save", "dtype"), [(save_int4_and_nvfp4, "bfloat16"), (save_act_order, "float16")])
+def test_4_bit_weights_are_as_accurate_as_their_floats(tmp_path, save, dtype):
+    ours = isolated(served, folder := save(tmp_path), TEXTS, variables=VARIABLES, **OPTIONS | {"dtype": dtype})
+    error = weight_only_error(ours, folder, TEXTS, dtype)
+    print(f"error: {error:.2f} times transformers'; {ours.operators}; late: {ours.late_kernels}")
+    assert error < 1.5
+    assert ours.operators == FUSED_WEIGHT_ONLY
     assert not ours.late_kernels

@@ -1,11 +1,14 @@
 """The token counts that a layer warms up take every kernel that any other count takes. No GPU is needed."""
 
+import math
+
 import pytest
 import torch
 from support.machine import thorough_case
 
+from octile import Quantized, Quantized4
 from octile.checkpoints.scheme import Scheme
-from octile.compat.vllm.linear_warm_up import LayerShape
+from octile.compat.vllm.linear_warm_up import LayerShape, WeightOnlyShape
 from octile.runtime.gpu import named_gpu
 from octile.runtime.offline import dry_run
 from octile.runtime.trace import kernels_in, trace
@@ -19,6 +22,18 @@ QKV, OUT, GATE_UP, DOWN = (6144, 4096), (4096, 4096), (14336, 2, 4096), (4096, 1
 def layer(scheme, weight, has_bias=False):
     scale = [size // 128 for size in weight] if scheme == BLOCKS else [*weight[:-1], 1]
     return LayerShape(scheme, torch.Size(weight), torch.Size(scale), torch.bfloat16, has_bias, follows_norm=True)
+
+
+def weight_only(weight, group=128, has_bias=False):
+    """A layer in int4, or with a group of None in int8."""
+    rows, depth = math.prod(weight[:-1]), weight[-1]
+    with torch.device("meta"):
+        scale = torch.empty(rows, depth // (group or depth), dtype=torch.bfloat16)
+        if group:
+            held = Quantized4(torch.empty(rows, depth // 2, dtype=torch.uint8), scale, format="int4")
+        else:
+            held = Quantized(torch.empty(rows, depth, dtype=torch.int8), scale)
+    return WeightOnlyShape.of(held, torch.bfloat16, has_bias, may_gate=len(weight) == 3)
 
 
 def kernels(shape, token_counts, gpu):
@@ -38,6 +53,11 @@ def kernels(shape, token_counts, gpu):
         (layer(FP8, (1000, 520)), 600, "sm_90"),  # TMA cannot read it
         (layer(FP8, OUT), 37, "sm_90"),
         (layer(INT8, DOWN), 600, "sm_80"),
+        *((weight_only(weight), 600, "sm_90") for weight in (OUT, GATE_UP, DOWN)),
+        (weight_only(QKV, 32, has_bias=True), 600, "sm_90"),
+        (weight_only(GATE_UP, None), 600, "sm_90"),
+        (weight_only(DOWN), 600, "sm_80"),
+        thorough_case(weight_only(GATE_UP), 16384, "sm_90"),
         *(thorough_case(layer(FP8, weight), 16384, "sm_90") for weight in (QKV, OUT, GATE_UP, DOWN)),
     ],
 )

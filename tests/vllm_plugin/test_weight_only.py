@@ -1,22 +1,25 @@
 """Whole engines on layers that quantize only their weights, against the dequantized model in fp32."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from support.compressed import WEIGHT_ONLY, save_weight_only
 from support.machine import HAS_GPU
 from vllm_plugin.engines import EngineError, isolated
-from vllm_plugin.packed import AWQ, GPTQ, save_packed
-from vllm_plugin.quantized import expected, new_model, prompts, served
+from vllm_plugin.packed import ACT_ORDER, AWQ, GPTQ, save_packed
+from vllm_plugin.quantized import FUSED_WEIGHT_ONLY, new_model, prompts, served, weight_only_error
+
+from octile.checkpoints.gptq import gptq_scheme
+from octile.compat.vllm.weight_only import _check_layer
 
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="these are for the reference; see test_linear_gpu.py")
 
 TEXTS = prompts(3, 10)
 OURS, FLOATS = "OctileWeightOnlyLinearMethod", "UnquantizedLinearMethod"
-# In a log-probability. Reading every zero point as its neighbour makes an error of about 1.
-ERRORS = {"float16": 0.02, "bfloat16": 0.15}
 COMPILED = {"compiled": True, "variables": {"TORCHDYNAMO_DISABLE": "0", "VLLM_DISABLE_COMPILE_CACHE": "1"}}
 TWO_RANKS = {"tensor_parallel_size": 2, "variables": {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}}
-ACT_ORDER = GPTQ | {"group_size": 64, "sym": False, "desc_act": True}
 
 
 def new_half(**options):
@@ -29,7 +32,7 @@ def run(folder, dtype="float16", **options):
 
 def checked(folder, dtype="float16", **options):
     result = run(folder, dtype, **options)
-    assert (result.log_probabilities - expected(folder / "floats", TEXTS)).abs().max() < ERRORS[dtype]
+    assert weight_only_error(result, folder, TEXTS, dtype) < 1.5
     return result
 
 
@@ -88,7 +91,7 @@ def test_act_order_under_the_compiler_and_from_its_cache(tmp_path):
     variables = {"TORCHDYNAMO_DISABLE": "0", "VLLM_CACHE_ROOT": str(tmp_path / "cache")}
     for is_cached in (False, True):
         result = checked(folder, "bfloat16", compiled=True, variables=variables)
-        assert result.operators == {"weight_only": 6, "weight_only_swiglu": 2}
+        assert result.operators == FUSED_WEIGHT_ONLY
         assert (result.compiled_graphs == 0) == is_cached
 
 
@@ -99,6 +102,20 @@ def test_dummy_weights(tmp_path):
 
 
 # --- Refusals that need a layer's sizes or tensors. test_linear_choice.py has those of the config.
+
+
+@pytest.mark.parametrize(
+    ("description", "changes", "message"),
+    [
+        (GPTQ, {"params_dtype": torch.float32}, "down has int4 weights, which need --dtype float16 or bfloat16"),
+        (GPTQ, {"input_size_per_partition": 192}, r"down\.scales covers 128 columns.* tensor parallelism, has 192"),
+        (ACT_ORDER, {"input_size_per_partition": 192}, "down is in act-order .* only without tensor parallelism"),
+    ],
+)
+def test_a_layer_is_refused(description, changes, message):
+    layer = {"prefix": "down", "params_dtype": torch.float16, "logical_widths": [256], "input_size": 384}
+    with pytest.raises(ValueError, match=message):
+        _check_layer(gptq_scheme(description, "down"), SimpleNamespace(**layer | changes))
 
 
 def without(name):
@@ -119,6 +136,7 @@ def with_two_orders(folder):
         (without("1.self_attn.v_proj.qzeros"), r"lacks qzeros for all or part of model\.layers\.1\.self_attn\.qkv"),
         (with_two_orders, r"fused in model\.layers\.0\.self_attn\.qkv_proj differ in g_idx"),
     ],
+    ids=["missing", "two orders"],
 )
 def test_tensors_are_refused(tmp_path, save, message):
     save(tmp_path)
