@@ -22,6 +22,7 @@ SIZES = {"head_dim": 128, "intermediate_size": 768, "max_position_embeddings": 2
 REPLY = [7, 7]  # every prompt is made to go on with these tokens
 # A compiled step of two Llama layers. Inductor's kernel for the embedding also normalizes and quantizes it.
 FUSED = {"norm_quantize": 3, "quantize": 2, "gemm_swiglu_quantize": 2, "gemm": 6}
+FUSED_WEIGHT_ONLY = {"weight_only": 6, "weight_only_swiglu": 2}
 
 
 def prompts(*lengths):
@@ -107,13 +108,13 @@ def _static_scale(tensors, layer):
 
 
 @torch.no_grad()
-def expected(folder, texts, *, at_load=None, ranks=1, round_inputs=True):
+def expected(folder, texts, *, at_load=None, ranks=1, round_inputs=True, dtype=torch.float32):
     """Return what `served` should, from transformers' model in fp32 with the checkpoint's weights dequantized."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config, tensors = AutoConfig.from_pretrained(folder), load_file(folder / "model.safetensors")
     vars(config).pop("quantization_config", None)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     for name, parameter in model.named_parameters():
         layer, stored = name.removesuffix(".weight"), tensors[name]
         parameter.copy_(stored)
@@ -131,7 +132,14 @@ def expected(folder, texts, *, at_load=None, ranks=1, round_inputs=True):
                 _rounded, dtype=at_load or stored.dtype, group=group, scale=_static_scale(tensors, layer)
             )
             model.get_submodule(layer).register_forward_pre_hook(partial(_round_input, rounding))
-    return torch.cat([model(torch.tensor([text + REPLY[:-1]])).logits[0].log_softmax(-1) for text in texts])
+    logits = [model(torch.tensor([text + REPLY[:-1]])).logits[0] for text in texts]
+    return torch.cat(logits).float().log_softmax(-1)
+
+
+def weight_only_error(result, folder, texts, dtype):
+    """Return an engine's error against the dequantized model in `floats`, over transformers' own in that dtype."""
+    exact, rounded = (expected(folder / "floats", texts, dtype=each) for each in (torch.float32, getattr(torch, dtype)))
+    return ((result.log_probabilities - exact).norm() / (rounded - exact).norm()).item()
 
 
 # --- The engine.
@@ -141,6 +149,7 @@ class Served(NamedTuple):
     log_probabilities: torch.Tensor  # [positions, vocabulary], of the token after each position
     methods: dict  # the class of each linear layer's method, by the layer's name
     cache_scales: list  # K's and V's, for each layer
+    layer_bytes: dict  # the memory behind each linear layer's parameters
     operators: Counter  # how often one step outside CUDA graphs called each of the plug-in's operators
     late_kernels: list  # those of Octile's that no layer's warm-up loaded
     compiled_graphs: int  # by Inductor, and not found in a cache
@@ -186,16 +195,16 @@ def served(folder, texts, *, compiled=False, **options):
 
 def _watch_warm_up():
     """Return a set that gains the loaded kernels whenever a layer has warmed up."""
-    from octile.compat.vllm import linear
+    from octile.compat.vllm import linear_base
     from octile.runtime.launch import registry
 
-    kernels, usual = set(), linear.warm_up_layer
+    kernels, usual = set(), linear_base.warm_up_layer
 
     def warm_up_layer(*args):
         usual(*args)
         kernels.update(registry._loaded)
 
-    linear.warm_up_layer = warm_up_layer
+    linear_base.warm_up_layer = warm_up_layer
     return kernels
 
 
@@ -203,7 +212,8 @@ def _describe(model):
     layers = dict(model.named_modules())
     methods = {name: type(layer.quant_method).__name__ for name, layer in layers.items() if name.endswith("_proj")}
     caches = [layer for layer in layers.values() if hasattr(layer, "_k_scale")]
-    return methods, [(layer._k_scale.item(), layer._v_scale.item()) for layer in caches]
+    sizes = {name: sum(each.untyped_storage().nbytes() for each in layers[name].parameters()) for name in methods}
+    return methods, [(layer._k_scale.item(), layer._v_scale.item()) for layer in caches], sizes
 
 
 def _keep_vllms_compiler():
