@@ -14,7 +14,7 @@ class Kernel:
     warps: int
     stages: int = 1  # the depth of Triton's software pipeline
     registers: int | None = None  # the most for each thread at launch
-    cluster: int = 1  # CTAs in each program. More than one make a thread-block cluster, which needs sm_90
+    cluster: int = 1  # CTAs for each of a launch's `programs`: a thread-block cluster, which needs sm_90
     pdl: bool = False  # programmatic dependent launch: the kernel itself waits for the one before it
     pdl_up_to: int | None = None  # programs; a larger grid starts as usual, from the same binary
     cooperative: bool = False  # all programs are resident at once, so they may wait for each other

@@ -56,8 +56,6 @@ class Source:
             "num_stages": kernel.stages,
             "enable_fp_fusion": True,
         }
-        if kernel.cluster > 1:
-            self.options["num_ctas"] = kernel.cluster
         if kernel.registers is not None:
             self.options["maxnreg"] = kernel.registers
         self._source_hashes = sources().hashes_of(kernel, kinds)

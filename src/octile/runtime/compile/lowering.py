@@ -7,6 +7,7 @@ script, so the file imports nothing of Octile's or PyTorch's.
 
 import os
 import pickle
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
 _METADATA = "name", "num_warps", "shared", "tensordesc_meta", "global_scratch_size", "profile_scratch_size"
+_with_marks_applied = runpy.run_path(str(Path(__file__).with_name("ptx.py")))["with_marks_applied"]
 _table_arch: int | None = None  # the architecture whose conversions this process has put in the table
 
 
@@ -58,7 +60,8 @@ class Passes:
             if target.arch == 90:  # Triton 3.9 would take CUDA 13's, which adds 50 moves to attention's main loop
                 triton.knobs.nvidia.ptxas_blackwell = triton.knobs.nvidia.ptxas.path
             for stage, lower in stages.items():
-                results[stage] = code = lower(code, metadata)
+                code = lower(code, metadata)
+                results[stage] = code = _with_marks_applied(code) if stage == "ptx" else code
         return Lowered(bytes(code), results.get("ptx"), {name: metadata.get(name) for name in _METADATA})
 
     def lower_in_child(self, text: str) -> Lowered:

@@ -18,6 +18,7 @@ COMPILER_SOURCES = (
     "runtime/compile/binary.py",
     "runtime/compile/compiler.py",
     "runtime/compile/lowering.py",
+    "runtime/compile/ptx.py",
 )
 
 _PACKAGE = Path(__file__).parents[2]
