@@ -18,10 +18,13 @@ from offline import (
 )
 from support.device_count import count_tiles_on_device
 from support.four_bit import KINDS
+from support.gemm_tilings import CASES as TILING_CASES
+from support.gemm_tilings import force
 from support.machine import DEVICE, thorough_case
 
 import octile
 from octile import Gated, GemmConfig, Quant, Quantized
+from octile.kernels.gemm.sm90.tilings import piece_widths
 
 BF16, INT8, E4M3 = torch.bfloat16, torch.int8, torch.float8_e4m3fn
 
@@ -93,6 +96,21 @@ def test_portable_4bit_weights(gpu, kind, m, by_columns):
 def test_hopper_main_loop(name):
     (binary,) = compile_call(gemm("hopper", **HOPPER[name]), SM_90)
     assert len(assert_fast_loops(binary)) == (1 if name == "int8 fused rows" else 2)  # one for each consumer
+
+
+@pytest.mark.parametrize(("recipe", "tiling"), TILING_CASES)
+def test_hopper_tiling(monkeypatch, recipe, tiling):
+    force(monkeypatch, tiling, SM_90.sms)
+    keywords = recipe.keywords(64, 64, 256)
+    (launch,) = launches_of(lambda: octile.gemm(**keywords, backend="hopper"), SM_90)
+    binary, config = compile_launch(launch, SM_90), launch.kernel.config
+    loops, code = assert_fast_loops(binary), instructions(binary).values()
+    assert (binary.shared_bytes + 1024) * tiling.ctas_per_sm <= SM_90.shared_bytes + 1024
+    widths = {int(found[1]) for text in code if (found := re.search(r"GMMA\.64x(\d+)x", text))}
+    assert widths == set(piece_widths(config))
+    assert (count(code, "MULTICAST") > 0) == (count(code, r"SYNCS\.ARRIVE\S*\.RED") > 0) == (tiling.cluster > 1)
+    if config.part_k:
+        assert all(count(loop, r"DEPBAR\.LE gsb0, 0x0") == 0 for loop in loops), "a conversion waits for every wgmma"
 
 
 BLOCKS = [(1, 128), (128, 128)]

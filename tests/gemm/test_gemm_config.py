@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.gemm import check_gemm
-from support.gemm_recipes import FIXED_FP16, FIXED_INT8, RAGGED
+from support.gemm_recipes import FIXED_FP16, FIXED_INT8, RAGGED, RECIPES
 from support.machine import HAS_GPU, INTERPRETED, needs_hopper
 
 import octile
@@ -30,6 +30,7 @@ HOPPER_CONFIGS = {
     "flat": (FIXED_INT8, GemmConfig((64, 256, 128), swizzle=3)),
     "192 wide": (FIXED_FP16, GemmConfig((128, 192, 64), warps=8, swizzle=64)),
     "tall": (FIXED_FP16, GemmConfig((256, 128, 64), warps=8, stages=3, swizzle=4, unit="tensor")),
+    "pieces, for its stages": (FIXED_FP16, GemmConfig((128, 160, 64), stages=5)),
 }
 
 
@@ -38,6 +39,25 @@ HOPPER_CONFIGS = {
 @pytest.mark.parametrize("name", HOPPER_CONFIGS)
 def test_hopper_obeys(name):
     check_obeyed("hopper", *HOPPER_CONFIGS[name], (3300, 3112, 391))
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("bf16", GemmConfig((128, 160, 64), stages=5)),
+        ("e4m3 blocks", GemmConfig((128, 192, 128), stages=4)),
+        ("e4m3 blocks", GemmConfig((128, 160, 128))),
+        ("bf16 int8 weights", GemmConfig((320, 64, 64))),
+        ("bf16 int8 weights", GemmConfig((192, 128, 64), stages=6)),
+        ("bf16 int8 weights", GemmConfig((128, 128, 64))),
+    ],
+    ids=str,
+)
+def test_hopper_takes_the_configs_of_the_first_release(name, config):
+    pytest.importorskip("triton")
+    keywords = RECIPES[name].but(config=config).keywords(*RAGGED)
+    (kernel,) = octile.support(octile.gemm, **keywords, backend="hopper", arch="sm_90").kernels
+    assert "x".join(map(str, config.tile)) in kernel
 
 
 IMPOSSIBLE = [

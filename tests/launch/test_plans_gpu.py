@@ -173,7 +173,7 @@ def test_a_kernel_with_two_counters_and_a_cluster(cluster):
 
     from octile.runtime.launch import registry
 
-    out = torch.zeros(6, 3, dtype=torch.int64, device=DEVICE)
+    out = torch.zeros(6 * cluster, 3, dtype=torch.int64, device=DEVICE)
     kernel = Kernel("probe", probe_kernel, Config(clustered=cluster > 1), warps=4, cluster=cluster)
     registry.run([Launch(kernel, 6, (out, Counters(3), Counters(2)))], DEVICE, torch.cuda.current_stream().cuda_stream)
-    assert out.tolist() == [[12, 0, cluster]] * 6
+    assert out.tolist() == [[12, 0, cluster]] * 6 * cluster

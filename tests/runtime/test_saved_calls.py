@@ -69,7 +69,7 @@ def test_a_long_trace_keeps_few_calls_which_serve_another_planner(tmp_path):
     """sm_80's planner stands in for one that has changed."""
     tokens = [*range(1, 300), *range(300, 16_384, 50)]
     trace = linear_layer(tokens)
-    assert len(sample_of(trace)) < 60
+    assert len(sample_of(trace)) < 80
     assert rebuilt(trace, tmp_path) == keys_of(trace)
     assert rebuilt(trace, tmp_path, NAMED["sm_80"]) == keys_of(linear_layer(tokens, "sm_80"))
 

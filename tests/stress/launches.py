@@ -135,6 +135,8 @@ def gemm(backend, size, bad):
     yield partial(multiply, randn(m, k), weight, randn(m, n), bias=randn(n), activation="gelu", split_k=1)
     yield partial(multiply, randn(m, k), weight, split_k=3)
     yield partial(multiply, randn(5, k), weight, split_k=2)
+    yield partial(multiply, randn(200, 2048), randn(4096, 2048).T)  # on Hopper, pairs of CTAs that share loads
+    yield partial(multiply, randn(270, 8192), randn(1024, 8192).T)  # and narrowed wgmmas, with tails of K
 
 
 def gemm_in_8_bits(backend, size, bad):
@@ -145,8 +147,8 @@ def gemm_in_8_bits(backend, size, bad):
     yield partial(multiply, randn(m, k), weight)
     yield partial(multiply, randn(m, k).to(E4M3), randn(n, k).to(E4M3).T)
     yield partial(multiply, int8_matrix(m, k), weight, bias=randn(n), activation=octile.Gated())
-    if backend == "portable":
-        yield partial(multiply, randn(m, k), octile.Quantized4.from_float(randn(n - 3, k), "nvfp4").T)
+    nvfp4 = octile.Quantized4.from_float(randn(n - (3 if backend == "portable" else 8), k), "nvfp4")
+    yield from (partial(multiply, randn(rows, k), nvfp4.T) for rows in (5, m))
 
 
 def merge(backend, size, bad):

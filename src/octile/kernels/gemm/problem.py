@@ -36,6 +36,7 @@ class Problem(NamedTuple):
     scale_heights: tuple[int, int]  # rows of a, and of b, that share a scale which changes along K; 0 without one
     fast: bool
     interleave: int | None
+    k_major: bool  # both operands are plain matrices, contiguous along K
     column_major: bool  # the output
     gate_run: int  # a tile's columns alternate between so many gates and their ups; 0 if nothing is gated
     costly_activation: bool
@@ -130,6 +131,7 @@ def problem_of(args: GemmArgs, regroups: bool = False) -> Problem:
         (args.a.block_rows if args.a.block_k else 0, _b_scale_height(args) if args.b.block_k else 0),
         args.fast,
         args.interleave,
+        k_major=args.interleave is None and not any(is_column_major(each.data) for each in (args.a, args.b)),
         column_major=args.interleave is None and is_column_major(args.out),
         gate_run=0 if args.gate is None else GATE_RUN if args.in_halves or regroups else 1,
         costly_activation=_is_costly(args.activation),

@@ -3,6 +3,13 @@
 Tiles are rasterized down the columns of a band a few tiles tall (the swizzle), so that those in flight form a square
 and share their operands in L2. The number of work tiles comes from the host or, through `with_device_count`, from the
 device.
+
+The tiles of a last, thin wave are cut along K. Stream-K would start each CTA at a different k, and so lose that
+sharing. Here all tiles are cut at the same places, and the CTAs that get no slice take the tiles' tails, several each:
+
+    CTA 0   │ a whole tile        │ tile A              │
+    CTA 1   │ a whole tile        │ tile B              │
+    CTA 2   │ a whole tile        │ A's tail │ B's tail │
 """
 
 from typing import NamedTuple
@@ -20,6 +27,8 @@ class Slicing(NamedTuple):
 
     whole_tiles: int
     slices: int
+    lead: int = 0  # steps by which the first slice is longer, so that the others' partials are ready when it ends
+    tail: int = 0  # steps in one more slice, for a persistent kernel's spare CTAs
 
 
 class SchedulerParams(NamedTuple):
@@ -27,7 +36,10 @@ class SchedulerParams(NamedTuple):
     n_tiles: Int32
     steps: Int32  # blocks of K
     whole_tiles: Int32
-    slices: Int32
+    slices: Int32  # apart from a tail
+    lead: Int32
+    tail: Int32
+    first_tail: Int32  # its number among the work tiles
     work_tiles: Int32  # how many there are or, with `device_count`, the most
     last_row: Int32  # where the last tiles begin
     last_column: Int32
@@ -51,11 +63,16 @@ def count_blocks(sizes: Sizes, tile: tuple[int, int, int]) -> list[int]:
 
 def scheduler_params(sizes: Sizes, tile: tuple[int, int, int], slicing: Slicing) -> SchedulerParams:
     m_tiles, n_tiles, steps = count_blocks(sizes, tile)
-    whole_tiles, slices = slicing
-    work_tiles = whole_tiles + (sizes.batch * m_tiles * n_tiles - whole_tiles) * slices
-    return SchedulerParams(
-        m_tiles, n_tiles, steps, whole_tiles, slices, work_tiles, (m_tiles - 1) * tile[0], (n_tiles - 1) * tile[1]
-    )
+    cut = sizes.batch * m_tiles * n_tiles - slicing.whole_tiles
+    first_tail = slicing.whole_tiles + cut * slicing.slices
+    work_tiles = first_tail + cut if slicing.tail else first_tail
+    last = (m_tiles - 1) * tile[0], (n_tiles - 1) * tile[1]
+    return SchedulerParams(m_tiles, n_tiles, steps, *slicing, first_tail, work_tiles, *last)
+
+
+def count_slices(slicing: Slicing | SchedulerParams) -> int:
+    """Into how many work tiles each cut tile goes."""
+    return slicing.slices + 1 if slicing.tail else slicing.slices
 
 
 def with_device_count(params: SchedulerParams, count: torch.Tensor) -> SchedulerParams:
@@ -64,7 +81,7 @@ def with_device_count(params: SchedulerParams, count: torch.Tensor) -> Scheduler
     `params.work_tiles` stays the host's bound, which sizes the grid and clamps the count. A kernel that reduces amax
     across CTAs needs a count of whole rows of tiles.
     """
-    if params.slices != 1:
+    if count_slices(params) != 1:
         raise ValueError("a tile count on the device cannot go with split-K, which needs every slice of a tile to run")
     return params._replace(device_count=count)
 
@@ -79,20 +96,44 @@ def count_work_tiles(params: SchedulerParams) -> tl.tensor:
 
 
 @triton.jit
+def count_own_work(
+    params: SchedulerParams, work_tiles: tl.tensor, program: tl.tensor, programs: tl.tensor
+) -> tl.tensor:
+    """How many of the `work_tiles` one of so many persistent programs gets."""
+    count = tl.cdiv(tl.minimum(work_tiles, params.first_tail) - program, programs)
+    spare = params.whole_tiles + programs - params.first_tail
+    if params.tail > 0 and program >= programs - spare:
+        count += tl.cdiv(work_tiles - params.whole_tiles - program, spare)
+    return count
+
+
+@triton.jit
+def next_work(params: SchedulerParams, work: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """A persistent program's next work tile. Its first is its own number."""
+    if work < params.whole_tiles or params.tail == 0:
+        work += programs
+    elif work < params.first_tail:
+        work = params.work_tiles
+    else:
+        work += params.whole_tiles + programs - params.first_tail
+    return work
+
+
+@triton.jit
 def locate(
     params: SchedulerParams, work: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BAND: tl.constexpr
 ) -> WorkTile:
     """The work tile with a given number."""
     tile, part, step, step_end = work, 0 * work, 0 * work, params.steps
-    if work >= params.whole_tiles:
+    if work >= params.first_tail:
+        tile, part, step = params.whole_tiles + work - params.first_tail, params.slices, params.steps - params.tail
+    elif work >= params.whole_tiles:
         tile = params.whole_tiles + (work - params.whole_tiles) // params.slices
         part = (work - params.whole_tiles) % params.slices
-        each, longer = (
-            params.steps // params.slices,
-            params.steps % params.slices,
-        )  # the first slices take one step more
-        step = part * each + tl.minimum(part, longer)
-        step_end = step + each + (part < longer).to(tl.int32)
+        shared = params.steps - params.lead - params.tail
+        each, longer = shared // params.slices, shared % params.slices  # the first slices take one step more
+        step = tl.where(part == 0, 0, params.lead + part * each + tl.minimum(part, longer))
+        step_end = params.lead + (part + 1) * each + tl.minimum(part + 1, longer)
     # Nothing moves until the first work tile is located, and it seldom needs these divisions.
     batch, index, top = 0 * tile, tile, 0 * tile
     if index >= params.m_tiles * params.n_tiles:

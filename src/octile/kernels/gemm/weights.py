@@ -61,6 +61,8 @@ class WeightFormat(NamedTuple):
     convert_scale: Function = from_number
     zero: int = 0  # unless the weight has zero points of its own
     run: int = 1  # codes along K that are held out of order together, and so must be loaded together
+    group: int = 0  # codes along K that share a scale and a zero point; 0 for all of K
+    group_bytes: tuple[int, ...] = ()  # the sizes of a group's scale and of its zero point, where it has them
 
 
 _FOUR_BIT = {
@@ -73,7 +75,9 @@ _FOUR_BIT = {
 def weight_format(a: Factor, b: Factor) -> WeightFormat | None:
     """The format of a quantized b that must be converted to meet a. None if the tensor cores take both as they are."""
     if b.packed is not None:
-        return _FOUR_BIT[b.packed.format]._replace(run=math.prod(b.packed.held_axes))
+        format, scale, zero, group, held_axes, _ = b.packed
+        sizes = tuple(values.itemsize for values in (scale, zero) if values is not None)
+        return _FOUR_BIT[format]._replace(run=math.prod(held_axes), group=group or 0, group_bytes=sizes)
     return WeightFormat(short_name(b.data.dtype), 8) if a.scale is None and b.scale is not None else None
 
 

@@ -101,11 +101,11 @@ def run_epilogue(
     strips: gl.tuple = ()
     for i in gl.static_range(len(acc)):
         strips += wgmma.strips_of(acc[i], config.strip_width)
+        if (i + 1) % (len(acc) // config.bands) == 0:  # a band's last piece may have been narrowed
+            strips = strips[: (i + 1) * config.bands // len(acc) * config.block_n // config.strip_width]
     complete = True
     if outputs.split is not None:
-        complete, strips = reduce_slices(
-            outputs.split, work, strips, _partial_offsets(strips), MEMBER, config.cooperating
-        )
+        complete, strips = _reduce_slices(outputs.split, work, strips, MEMBER, config)
     if complete:
         tma.store_wait(0)
         _write(outputs, staging, strips, edges, corner, work.tile * config.cooperating + MEMBER, config)
@@ -199,11 +199,18 @@ def _store(out: Tiled, staging: gl.tensor, x: gl.tensor, corner: Corner, strip: 
 
 
 @gluon.jit
-def _partial_offsets(strips: gl.tuple) -> gl.tuple:
-    """Each element's offset in the split-K partials. Any order will do, so this one coalesces a warp's accesses."""
-    columns = column_numbers(strips[0])
-    within = columns // 8 * (strips[0].shape[0] * 8) + row_numbers(strips[0]) * 8 + columns % 8
+def _reduce_slices(split: SplitK, work: WorkTile, strips: gl.tuple, MEMBER: gl.constexpr, config: Config) -> gl.tuple:
+    """Any order of the partials will do, so this one gives each thread runs of 16 bytes, and coalesces a warp's."""
+    ROWS: gl.constexpr = strips[0].shape[0]
+    WIDTH: gl.constexpr = strips[0].shape[1]
+    layout: gl.constexpr = gl.BlockedLayout([4], [32], [gl.num_warps()], [0])
+    runs: gl.tuple = ()
     offsets: gl.tuple = ()
     for i in gl.static_range(len(strips)):
-        offsets += (within + i * within.numel,)
-    return offsets
+        by_thread = strips[i].reshape([ROWS // 16, 2, 8, WIDTH // 8, 4, 2]).permute(3, 0, 2, 4, 1, 5)
+        runs += (gl.convert_layout(by_thread.reshape([ROWS * WIDTH]), layout, assert_trivial=True),)
+        offsets += (gl.arange(0, ROWS * WIDTH, layout) + i * ROWS * WIDTH,)
+    member = gl.program_id(0) % config.cluster * config.cooperating + MEMBER
+    complete, runs = reduce_slices(split, work, runs, offsets, member, config.cluster * config.cooperating)
+    by_rows = [run.reshape([WIDTH // 8, ROWS // 16, 8, 4, 2, 2]).permute(1, 4, 2, 0, 3, 5) for run in runs]
+    return complete, [wgmma.strips_of(strip.reshape([ROWS, WIDTH]), WIDTH)[0] for strip in by_rows]
