@@ -10,7 +10,8 @@ from octile.runtime.packs.examples import Example, cache_write, decode, encoder_
 
 _FP16, _BF16, _INT8, _E4M3 = torch.float16, torch.bfloat16, torch.int8, torch.float8_e4m3fn
 _PER_TOKEN = operand("Quant", dtype=_INT8)
-_TOKENS = sorted({round(2 ** (step / 8)) for step in range(14 * 8 + 1)})  # GEMM picks its tiling by M: 1 to 16,384
+# GEMM picks its tiling by M, and most finely up to 2,048.
+_TOKENS = sorted({1, *range(16, 2048, 16), *(round(2 ** (step / 8)) for step in range(11 * 8, 14 * 8 + 1))})
 
 _ENCODER_WIDTHS = 384, 768, 1024  # MiniLM, BERT-base and BERT-large
 _DECODER_WIDTHS = 2048, 3584, 4096, 8192

@@ -35,6 +35,18 @@ _TILES = (
 _SWIZZLE = 16  # Hopper's default. Asking for it changes no binary, but makes a scale for each row take two passes
 # A tile is at its best where it cuts the output into one wave for 132 SMs.
 _TALL = [(12 * rows, 11 * columns, depth) for (rows, columns), depth in product(_TILES, (256, 8192))]
+# A rebuilt pack needs the tiles that have come since as well. Each is tokens by columns, and again makes one wave.
+_LATER_TILES = (
+    *product((112, 144, 160, 176, 208, 224), (128,)),
+    *product((160, 192, 208), (256,)),
+    *product((80, 96), (64,)),
+    *product((128,), (80, 96, 144, 160, 224)),
+    *((96, 128), (96, 256), (128, 128), (192, 128), (256, 128), (128, 256), (128, 64)),
+)
+_TALL += [
+    (rows * across, columns * (132 // across), depth)
+    for (rows, columns), across, depth in product(_LATER_TILES, (1, 4), (2048, 16_384))
+]
 _SKINNY = list(product((16, 32, 64), (1024, 4096, 6144, 8448, 16_896), (256, 32_768)))
 _SQUARE = [(side, side, 4096) for side in (128, 512, 2048, 8192)]
 _ROW_WIDTHS = (512, 1024, 2048, 4096, 8192, 16_384)  # one for each second pass
