@@ -8,7 +8,7 @@ from support.machine import thorough_case
 
 from octile import Quantized, Quantized4
 from octile.checkpoints.scheme import Scheme
-from octile.compat.vllm.linear_warm_up import LayerShape, WeightOnlyShape
+from octile.compat.vllm.linear_warm_up import LayerShape, WeightOnlyShape, token_counts
 from octile.runtime.gpu import named_gpu
 from octile.runtime.offline import dry_run
 from octile.runtime.trace import kernels_in, trace
@@ -36,9 +36,9 @@ def weight_only(weight, group=128, has_bias=False):
     return WeightOnlyShape.of(held, torch.bfloat16, has_bias, may_gate=len(weight) == 3)
 
 
-def kernels(shape, token_counts, gpu):
+def kernels(shape, counts, gpu):
     with dry_run(gpu), trace() as calls:
-        for tokens in token_counts:
+        for tokens in counts:
             shape.rehearse(tokens)
     return set(kernels_in(calls))
 
@@ -63,7 +63,7 @@ def kernels(shape, token_counts, gpu):
 )
 def test_every_token_count_finds_its_kernels(shape, most, arch):
     gpu = named_gpu(arch)
-    warmed = kernels(shape, shape.token_counts(most, gpu), gpu)
+    warmed = kernels(shape, token_counts(shape, most, gpu), gpu)
     assert warmed == kernels(shape, range(1, most + 1), gpu)
     assert sum(kernel.name.startswith("gemm") for kernel, *_ in warmed) > 1
 
@@ -72,3 +72,15 @@ def test_every_token_count_finds_its_kernels(shape, most, arch):
 def test_hopper_runs_the_layers_and_sums_as_vllms_kernels_do(scheme, is_fast):
     names = [kernel.name for kernel, *_ in kernels(layer(scheme, QKV), [1, 4096], named_gpu("sm_90"))]
     assert {(name.split("_")[1], "fast" in name) for name in names if name.startswith("gemm")} == {("hopper", is_fast)}
+
+
+@pytest.mark.parametrize(
+    "shape", [layer(FP8, GATE_UP), layer(STATIC, GATE_UP), layer(BLOCKS, OUT), weight_only(GATE_UP)]
+)
+def test_few_counts_are_planned(shape):
+    assert len(token_counts(shape, 16384, named_gpu("sm_90"))) < 100
+
+
+def test_a_trace_gets_counts_that_this_card_can_skip():
+    with trace():
+        assert set(token_counts(layer(FP8, OUT), 600, named_gpu("sm_90"))) >= set(range(16, 600, 16))

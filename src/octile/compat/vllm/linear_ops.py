@@ -55,7 +55,7 @@ def gemm(
 ) -> Tensor:
     """Return the layer's output, `[tokens, N]`. Its columns are in the checkpoint's order, whatever the weight's is."""
     y: Tensor = _product(codes, scale, weight, weight_scale, group, bias=bias, out_dtype=out_dtype)
-    return torch.cat((y[:, 0::2], y[:, 1::2]), 1) if is_interleaved(weight) else y
+    return y.unflatten(1, weight.shape[:2]).mT.flatten(1) if is_interleaved(weight) else y
 
 
 def gemm_swiglu_quantize(
@@ -89,7 +89,7 @@ def _product(
     if is_interleaved(weight):
         weight, weight_scale = weight.flatten(0, 1), weight_scale.flatten(0, 1)
     a = Quantized(codes, scale, (1, group) if group else None)
-    b = Quantized(weight.T, weight_scale.T, (BLOCK, BLOCK) if group else None)
+    b = Quantized(weight.mT, weight_scale.mT, (BLOCK, BLOCK) if group else None)
     # vLLM's CUTLASS kernels leave fp8's sums in the tensor cores too. Scales in blocks move them to fp32 regardless.
     is_fast = codes.is_floating_point() and not group
     return octile.gemm(a, b, precision="fast" if is_fast else "exact", **epilogue)
@@ -103,7 +103,7 @@ def _unpacked(x: Quantized, static_scale: Tensor | None) -> tuple[Tensor, Tensor
 # --- The fakes, which make each operator's results without computing them.
 
 
-def _fake_quantize(
+def fake_quantize(
     x: Tensor, dtype: torch.dtype, static_scale: Tensor | None, group: int | None
 ) -> tuple[Tensor, Tensor]:
     tokens, width = x.shape
@@ -114,7 +114,7 @@ def _fake_quantize(
 def _fake_norm_quantize(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, *quant: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    return *_fake_quantize(x, *quant), x.new_empty(0) if residual is None else residual.new_empty(x.shape)
+    return *fake_quantize(x, *quant), x.new_empty(0) if residual is None else residual.new_empty(x.shape)
 
 
 def _fake_gemm(
@@ -125,14 +125,14 @@ def _fake_gemm(
 
 def _fake_gemm_swiglu_quantize(codes: Tensor, scale: Tensor, weight: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     *_, static_scale = others
-    return _fake_quantize(codes.new_empty(codes.shape[0], weight.shape[0]), codes.dtype, static_scale, None)
+    return fake_quantize(codes.new_empty(codes.shape[0], weight.shape[0]), codes.dtype, static_scale, None)
 
 
 def _operator(run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     return define(torch.library.infer_schema(run, mutates_args=(), op_name=f"_vllm_{run.__name__}"), run, fake)
 
 
-QUANTIZE = _operator(quantize, _fake_quantize)
+QUANTIZE = _operator(quantize, fake_quantize)
 NORM_QUANTIZE = _operator(norm_quantize, _fake_norm_quantize)
 GEMM = _operator(gemm, _fake_gemm)
 GEMM_SWIGLU_QUANTIZE = _operator(gemm_swiglu_quantize, _fake_gemm_swiglu_quantize)

@@ -180,7 +180,7 @@ class SlotTensor(torch.Tensor):
         return self.view(*self._shape[:axis], *sizes, *self._shape[axis + 1 :])
 
     def contiguous(self) -> "SlotTensor":
-        pairs = zip(self._shape, self._strides, _contiguous_strides(self._shape), strict=True)
+        pairs = zip(self._shape, self._strides, contiguous_strides(self._shape), strict=True)
         if self.numel() == 0 or all(stride == wanted or size == 1 for size, stride, wanted in pairs):
             return self
         return self.new_empty(self._shape).copy_(self)
@@ -196,7 +196,7 @@ class SlotTensor(torch.Tensor):
     def new_empty(self, *sizes: Any, dtype: torch.dtype | None = None) -> "SlotTensor":
         shape, dtype = _as_shape(sizes), dtype or self._dtype
         allocate = partial(torch.empty_strided, dtype=dtype, device=self.device)  # the quickest of PyTorch's factories
-        return made_by(allocate, (packed(shape), packed(_contiguous_strides(shape))), shape, dtype, self.device)
+        return made_by(allocate, (packed(shape), packed(contiguous_strides(shape))), shape, dtype, self.device)
 
     def new_full(self, shape: Sequence[Any], value: Any, dtype: torch.dtype | None = None) -> "SlotTensor":
         dtype = dtype or self._dtype
@@ -219,9 +219,14 @@ def made_by(
     tensor = deferred(function, *operands)
     if drafting.get() is None:
         return tensor
+    address = new_address(tensor, shape)
+    return SlotTensor.of(Source(tensor, address, dtype, device, tuple(shape), contiguous_strides(shape)))
+
+
+def new_address(tensor: Slot, shape: Sequence[Any]) -> Any:
+    """The address of a tensor that each call allocates."""
     is_empty = 0 in map(example_of, shape)
-    address = deferred(torch.Tensor.data_ptr, tensor, example=0 if is_empty else id(tensor) << _ALLOCATION_BITS)
-    return SlotTensor.of(Source(tensor, address, dtype, device, tuple(shape), _contiguous_strides(shape)))
+    return deferred(torch.Tensor.data_ptr, tensor, example=0 if is_empty else id(tensor) << _ALLOCATION_BITS)
 
 
 def real(tensor: torch.Tensor) -> Any:
@@ -262,7 +267,7 @@ def _as_shape(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
 
 
-def _contiguous_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
+def contiguous_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
     strides = [1] * len(shape)
     for axis in reversed(range(len(shape) - 1)):
         strides[axis] = strides[axis + 1] * larger(shape[axis + 1], 1)
@@ -274,7 +279,7 @@ def _view_strides(shape: Sequence[Any], strides: Sequence[Any], wanted: Sequence
     if not shape:
         return [1] * len(wanted)
     if math.prod(shape) == 0:
-        return strides if tuple(shape) == tuple(wanted) else _contiguous_strides(wanted)
+        return strides if tuple(shape) == tuple(wanted) else contiguous_strides(wanted)
     found, new_axis = [0] * len(wanted), len(wanted) - 1
     step, run, covered = strides[-1], 1, 1
     for axis in reversed(range(len(shape))):

@@ -1,0 +1,68 @@
+"""Finding, among many values of one size, the few at which some calls take a new path through their planners."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from octile.runtime.gpu import Gpu
+from octile.runtime.offline import dry_run
+from octile.runtime.plans.plan import Miss, Plan
+from octile.runtime.plans.slots import Draft, Formula, NotPlannableError, Slot, deferred, drafting
+from octile.runtime.plans.tensors import SlotTensor, Source, contiguous_strides, new_address
+from octile.runtime.trace import launched_by
+
+_META = torch.device("meta")
+
+
+def distinct_sizes(calls: Callable[[int], object], sizes: Iterable[int], gpu: Gpu) -> Iterator[int]:
+    """Yield some of `sizes`, at which `calls(size)` launches every kernel that it does at any of them.
+
+    `calls` is planned in a dry run, with a slot for the size. A later size that passes all of that plan's guards would
+    choose the same kernels, and is skipped. `calls` takes its tensors from `placeholder`, and cannot be traced.
+    """
+    first_plan: dict[Any, Plan] = {}  # under None; each later one is under the `Miss` that leads to it
+    for size in sizes:
+        plans = first_plan
+        found: Any = None
+        while (plan := plans.get(found)) is not None and type(found := plan.bind((size,))) is Miss:
+            plans = plan.alternatives
+        if plan is None:
+            with suppress(NotPlannableError):  # then this size stands for no other
+                plans[found] = _guards_of(calls, size, gpu)
+            yield size
+
+
+def placeholder(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> torch.Tensor:
+    """Return an aligned tensor on the meta device, by default a contiguous one. Its sizes may be slots."""
+    shape, strides = tuple(shape), contiguous_strides(shape) if strides is None else tuple(strides)
+    tensor = deferred(_on_meta, shape, strides, dtype)
+    if drafting.get() is None:
+        return tensor
+    return SlotTensor.of(Source(tensor, new_address(tensor, shape), dtype, _META, shape, strides))
+
+
+def _on_meta(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=_META)
+
+
+class _SweepDraft(Draft):
+    """Holds each address at its example, so that a guard on an offset from one depends on the size alone."""
+
+    def derive(self, formula: Formula, example: Any, per_call: bool = False, is_pure: bool = True) -> Any:
+        is_address = not is_pure and example is not None
+        return example if is_address else super().derive(formula, example, per_call, is_pure)
+
+
+def _guards_of(calls: Callable[[int], object], size: int, gpu: Gpu) -> Plan:
+    slot: Any = Slot("size", size)
+    token = drafting.set(draft := _SweepDraft())
+    try:
+        with dry_run(gpu) as planned:
+            calls(slot)
+        launched_by(planned.launches, gpu)  # for its guards: the arguments' kinds choose a binary too
+    finally:
+        drafting.reset(token)
+    draft.effects = []
+    return Plan(draft, [slot], [], None)
