@@ -1,7 +1,8 @@
 """The steps of a quantized linear layer, each as one operator in the graphs that vLLM compiles.
 
 Octile's public functions can be traced too, but Dynamo would walk through their checks again for every layer. These
-operators are opaque, so they also choose their kernels for each token count after vLLM has dropped its guards.
+operators are opaque, so they also choose their kernels for each token count after vLLM has dropped its guards. Each
+is planned as a whole, because wrapping its tensors as Octile's operands costs a third of a call's time on the host.
 
 Inputs are `[tokens, K]`. A weight is `[N, K]`, or *interleaved* as `[N / 2, 2, K]`, with each gate's row beside its
 partner's, which is how Octile's SwiGLU reads them. Its scale is one for each row, in the same order, or one for each
@@ -19,6 +20,7 @@ from octile import Quant, Quantized
 from octile.checkpoints.scheme import BLOCK
 from octile.operands.scale_grid import count_blocks
 from octile.ops.core.library import define
+from octile.ops.core.plan_cache import planned
 
 _FEW_TOKENS = 256  # up to which an 8-bit GEMM's time goes in reading its weights
 
@@ -129,7 +131,8 @@ def _fake_gemm_swiglu_quantize(codes: Tensor, scale: Tensor, weight: Tensor, *ot
 
 
 def _operator(run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    return define(torch.library.infer_schema(run, mutates_args=(), op_name=f"_vllm_{run.__name__}"), run, fake)
+    schema = torch.library.infer_schema(run, mutates_args=(), op_name=f"_vllm_{run.__name__}")
+    return define(schema, planned(run), fake)
 
 
 QUANTIZE = _operator(quantize, fake_quantize)

@@ -12,6 +12,7 @@ from torch import Tensor
 import octile
 from octile import Gated, Quantized, Quantized4
 from octile.ops.core.library import define
+from octile.ops.core.plan_cache import planned
 from octile.ops.core.schema import Schema
 
 _SWIGLU = Gated()  # it reads the gates and ups in the checkpoint's order, so no weight is rearranged for it
@@ -53,8 +54,8 @@ def _fake_swiglu(x: Tensor, bias: Tensor | None, *fields: Any) -> Tensor:
 
 _FIELDS = _WEIGHT.text(writes=False)
 WEIGHT_ONLY = define(
-    f"_vllm_weight_only(Tensor x, Tensor? bias, bool may_gate, {_FIELDS}) -> Tensor", weight_only, _fake
+    f"_vllm_weight_only(Tensor x, Tensor? bias, bool may_gate, {_FIELDS}) -> Tensor", planned(weight_only), _fake
 )
 WEIGHT_ONLY_SWIGLU = define(
-    f"_vllm_weight_only_swiglu(Tensor x, Tensor? bias, {_FIELDS}) -> Tensor", weight_only_swiglu, _fake_swiglu
+    f"_vllm_weight_only_swiglu(Tensor x, Tensor? bias, {_FIELDS}) -> Tensor", planned(weight_only_swiglu), _fake_swiglu
 )
