@@ -250,6 +250,18 @@ def test_a_graphs_counters_serve_another_once_it_is_gone(fake):
     assert seen[0] not in seen[1:]
 
 
+def test_counters_are_reused_among_many_graphs_that_stay(fake):
+    fake.thread.stream, call, staying, passing = 7, common_calls.gemm_in_slices(), set(), set()
+    for fake.capture in range(1, 101):
+        staying.add(fake.watch(call)[1][0].counters)
+    for fake.capture in range(101, 400):
+        passing.add(fake.watch(call)[1][0].counters)
+        fake.destroy_graph(fake.capture)
+    assert len(staying) == 100
+    assert len(passing) <= 10
+    assert staying.isdisjoint(passing)
+
+
 def test_a_kernel_may_have_several_counters_and_a_cluster(fake):
     launch = Launch(Kernel("three", None, (), 4, cluster=2), 5, (Counters(3), 9, Counters(2), Counters(1)))
     (launched,) = fake.watch(partial(registry.run, [launch], DEVICE, 0))[1]

@@ -7,7 +7,9 @@ during a capture would belong to the graph's pool, where torch.compile allows no
 
 import ctypes
 import threading
+from collections import OrderedDict
 from functools import cache
+from itertools import islice
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -17,6 +19,7 @@ from octile.runtime.launch.driver import DEFAULT_STREAM, checked, context_of
 COUNTER_BYTES = 4
 _BLOCK_BYTES = 1 << 16
 _SEMAPHORE_WORDS = 8  # of 64 bits: room for any C library's `sem_t`
+_MOST_TRIES = 16  # vLLM keeps thousands of graphs alive, and trying every loan for each new one would take seconds
 _taking = threading.RLock()
 _unused: dict[int, range] = {}  # what is left of each device's latest block
 
@@ -29,12 +32,12 @@ class _Loan:
     """
 
     def __init__(self, address: int) -> None:
-        self.address, self.holder = address, (-1, -1)  # a capture and its stream
+        self.address = address
         self._free = (ctypes.c_uint64 * _SEMAPHORE_WORDS)()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._free))  # a graph may outlive this module at exit
         _libc().sem_init(self._free, 0, 1)
 
-    def lend(self, graph: Any, holder: tuple[int, int]) -> bool:
+    def lend(self, graph: Any) -> bool:
         """False if another graph still holds it."""
         if _libc().sem_trywait(self._free):
             return False
@@ -42,11 +45,11 @@ class _Loan:
         flags = cu.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
         token = checked(cu.cuUserObjectCreate(ctypes.addressof(self._free), post, 1, flags))
         checked(cu.cuGraphRetainUserObject(graph, token, 1, cu.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE))
-        self.holder = holder
         return True
 
 
-_loans: dict[tuple[int, int], list[_Loan]] = {}  # by device and capacity
+_Loans = OrderedDict[tuple[int, int], _Loan]  # by the capture and the stream that took each last
+_loans: dict[tuple[int, int], _Loans] = {}  # by device and capacity
 
 
 def counters(device: int, stream: int, count: int) -> int:
@@ -66,13 +69,22 @@ def _of_graph(device: int, stream: int, capacity: int) -> int:
     checked((info := cu.cuStreamGetCaptureInfo(stream))[:1])
     holder, graph = (int(info[2]), stream), info[3]
     with _taking:
-        loans = _loans.setdefault((device, capacity), [])
-        loan = next((loan for loan in reversed(loans) if loan.holder == holder), None)
-        loan = loan or next((loan for loan in loans if loan.lend(graph, holder)), None)
-        if loan is None:
-            loans.append(loan := _Loan(_take(device, capacity)))
-            loan.lend(graph, holder)
+        loans = _loans.setdefault((device, capacity), OrderedDict())
+        if (loan := loans.get(holder) or _lend_again(loans, graph)) is None:
+            loan = _Loan(_take(device, capacity))
+            loan.lend(graph)
+        loans[holder] = loan
         return loan.address
+
+
+def _lend_again(loans: _Loans, graph: Any) -> _Loan | None:
+    """Remove and return a loan whose graph is gone. Those that are still held go to the back, so each gets its turn."""
+    for tries, holder in enumerate(list(islice(loans, _MOST_TRIES)), 1):
+        if loans[holder].lend(graph):
+            return loans.pop(holder)
+        if tries < _MOST_TRIES:  # or the new loan would follow a whole run of held ones, which would fail every time
+            loans.move_to_end(holder)
+    return None
 
 
 @cache
