@@ -197,16 +197,20 @@ def test_figures_are_printed_and_saved(engines):
     assert not engines.alive
 
 
-def test_a_start_is_timed_alone_after_an_earlier_one_and_holds_a_pack_to_strict_mode(engines, monkeypatch):
+def test_a_start_is_timed_alone_after_two_earlier_ones_and_holds_a_pack_to_strict_mode(engines, monkeypatch):
     monkeypatch.setattr(_bench_vllm, "open_pack", lambda path: SimpleNamespace(path=path))
     assert bench("-g", "*-start-bf16", "--pack", "pack").exit_code == 0
     assert [(setup.on_octile, alive, variables) for _, setup, alive, variables in engines.events] == [
-        (False, 1, {}),
-        (True, 2, {"OCTILE_KERNELS": "pack"}),
+        *[(False, 1, {}), (True, 2, {"OCTILE_KERNELS": "pack"})] * 2,
         (False, 1, {}),
         (True, 1, {"OCTILE_KERNELS": "pack", "OCTILE_STRICT": "1"}),
     ]
     assert read_report("octile-vllm.json").groups[0].measurements[0].case == "start-up, with a pack"
+
+
+def test_a_start_that_served_a_workload_is_one_of_the_earlier_ones(engines):
+    assert bench("-g", "*-chat-bf16", "-g", "*-start-bf16").exit_code == 0
+    assert [alive for kind, _, alive, _ in engines.events if kind == "spawn"] == [1, 2, 1, 2, 1, 1]
 
 
 def dies(answer):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +15,9 @@ from octile.bench.engines.workloads import Workload
 
 LARGEST_PAGE = 128  # a cached prefix is found in whole pages
 
+# The first start fills vLLM's compile cache. The first to read that cache compiles the Triton kernels of vLLM's sampler
+# again, for every engine, which took 18 s with vLLM 0.26.
+_UNTIMED_STARTS = 2
 _CHECKED_TOKENS = 8
 _CHECK_TURN, _PROFILE_TURN = "check", "profile"
 
@@ -49,7 +52,7 @@ class Race:
         self.version: str | None = None  # vLLM's
         self.pack = pack
         self._log, self._free_bytes, self._rounds = log, free_bytes, rounds
-        self._warm: set[Setup] = set()  # those that have filled the compilers' caches
+        self._starts: Counter[Setup] = Counter()
 
     def serve(self, jobs: Mapping[Setup, Sequence[Workload]]) -> Iterator[str]:
         """Check, time and profile each engine on its workloads."""
@@ -74,8 +77,9 @@ class Race:
                     yield f"Profiled {workload.name}"
 
     def time_starts(self, setups: Sequence[Setup]) -> Iterator[str]:
-        """Time each engine alone, from a new process to its first answer, after a start that fills the caches."""
-        yield from self.serve({setup: () for setup in setups if setup not in self._warm})
+        """Time each engine alone, from a new process to its first answer, after the starts that fill the caches."""
+        for earlier in range(_UNTIMED_STARTS):
+            yield from self.serve({setup: () for setup in setups if self._starts[setup] <= earlier})
         for setup in setups:
             if setup not in self.withdrawn:
                 start = time.perf_counter()
@@ -106,7 +110,7 @@ class Race:
 
     def _await_start(self, engine: Engine) -> None:
         self.version = engine.result()
-        self._warm.add(engine.setup)
+        self._starts[engine.setup] += 1
 
     def _check(self, workload: Workload, engine: Engine) -> None:
         """This pass has the timed ones' prompt lengths, so it is their warm-up too."""
