@@ -7,7 +7,7 @@ import octile
 from octile.runtime.gpu import NAMED
 from octile.runtime.offline import dry_run
 from octile.runtime.plans.slots import decide
-from octile.runtime.plans.sweep import distinct_sizes, placeholder
+from octile.runtime.sweep import distinct_sizes, placeholder
 from octile.runtime.trace import launched_by
 
 HOPPER = NAMED["sm_90"]

@@ -10,7 +10,7 @@ from octile.checkpoints.scheme import Scheme
 from octile.compat.vllm import linear_ops, weight_only_ops
 from octile.compat.vllm.warm_up import warm_up
 from octile.runtime.gpu import Gpu, installed
-from octile.runtime.plans.sweep import distinct_sizes, placeholder
+from octile.runtime.sweep import distinct_sizes, placeholder
 from octile.runtime.trace import is_tracing
 
 _TOKEN_UNIT = 16  # GEMM chooses alike for all counts above 1 that round up to the same multiple of this
