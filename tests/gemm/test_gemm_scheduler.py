@@ -22,7 +22,8 @@ def random_slicing(draw, tiles, steps, programs):
     return Slicing(tiles - cut, slices, lead, tail) if slices > 1 or tail else Slicing(tiles, 1)
 
 
-def test_each_step_of_each_tile_is_done_once(device):
+@pytest.mark.parametrize("swapped", [False, True])
+def test_each_step_of_each_tile_is_done_once(device, swapped):
     from gemm.walk import walk
 
     from octile.kernels.gemm.problem import Sizes
@@ -37,12 +38,14 @@ def test_each_step_of_each_tile_is_done_once(device):
         programs = min(sms, params.work_tiles)
         found = torch.full((programs, MOST_WORK, 7), -1, dtype=torch.int32, device=device)
         counts = found.new_empty(programs)
-        walk[(programs,)](found, counts, *params[:-1], MOST_WORK)
+        walk[(programs,)](found, counts, *params[:-1], MOST_WORK, swapped)
 
         assert counts.tolist() == (found[..., 0] >= 0).sum(1).tolist()
         work = found[found[..., 0] >= 0].tolist()
         done = Counter((*each[2:5], step) for each in work for step in range(*each[5:]))
         assert (len(done), set(done.values())) == (tiles * sizes.k, {1})
+        if (sizes.n if swapped else sizes.m) > 1:
+            assert {tuple(each[3:5]) for each in work if each[0] == 1} == {(0, 1) if swapped else (1, 0)}
         for tile in range(tiles):
             own = sorted(each[1:2] + each[5:] for each in work if each[0] == tile)
             assert [part for part, *_ in own] == list(range(1 if tile < slicing.whole_tiles else count_slices(slicing)))

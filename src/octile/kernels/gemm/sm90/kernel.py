@@ -137,7 +137,7 @@ def produce(pipelines: Pipelines, operands: Operands, params: SchedulerParams, c
     (index, clusters), work_tiles, posted, count = _cluster_of(config), _count_work_tiles(params), 0, 0
     while index < work_tiles:
         tile, part, batch, row, column, step, step_end = locate(
-            params, index, config.cluster * config.block_m, config.block_n, config.swizzle
+            params, index, config.cluster * config.block_m, config.block_n, config.swizzle, config.swapped
         )
         row += gl.program_id(0) % config.cluster * config.block_m
         work = WorkTile(tile, part, batch, row, column, step, step_end)
