@@ -22,8 +22,6 @@ from octile.operands.scale_grid import count_blocks
 from octile.ops.core.library import define
 from octile.ops.core.plan_cache import planned
 
-_FEW_TOKENS = 256  # up to which an 8-bit GEMM's time goes in reading its weights
-
 
 def quantize(x: Tensor, dtype: torch.dtype, static_scale: Tensor | None, group: int | None) -> tuple[Tensor, Tensor]:
     """Return the codes of x and their dynamic scales."""
@@ -71,14 +69,11 @@ def gemm_swiglu_quantize(
     """Return the codes of SwiGLU over an interleaved layer's output, and their dynamic scales.
 
     A static scale is applied in the GEMM's epilogue. A dynamic one needs a whole row first, so `quantize` finds it.
-    SwiGLU goes into whichever of the two is waiting for memory: the GEMM with few tokens, and otherwise `quantize`.
     """
     operands, quant = (codes, scale, weight, weight_scale, None), Quant(codes.dtype, scale=static_scale)
     if static_scale is not None:
         return _unpacked(_product(*operands, activation="swiglu", quant=quant), static_scale)
-    in_gemm, in_quantize = ("swiglu", None) if codes.shape[0] <= _FEW_TOKENS else (None, "swiglu")
-    y = _product(*operands, activation=in_gemm, out_dtype=out_dtype)
-    return _unpacked(octile.quantize(y, quant, activation=in_quantize), None)
+    return _unpacked(octile.quantize(_product(*operands, activation="swiglu", out_dtype=out_dtype), quant), None)
 
 
 def is_interleaved(weight: Tensor) -> bool:
