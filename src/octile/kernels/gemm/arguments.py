@@ -46,7 +46,7 @@ class GemmArgs(NamedTuple):
     out: torch.Tensor  # [batch, M, N], with half the columns if gated; interleaved, [N / width, M, width]
     alpha: float | torch.Tensor  # a tensor has one element
     beta: float | torch.Tensor
-    bias: torch.Tensor | None  # [N]
+    bias: torch.Tensor | None  # [N], or [batch, N]
     activation: Activation | None
     interleave: int | None  # the width
     fast: bool

@@ -44,7 +44,8 @@ class StepScales(NamedTuple):
 
 
 def bias_of(bias: torch.Tensor) -> RowValues:
-    return RowValues(bias, Int64(0), Int64(bias.stride(0)), Int64(0), bias.shape[0] - 1, Const(1), Const(0))
+    batch, row = Int64(bias.stride(0) if bias.ndim == 2 else 0), Int64(bias.stride(-1))
+    return RowValues(bias, batch, row, Int64(0), bias.shape[-1] - 1, Const(1), Const(0))
 
 
 def scale_of(factor: Factor, along_k: bool) -> RowValues | tuple[()]:

@@ -40,8 +40,8 @@ from octile.kernels.gemm.epilogue import (
 )
 from octile.kernels.gemm.heuristics import Candidate, CostModel
 from octile.kernels.gemm.pairing import source_of
-from octile.kernels.gemm.problem import WHOLE_ROW, Problem, Sizes, orient, problem_of
-from octile.kernels.gemm.scheduler import SchedulerParams, Slicing, count_work_tiles, locate, scheduler_params
+from octile.kernels.gemm.problem import WHOLE_ROW, Oriented, Problem, Sizes, orient, problem_of
+from octile.kernels.gemm.scheduler import SchedulerParams, Slicing, WorkTile, count_work_tiles, locate, scheduler_params
 from octile.kernels.gemm.split_k import SplitK, reduce_slices, split_k_of
 from octile.kernels.gemm.weights import Dequantizer, dequantizer_of, load_4bit
 from octile.runtime.gpu import Gpu
@@ -83,7 +83,37 @@ def _load(
 
 
 @triton.jit
-def _finish(
+def mainloop(
+    left: Matrix,
+    right: Matrix,
+    dequantizers: tl.tuple,
+    scales: StepScales,
+    work: WorkTile,
+    left_rows: tl.tensor,
+    right_rows: tl.tensor,
+    config: Config,
+) -> tl.tensor:
+    """A work tile's accumulator, from any `[block_m, 1]` rows of left and `[1, block_n]` rows of right."""
+    ks = tl.arange(0, config.block_k)
+    SCALED: tl.constexpr = len(scales.left) + len(scales.right) > 0
+
+    acc = tl.zeros([config.block_m, config.block_n], tl.float32 if SCALED else config.product_dtype)
+    for step in range(work.step, work.step_end):
+        k = tl.cast(step, tl.int32) * config.block_k
+        a = _load(left, dequantizers[0], work.batch, left_rows, k, ks[None, :], right.pointer.dtype.element_ty)
+        b = _load(right, dequantizers[1], work.batch, right_rows, k, ks[:, None], left.pointer.dtype.element_ty)
+        if SCALED:
+            product = config.product(a, b, tl.zeros(acc.shape, config.product_dtype))
+            of_rows = values_at(scales.left, work.batch, left_rows, k, 1.0)
+            of_columns = values_at(scales.right, work.batch, right_rows, k, 1.0)
+            acc += product.to(tl.float32) * (of_rows * of_columns).to(tl.float32)
+        else:
+            acc = config.product(a, b, acc)
+    return acc
+
+
+@triton.jit
+def finish(
     acc: tl.tensor,
     epilogue: EpilogueParams,
     out: Matrix,
@@ -135,21 +165,7 @@ def gemm_kernel(
     rows = work.row + tl.arange(0, config.block_m)[:, None]
     columns = work.column + tl.arange(0, config.block_n)[None, :]
     left_rows, right_rows = source_of(scales.left_pairing, rows), source_of(scales.right_pairing, columns)
-    ks = tl.arange(0, config.block_k)
-    SCALED: tl.constexpr = len(scales.left) + len(scales.right) > 0
-
-    acc = tl.zeros([config.block_m, config.block_n], tl.float32 if SCALED else config.product_dtype)
-    for step in range(work.step, work.step_end):
-        k = tl.cast(step, tl.int32) * config.block_k
-        a = _load(left, dequantizers[0], work.batch, left_rows, k, ks[None, :], right.pointer.dtype.element_ty)
-        b = _load(right, dequantizers[1], work.batch, right_rows, k, ks[:, None], left.pointer.dtype.element_ty)
-        if SCALED:
-            product = config.product(a, b, tl.zeros(acc.shape, config.product_dtype))
-            of_rows = values_at(scales.left, work.batch, left_rows, k, 1.0)
-            of_columns = values_at(scales.right, work.batch, right_rows, k, 1.0)
-            acc += product.to(tl.float32) * (of_rows * of_columns).to(tl.float32)
-        else:
-            acc = config.product(a, b, acc)
+    acc = mainloop(left, right, dequantizers, scales, work, left_rows, right_rows, config)
 
     if split is not None:
         offsets = (rows - work.row) * config.block_n + (columns - work.column)
@@ -164,9 +180,9 @@ def gemm_kernel(
     )
     x = linear_combination(acc, epilogue, of_rows, of_columns, work.batch, rows, columns)
     if config.swapped:
-        _finish(x.T, epilogue, out, quantizer, work.batch, work.column, work.row, config)
+        finish(x.T, epilogue, out, quantizer, work.batch, work.column, work.row, config)
     else:
-        _finish(x, epilogue, out, quantizer, work.batch, work.row, work.column, config)
+        finish(x, epilogue, out, quantizer, work.batch, work.row, work.column, config)
 
 
 # --- The ways to add the product of `[M, K]` and `[K, N]` blocks to an accumulator.
@@ -373,19 +389,24 @@ def choose(problem: Problem, sizes: Sizes, gpu: Gpu) -> tuple[Kernel, Slicing]:
     return _kernel_for(problem, candidate, slicing.slices > 1, gpu), slicing
 
 
+def operands_of(args: GemmArgs, problem: Problem, oriented: Oriented) -> tuple[Any, ...]:
+    """The kernel's arguments from `left` to `epilogue`."""
+    matrices = (matrix(tensor, args.interleave) for tensor in (oriented.left.data, oriented.right.data, args.out))
+    dequantizer = dequantizer_of(problem.weights, args.b)
+    return (
+        *matrices,
+        quantizer_of(args.quant, args.out.dtype),
+        (dequantizer, ()) if oriented.swapped else ((), dequantizer),
+        step_scales(oriented),
+        epilogue_params(args, oriented),
+    )
+
+
 def prepare(args: GemmArgs, gpu: Gpu) -> Launch:
     problem = problem_of(args)
     kernel, slicing = choose(problem, Sizes(*args.sizes), gpu)
     config = kernel.config
     oriented = orient(args, config.swapped, problem.gate_run)
     params = scheduler_params(oriented.sizes, config[:3], slicing)
-    matrices = (matrix(tensor, args.interleave) for tensor in (oriented.left.data, oriented.right.data, args.out))
-    dequantizer = dequantizer_of(problem.weights, args.b)
-    features = (
-        quantizer_of(args.quant, args.out.dtype),
-        (dequantizer, ()) if config.swapped else ((), dequantizer),
-        step_scales(oriented),
-        epilogue_params(args, oriented),
-    )
     split = split_k_of(params, config.block_m * config.block_n, 1, problem.acc_dtype, args.out)
-    return Launch(kernel, params.work_tiles, (*matrices, *features, split, params))
+    return Launch(kernel, params.work_tiles, (*operands_of(args, problem, oriented), split, params))

@@ -120,6 +120,17 @@ def next_work(params: SchedulerParams, work: tl.tensor, programs: tl.tensor) -> 
 
 
 @triton.jit
+def rasterize(index: tl.tensor, tall: tl.tensor, wide: tl.tensor, BAND: tl.constexpr) -> tl.tuple:
+    """How far down and across a tile lies, in a grid of `tall` by `wide` tiles that is walked in bands."""
+    top = 0 * index
+    if index // BAND >= wide:
+        top = index // BAND // wide * BAND
+    height = tl.minimum(tall - top, BAND)
+    index -= top * wide
+    return top + index % height, index // height
+
+
+@triton.jit
 def locate(
     params: SchedulerParams,
     work: tl.tensor,
@@ -144,15 +155,11 @@ def locate(
         step = tl.where(part == 0, 0, params.lead + part * each + tl.minimum(part, longer))
         step_end = params.lead + (part + 1) * each + tl.minimum(part + 1, longer)
     # Nothing moves until the first work tile is located, and it seldom needs these divisions.
-    batch, index, top = 0 * tile, tile, 0 * tile
+    batch, index = 0 * tile, tile
     if index >= params.m_tiles * params.n_tiles:
         batch, index = tile // (params.m_tiles * params.n_tiles), tile % (params.m_tiles * params.n_tiles)
     tall, wide = (params.n_tiles, params.m_tiles) if SWAPPED else (params.m_tiles, params.n_tiles)
-    if index // BAND >= wide:
-        top = index // BAND // wide * BAND
-    height = tl.minimum(tall - top, BAND)
-    index -= top * wide
-    down, across = top + index % height, index // height
+    down, across = rasterize(index, tall, wide, BAND)
     row = tl.minimum((across if SWAPPED else down) * BLOCK_M, params.last_row)
     column = tl.minimum((down if SWAPPED else across) * BLOCK_N, params.last_column)
     return WorkTile(tile, part, batch, row, column, step, step_end)

@@ -20,8 +20,9 @@ from octile.operands.variant import Variant
 from octile.ops.attention import features
 from octile.ops.attention.features import Operand
 from octile.ops.attention.layouts import INTERLEAVED, Layout, as_bhsd, check_rank
-from octile.ops.attention.sequences import as_one_sequence, check_sequence_shapes, count_packed
+from octile.ops.attention.sequences import as_one_sequence
 from octile.ops.core.backends import Backend
+from octile.ops.core.indices import check_sequence_shapes, count_packed
 from octile.runtime.plans.slots import fixed
 
 _MAX_TILES = 2**30  # kernels number them in int32

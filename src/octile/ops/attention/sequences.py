@@ -1,38 +1,18 @@
-"""Checks of `Sequences` and page tables: their shapes and, where that is affordable, their values."""
+"""Checks of the values in attention's `Sequences` and page tables."""
 
 import torch
 
 from octile.kernels.attention.arguments import AttentionArgs, Pages
-from octile.operands.checks import INDICES, check_dtype, check_shape
-from octile.operands.sequences import Sequences, spans
-
-
-def count_packed(name: str, seqs: Sequences) -> int:
-    if seqs.starts is None:
-        raise ValueError(f"packed (3-D) tensors need {name}=Sequences(starts=...), with B + 1 cumulative positions")
-    if seqs.starts.ndim != 1 or seqs.starts.shape[0] == 0:
-        raise ValueError(f"{name}.starts must hold B + 1 cumulative positions, but has shape {list(seqs.starts.shape)}")
-    return seqs.starts.shape[0] - 1
-
-
-def check_sequence_shapes(name: str, seqs: Sequences, count: int, packed: bool) -> None:
-    if packed:
-        count_packed(name, seqs)
-    for field, tensor, entries in (
-        ("starts", seqs.starts, count + 1 if packed else count),
-        ("lengths", seqs.lengths, count),
-    ):
-        if tensor is not None:
-            check_dtype(f"{name}.{field}", tensor.dtype, INDICES)
-            check_shape(f"{name}.{field}", tensor, (entries,))
+from octile.operands.sequences import spans
+from octile.ops.core.indices import check_spans
 
 
 def check_sequence_values(args: AttentionArgs) -> None:
     """This waits for the device."""
     q_name, k_name = ("seqs", "seqs") if args.encoder else ("q_seqs", "k_seqs")
-    _check_spans(q_name, args.q_seqs, args.sequences, args.q.shape[2], args.packed)
+    check_spans(q_name, args.q_seqs, args.sequences, args.q.shape[2], args.packed)
     if args.pages is None:
-        _check_spans(k_name, args.k_seqs, args.sequences, args.k.shape[2], args.packed)
+        check_spans(k_name, args.k_seqs, args.sequences, args.k.shape[2], args.packed)
     else:
         _check_page_values(args, args.pages)
     record = None if args.dropout is None else args.dropout.record
@@ -74,20 +54,6 @@ def _check_drafts(tree: torch.Tensor, query_counts: list[int]) -> None:
             raise ValueError(
                 f"tree has {tree.shape[2]} columns but sequence {index} has {queries} queries; "
                 "it needs a column for each query of the longest sequence"
-            )
-
-
-def _check_spans(name: str, seqs: Sequences, count: int, rows: int, packed: bool) -> None:
-    for index, (start, length, limit) in enumerate(spans(seqs, count, rows, packed)):
-        for position, row in ((index, start), (index + 1, limit)):
-            if not 0 <= row <= rows:
-                raise ValueError(f"{name}.starts[{position}] is {row}, but must be from 0 to the tensor's {rows} rows")
-        if limit < start:
-            raise ValueError(f"{name}.starts falls from {start} to {limit} at entry {index + 1}; it must not decrease")
-        if not 0 <= length <= limit - start:
-            raise ValueError(
-                f"{name}.lengths[{index}] is {length}, but must be from 0 to {limit - start}: "
-                f"the sequence lies between rows {start} and {limit}"
             )
 
 

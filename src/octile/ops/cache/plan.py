@@ -8,6 +8,7 @@ from octile.kernels.cache.arguments import Rotation, WriteArgs
 from octile.ops.cache import reference
 from octile.ops.cache.call import RotateCall, WriteCall, checked_rotation, checked_write
 from octile.ops.core.backends import check_format, checks_values, choose_memory_bound
+from octile.ops.core.indices import check_indices
 from octile.ops.core.operation import Prepared
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Launch
@@ -28,7 +29,7 @@ def _write(args: WriteArgs, backend: str | None) -> None:
     check_format("cache.v", args.v.pages.dtype, device, backend)
     if checks_values(device):
         why = f"the cache has {args.capacity} slots, and -1 skips a token"
-        _check_indices("slots", args.slots, range(-1, args.capacity), why)
+        check_indices("slots", args.slots, range(-1, args.capacity), why)
         _check_positions(args.rotation)
     tensors = [x for x in (*args.k, *args.v, args.q, *(args.rotation or ())) if isinstance(x, torch.Tensor)]
     choice = choose_memory_bound(backend, device, tensors)
@@ -60,13 +61,4 @@ def _check_positions(rotation: Rotation | None) -> None:
     """This waits for the device."""
     if rotation is not None and rotation.positions is not None:
         rows = len(rotation.cos)
-        _check_indices("rotary.positions", rotation.positions, range(rows), f"rotary.cos has {rows} rows")
-
-
-def _check_indices(name: str, indices: torch.Tensor, allowed: range, why: str) -> None:
-    """This waits for the device."""
-    wide = indices.long()
-    if bad := ((wide < allowed.start) | (wide >= allowed.stop)).nonzero().flatten().tolist():
-        raise ValueError(
-            f"{name}[{bad[0]}] is {int(wide[bad[0]])}, but must be from {allowed.start} to {allowed.stop - 1}: {why}"
-        )
+        check_indices("rotary.positions", rotation.positions, range(rows), f"rotary.cos has {rows} rows")

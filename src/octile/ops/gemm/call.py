@@ -24,6 +24,8 @@ _OUTPUTS = (*checks.FLOATS, torch.int8, torch.int32)
 _INTERLEAVED_GROUPS = (32, 64, 128)
 _FP32_MAX = torch.finfo(torch.float32).max
 
+Weight = torch.Tensor | Quantized | Quantized4
+
 
 class Operand(NamedTuple):
     """A tensor, the fields of a `Quantized`, or the codes and global scale of a `Quantized4`."""
@@ -36,12 +38,16 @@ class Operand(NamedTuple):
         return str(self.data.dtype) if self.scale is None else f"a Quantized of {self.data.dtype}"
 
 
-def _operand_of(value: torch.Tensor | Quantized | Quantized4) -> Operand:
+def operand_of(value: Weight) -> Operand:
     if isinstance(value, torch.Tensor):
         return Operand(value, None, None)
     if isinstance(value, Quantized4):
         return Operand(value.held_codes, value.global_scale, None)
     return Operand(value.data, value.scale, value.block and tuple(map(fixed, value.block)))
+
+
+def shape_of(value: Weight) -> tuple[int, ...]:
+    return extents_of(value) if isinstance(value, Quantized4) else tuple(value.shape)
 
 
 class GemmCall(NamedTuple):
@@ -63,11 +69,11 @@ class GemmCall(NamedTuple):
 
     @property
     def left(self) -> Operand:
-        return _operand_of(self.a)
+        return operand_of(self.a)
 
     @property
     def right(self) -> Operand:
-        return _operand_of(self.b)
+        return operand_of(self.b)
 
     @property
     def interleaved(self) -> bool:
@@ -75,7 +81,7 @@ class GemmCall(NamedTuple):
 
     @property
     def b_shape(self) -> tuple[int, ...]:
-        return extents_of(self.b) if isinstance(self.b, Quantized4) else tuple(self.b.shape)
+        return shape_of(self.b)
 
     @property
     def columns(self) -> int:
@@ -112,27 +118,51 @@ class GemmCall(NamedTuple):
 
 def check(call: GemmCall) -> None:
     a, b = call.left, call.right
-    if isinstance(call.b, Quantized4):
-        _check_4bit(a, call.b, call.layout)
-        _check_shapes(a.data.shape, call.b_shape)
-    elif call.interleaved:
-        _check_mix(a, b)
+    if call.interleaved:
+        if isinstance(call.b, Quantized4):
+            raise TypeError("layout='interleaved' takes torch.int8, but b is a Quantized4")
+        _check_mix(a, b, "a", "b")
         _check_interleaved(a, b)
         _check_interleaved_group(None if call.quant is None else call.quant.group, a.data.shape[2])
     else:
-        _check_mix(a, b)
+        check_types(a, call.b)
         _check_shapes(a.data.shape, call.b_shape)
-        _check_scale_along_k("a", a, -1)
-        _check_scale_along_k("b", b, -2)
+        check_scales_along_k(a, call.b)
+    check_epilogue(call)
+
+
+def check_types(a: Operand, b: Weight, a_name: str = "a", b_name: str = "b") -> None:
+    """Check that the two can be multiplied."""
+    if not isinstance(b, Quantized4):
+        _check_mix(a, operand_of(b), a_name, b_name)
+    elif a.data.dtype not in _HALVES:
+        raise TypeError(
+            f"{b_name} is a Quantized4, so {a_name} must be a plain tensor of {checks.listing(_HALVES)}, "
+            f"but {a_name} is {a}"
+        )
+    elif not b.transposed:
+        raise ValueError(
+            f"{b_name} is a Quantized4 whose groups run along its last axis, and they must run along K; pass {b_name}.T"
+        )
+
+
+def check_scales_along_k(a: Operand, b: Weight, a_name: str = "a", b_name: str = "b") -> None:
+    if not isinstance(b, Quantized4):
+        _check_scale_along_k(a_name, a, -1)
+        _check_scale_along_k(b_name, operand_of(b), -2)
+
+
+def check_epilogue(call: GemmCall) -> None:
     _check_columns(call)
     _check_terms(call)
+    a = call.left
     for name, dtype in (("out", None if call.out is None else call.out.dtype), ("out_dtype", call.out_dtype)):
         if dtype == torch.float64 and a.data.dtype != torch.float64:
             raise TypeError(f"{name} is {dtype}, which needs fp64 operands, but a is {a}; use torch.float32")
 
 
-def _check_mix(a: Operand, b: Operand) -> None:
-    for name, operand in (("a", a), ("b", b)):
+def _check_mix(a: Operand, b: Operand, a_name: str, b_name: str) -> None:
+    for name, operand in ((a_name, a), (b_name, b)):
         checks.check_dtype(name, operand.data.dtype, (*checks.FLOATS, *EIGHT_BIT))
     if a.data.dtype in _HALVES and b.scale is not None:
         return
@@ -140,16 +170,9 @@ def _check_mix(a: Operand, b: Operand) -> None:
     if b.data.dtype not in partners or (a.scale is None) != (b.scale is None):
         kind = "a plain tensor" if a.scale is None else "a Quantized"
         alternative = ", or a Quantized" if a.data.dtype in _HALVES else ""
-        raise TypeError(f"b is {b} but a is {a}; b must be {kind} of {checks.listing(partners)}{alternative}")
-
-
-def _check_4bit(a: Operand, b: Quantized4, layout: str | None) -> None:
-    if a.data.dtype not in _HALVES:
-        raise TypeError(f"b is a Quantized4, so a must be a plain tensor of {checks.listing(_HALVES)}, but a is {a}")
-    if layout is not None:
-        raise TypeError("layout='interleaved' takes torch.int8, but b is a Quantized4")
-    if not b.transposed:
-        raise ValueError("b is a Quantized4 whose groups run along its last axis, and they must run along K; pass b.T")
+        raise TypeError(
+            f"{b_name} is {b} but {a_name} is {a}; {b_name} must be {kind} of {checks.listing(partners)}{alternative}"
+        )
 
 
 def _check_shapes(a: Sequence[int], b: Sequence[int]) -> None:
@@ -159,7 +182,7 @@ def _check_shapes(a: Sequence[int], b: Sequence[int]) -> None:
     if len(b) < 2 or b[-2] != depth or (len(b) > 2 and list(b[:-2]) != batch):
         batched = f" or [{', '.join(map(str, batch))}, {depth}, N]" if batch else ""
         raise ValueError(f"b must have shape [{depth}, N]{batched} to match a's {list(a)}, not {list(b)}")
-    _check_extents(math.prod(batch), rows, b[-1], depth)
+    check_extents(math.prod(batch), rows, b[-1], depth)
 
 
 def _check_interleaved(a: Operand, b: Operand) -> None:
@@ -176,7 +199,7 @@ def _check_interleaved(a: Operand, b: Operand) -> None:
             raise ValueError(f"{name}.block is {tuple(operand.block)}, but must be one row tall when interleaved")
     groups, rows, width = a.data.shape
     checks.check_shape("b", b.data, (groups, b.data.shape[1], width))
-    _check_extents(1, rows, b.data.shape[1], groups * width)
+    check_extents(1, rows, b.data.shape[1], groups * width)
 
 
 def _check_interleaved_group(group: int | None, width: int) -> None:
@@ -185,7 +208,7 @@ def _check_interleaved_group(group: int | None, width: int) -> None:
         raise ValueError(f"quant.group is {group}, but must be {checks.listing(groups)} when interleaved by {width}")
 
 
-def _check_extents(batch: int, m: int, n: int, k: int) -> None:
+def check_extents(batch: int, m: int, n: int, k: int) -> None:
     for name, extent in (("a's batch", batch), ("a's M", m), ("b's N", n), ("a's K", k)):
         if extent > MAX_EXTENT:
             raise ValueError(f"{name} is {extent}, but may be at most {MAX_EXTENT}; split the call")
@@ -202,7 +225,7 @@ def _check_scale_along_k(name: str, operand: Operand, k_axis: int) -> None:
         assert isinstance(operand.scale, torch.Tensor)
         raise ValueError(
             f"{name}.scale has shape {list(operand.scale.shape)}, which varies along K; it must be one number, "
-            f"{'[M, 1]' if name == 'a' else '[1, N]'}, or in blocks"
+            f"{'[M, 1]' if k_axis == -1 else '[1, N]'}, or in blocks"
         )
 
 

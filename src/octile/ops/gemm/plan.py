@@ -1,19 +1,16 @@
 """From a call of `gemm` to its results, its back end and its launches."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 
-from octile.kernels.gemm.arguments import MAX_EXTENT, Activation, Factor, GemmArgs, Packed
+from octile.kernels.gemm.arguments import MAX_EXTENT, Activation, Factor, GemmArgs
 from octile.operands.gemm_config import GemmConfig
 from octile.operands.interleaved import has_interleaved_groups
-from octile.operands.kernel_order import HELD_AXES, TO_PLAIN
 from octile.operands.quantized import Quantized
-from octile.operands.quantized4 import Quantized4, global_scale_of, groups_of
-from octile.operands.scale_grid import count_blocks
+from octile.operands.quantized4 import Quantized4
 from octile.ops.core.aliasing import same_elements
 from octile.ops.core.backends import choose_backend, format_obstacle
 from octile.ops.core.folding import copy_back, rows_are_evenly_spaced
@@ -23,12 +20,13 @@ from octile.ops.core.quant import Output, output_of
 from octile.ops.core.reference import fill_zero_scales
 from octile.ops.gemm import reference
 from octile.ops.gemm.call import GemmCall, Operand, check, varies
+from octile.ops.gemm.factors import factor_of, viewed, weight_factor
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Launch
 from octile.runtime.offline import gpu_of
 from octile.runtime.plans.slots import fixed
 
-_K_BLOCK_UNIT = 32  # the depth of one 8-bit tensor-core instruction, within which a scale cannot change
+K_BLOCK_UNIT = 32  # the depth of one 8-bit tensor-core instruction, within which a scale cannot change
 
 
 def prepare(call: GemmCall) -> Prepared:
@@ -49,12 +47,10 @@ def in_place(call: GemmCall) -> tuple[str, ...]:
 def _run(call: GemmCall, activation: Activation | None, output: Output) -> None:
     device = output.data.device
     output.check_format(call.backend)
-    why_dequantize = _why_dequantize(call) if call.backend != "reference" and gpu_of(device) else None
-    if why_dequantize:  # a 16-bit type would round each value again, and so change the result
-        call = call._replace(a=_in_fp32(call.a), b=_in_fp32(call.b))
+    call, why_dequantize = for_kernels(call)
     args = _folded_args(call, activation, output)
     # A config that no kernel can run is the caller's mistake, which the reference would hide.
-    choice = choose_backend(call.backend, device, partial(_why_not, args), fall_back=_needs_reference(args))
+    choice = choose_backend(call.backend, device, partial(_why_not, args), fall_back=needs_reference(args))
     if why_dequantize:
         choice = choice._replace(reason=f"{choice.reason}; {why_dequantize}")
 
@@ -72,31 +68,43 @@ def _run(call: GemmCall, activation: Activation | None, output: Output) -> None:
         copy_back(output.dynamic_scale, args.quant.scale)
 
 
-def _needs_reference(args: GemmArgs) -> bool:
+def needs_reference(args: GemmArgs) -> bool:
     return args.quant is not None and args.a.data.dtype == torch.float64
+
+
+def dtype_obstacle(args: GemmArgs, names: tuple[str, str] = ("a", "b")) -> str | None:
+    """Why no kernel on this GPU takes the product's dtypes, if none does."""
+    gpu = gpu_of(args.out.device)
+    assert gpu is not None
+    for name, factor in zip(names, (args.a, args.b), strict=True):
+        if obstacle := format_obstacle(name, factor.data.dtype, gpu):
+            return obstacle
+    return "only the reference quantizes an fp64 product" if needs_reference(args) else None
 
 
 def _why_not(args: GemmArgs, backend: str) -> str | None:
     gpu = gpu_of(args.out.device)
     assert gpu is not None
-    for name, factor in (("a", args.a), ("b", args.b)):
-        if obstacle := format_obstacle(name, factor.data.dtype, gpu):
-            return obstacle
-    if _needs_reference(args):
-        return "only the reference quantizes an fp64 product"
-    if args.out.numel() == 0:
-        return None
+    if (obstacle := dtype_obstacle(args)) or args.out.numel() == 0:
+        return obstacle
 
     from octile.kernels.gemm import dispatch  # only now, because it needs Triton
 
     return dispatch.why_not(args, backend, gpu)
 
 
+def for_kernels(call: GemmCall) -> tuple[GemmCall, str | None]:
+    """The call as a kernel can take it and, if that needed fp32 copies of its operands, why."""
+    why = _why_dequantize(call) if call.backend != "reference" and gpu_of(call.left.data.device) else None
+    # A 16-bit type would round each value again, and so change the result.
+    return call._replace(a=_in_fp32(call.a), b=_in_fp32(call.b)) if why else call, why
+
+
 def _why_dequantize(call: GemmCall) -> str | None:
     """Scales that change along K more often than a kernel can apply them are applied to fp32 copies."""
     for name, (_, scale, block), k_axis in () if call.interleaved else (("a", call.left, -1), ("b", call.right, -2)):
-        if block is not None and varies(scale, k_axis) and block[k_axis] % _K_BLOCK_UNIT:
-            return f"widened to fp32, since {name}'s blocks of {block[k_axis]} are no multiple of {_K_BLOCK_UNIT}"
+        if block is not None and varies(scale, k_axis) and block[k_axis] % K_BLOCK_UNIT:
+            return f"widened to fp32, since {name}'s blocks of {block[k_axis]} are no multiple of {K_BLOCK_UNIT}"
     return None
 
 
@@ -115,8 +123,7 @@ def _folded_args(call: GemmCall, activation: Activation | None, output: Output) 
     if call.interleaved:
         a, b = _interleaved_factor(call.left), _interleaved_factor(call.right)
     else:
-        b = _packed_factor(call.b) if isinstance(call.b, Quantized4) else _factor(_transposed(call.right))
-        a, b, c, out, scale = _fold(_factor(call.left), b, c, out, scale)
+        a, b, c, out, scale = _fold(factor_of(call.left), weight_factor(call.b), c, out, scale)
     return GemmArgs(
         a,
         b,
@@ -152,46 +159,6 @@ def _interleaved_factor(operand: Operand) -> Factor:
     )
 
 
-def _transposed(operand: Operand) -> Operand:
-    data, scale, block = operand
-    if isinstance(scale, torch.Tensor) and scale.ndim:
-        scale = scale.mT if scale.ndim > 1 else scale[:, None]
-    return Operand(data.mT, scale, None if block is None else block[::-1])
-
-
-def _factor(operand: Operand) -> Factor:
-    """A factor that still has the operand's own leading axes, as does its scale."""
-    data, scale, block = operand
-    if not isinstance(scale, torch.Tensor):
-        return Factor(data, scale, 1, None)
-    if scale.numel() == 0:  # K is 0, say, so there are no blocks and nothing to scale
-        return Factor(data, 1.0, 1, None)
-    *batch, rows, depth = data.shape
-    if block is None:
-        return Factor(data, scale.expand(*batch, rows, 1), 1, None)
-    scale = scale.expand(*batch, count_blocks(rows, block[0]), scale.shape[-1])
-    return Factor(data, scale, min(block[0], MAX_EXTENT), block[1] if block[1] < depth else None)
-
-
-def _packed_factor(weight: Quantized4) -> Factor:
-    """Scales that do not change along K are left to the epilogue."""
-    codes, (scale, zero), global_scale = weight.held_codes, groups_of(weight), global_scale_of(weight)
-    if weight.format == "int4" and scale.shape[-1] == 1:
-        return Factor(codes, scale, 1, None, Packed(weight.format, None, zero, None, HELD_AXES, TO_PLAIN))
-    if isinstance(global_scale, torch.Tensor):
-        global_scale = global_scale[..., None, None].expand(*codes.shape[:-1], 1)
-    return Factor(
-        codes, global_scale, 1, None, Packed(weight.format, scale, zero, fixed(weight.group), HELD_AXES, TO_PLAIN)
-    )
-
-
-def _viewed(x: Any, view: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """A factor, with the same view of each of its tensors."""
-    if isinstance(x, (Factor, Packed)):
-        return type(x)._make(_viewed(item, view) for item in x)
-    return view(x) if isinstance(x, torch.Tensor) else x
-
-
 def _fold(
     a: Factor, b: Factor, c: torch.Tensor | None, out: torch.Tensor, out_scale: torch.Tensor | None
 ) -> tuple[Factor, Factor, torch.Tensor | None, torch.Tensor, torch.Tensor | None]:
@@ -205,7 +172,7 @@ def _fold(
     def share(x: torch.Tensor) -> torch.Tensor:
         return x.expand(batch, *x.shape)
 
-    a, b = _viewed(a, fold), _viewed(b, share if shared_b else fold)
+    a, b = viewed(a, fold), viewed(b, share if shared_b else fold)
     return a, b, None if c is None else fold(c), fold(out), None if out_scale is None else fold(out_scale)
 
 
