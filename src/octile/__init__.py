@@ -17,6 +17,7 @@ from octile.ops.core.packs import load_from_environment as _load_from_environmen
 from octile.ops.core.packs import load_kernels
 from octile.ops.core.support import support
 from octile.ops.gemm.api import gemm
+from octile.ops.moe.api import grouped_gemm, moe, route
 from octile.ops.paged_cache import PagedCache
 from octile.ops.rows.api import layer_norm, quantize, rms_norm
 from octile.runtime.trace import trace
@@ -35,15 +36,18 @@ __all__ = [
     "attention",
     "deinterleave",
     "gemm",
+    "grouped_gemm",
     "interleave",
     "layer_norm",
     "load_kernels",
     "merge_attention",
+    "moe",
     "packed_attention",
     "paged_attention",
     "quantize",
     "rms_norm",
     "rotate",
+    "route",
     "support",
     "trace",
 ]

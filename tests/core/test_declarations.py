@@ -16,6 +16,7 @@ from octile.operands.checks import Written
 from octile.ops.attention import api, merge
 from octile.ops.core.operation import Operation, Prepared
 from octile.ops.gemm import api as gemm_api
+from octile.ops.moe import api as moe_api
 
 pytestmark = pytest.mark.usefixtures("_forget_compiled_functions")
 
@@ -89,6 +90,9 @@ def test_its_checks_name_the_argument():
         (octile.paged_attention, api._PagedOptions),
         (octile.merge_attention, merge._Options),
         (octile.gemm, gemm_api._Options),
+        (octile.route, moe_api._RouteOptions),
+        (octile.grouped_gemm, moe_api._GroupedOptions),
+        (octile.moe, moe_api._MoeOptions),
     ],
 )
 def test_type_checkers_see_every_option(function, typed):

@@ -117,6 +117,28 @@ def gemm_of_4_bit_experts():
     return partial(octile.gemm, randn(2, 5, 48), octile.Quantized4.from_float(randn(3, 24, 48), "nvfp4")[1:].T)
 
 
+def route():
+    return partial(octile.route, randn(9, 24), 3, scoring="sigmoid", bias=randn(24), groups=(4, 2), scale=2.5)
+
+
+def grouped_gemm():
+    return partial(octile.grouped_gemm, randn(40, 64), randn(2, 128, 64).mT, back_to_back([30, 7]), quant=PER_ROW)
+
+
+def moe(tokens=9, **options):
+    weights = [randn(4 * rows, columns) for rows, columns in ((64, 128), (128, 32))]
+    if "inputs" in options:
+        weights = [int8(*each.shape) for each in weights]
+    gate_up, down = (each.unflatten(0, (4, -1)) for each in weights)
+    gate_up, down = (each.T if "inputs" in options else each.mT for each in (gate_up, down))
+    experts = torch.randint(4, (tokens, 2), device=DEVICE)
+    return partial(octile.moe, randn(tokens, 128), gate_up, down, experts, randn(tokens, 2), **options)
+
+
+def moe_in_8_bits():
+    return moe(inputs=PER_ROW, expert_map=indices([3, -1, 0, 1, 2]), quant=octile.Quant(torch.int8, group=64))
+
+
 def quantize_by_a_float():
     return partial(octile.quantize, randn(9, 256), octile.Quant(torch.int8, scale=0.02))
 
@@ -139,6 +161,7 @@ COMMON_CALLS = [
     *(paged_decode_with_hadamard, attention_with_a_tree),
     *(gemm, gemm_in_slices, gemm_in_place, gemm_in_8_bits, gemm_into_quantized),
     *(gemm_in_4_bits, gemm_of_4_bit_experts, gated_gemm, gated_quantize),
+    *(route, grouped_gemm, moe, moe_in_8_bits),
     *(quantize_by_a_float, quantize_by_a_tensor, residual_norm, norm_that_keeps),
 ]
 

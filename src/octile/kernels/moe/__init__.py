@@ -1,0 +1,1 @@
+"""Routing, grouped GEMM and the mixture-of-experts layer."""

@@ -1,0 +1,133 @@
+"""Grouped GEMM in plain Triton: the portable GEMM's main loop and epilogue, under the grouped scheduler.
+
+The grid has a CTA for the most work tiles that any grouping could have, and those past the device's count exit.
+"""
+
+import dataclasses
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from octile.kernels.common.activations import activate
+from octile.kernels.common.quant import Quantizer, dynamic_scale, encode, magnitudes, store_scale
+from octile.kernels.common.strided import Matrix, elements
+from octile.kernels.common.types import Int32, Pointer
+from octile.kernels.gemm.arguments import GemmArgs
+from octile.kernels.gemm.epilogue import EpilogueParams, StepScales, edge_values, linear_combination
+from octile.kernels.gemm.gemm_triton import Config, choose, finish, mainloop, operands_of
+from octile.kernels.gemm.pairing import source_of
+from octile.kernels.gemm.problem import WHOLE_ROW, Sizes, orient, problem_of
+from octile.kernels.gemm.scheduler import SchedulerParams, WorkTile, count_work_tiles
+from octile.kernels.moe.scheduler import TileList, locate_in_groups, schedule_groups
+from octile.runtime.gpu import Gpu
+from octile.runtime.kernel import Kernel, Launch
+from octile.runtime.plans.slots import larger, smaller
+
+_MAXIMA_AT_ONCE = tl.constexpr(16)
+
+
+class RowMaxima(NamedTuple):
+    """For a scale that spans all of a row's CTAs, with no wider copy of the results: the kernel runs twice."""
+
+    pointer: Pointer  # [rows, across] int32: each work tile's largest `magnitudes`
+    across: Int32
+    measuring: Int32  # 1 in the first run, which stores only the maxima; 0 in the second, which encodes
+
+
+@triton.jit
+def _above(matrix: Matrix, row_end: tl.tensor) -> Matrix:
+    return Matrix(matrix.pointer, matrix.outer, matrix.row, matrix.column, row_end, matrix.columns, matrix.interleave)
+
+
+@triton.jit
+def _finish_whole_rows(
+    acc: tl.tensor,
+    epilogue: EpilogueParams,
+    out: Matrix,
+    quantizer: Quantizer,
+    maxima: RowMaxima,
+    work: WorkTile,
+    rows: tl.tensor,
+) -> None:
+    z = activate(acc, epilogue.activation, epilogue.gating)
+    place, batch = work.column // acc.shape[1], 0 * work.batch
+    pointers, inside = elements(out, batch, rows, place * z.shape[1] + tl.arange(0, z.shape[1])[None, :])
+    row_maxima, in_rows = maxima.pointer + rows.to(tl.int64) * maxima.across, rows < out.rows
+    if maxima.measuring != 0:
+        tl.store(row_maxima + place, tl.max(tl.where(inside, magnitudes(z), 0), 1, keep_dims=True), in_rows)
+    else:
+        largest = tl.zeros([z.shape[0], _MAXIMA_AT_ONCE], tl.int32)
+        for first in range(0, maxima.across, _MAXIMA_AT_ONCE):
+            places = first + tl.arange(0, _MAXIMA_AT_ONCE)[None, :]
+            largest = tl.maximum(largest, tl.load(row_maxima + places, in_rows & (places < maxima.across), 0))
+        scale = dynamic_scale(quantizer, tl.max(largest, 1, keep_dims=True))
+        if place == 0:
+            store_scale(quantizer, batch, rows, 0, scale, in_rows)
+        tl.store(pointers, encode(quantizer, z, scale, out.pointer.dtype.element_ty), inside)
+
+
+@triton.jit
+def grouped_gemm_kernel(
+    a: Matrix,
+    b: Matrix,
+    out: Matrix,
+    quantizer: Quantizer,
+    dequantizers: tl.tuple,
+    scales: StepScales,
+    epilogue: EpilogueParams,
+    gather: tl.tensor,  # int32: the row of a for each row of the output; None if they are the same
+    maxima: RowMaxima,
+    tiles: TileList,
+    params: SchedulerParams,
+    config: Config,
+) -> None:
+    if tl.program_id(0) >= count_work_tiles(params):
+        return
+    work, row_end = locate_in_groups(params, tiles, tl.program_id(0), config.block_n, config.swizzle)
+    rows = work.row + tl.arange(0, config.block_m)[:, None]
+    columns = work.column + tl.arange(0, config.block_n)[None, :]
+    # Rows past the group's end are sent past a's, where nothing is loaded.
+    if gather is None:
+        a_rows = tl.where(rows < row_end, rows, a.rows)
+    else:
+        a_rows = tl.load(gather + rows, rows < row_end, a.rows)
+    acc = mainloop(a, b, dequantizers, scales, work, a_rows, source_of(scales.right_pairing, columns), config)
+
+    of_rows = edge_values(epilogue.rows, work.batch, a_rows)
+    of_columns = edge_values(epilogue.columns, work.batch, columns)
+    x = linear_combination(acc, epilogue, of_rows, of_columns, work.batch, rows, columns)
+    if maxima is None:
+        finish(x, epilogue, _above(out, row_end), quantizer, 0 * work.batch, work.row, work.column, config)
+    else:
+        _finish_whole_rows(x, epilogue, _above(out, row_end), quantizer, maxima, work, rows)
+
+
+@cache
+def _kernel_for(dense: Kernel, prefix: str, helper: bool) -> Kernel:
+    return dataclasses.replace(dense, name=f"{prefix}_{dense.name}", function=grouped_gemm_kernel, helper=helper)
+
+
+def prepare(
+    args: GemmArgs, expected_rows: int, gpu: Gpu, prefix: str, gather: torch.Tensor | None = None, helper: bool = False
+) -> tuple[TileList, list[Launch]]:
+    """The launches of a GEMM as in `GroupedArgs`, and the list that must be filled before them.
+
+    Tiles are chosen for `expected_rows` in all, spread evenly over the groups. `prefix` begins the kernel's name.
+    """
+    (groups, _, n, k), rows = args.sizes, args.out.shape[1]
+    problem = problem_of(args)._replace(column_major=False, split_k=1)
+    busy = larger(smaller(groups, expected_rows), 1)
+    dense, _ = choose(problem, Sizes(busy, larger(-(-expected_rows // busy), 1), n, k), gpu)
+    params, tiles = schedule_groups(Sizes(groups, rows, n, k), dense.config[:3], args.out)
+    runs: list[RowMaxima | None] = [None]
+    if problem.group == WHOLE_ROW:
+        maxima = args.out.new_empty(rows, tiles.across, dtype=torch.int32)
+        runs = [RowMaxima(maxima, tiles.across, measuring) for measuring in (1, 0)]
+    kernel, operands = (
+        _kernel_for(dense, prefix, helper),
+        operands_of(args, problem, orient(args, False, problem.gate_run)),
+    )
+    return tiles, [Launch(kernel, params.work_tiles, (*operands, gather, run, tiles, params)) for run in runs]

@@ -1,0 +1,165 @@
+"""A stable counting sort of a chunk's assignments by expert, which also lists the tiles of both GEMMs.
+
+An assignment is one of a token's top-k choices. Each CTA places a span of them, and needs to know how many each expert
+has before that span and in all. With few assignments every CTA counts them all itself, so the sort is one launch.
+With many, a kernel before it counts each span once. No atomics are used, so the order is always the same.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from octile.kernels.common.pdl import pdl_wait
+from octile.kernels.common.sequences import Indices
+from octile.kernels.common.types import Int32, Maybe, Pointer, Stride
+from octile.kernels.moe.arguments import MoeArgs
+from octile.kernels.moe.groups import padded_groups
+from octile.kernels.moe.scheduler import TileList, list_tiles
+from octile.runtime.arguments import Int64
+from octile.runtime.gpu import Gpu
+from octile.runtime.kernel import Kernel, Launch
+
+ONE_LAUNCH = 2048  # assignments, at most
+_MOST_SPANS = 64  # so the table of counts does not grow with the tokens
+_PLACED = tl.constexpr(128)  # assignments at a time, each of which is compared with all the others
+_COUNTED = tl.constexpr(512)
+_COUNTS_AT_ONCE = tl.constexpr(4096)
+
+
+class Config(NamedTuple):
+    bins: int  # a power of two, and no fewer than the local experts
+    pdl: bool
+
+
+class Assignments(NamedTuple):
+    experts: Pointer  # [tokens, top_k], int32 or int64
+    token: Stride
+    choice: Stride
+    expert_map: Maybe[Indices]
+    all_experts: Int32
+    local_experts: Int32
+    top_k: Int32
+    first_token: Int32  # of the chunk
+    total: Int32  # in the chunk
+    span: Int32  # that one CTA takes
+
+
+class Order(NamedTuple):
+    tokens: Pointer  # [assignments] int32: the token of each sorted row
+    rows: Pointer  # [assignments] int32: the sorted row of each assignment, or −1 if it adds nothing
+
+
+@triton.jit
+def _local_experts(assignments: Assignments, numbers: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Each assignment's index in the weights. It is −1 from `end` on, and for any index that is out of range."""
+    tokens, choices = assignments.first_token + numbers // assignments.top_k, numbers % assignments.top_k
+    offsets = tokens.to(tl.int64) * assignments.token + choices.to(tl.int64) * assignments.choice
+    experts = tl.load(assignments.experts + offsets, numbers < end, -1)
+    if assignments.expert_map is not None:
+        pointers = assignments.expert_map.pointer + experts.to(tl.int64) * assignments.expert_map.stride
+        experts = tl.load(pointers, (experts >= 0) & (experts < assignments.all_experts), -1)
+    return tl.where((experts >= 0) & (experts < assignments.local_experts), experts, -1).to(tl.int32)
+
+
+@triton.jit
+def _histogram(experts: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
+    return tl.histogram(tl.maximum(experts, 0), BINS, experts >= 0)
+
+
+@triton.jit
+def _count(assignments: Assignments, begin: tl.tensor, end: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
+    counts = tl.zeros([BINS], tl.int32)
+    for first in range(begin, end, _COUNTED):
+        counts += _histogram(_local_experts(assignments, first + tl.arange(0, _COUNTED), end), BINS)
+    return counts
+
+
+@triton.jit
+def _own_span(assignments: Assignments) -> tl.tuple:
+    begin = tl.program_id(0) * assignments.span
+    return begin, tl.minimum(begin + assignments.span, assignments.total)
+
+
+@triton.jit
+def count_kernel(assignments: Assignments, counts: tl.tensor, config: Config) -> None:
+    if config.pdl:
+        pdl_wait()
+    begin, end = _own_span(assignments)
+    own = counts + tl.program_id(0) * config.bins + tl.arange(0, config.bins)
+    tl.store(own, _count(assignments, begin, end, config.bins))
+
+
+@triton.jit
+def _add_up(counts: tl.tensor, BINS: tl.constexpr) -> tl.tuple:
+    """Each expert's assignments in the spans before this CTA's, and in all spans."""
+    STEP: tl.constexpr = _COUNTS_AT_ONCE // BINS
+    before, lengths = tl.zeros([BINS], tl.int32), tl.zeros([BINS], tl.int32)
+    for first in range(0, tl.num_programs(0), STEP):
+        spans = first + tl.arange(0, STEP)[:, None]
+        block = tl.load(counts + spans * BINS + tl.arange(0, BINS)[None, :], spans < tl.num_programs(0), 0)
+        before += tl.sum(tl.where(spans < tl.program_id(0), block, 0), 0)
+        lengths += tl.sum(block, 0)
+    return before, lengths
+
+
+@triton.jit
+def sort_kernel(assignments: Assignments, counts: tl.tensor, order: Order, lists: tl.tuple, config: Config) -> None:
+    if config.pdl:
+        pdl_wait()
+    begin, end = _own_span(assignments)
+    if counts is None:
+        before = _count(assignments, 0, begin, config.bins)
+        lengths = before + _count(assignments, begin, assignments.total, config.bins)
+    else:
+        before, lengths = _add_up(counts, config.bins)
+    starts = tl.cumsum(lengths, 0) - lengths
+    if tl.program_id(0) == 0:
+        for i in tl.static_range(len(lists)):
+            list_tiles(lists[i], starts, lengths)
+
+    next_rows, lanes = starts + before, tl.arange(0, _PLACED)
+    for first in range(begin, end, _PLACED):
+        numbers = first + lanes
+        experts = _local_experts(assignments, numbers, end)
+        is_ahead = (experts[None, :] == experts[:, None]) & (lanes[None, :] < lanes[:, None])
+        rows = tl.gather(next_rows, tl.maximum(experts, 0), 0) + tl.sum(is_ahead.to(tl.int32), 1)
+        tl.store(order.tokens + rows, assignments.first_token + numbers // assignments.top_k, experts >= 0)
+        tl.store(order.rows + numbers, tl.where(experts >= 0, rows, -1), numbers < end)
+        next_rows += _histogram(experts, config.bins)
+
+
+@cache
+def _kernels_for(config: Config) -> tuple[Kernel, ...]:
+    functions = {"moe_count": count_kernel, "moe_sort": sort_kernel}
+    return tuple(Kernel(name, each, config, warps=4, pdl=config.pdl, helper=True) for name, each in functions.items())
+
+
+def empty_counts(args: MoeArgs) -> torch.Tensor | None:
+    """The table of each span's counts, which all chunks use in turn. None if the sort is one launch."""
+    if args.down.out.shape[1] <= ONE_LAUNCH:
+        return None
+    return args.out.new_empty(_MOST_SPANS, padded_groups(args.local_experts), dtype=torch.int32)
+
+
+def prepare(
+    args: MoeArgs,
+    chunk: tuple[int, int],
+    counts: torch.Tensor | None,
+    order: Order,
+    lists: tuple[TileList, ...],
+    gpu: Gpu,
+) -> list[Launch]:
+    """The launches that fill `order` and `lists` for one of `args.chunks()`."""
+    (first_token, tokens), top_k = chunk, args.experts.shape[1]
+    total = tokens * top_k
+    span = triton.cdiv(total, _MOST_SPANS * _PLACED.value) * _PLACED.value
+    token, choice = map(Int64, args.experts.stride())
+    expert_map = None if args.expert_map is None else Indices(args.expert_map, Int64(args.expert_map.stride(0)))
+    sizes = args.all_experts, args.local_experts, top_k, first_token, total, span
+    assignments, programs = Assignments(args.experts, token, choice, expert_map, *sizes), triton.cdiv(total, span)
+    count, sort = _kernels_for(Config(padded_groups(args.local_experts), pdl=gpu.arch == 90))
+    counting = [] if counts is None else [Launch(count, programs, (assignments, counts))]
+    return [*counting, Launch(sort, programs, (assignments, counts, order, lists))]

@@ -1,0 +1,1 @@
+"""`route`, `grouped_gemm` and `moe`."""
