@@ -53,6 +53,13 @@ def test_x_that_is_quantized_already(backend, inputs):
     checked_moe(arguments, backend, out_dtype=HALF)
 
 
+@pytest.mark.parametrize("inputs", [None, Quant(INT8), Quant(INT8, group=32)], ids=["floats", "rows", "groups"])
+def test_one_token_gives_the_same_without_a_sort(backend, inputs):
+    arguments = layer(tokens=2, top_k=3, width=72, kind=INT8) | {"inputs": inputs}
+    first = {name: arguments[name][:1] for name in ("x", "experts", "weights")}
+    assert_same_bits(checked_moe(arguments | first, backend), octile.moe(**arguments, backend=backend)[:1])
+
+
 def test_gpt_oss_layout(backend):
     arguments = layer(activation=Gated(interleaved=True, limit=1.0, alpha=1.702, shift=1.0))
     arguments |= {name: arguments[name].contiguous() for name in ("gate_up", "down")}

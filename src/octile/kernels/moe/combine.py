@@ -24,8 +24,9 @@ from octile.kernels.common.quant import (
     store_scale,
 )
 from octile.kernels.common.strided import Matrix, elements, matrix
-from octile.kernels.common.types import Int32, Pointer, Stride
+from octile.kernels.common.types import Maybe, Pointer, Stride
 from octile.kernels.moe.arguments import MoeArgs
+from octile.kernels.moe.assignments import Assignments, local_experts
 from octile.runtime.arguments import Int64
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
@@ -44,11 +45,20 @@ class Config(NamedTuple):
 
 
 class Choices(NamedTuple):
-    rows: Pointer  # [the chunk's tokens, top_k] int32: as in the sort's `Order`
+    assignments: Assignments
+    rows: Maybe[Pointer]  # as in the sort's `Order`; None if nothing was sorted
     weights: Pointer  # [tokens, top_k], any float
     token: Stride
     choice: Stride
-    first_token: Int32  # of the chunk
+
+
+@triton.jit
+def _row_of(choices: Choices, number: tl.tensor) -> tl.tensor:
+    """The row that holds an assignment's result, or −1 if it adds nothing."""
+    if choices.rows is None:
+        return tl.where(local_experts(choices.assignments, number, choices.assignments.total) >= 0, number, -1)
+    else:
+        return tl.load(choices.rows + number)
 
 
 @triton.jit
@@ -71,11 +81,11 @@ def _sum(
 ) -> tl.tensor:
     """The token's smoothed sums in `_columns`, and 0 where there is no such column."""
     columns, exists = _columns(groups, first, results.columns, config)
-    rows = choices.rows + (token - choices.first_token) * config.top_k
+    first_choice = (token - choices.assignments.first_token) * config.top_k
     weights = choices.weights + token.to(tl.int64) * choices.token
     total = tl.zeros(columns.shape, tl.float32)
     for j in tl.static_range(config.top_k):
-        row = tl.load(rows + j) + 0 * groups
+        row = _row_of(choices, first_choice + j) + 0 * groups
         weight = tl.load(weights + j * choices.choice).to(tl.float32)
         values = tl.load(elements(results, 0 * token, row, columns)[0], exists & (row >= 0), 0.0)
         total += tl.where(row >= 0, weight, 0.0) * values.to(tl.float32)  # a skipped weight may be NaN
@@ -106,7 +116,7 @@ def combine_kernel(results: Matrix, choices: Choices, out: Matrix, quantizer: Qu
     if config.pdl:
         pdl_wait()
     parts = tl.cdiv(out.columns, config.groups * config.group)
-    token = choices.first_token + tl.program_id(0) // parts
+    token = choices.assignments.first_token + tl.program_id(0) // parts
     groups = tl.program_id(0) % parts * config.groups + tl.arange(0, config.groups)[:, None]
     z = _sum(results, choices, quantizer, token, groups, 0, config)
     if quantizer is None:
@@ -133,12 +143,12 @@ def _kernel_for(name: str, top_k: int, group: int, gpu: Gpu) -> Kernel:
     return Kernel(name, combine_kernel, config, warps, pdl=config.pdl, pdl_up_to=FEW_CTAS, helper=True)
 
 
-def prepare(args: MoeArgs, chunk: tuple[int, int], rows: torch.Tensor, gpu: Gpu) -> Launch:
-    """The launch that writes the output for one of `args.chunks()`."""
-    (first_token, tokens), width, quant = chunk, args.out.shape[2], args.quant
+def prepare(args: MoeArgs, assignments: Assignments, rows: torch.Tensor | None, gpu: Gpu) -> Launch:
+    """The launch that writes one chunk's output."""
+    tokens, width, quant = assignments.total // assignments.top_k, args.out.shape[2], args.quant
     group = _NARROWEST if quant is None or quant.static else quant.group or fixed(width)
-    kernel = _kernel_for(f"moe_combine_{quant_name(quant)}".rstrip("_"), fixed(args.experts.shape[1]), group, gpu)
+    kernel = _kernel_for(f"moe_combine_{quant_name(quant)}".rstrip("_"), fixed(assignments.top_k), group, gpu)
     token, choice = map(Int64, args.weights.stride())
-    choices = Choices(rows, args.weights, token, choice, first_token)
+    choices = Choices(assignments, rows, args.weights, token, choice)
     arguments = matrix(args.down.out, None), choices, matrix(args.out, None), quantizer_of(quant, args.out.dtype)
     return Launch(kernel, tokens * triton.cdiv(width, kernel.config.groups * group), arguments)

@@ -21,7 +21,14 @@ from octile.kernels.gemm.gemm_triton import Config, choose, finish, mainloop, op
 from octile.kernels.gemm.pairing import source_of
 from octile.kernels.gemm.problem import WHOLE_ROW, Sizes, orient, problem_of
 from octile.kernels.gemm.scheduler import SchedulerParams, WorkTile, count_work_tiles
-from octile.kernels.moe.scheduler import TileList, locate_in_groups, schedule_groups
+from octile.kernels.moe.assignments import Assignments
+from octile.kernels.moe.scheduler import (
+    TileList,
+    locate_assignment,
+    locate_in_groups,
+    schedule_groups,
+    schedule_one_token,
+)
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
 from octile.runtime.plans.slots import larger, smaller
@@ -80,13 +87,19 @@ def grouped_gemm_kernel(
     epilogue: EpilogueParams,
     gather: tl.tensor,  # int32: the row of a for each row of the output; None if they are the same
     maxima: RowMaxima,
-    tiles: TileList,
+    tiles: TileList,  # or None, for one token's `assignments`
+    assignments: Assignments,
     params: SchedulerParams,
     config: Config,
 ) -> None:
-    if tl.program_id(0) >= count_work_tiles(params):
-        return
-    work, row_end = locate_in_groups(params, tiles, tl.program_id(0), config.block_n, config.swizzle)
+    if tiles is None:
+        work, row_end = locate_assignment(params, assignments, tl.program_id(0), config.block_n)
+        if work.batch < 0:
+            return
+    else:
+        if tl.program_id(0) >= count_work_tiles(params):
+            return
+        work, row_end = locate_in_groups(params, tiles, tl.program_id(0), config.block_n, config.swizzle)
     rows = work.row + tl.arange(0, config.block_m)[:, None]
     columns = work.column + tl.arange(0, config.block_n)[None, :]
     # Rows past the group's end are sent past a's, where nothing is loaded.
@@ -110,24 +123,35 @@ def _kernel_for(dense: Kernel, prefix: str, helper: bool) -> Kernel:
     return dataclasses.replace(dense, name=f"{prefix}_{dense.name}", function=grouped_gemm_kernel, helper=helper)
 
 
-def prepare(
-    args: GemmArgs, expected_rows: int, gpu: Gpu, prefix: str, gather: torch.Tensor | None = None, helper: bool = False
-) -> tuple[TileList, list[Launch]]:
-    """The launches of a GEMM as in `GroupedArgs`, and the list that must be filled before them.
+class Planned(NamedTuple):
+    launches: list[Launch]
+    tiles: TileList | None  # to fill before them
 
-    Tiles are chosen for `expected_rows` in all, spread evenly over the groups. `prefix` begins the kernel's name.
+
+def prepare(
+    args: GemmArgs,
+    expected_rows: int,
+    gpu: Gpu,
+    prefix: str,
+    gather: torch.Tensor | None = None,
+    one_token: Assignments | None = None,
+    helper: bool = False,
+) -> Planned:
+    """Plan a GEMM as in `GroupedArgs`. `prefix` begins the kernel's name.
+
+    Tiles are chosen for `expected_rows` in all, spread evenly over the groups.
     """
     (groups, _, n, k), rows = args.sizes, args.out.shape[1]
     problem = problem_of(args)._replace(column_major=False, split_k=1)
     busy = larger(smaller(groups, expected_rows), 1)
     dense, _ = choose(problem, Sizes(busy, larger(-(-expected_rows // busy), 1), n, k), gpu)
-    params, tiles = schedule_groups(Sizes(groups, rows, n, k), dense.config[:3], args.out)
+    sizes, tile = Sizes(groups, rows, n, k), dense.config[:3]
+    params, tiles = (schedule_one_token(sizes, tile), None) if one_token else schedule_groups(sizes, tile, args.out)
     runs: list[RowMaxima | None] = [None]
     if problem.group == WHOLE_ROW:
-        maxima = args.out.new_empty(rows, tiles.across, dtype=torch.int32)
-        runs = [RowMaxima(maxima, tiles.across, measuring) for measuring in (1, 0)]
-    kernel, operands = (
-        _kernel_for(dense, prefix, helper),
-        operands_of(args, problem, orient(args, False, problem.gate_run)),
-    )
-    return tiles, [Launch(kernel, params.work_tiles, (*operands, gather, run, tiles, params)) for run in runs]
+        maxima = args.out.new_empty(rows, params.n_tiles, dtype=torch.int32)
+        runs = [RowMaxima(maxima, params.n_tiles, measuring) for measuring in (1, 0)]
+    kernel = _kernel_for(dense, prefix, helper)
+    operands = operands_of(args, problem, orient(args, False, problem.gate_run))
+    schedule = tiles, one_token, params
+    return Planned([Launch(kernel, params.work_tiles, (*operands, gather, run, *schedule)) for run in runs], tiles)

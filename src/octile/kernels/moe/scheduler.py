@@ -7,6 +7,9 @@ Only the device knows the groups' lengths. So an earlier kernel cuts each group 
 
 A work tile is one row tile's block of columns. They are rasterized in bands, as a dense GEMM's are, and none is empty.
 The list begins with their number, so `count_work_tiles`, `count_own_work` and `next_work` serve as they are.
+
+A single token has no other to share an expert's weights with, so it needs no sort and no list. Each of its assignments
+is a row tile of one row.
 """
 
 from typing import NamedTuple
@@ -26,6 +29,7 @@ from octile.kernels.gemm.scheduler import (
     scheduler_params,
     with_device_count,
 )
+from octile.kernels.moe.assignments import Assignments, local_experts
 from octile.runtime.plans.slots import smaller
 
 _FIELDS = tl.constexpr(3)
@@ -46,12 +50,24 @@ def schedule_groups(
 
     `sizes` and `tile` are in the caller's orientation. The result is in the kernel's.
     """
-    height, width, depth = tile
+    height = tile[0]
     most, across = (sizes.m + smaller(sizes.batch, sizes.m) * (height - 1)) // height, count_blocks(sizes, tile)[1]
-    padded = Sizes(1, sizes.n, most * height, sizes.k) if swapped else Sizes(1, most * height, sizes.n, sizes.k)
-    params = scheduler_params(padded, (width, height, depth) if swapped else tile, Slicing(most * across, 1))
     entries = like.new_empty(1 + most, _FIELDS.value, dtype=torch.int32)
-    return with_device_count(params, entries), TileList(entries, most, height, across)
+    return with_device_count(_params(most, sizes, tile, swapped), entries), TileList(entries, most, height, across)
+
+
+def schedule_one_token(sizes: Sizes, tile: tuple[int, int, int], swapped: bool = False) -> SchedulerParams:
+    """The schedule of one token's `sizes.m` assignments, for `locate_assignment`."""
+    return _params(sizes.m, sizes, tile, swapped)
+
+
+def _params(row_tiles: int, sizes: Sizes, tile: tuple[int, int, int], swapped: bool) -> SchedulerParams:
+    height, width, depth = tile
+    padded = (
+        Sizes(1, sizes.n, row_tiles * height, sizes.k) if swapped else Sizes(1, row_tiles * height, sizes.n, sizes.k)
+    )
+    unsplit = Slicing(row_tiles * count_blocks(sizes, tile)[1], 1)
+    return scheduler_params(padded, (width, height, depth) if swapped else tile, unsplit)
 
 
 @triton.jit
@@ -90,7 +106,28 @@ def locate_in_groups(
     """
     down, across = rasterize(work, tl.load(tiles.entries + 1), tiles.across, BAND)
     entry = tiles.entries + (1 + down) * _FIELDS
-    group, row, row_end, column = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), across * WIDTH
+    return _work_tile(params, work, tl.load(entry), tl.load(entry + 1), across * WIDTH, SWAPPED), tl.load(entry + 2)
+
+
+@triton.jit
+def locate_assignment(
+    params: SchedulerParams,
+    assignments: Assignments,
+    work: tl.tensor,
+    WIDTH: tl.constexpr,
+    SWAPPED: tl.constexpr = False,
+) -> tl.tuple:
+    """As `locate_in_groups`, under `schedule_one_token`. The batch is −1 if the assignment adds nothing."""
+    across = params.m_tiles if SWAPPED else params.n_tiles
+    row = work // across
+    expert = local_experts(assignments, row, assignments.total)
+    return _work_tile(params, work, expert, row, work % across * WIDTH, SWAPPED), row + 1
+
+
+@triton.jit
+def _work_tile(
+    params: SchedulerParams, work: tl.tensor, group: tl.tensor, row: tl.tensor, column: tl.tensor, SWAPPED: tl.constexpr
+) -> WorkTile:
     if SWAPPED:
         row, column = column, row
-    return WorkTile(work, 0 * work, group, row, column, 0 * work, params.steps), row_end
+    return WorkTile(work, 0 * work, group, row, column, 0 * work, params.steps)

@@ -1,8 +1,8 @@
 """A stable counting sort of a chunk's assignments by expert, which also lists the tiles of both GEMMs.
 
-An assignment is one of a token's top-k choices. Each CTA places a span of them, and needs to know how many each expert
-has before that span and in all. With few assignments every CTA counts them all itself, so the sort is one launch.
-With many, a kernel before it counts each span once. No atomics are used, so the order is always the same.
+Each CTA places a span of the assignments, and needs to know how many each expert has before that span and in all. With
+few assignments every CTA counts them all itself, so the sort is one launch. With many, a kernel before it counts each
+span once. No place depends on the order in which CTAs run.
 """
 
 from functools import cache
@@ -13,16 +13,15 @@ import triton
 import triton.language as tl
 
 from octile.kernels.common.pdl import pdl_wait
-from octile.kernels.common.sequences import Indices
-from octile.kernels.common.types import Int32, Maybe, Pointer, Stride
+from octile.kernels.common.types import Pointer
 from octile.kernels.moe.arguments import MoeArgs
+from octile.kernels.moe.assignments import Assignments, local_experts
 from octile.kernels.moe.groups import padded_groups
 from octile.kernels.moe.scheduler import TileList, list_tiles
-from octile.runtime.arguments import Int64
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
 
-ONE_LAUNCH = 2048  # assignments, at most
+_ONE_LAUNCH = 2048  # assignments, at most
 _MOST_SPANS = 64  # so the table of counts does not grow with the tokens
 _PLACED = tl.constexpr(128)  # assignments at a time, each of which is compared with all the others
 _COUNTED = tl.constexpr(512)
@@ -34,34 +33,9 @@ class Config(NamedTuple):
     pdl: bool
 
 
-class Assignments(NamedTuple):
-    experts: Pointer  # [tokens, top_k], int32 or int64
-    token: Stride
-    choice: Stride
-    expert_map: Maybe[Indices]
-    all_experts: Int32
-    local_experts: Int32
-    top_k: Int32
-    first_token: Int32  # of the chunk
-    total: Int32  # in the chunk
-    span: Int32  # that one CTA takes
-
-
 class Order(NamedTuple):
     tokens: Pointer  # [assignments] int32: the token of each sorted row
     rows: Pointer  # [assignments] int32: the sorted row of each assignment, or −1 if it adds nothing
-
-
-@triton.jit
-def _local_experts(assignments: Assignments, numbers: tl.tensor, end: tl.tensor) -> tl.tensor:
-    """Each assignment's index in the weights. It is −1 from `end` on, and for any index that is out of range."""
-    tokens, choices = assignments.first_token + numbers // assignments.top_k, numbers % assignments.top_k
-    offsets = tokens.to(tl.int64) * assignments.token + choices.to(tl.int64) * assignments.choice
-    experts = tl.load(assignments.experts + offsets, numbers < end, -1)
-    if assignments.expert_map is not None:
-        pointers = assignments.expert_map.pointer + experts.to(tl.int64) * assignments.expert_map.stride
-        experts = tl.load(pointers, (experts >= 0) & (experts < assignments.all_experts), -1)
-    return tl.where((experts >= 0) & (experts < assignments.local_experts), experts, -1).to(tl.int32)
 
 
 @triton.jit
@@ -73,21 +47,21 @@ def _histogram(experts: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
 def _count(assignments: Assignments, begin: tl.tensor, end: tl.tensor, BINS: tl.constexpr) -> tl.tensor:
     counts = tl.zeros([BINS], tl.int32)
     for first in range(begin, end, _COUNTED):
-        counts += _histogram(_local_experts(assignments, first + tl.arange(0, _COUNTED), end), BINS)
+        counts += _histogram(local_experts(assignments, first + tl.arange(0, _COUNTED), end), BINS)
     return counts
 
 
 @triton.jit
-def _own_span(assignments: Assignments) -> tl.tuple:
-    begin = tl.program_id(0) * assignments.span
-    return begin, tl.minimum(begin + assignments.span, assignments.total)
+def _own_span(assignments: Assignments, span: tl.tensor) -> tl.tuple:
+    begin = tl.program_id(0) * span
+    return begin, tl.minimum(begin + span, assignments.total)
 
 
 @triton.jit
-def count_kernel(assignments: Assignments, counts: tl.tensor, config: Config) -> None:
+def count_kernel(assignments: Assignments, span: int, counts: tl.tensor, config: Config) -> None:
     if config.pdl:
         pdl_wait()
-    begin, end = _own_span(assignments)
+    begin, end = _own_span(assignments, span)
     own = counts + tl.program_id(0) * config.bins + tl.arange(0, config.bins)
     tl.store(own, _count(assignments, begin, end, config.bins))
 
@@ -106,10 +80,12 @@ def _add_up(counts: tl.tensor, BINS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def sort_kernel(assignments: Assignments, counts: tl.tensor, order: Order, lists: tl.tuple, config: Config) -> None:
+def sort_kernel(
+    assignments: Assignments, span: int, counts: tl.tensor, order: Order, lists: tl.tuple, config: Config
+) -> None:
     if config.pdl:
         pdl_wait()
-    begin, end = _own_span(assignments)
+    begin, end = _own_span(assignments, span)
     if counts is None:
         before = _count(assignments, 0, begin, config.bins)
         lengths = before + _count(assignments, begin, assignments.total, config.bins)
@@ -123,7 +99,7 @@ def sort_kernel(assignments: Assignments, counts: tl.tensor, order: Order, lists
     next_rows, lanes = starts + before, tl.arange(0, _PLACED)
     for first in range(begin, end, _PLACED):
         numbers = first + lanes
-        experts = _local_experts(assignments, numbers, end)
+        experts = local_experts(assignments, numbers, end)
         is_ahead = (experts[None, :] == experts[:, None]) & (lanes[None, :] < lanes[:, None])
         rows = tl.gather(next_rows, tl.maximum(experts, 0), 0) + tl.sum(is_ahead.to(tl.int32), 1)
         tl.store(order.tokens + rows, assignments.first_token + numbers // assignments.top_k, experts >= 0)
@@ -139,27 +115,17 @@ def _kernels_for(config: Config) -> tuple[Kernel, ...]:
 
 def empty_counts(args: MoeArgs) -> torch.Tensor | None:
     """The table of each span's counts, which all chunks use in turn. None if the sort is one launch."""
-    if args.down.out.shape[1] <= ONE_LAUNCH:
+    if args.down.out.shape[1] <= _ONE_LAUNCH:
         return None
     return args.out.new_empty(_MOST_SPANS, padded_groups(args.local_experts), dtype=torch.int32)
 
 
 def prepare(
-    args: MoeArgs,
-    chunk: tuple[int, int],
-    counts: torch.Tensor | None,
-    order: Order,
-    lists: tuple[TileList, ...],
-    gpu: Gpu,
+    assignments: Assignments, counts: torch.Tensor | None, order: Order, lists: tuple[TileList, ...], gpu: Gpu
 ) -> list[Launch]:
-    """The launches that fill `order` and `lists` for one of `args.chunks()`."""
-    (first_token, tokens), top_k = chunk, args.experts.shape[1]
-    total = tokens * top_k
-    span = triton.cdiv(total, _MOST_SPANS * _PLACED.value) * _PLACED.value
-    token, choice = map(Int64, args.experts.stride())
-    expert_map = None if args.expert_map is None else Indices(args.expert_map, Int64(args.expert_map.stride(0)))
-    sizes = args.all_experts, args.local_experts, top_k, first_token, total, span
-    assignments, programs = Assignments(args.experts, token, choice, expert_map, *sizes), triton.cdiv(total, span)
-    count, sort = _kernels_for(Config(padded_groups(args.local_experts), pdl=gpu.arch == 90))
-    counting = [] if counts is None else [Launch(count, programs, (assignments, counts))]
-    return [*counting, Launch(sort, programs, (assignments, counts, order, lists))]
+    """The launches that fill `order` and `lists`."""
+    span = triton.cdiv(assignments.total, _MOST_SPANS * _PLACED.value) * _PLACED.value
+    programs = triton.cdiv(assignments.total, span)
+    count, sort = _kernels_for(Config(padded_groups(assignments.local_experts), pdl=gpu.arch == 90))
+    counting = [] if counts is None else [Launch(count, programs, (assignments, span, counts))]
+    return [*counting, Launch(sort, programs, (assignments, span, counts, order, lists))]
