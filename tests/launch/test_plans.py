@@ -56,6 +56,13 @@ def test_no_tensor_is_kept(fake, make):
         gc.enable()
 
 
+@pytest.mark.parametrize("make", [common_calls.moe, partial(common_calls.moe, inputs=common_calls.PER_ROW)])
+def test_a_few_plans_serve_experts_for_any_number_of_tokens(fake, make):
+    for tokens in (*range(1, 12), *range(1100, 1110), *range(33000, 33004)):  # the last take two chunks
+        assert_as_without_a_plan(fake, make(tokens))
+    assert plan_cache.cache.plans <= 6
+
+
 def test_static_float_scale_is_a_new_tensor_each_time(fake):
     call = common_calls.quantize_by_a_float()
     for _ in range(4):

@@ -45,11 +45,6 @@ class RowMaxima(NamedTuple):
 
 
 @triton.jit
-def _above(matrix: Matrix, row_end: tl.tensor) -> Matrix:
-    return Matrix(matrix.pointer, matrix.outer, matrix.row, matrix.column, row_end, matrix.columns, matrix.interleave)
-
-
-@triton.jit
 def _finish_whole_rows(
     acc: tl.tensor,
     epilogue: EpilogueParams,
@@ -57,10 +52,9 @@ def _finish_whole_rows(
     quantizer: Quantizer,
     maxima: RowMaxima,
     work: WorkTile,
-    rows: tl.tensor,
 ) -> None:
     z = activate(acc, epilogue.activation, epilogue.gating)
-    place, batch = work.column // acc.shape[1], 0 * work.batch
+    rows, place, batch = work.row + tl.arange(0, z.shape[0])[:, None], work.column // acc.shape[1], 0 * work.batch
     pointers, inside = elements(out, batch, rows, place * z.shape[1] + tl.arange(0, z.shape[1])[None, :])
     row_maxima, in_rows = maxima.pointer + rows.to(tl.int64) * maxima.across, rows < out.rows
     if maxima.measuring != 0:
@@ -74,6 +68,22 @@ def _finish_whole_rows(
         if place == 0:
             store_scale(quantizer, batch, rows, 0, scale, in_rows)
         tl.store(pointers, encode(quantizer, z, scale, out.pointer.dtype.element_ty), inside)
+
+
+@triton.jit
+def _finish_group(
+    acc: tl.tensor,
+    epilogue: EpilogueParams,
+    out: Matrix,
+    quantizer: Quantizer,
+    maxima: RowMaxima,
+    work: WorkTile,
+    config: Config,
+) -> None:
+    if maxima is None:
+        finish(acc, epilogue, out, quantizer, 0 * work.batch, work.row, work.column, config)
+    else:
+        _finish_whole_rows(acc, epilogue, out, quantizer, maxima, work)
 
 
 @triton.jit
@@ -112,10 +122,16 @@ def grouped_gemm_kernel(
     of_rows = edge_values(epilogue.rows, work.batch, a_rows)
     of_columns = edge_values(epilogue.columns, work.batch, columns)
     x = linear_combination(acc, epilogue, of_rows, of_columns, work.batch, rows, columns)
-    if maxima is None:
-        finish(x, epilogue, _above(out, row_end), quantizer, 0 * work.batch, work.row, work.column, config)
-    else:
-        _finish_whole_rows(x, epilogue, _above(out, row_end), quantizer, maxima, work, rows)
+    _finish_group(
+        x,
+        epilogue,
+        # The output ends where the group does. Triton 3.6 would lose its constants if this were a variable.
+        Matrix(out.pointer, out.outer, out.row, out.column, row_end, out.columns, out.interleave),
+        quantizer,
+        maxima,
+        work,
+        config,
+    )
 
 
 @cache
