@@ -59,6 +59,20 @@ def scaled(*shape, block=None):
     return Quantized(matrix(INT8).data, empty(*shape, dtype=FP32), block)
 
 
+def experts(x, weight, **options):
+    """`weight` serves as both matrices of two experts."""
+    choices = empty(256, 2, dtype=INT32), empty(256, 2)
+    return [
+        partial(octile.moe, x, weight, weight, *choices, activation="gelu", **options),
+        partial(octile.grouped_gemm, x, weight, SEQS),
+    ]
+
+
+def experts_in_8_bits(dtype):
+    weight = operand(2, 256, 256, dtype=dtype).T
+    return [*experts(matrix(), weight), *experts(matrix(dtype), weight, inputs=Quant(dtype, group=128))]
+
+
 def row_operations(dtype):
     x, weight = matrix(dtype), empty(256, dtype=dtype)
     return [
@@ -173,6 +187,20 @@ CALLS = {
     ],
     "split_k": [gemm(matrix(), split_k=2)],
     'unit="simt"': [gemm(matrix(dtype), config=GemmConfig(unit="simt")) for dtype in (FP16, INT8)],
+    "route": [partial(octile.route, matrix(), 8, groups=(8, 4))],
+    "moe and grouped_gemm in fp16, bf16 and fp32": [
+        call for dtype in (FP16, BF16, FP32) for call in experts(matrix(dtype), empty(2, 256, 256, dtype=dtype))
+    ],
+    "Experts in int8, e5m2 and 4 bits": [
+        *experts_in_8_bits(INT8),
+        *experts_in_8_bits(E5M2),
+        *experts(matrix(), octile.Quantized4.from_float(empty(2, 256, 256), "mxfp4").T),
+    ],
+    "Experts in e4m3": experts_in_8_bits(E4M3),
+    "route and moe in fp64": [
+        partial(octile.route, matrix(FP64), 8),
+        experts(matrix(FP64), empty(2, 256, 256, dtype=FP64))[0],
+    ],
     "quantize, rms_norm and layer_norm": row_operations(FP16),
     "Row operations in fp64": row_operations(FP64),
     "quant to int8 and e5m2, with each kind of scale": quantizing(INT8, E5M2),
