@@ -13,6 +13,7 @@ from support.eight_bit import INT8, MIXES
 from support.encoder import HINTS, TENSORRT, hinted, in_layout
 from support.features import random_sinks, random_slopes, random_tree
 from support.machine import DEVICE
+from support.moe import layer
 from support.paged import dealt_pages
 from support.quant import PER_ROW, Form
 from support.quant_oracle import E4M3
@@ -174,6 +175,18 @@ def rows(backend, size, bad):
     yield partial(octile.layer_norm, wide, randn(70_000), quant=PER_ROW.quant(70_000), backend=backend)
 
 
+def experts(backend, size, bad):
+    yield partial(octile.route, randn(9, 60), 6, bias=randn(60), groups=(5, 2), backend=backend)
+    for tokens, inputs in ((1, None), (40 * size, octile.Quant(INT8)), (800 * size, octile.Quant(INT8, group=64))):
+        arguments = layer(tokens, count=5, top_k=3, hidden=200, width=88, kind=INT8)
+        if bad:
+            arguments["experts"].view(-1)[:3] = indices(BAD_INDICES[1:])
+        yield partial(octile.moe, **arguments, inputs=inputs, backend=backend)
+    a, b = randn(100, 72), randn(4, 72, 40)
+    for groups in [sequences([3, 3, 40, 41, 90], [0, 35, 1, 17]), *bad * list(bad_sequences(100))]:
+        yield partial(octile.grouped_gemm, a, b, groups, quant=PER_ROW.quant(40), backend=backend)
+
+
 _ON_BOTH = {
     **{x.__name__: x for x in (prefill, prefill_features, prefill_in_8_bits, encoder, dense_decode, paged_turn, tree)},
     **{"paged_decode": partial(paged, 1), "paged_prefill": partial(paged, 150)},
@@ -181,7 +194,7 @@ _ON_BOTH = {
 }
 FAMILIES = {
     **{f"{name}-{backend}": partial(x, backend) for backend in ("hopper", "portable") for name, x in _ON_BOTH.items()},
-    **{f"{x.__name__}-portable": partial(x, "portable") for x in (merge, cache, rows)},
+    **{f"{x.__name__}-portable": partial(x, "portable") for x in (merge, cache, rows, experts)},
 }
 
 
