@@ -2,7 +2,7 @@
 
 Each CTA places a span of the assignments, and needs to know how many each expert has before that span and in all. With
 few assignments every CTA counts them all itself, so the sort is one launch. With many, a kernel before it counts each
-span once. No place depends on the order in which CTAs run.
+span once. One more CTA, whose span is empty, lists the tiles. No place depends on the order in which CTAs run.
 """
 
 from functools import cache
@@ -53,7 +53,7 @@ def _count(assignments: Assignments, begin: tl.tensor, end: tl.tensor, BINS: tl.
 
 @triton.jit
 def _own_span(assignments: Assignments, span: tl.tensor) -> tl.tuple:
-    begin = tl.program_id(0) * span
+    begin = tl.minimum(tl.program_id(0) * span, assignments.total)
     return begin, tl.minimum(begin + span, assignments.total)
 
 
@@ -71,9 +71,9 @@ def _add_up(counts: tl.tensor, BINS: tl.constexpr) -> tl.tuple:
     """Each expert's assignments in the spans before this CTA's, and in all spans."""
     STEP: tl.constexpr = _COUNTS_AT_ONCE // BINS
     before, lengths = tl.zeros([BINS], tl.int32), tl.zeros([BINS], tl.int32)
-    for first in range(0, tl.num_programs(0), STEP):
+    for first in range(0, tl.num_programs(0) - 1, STEP):
         spans = first + tl.arange(0, STEP)[:, None]
-        block = tl.load(counts + spans * BINS + tl.arange(0, BINS)[None, :], spans < tl.num_programs(0), 0)
+        block = tl.load(counts + spans * BINS + tl.arange(0, BINS)[None, :], spans < tl.num_programs(0) - 1, 0)
         before += tl.sum(tl.where(spans < tl.program_id(0), block, 0), 0)
         lengths += tl.sum(block, 0)
     return before, lengths
@@ -92,7 +92,7 @@ def sort_kernel(
     else:
         before, lengths = _add_up(counts, config.bins)
     starts = tl.cumsum(lengths, 0) - lengths
-    if tl.program_id(0) == 0:
+    if begin == end:
         for i in tl.static_range(len(lists)):
             list_tiles(lists[i], starts, lengths)
 
@@ -100,8 +100,8 @@ def sort_kernel(
     for first in range(begin, end, _PLACED):
         numbers = first + lanes
         experts = local_experts(assignments, numbers, end)
-        is_ahead = (experts[None, :] == experts[:, None]) & (lanes[None, :] < lanes[:, None])
-        rows = tl.gather(next_rows, tl.maximum(experts, 0), 0) + tl.sum(is_ahead.to(tl.int32), 1)
+        is_ahead = (experts[None, :] == experts[:, None]) & (lanes[:, None] < lanes[None, :])  # down a thread's column
+        rows = tl.gather(next_rows, tl.maximum(experts, 0), 0) + tl.sum(is_ahead.to(tl.int32), 0)
         tl.store(order.tokens + rows, assignments.first_token + numbers // assignments.top_k, experts >= 0)
         tl.store(order.rows + numbers, tl.where(experts >= 0, rows, -1), numbers < end)
         next_rows += _histogram(experts, config.bins)
@@ -128,4 +128,4 @@ def prepare(
     programs = triton.cdiv(assignments.total, span)
     count, sort = _kernels_for(Config(padded_groups(assignments.local_experts), pdl=gpu.arch == 90))
     counting = [] if counts is None else [Launch(count, programs, (assignments, span, counts))]
-    return [*counting, Launch(sort, programs, (assignments, span, counts, order, lists))]
+    return [*counting, Launch(sort, programs + 1, (assignments, span, counts, order, lists))]
