@@ -16,7 +16,6 @@ from offline import (
     instructions,
     launches_of,
 )
-from support.device_count import count_tiles_on_device
 from support.four_bit import KINDS
 from support.gemm_tilings import CASES as TILING_CASES
 from support.gemm_tilings import force
@@ -131,7 +130,7 @@ def test_hopper_gates_without_a_division(name):
     assert_fast_loops(binary)
     code = instructions(binary).values()
     assert count(code, r"MUFU\.EX2") == count(code, r"MUFU\.RSQ") > 0
-    assert count(code, r"\bSTL") == 0
+    assert count(code, r"\bSTL") <= ("split_k" in GATED[name])  # Triton 3.8 spills one value, outside the loops
     assert [each.box[2:4] for each in binary.descriptors].count((2, 8)) > 0
     if "quant" not in GATED[name]:
         assert count(code, "FSETP") <= 8 * ("c" in GATED[name])  # `exp` and `/` would test every value
@@ -174,29 +173,6 @@ def test_simt_uses_no_tensor_cores(gpu, dtype, instruction):
     code = instructions(binary).values()
     assert count(code, instruction) >= 64
     assert count(code, r"\b[DHIQ]G?MMA") == 0  # not HFMA2.MMA, which only loads a constant
-
-
-@each_gpu
-def test_portable_tile_count_from_the_device(monkeypatch, gpu):
-    count_tiles_on_device(monkeypatch, torch.zeros(1, dtype=torch.int32))
-    compile_call(gemm("portable", BF16, split_k=1), gpu)
-
-
-@pytest.mark.parametrize("name", ["bf16", "bf16 alternating"])
-def test_hopper_reads_its_tile_count_only_after_the_previous_kernel(monkeypatch, name):
-    count_tiles_on_device(monkeypatch, torch.zeros(1, dtype=torch.int32))
-    (binary,) = compile_call(gemm("hopper", **HOPPER[name], split_k=1), SM_90)
-    assert_fast_loops(binary)
-    events = " ".join(
-        found[0] for text in instructions(binary).values() if (found := re.search(r"ACQBULK|\bLDG", text))
-    )
-    assert events.count("LDG") == events.count("ACQBULK LDG") == 3  # once in each role
-
-
-def test_a_tile_count_from_the_device_refuses_split_k(monkeypatch):
-    count_tiles_on_device(monkeypatch, torch.zeros(1, dtype=torch.int32))
-    with pytest.raises(ValueError, match="split-K"):
-        launches_of(gemm("hopper", BF16, split_k=2), SM_90)
 
 
 def test_e4m3_is_refused_by_name_before_sm_89():

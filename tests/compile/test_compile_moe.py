@@ -1,20 +1,26 @@
 """The kernels of `route`, `grouped_gemm` and `moe` compile for each GPU, and load their operands in vectors."""
 
+import re
+
 import pytest
 import torch
-from offline import SM_80, SM_90, compile_call, compile_launch, count, each_gpu, launches_of, main_loops
+from offline import (
+    SM_80,
+    SM_90,
+    assert_fast_loops,
+    compile_call,
+    compile_launch,
+    count,
+    each_gpu,
+    instructions,
+    launches_of,
+    main_loops,
+)
 from support.machine import thorough_case
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
+from support.moe_tilings import CASES, experts_of, force, is_of
 
 import octile
 from octile import Gated, Quant, Quantized, Quantized4, Sequences
-from octile.kernels.gemm.problem import Sizes
-from octile.kernels.gemm.scheduler import count_work_tiles
-from octile.kernels.moe.assignments import Assignments
-from octile.kernels.moe.scheduler import locate_assignment, locate_in_groups, schedule_groups
-from octile.runtime.arguments import Int64
-from octile.runtime.kernel import Kernel, Launch
 
 BF16, INT8, E4M3 = torch.bfloat16, torch.int8, torch.float8_e4m3fn
 
@@ -34,10 +40,10 @@ def weight(kind, n, k):
     return Quantized(empty(128, n, k, dtype=dtype), empty(128, *grid, dtype=torch.float32), block).T
 
 
-def moe(tokens, kind, hidden=2880, width=704, **options):
+def moe(tokens, kind, hidden=2880, width=704, backend="portable", **options):
     weights = weight(kind, 2 * width, hidden), weight(kind, hidden, width)
     choices = empty(tokens, 8, dtype=torch.int64), empty(tokens, 8, dtype=torch.float32)
-    return lambda: octile.moe(empty(tokens, hidden), *weights, *choices, **options)
+    return lambda: octile.moe(empty(tokens, hidden), *weights, *choices, backend=backend, **options)
 
 
 def assert_fast_gemms(call, gpu):
@@ -59,7 +65,7 @@ def test_route(gpu):
 @each_gpu
 def test_grouped_gemm(gpu):
     groups = Sequences(empty(129, dtype=torch.int64), empty(128, dtype=torch.int32))
-    options = {"bias": empty(128, 704), "quant": Quant(INT8)}
+    options = {"bias": empty(128, 704), "quant": Quant(INT8), "backend": "portable"}
     assert_fast_gemms(lambda: octile.grouped_gemm(empty(900, 2880), weight(BF16, 704, 2880), groups, **options), gpu)
 
 
@@ -87,21 +93,73 @@ def test_moe_in_block_fp8(tokens):
     assert_fast_gemms(moe(tokens, (E4M3, (128, 128)), inputs=Quant(E4M3, group=128)), SM_90)
 
 
-@gluon.jit
-def locate_from_gluon(found, tiles, assignments, params, config):
-    for work in range(gl.program_id(0), count_work_tiles(params), gl.num_programs(0)):
-        tile, row_end = locate_in_groups(params, tiles, work, 128, 8, config[0])
-        own, own_end = locate_assignment(params, assignments, work, 128, config[0])
-        gl.store(found + work, tile.batch + tile.column + row_end + own.batch + own_end)
+def gemms_of(call):
+    return [launch for launch in launches_of(call, SM_90) if "gemm_hopper" in launch.kernel.name]
 
 
-@pytest.mark.parametrize("swapped", [False, True])
-def test_hopper_kernels_can_call_the_scheduler(swapped):
-    found = empty(64, dtype=torch.int32)
-    params, tiles = schedule_groups(Sizes(8, 100, 256, 256), (48, 128, 64), found, swapped)
-    assignments = Assignments(found, Int64(4), Int64(1), None, 8, 8, 4, 0, 4)
-    kernel = Kernel("locate", locate_from_gluon, (swapped,), warps=1)
-    assert compile_launch(Launch(kernel, 1, (found, tiles, assignments, params)), SM_90).entry == "locate_from_gluon"
+def assert_fast_on_hopper(launch):
+    binary, config = compile_launch(launch, SM_90), launch.kernel.config
+    assert (binary.shared_bytes + 1024) * config.ctas_per_sm <= SM_90.shared_bytes + 1024
+    assert_fast_loops(binary)
+    (producer,) = main_loops(binary, "UTMALDG")
+    assert count(producer, r"\b(STL|LDL|LDG)\b") == 0
+    assert (count(producer, r"LDGSTS.*\.128") > 0) == config.gathers
+    return binary
+
+
+@pytest.mark.parametrize(("name", "tiling"), CASES)
+def test_hopper_tiling(monkeypatch, name, tiling):
+    force(monkeypatch, tiling)
+    arguments = experts_of(name, tokens=5, count=1)
+    forced = [each for each in gemms_of(lambda: octile.moe(**arguments)) if is_of(each.kernel.config, tiling)]
+    assert_fast_on_hopper(forced[0])
+
+
+@pytest.mark.parametrize("tokens", [1, thorough_case(16), thorough_case(8192)])
+def test_hopper_reads_no_tile_before_the_previous_kernel_ends(tokens):
+    _, down = gemms_of(moe(tokens, (E4M3, (128, 128)), backend=None, inputs=Quant(E4M3, group=128)))
+    code = " ".join(instructions(assert_fast_on_hopper(down)).values())
+    roles = [role for role in re.split("USETMAXREG", code) if "LDG" in role]
+    assert len(roles) == 3
+    assert all(role.index("ACQBULK") < role.index("LDG") for role in roles)
+
+
+@pytest.mark.thorough
+def test_hopper_finds_gathered_scales_once_for_each_tile():
+    gate_up, down = gemms_of(moe(8192, (E4M3, (128, 128)), 2048, 768, None, inputs=Quant(E4M3, group=128)))
+    assert gate_up.kernel.config[:3] == down.kernel.config[:3] == (128, 256, 128)
+    # A thread has two rows, and two pieces that each have a scale for their gates and one for their ups.
+    assert [count(loop, r"\bLDG\b") for loop in main_loops(compile_launch(gate_up, SM_90))] == [6, 6]
+
+
+@pytest.mark.parametrize("quant", [Quant(INT8), *map(thorough_case, [Quant(E4M3, group=24), Quant(INT8, group=32)])])
+def test_hopper_grouped_gemm(quant):
+    groups, b = Sequences(empty(129, dtype=torch.int64)), weight("mxfp4", 704, 2880)
+    (launch,) = gemms_of(lambda: octile.grouped_gemm(empty(900, 2880), b, groups, activation=Gated(), quant=quant))
+    assert_fast_on_hopper(launch)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(BF16, {}), ((E4M3, (128, 128)), {"inputs": Quant(E4M3, group=128)}), ("mxfp4", GPT_OSS)],
+    ids=["bf16", "blocks", "mxfp4"],
+)
+def test_hopper_has_few_kernels_for_any_number_of_tokens(kind, options):
+    counts = sorted({round(2 ** (step / 2)) for step in range(29)})
+    launches = [each for tokens in counts for each in gemms_of(moe(tokens, kind, backend=None, **options))]
+    assert len(launches) >= 2 * len(counts)
+    assert len({launch.kernel for launch in launches}) <= 14
+
+
+def test_a_rows_tiles_share_a_wave_or_the_call_is_portable():
+    def launch_for(width):
+        return launches_of(moe(500, (INT8, None), 256, width, None, inputs=Quant(INT8)), SM_90)[3]
+
+    for width in (704, 14336):
+        kernel, programs, (*_, work), *_ = launch_for(width)
+        assert (kernel.cooperative, kernel.config.swizzle, programs % work.schedule.across) == (True, 1, 0)
+        assert 0 < programs <= SM_90.sms
+    assert "portable" in launch_for(128 * SM_90.sms + 128).kernel.name
 
 
 @pytest.mark.parametrize(("tokens", "launches"), [(1, 3), (2, 4), (256, 4), (257, 5), (8192, 5), (8193, 10)])

@@ -24,9 +24,9 @@ def walk(
     MOST: tl.constexpr,
     SWAPPED: tl.constexpr,
 ):
-    params = SchedulerParams(m, n, steps, whole, slices, lead, tail, first_tail, total, row, column, 0)
+    params = SchedulerParams(m, n, steps, whole, slices, lead, tail, first_tail, total, row, column)
     program, programs = tl.program_id(0), tl.num_programs(0)
-    tl.store(counts + program, count_own_work(params, total, program, programs))
+    tl.store(counts + program, count_own_work(params, program, programs))
     index, place = program, found + program * MOST * 7
     while index < total:
         work = locate(params, index, 1, 1, 2, SWAPPED)

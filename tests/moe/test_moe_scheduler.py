@@ -1,5 +1,7 @@
 """The sort and the grouped scheduler, by themselves."""
 
+from itertools import groupby
+
 import pytest
 import torch
 from support.machine import DEVICE, HAS_GPU, INTERPRETED, thorough_case
@@ -9,10 +11,11 @@ pytest.importorskip("triton")
 from group_walk import Config, walk
 
 from octile.kernels.gemm.problem import Sizes
+from octile.kernels.gemm.scheduler import WorkTile
 from octile.kernels.moe import sort
 from octile.kernels.moe.assignments import Assignments
 from octile.kernels.moe.groups import padded_groups
-from octile.kernels.moe.scheduler import schedule_groups
+from octile.kernels.moe.scheduler import Cutting, schedule_of
 from octile.runtime.arguments import Int64
 from octile.runtime.gpu import installed
 from octile.runtime.kernel import Kernel, Launch
@@ -25,12 +28,15 @@ def run(launches):
     registry.run(launches, DEVICE, torch.cuda.current_stream().cuda_stream if HAS_GPU else 0)
 
 
+def assignments_to(experts, count):
+    strides = map(Int64, experts.stride())
+    return Assignments(experts, *strides, None, count, count, experts.shape[1], 0, experts.numel())
+
+
 def sorted_order(experts, count, lists=(), counts_first=False):
     order = sort.Order(*torch.full((2, experts.numel()), -7, dtype=torch.int32, device=DEVICE))
     counts = order.rows.new_empty(64, padded_groups(count)) if counts_first else None
-    strides = map(Int64, experts.stride())
-    assignments = Assignments(experts, *strides, None, count, count, experts.shape[1], 0, experts.numel())
-    run(sort.prepare(assignments, counts, order, lists, installed(DEVICE)))
+    run(sort.prepare(assignments_to(experts, count), counts, order, lists, installed(DEVICE)))
     return order
 
 
@@ -46,20 +52,49 @@ def test_the_sort_is_stable(tokens, count, counts_first):
     assert order.rows[flat < 0].eq(-1).all()
 
 
-@pytest.mark.parametrize(("height", "swapped"), [(16, False), (48, True)])
-@pytest.mark.parametrize("lengths", [(0, 100, 1, 48, 0), (49, 49, 49), (0, 0, 97)], ids=str)
-def test_persistent_programs_cover_each_group_once(height, swapped, lengths):
-    experts = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))[:, None].to(DEVICE)
-    params, tiles = schedule_groups(Sizes(len(lengths), len(experts), 150, 64), (height, 64, 64), experts, swapped)
-    sorted_order(experts, len(lengths), (tiles,))
-    found = torch.full((params.work_tiles, 4), -1, dtype=torch.int32, device=DEVICE)
-    run([Launch(Kernel("walk", walk, Config(64, swapped), warps=1), 4, (found, tiles, params))])
+STEPS = 7
 
-    expected = []
-    for group, length in enumerate(lengths):
-        start = sum(lengths[:group])
-        for row in range(start, start + length, height):
-            corners = [(column, row) if swapped else (row, column) for column in (0, 64, 128)]
-            expected += [[group, *corner, min(row + height, start + length)] for corner in corners]
-    assert sorted(found[: len(expected)].tolist()) == sorted(expected)
-    assert found[len(expected) :].eq(-1).all()
+
+def walked(schedule, cutting, programs):
+    """Each work tile in order, with its row end, and the number of whole tiles and of the others' slices."""
+    found = torch.full((schedule.most_row_tiles * schedule.across + programs, 10), -1, dtype=torch.int32, device=DEVICE)
+    run([Launch(Kernel("walk", walk, Config(64), warps=1), programs, (found, schedule, cutting))])
+    return [(WorkTile(*fields[:7]), *fields[7:]) for fields in found.tolist() if fields[0] >= 0]
+
+
+@pytest.mark.parametrize(
+    ("height", "programs", "cutting"), [(16, 4, ()), (48, 13, Cutting(6, 3)), (48, 40, Cutting(13, STEPS))]
+)
+@pytest.mark.parametrize("lengths", [(0, 100, 1, 48, 0), (49, 49, 49), (0, 0, 97)], ids=str)
+def test_persistent_programs_cover_each_group_once(height, programs, cutting, lengths):
+    experts = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))[:, None].to(DEVICE)
+    schedule = schedule_of(Sizes(len(lengths), len(experts), 150, 64 * STEPS), (height, 64, 64), None, experts)
+    sorted_order(experts, len(lengths), (schedule.tiles,))
+    expected = [
+        (group, row, column, min(row + height, sum(lengths[: group + 1])))
+        for group in range(len(lengths))
+        for row in range(sum(lengths[:group]), sum(lengths[: group + 1]), height)
+        for column in (0, 64, 128)
+    ]
+    last_wave = len(expected) % programs
+    cut = last_wave if cutting and last_wave <= cutting.most_tiles else 0
+
+    found = []
+    for tile, parts in groupby(walked(schedule, cutting, programs), lambda each: each[0].tile):
+        works, row_ends, whole_tiles, slices = zip(*parts, strict=True)
+        assert set(whole_tiles) == {len(expected) - cut}
+        assert [work.slice for work in works] == list(range(slices[0] if tile >= whole_tiles[0] else 1))
+        assert (tile >= whole_tiles[0]) == (len(works) > 1)
+        assert cut * len(works) <= programs
+        assert all(work.step < work.step_end for work in works)
+        assert [step for work in works for step in range(work.step, work.step_end)] == list(range(STEPS))
+        found += {(*work[2:5], end) for work, end in zip(works, row_ends, strict=True)}
+    assert sorted(found) == expected
+
+
+def test_an_assignment_that_adds_nothing_has_no_rows_and_one_step_in_each_slice():
+    experts = torch.tensor([[2, -1, 3]], device=DEVICE)
+    schedule = schedule_of(Sizes(3, 3, 64, 64 * STEPS), (16, 64, 64), assignments_to(experts, 3), experts)
+    found = [(*work[2:], end) for work, end, *_ in walked(schedule, Cutting(3, 2), 8)]
+    skipped = [(0, row, 0, step, step + 1, row) for row in (1, 2) for step in (0, 3)]
+    assert found == [(2, 0, 0, 0, 3, 1), (2, 0, 0, 3, 7, 1), *skipped]

@@ -86,7 +86,7 @@ def test_a_trace_gives_a_pack_the_same_kernels(kind):
     with dry_run(NAMED["sm_90"]), octile.trace() as calls:
         block(*arguments)
     assert [call.name.split("_")[0] for call in calls] == ["route", "moe", "grouped"]
-    assert all(call.reason.startswith("not hopper: it has no grouped GEMM") for call in calls[1:])
+    assert [call.backend for call in calls] == ["portable", "hopper", "hopper"]
     planned = {kernel for recorded in sample_of(calls) for kernel in _calls.plan(*from_json(as_saved(recorded)))}
     assert planned == set(kernels_in(calls))
 

@@ -52,7 +52,7 @@ def force(monkeypatch, tiling, sms):
         assert not isinstance(config, str), config
         candidate = candidate_of(problem, config)
         m_tiles, n_tiles, steps = count_blocks(sizes, candidate.tile)
-        kernel = plan._kernel_for(problem, candidate, config, False, True)
+        kernel = plan.kernel_for(problem, candidate, config, False, True)
         return kernel, Slicing(m_tiles * n_tiles // programs * programs, 1, lead=1, tail=max(steps // 4, 1))
 
     monkeypatch.setattr(plan, "choose", choose)

@@ -37,6 +37,7 @@ class Factor(NamedTuple):
     block_rows: int
     block_k: int | None  # None if the scale is the same all along K; its last axis then has one entry
     packed: Packed | None = None
+    gather: torch.Tensor | None = None  # int32: the row of `data` for each row of the product, on Hopper only
 
 
 class GemmArgs(NamedTuple):

@@ -22,6 +22,13 @@ from octile.runtime.arguments import Const, Float64, Int64
 NO_VALUES = ()  # not None, which Triton 3.6 mishandles in front of a tuple that holds constants
 
 
+class Gather(NamedTuple):
+    """Which of an operand's rows each row of the product takes. Rows that no tile stores may hold any number."""
+
+    rows: Pointer  # int32
+    last: Int32
+
+
 class RowValues(NamedTuple):
     """A scale or a bias: a number for each row of an operand or block of rows, and perhaps for each block of K."""
 
@@ -30,6 +37,7 @@ class RowValues(NamedTuple):
     row: Stride
     k: Stride
     last_row: Int32
+    gather: Maybe[Gather]
     block_rows: Constexpr[int]
     block_k: Constexpr[int]  # 0 if the values are the same all along K
 
@@ -45,7 +53,11 @@ class StepScales(NamedTuple):
 
 def bias_of(bias: torch.Tensor) -> RowValues:
     batch, row = Int64(bias.stride(0) if bias.ndim == 2 else 0), Int64(bias.stride(-1))
-    return RowValues(bias, batch, row, Int64(0), bias.shape[-1] - 1, Const(1), Const(0))
+    return RowValues(bias, batch, row, Int64(0), bias.shape[-1] - 1, (), Const(1), Const(0))
+
+
+def gather_of(factor: Factor) -> Gather | tuple[()]:
+    return () if factor.gather is None else Gather(factor.gather, factor.gather.shape[0] - 1)
 
 
 def scale_of(factor: Factor, along_k: bool) -> RowValues | tuple[()]:
@@ -54,11 +66,18 @@ def scale_of(factor: Factor, along_k: bool) -> RowValues | tuple[()]:
         return NO_VALUES
     blocks = Const(factor.block_rows), Const(factor.block_k or 0)
     batch, row, k = map(Int64, factor.scale.stride())
-    return RowValues(factor.scale, batch, row, k, factor.data.shape[1] - 1, *blocks)
+    return RowValues(factor.scale, batch, row, k, factor.data.shape[1] - 1, gather_of(factor), *blocks)
 
 
 def step_scales(oriented: Oriented) -> StepScales:
     return StepScales(scale_of(oriented.left, along_k=True), scale_of(oriented.right, along_k=True), *oriented.pairings)
+
+
+@triton.jit
+def _gathered(gather: Gather, rows: tl.tensor) -> tl.tensor:
+    """The load is declared pure, so that a main loop which asks at every step makes it once for each tile."""
+    pointers = gather.rows + tl.minimum(rows, gather.last)
+    return tl.maximum(tl.inline_asm_elementwise("ld.global.b32 $0, [$1];", "=r,l", [pointers], tl.int32, True, 1), 0)
 
 
 @triton.jit
@@ -70,6 +89,8 @@ def values_at(values: RowValues, batch: tl.tensor, rows: tl.tensor, k: tl.tensor
     if len(values) == 0:
         return tl.cast(ABSENT, tl.float32)
     else:
+        if len(values.gather) > 0:
+            rows = _gathered(values.gather, rows)
         pointer = values.pointer + batch.to(tl.int64) * values.batch
         if values.block_k:
             pointer += (k // values.block_k).to(tl.int64) * values.k

@@ -41,7 +41,7 @@ from octile.kernels.gemm.epilogue import (
 from octile.kernels.gemm.heuristics import Candidate, CostModel
 from octile.kernels.gemm.pairing import source_of
 from octile.kernels.gemm.problem import WHOLE_ROW, Oriented, Problem, Sizes, orient, problem_of
-from octile.kernels.gemm.scheduler import SchedulerParams, Slicing, WorkTile, count_work_tiles, locate, scheduler_params
+from octile.kernels.gemm.scheduler import SchedulerParams, Slicing, WorkTile, locate, scheduler_params
 from octile.kernels.gemm.split_k import SplitK, reduce_slices, split_k_of
 from octile.kernels.gemm.weights import Dequantizer, dequantizer_of, load_4bit
 from octile.runtime.gpu import Gpu
@@ -158,9 +158,6 @@ def gemm_kernel(
     params: SchedulerParams,
     config: Config,
 ) -> None:
-    if params.device_count is not None:  # noqa: SIM102  (the first is decided while compiling)
-        if tl.program_id(0) >= count_work_tiles(params):
-            return
     work = locate(params, tl.program_id(0), config.block_m, config.block_n, config.swizzle)
     rows = work.row + tl.arange(0, config.block_m)[:, None]
     columns = work.column + tl.arange(0, config.block_n)[None, :]

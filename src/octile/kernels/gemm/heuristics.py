@@ -16,19 +16,19 @@ from octile.runtime.plans.slots import decide
 # Fitted to timings of every Hopper tiling and split, on layers of 16 to 8,192 rows.
 _PORT = 80  # bytes that one SM can load each cycle
 _CROWDING = 1 / 204  # cycles that an SM loses for each byte of its share of the L2 traffic
-_MEMORY = 20.5  # bytes each cycle: an SM's share of the memory's bandwidth
-_PAIR_MEMORY = 46  # the most that a TPC's two SMs get together. CTAs go to different TPCs first
+MEMORY = 20.5  # bytes each cycle: an SM's share of the memory's bandwidth
+PAIR_MEMORY = 46  # the most that a TPC's two SMs get together. CTAs go to different TPCs first
 _SHARED_MISSES = 1.175  # memory is so much slower when several SMs wait for the same weights
 _UNHIDDEN = 1 / 100  # of the shorter of the arithmetic and the memory's time
 _EPILOGUE = 1 / 55  # cycles for each element of a tile, and again for each feature
 _ACTIVATION = 1 / 3  # more for each element, if the activation is costly and one group of warps does it all
 _ENCODING = 1 / 5  # and likewise, to find maxima and encode against them
 _EXCHANGE = 4900  # cycles for CTAs to hand each other something through memory
-_REDUCTION, _LED_REDUCTION = 2650, 1450  # and for a tile's slices to meet, without a lead and with one
+REDUCTION, _LED_REDUCTION = 2650, 1450  # and for a tile's slices to meet, without a lead and with one
 _PARTIAL = 1 / 17  # cycles for each element of each slice but the first
 _PARTIAL_TRAFFIC = 0.38  # and more, times the share of the SMs that have a tile to add up
 _WORTH_SLICING = 1.015  # a smaller gain is within the model's error, and would cost a compilation and memory
-_MOST_SLICES = 16
+MOST_SLICES = 16
 _MOST_REMEMBERED = 1 << 14
 
 
@@ -68,7 +68,7 @@ def _tail(steps: int, cut: int, programs: int, slices: int, lead: int) -> int:
 
 def _slicings(candidate: Candidate, steps: int, cut: int, programs: int) -> Iterator[tuple[int, int, int]]:
     """The slices, lead and tail with which the `cut` tiles of a last wave still make one wave. No slice is empty."""
-    most, lead = min(programs // cut, _MOST_SLICES, steps // 2), candidate.lead
+    most, lead = min(programs // cut, MOST_SLICES, steps // 2), candidate.lead
     for slices in dict.fromkeys((most, (most + 1) // 2, most // 4)):
         if slices > 1:
             yield slices, lead if steps - lead >= slices else 0, 0
@@ -80,7 +80,7 @@ def _slicings(candidate: Candidate, steps: int, cut: int, programs: int) -> Iter
 
 def _thin_wave(filled: float) -> float:
     """The memory's time for a wave that fills a share of the SMs, over its time for a full one."""
-    return max(filled, _MEMORY / _PAIR_MEMORY * (1 if filled <= 0.5 else 2))
+    return max(filled, MEMORY / PAIR_MEMORY * (1 if filled <= 0.5 else 2))
 
 
 class CostModel:
@@ -136,9 +136,9 @@ class CostModel:
                 if b_bytes > self._gpu.l2_bytes / 2:  # every wave spans all of b
                     reads = -(-m_tiles * n_tiles // programs)
             total_bytes, always = batch * (a_bytes + b_bytes * reads), tiles * steps * crowding + epilogue
-            if always + max(tiles * steps * step / programs, total_bytes / sms / _MEMORY) >= best.cycles:
+            if always + max(tiles * steps * step / programs, total_bytes / sms / MEMORY) >= best.cycles:
                 continue
-            full_step = total_bytes / (tiles * steps) * programs / sms / _MEMORY  # of the memory, in a full wave
+            full_step = total_bytes / (tiles * steps) * programs / sms / MEMORY  # of the memory, in a full wave
             full_step *= _SHARED_MISSES if m_tiles > 1 else 1
             showing = max(epilogue - steps * step, 0) / 2 if candidate.hides_epilogue else epilogue
             # Left to itself, the model cuts only the tiles of a last, thin wave.
@@ -157,7 +157,7 @@ class CostModel:
                 memory = (path - last_steps + last_steps * _thin_wave(last_programs / programs)) * full_step
                 cycles = max(arithmetic, memory) + min(arithmetic, memory) * _UNHIDDEN + always
                 cycles += (whole_waves + sliced_waves - 1) * showing
-                cycles += sliced_waves * ((_LED_REDUCTION if lead else _REDUCTION) + others * partial)
+                cycles += sliced_waves * ((_LED_REDUCTION if lead else REDUCTION) + others * partial)
                 if (cycles := cycles * (_WORTH_SLICING if others else 1)) < best.cycles:
                     best = Estimate(cycles, candidate, slices, lead, tail > 0)
         return best
@@ -169,7 +169,7 @@ _remembered = lru_cache(maxsize=_MOST_REMEMBERED)(CostModel._search)
 def second_pass_cycles(problem: Problem, sizes: Sizes, gpu: Gpu) -> float:
     """The cycles that the second quantization pass takes to read 16-bit results and write their codes."""
     values = sizes.batch * sizes.m * sizes.n // problem.sums_per_result
-    return _EXCHANGE + 3 * values / gpu.sms / _MEMORY
+    return _EXCHANGE + 3 * values / gpu.sms / MEMORY
 
 
 def _epilogue(candidate: Candidate, problem: Problem) -> float:

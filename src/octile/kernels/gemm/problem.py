@@ -38,6 +38,7 @@ class Problem(NamedTuple):
     interleave: int | None
     k_major: bool  # both operands are plain matrices, contiguous along K
     column_major: bool  # the output
+    gathers: bool  # a's rows
     gate_run: int  # a tile's columns alternate between so many gates and their ups; 0 if nothing is gated
     costly_activation: bool
     keeps_zero: bool  # a result past the last column is known to be 0
@@ -133,6 +134,7 @@ def problem_of(args: GemmArgs, regroups: bool = False) -> Problem:
         args.interleave,
         k_major=args.interleave is None and not any(is_column_major(each.data) for each in (args.a, args.b)),
         column_major=args.interleave is None and is_column_major(args.out),
+        gathers=args.a.gather is not None,
         gate_run=0 if args.gate is None else GATE_RUN if args.in_halves or regroups else 1,
         costly_activation=_is_costly(args.activation),
         keeps_zero=_keeps_zero(args),

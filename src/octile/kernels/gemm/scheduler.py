@@ -1,8 +1,7 @@
 """GEMM's tile scheduler. A work tile is a tile of the output, or under split-K one slice of a tile's K.
 
 Tiles are rasterized down the columns of a band a few tiles tall (the swizzle), so that those in flight form a square
-and share their operands in L2. The number of work tiles comes from the host or, through `with_device_count`, from the
-device.
+and share their operands in L2.
 
 The tiles of a last, thin wave are cut along K. Stream-K would start each CTA at a different k, and so lose that
 sharing. Here all tiles are cut at the same places, and the CTAs that get no slice take the tiles' tails, several each:
@@ -14,11 +13,10 @@ sharing. Here all tiles are cut at the same places, and the CTAs that get no sli
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from octile.kernels.common.types import Int32, Maybe, Pointer
+from octile.kernels.common.types import Int32
 from octile.kernels.gemm.problem import Sizes
 
 
@@ -40,10 +38,9 @@ class SchedulerParams(NamedTuple):
     lead: Int32
     tail: Int32
     first_tail: Int32  # its number among the work tiles
-    work_tiles: Int32  # how many there are or, with `device_count`, the most
+    work_tiles: Int32
     last_row: Int32  # where the last tiles begin
     last_column: Int32
-    device_count: Maybe[Pointer] = None  # to one int32: see `with_device_count`
 
 
 class WorkTile(NamedTuple):
@@ -75,35 +72,13 @@ def count_slices(slicing: Slicing | SchedulerParams) -> int:
     return slicing.slices + 1 if slicing.tail else slicing.slices
 
 
-def with_device_count(params: SchedulerParams, count: torch.Tensor) -> SchedulerParams:
-    """The same list of work tiles, of which a kernel runs only the first `count[0]`. That int32 is read on the device.
-
-    `params.work_tiles` stays the host's bound, which sizes the grid and clamps the count. A kernel that reduces amax
-    across CTAs needs a count of whole rows of tiles.
-    """
-    if count_slices(params) != 1:
-        raise ValueError("a tile count on the device cannot go with split-K, which needs every slice of a tile to run")
-    return params._replace(device_count=count)
-
-
 @triton.jit
-def count_work_tiles(params: SchedulerParams) -> tl.tensor:
-    """How many work tiles there are. With a count on the device, a kernel under PDL must call `pdl_wait` first."""
-    if params.device_count is None:
-        return params.work_tiles
-    else:
-        return tl.minimum(tl.maximum(tl.load(params.device_count), 0), params.work_tiles)
-
-
-@triton.jit
-def count_own_work(
-    params: SchedulerParams, work_tiles: tl.tensor, program: tl.tensor, programs: tl.tensor
-) -> tl.tensor:
-    """How many of the `work_tiles` one of so many persistent programs gets."""
-    count = tl.cdiv(tl.minimum(work_tiles, params.first_tail) - program, programs)
+def count_own_work(params: SchedulerParams, program: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """How many work tiles one of so many persistent programs gets."""
+    count = tl.cdiv(tl.minimum(params.work_tiles, params.first_tail) - program, programs)
     spare = params.whole_tiles + programs - params.first_tail
     if params.tail > 0 and program >= programs - spare:
-        count += tl.cdiv(work_tiles - params.whole_tiles - program, spare)
+        count += tl.cdiv(params.work_tiles - params.whole_tiles - program, spare)
     return count
 
 

@@ -35,9 +35,17 @@ def split_k_of(
     """
     if (slices := count_slices(params)) == 1:
         return None
-    work_tiles = params.work_tiles - params.whole_tiles
-    partials = Aligned(like.new_empty(work_tiles * tile_size, dtype=dtype), VECTOR_BYTES)
-    return SplitK(partials, Counters(work_tiles // slices * cooperating), params.whole_tiles, slices, params.lead)
+    cut = params.work_tiles - params.whole_tiles
+    split = split_k_for(cut, cut // slices, tile_size, cooperating, dtype, like)
+    return split._replace(whole_tiles=params.whole_tiles, slices=slices, lead=params.lead)
+
+
+def split_k_for(
+    slices: int, tiles: int, tile_size: int, cooperating: int, dtype: torch.dtype, like: torch.Tensor
+) -> SplitK:
+    """A workspace for so many slices of so many tiles at most. The caller or the kernel fills in how they are cut."""
+    partials = Aligned(like.new_empty(slices * tile_size, dtype=dtype), VECTOR_BYTES)
+    return SplitK(partials, Counters(tiles * cooperating), whole_tiles=0, slices=1, lead=0)
 
 
 @triton.jit

@@ -3,8 +3,6 @@
 The grid has a CTA for the most work tiles that any grouping could have, and those past the device's count exit.
 """
 
-import dataclasses
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -17,21 +15,17 @@ from octile.kernels.common.strided import Matrix, elements
 from octile.kernels.common.types import Int32, Pointer
 from octile.kernels.gemm.arguments import GemmArgs
 from octile.kernels.gemm.epilogue import EpilogueParams, StepScales, edge_values, linear_combination
-from octile.kernels.gemm.gemm_triton import Config, choose, finish, mainloop, operands_of
+from octile.kernels.gemm.gemm_triton import Config, choose, finish, mainloop, operands_of, why_not_fused
 from octile.kernels.gemm.pairing import source_of
 from octile.kernels.gemm.problem import WHOLE_ROW, Sizes, orient, problem_of
-from octile.kernels.gemm.scheduler import SchedulerParams, WorkTile, count_work_tiles
-from octile.kernels.moe.assignments import Assignments
-from octile.kernels.moe.scheduler import (
-    TileList,
-    locate_assignment,
-    locate_in_groups,
-    schedule_groups,
-    schedule_one_token,
-)
+from octile.kernels.gemm.scheduler import WorkTile
+from octile.kernels.moe.grouped import Grouping, Planned, grouped_kernel
+from octile.kernels.moe.scheduler import Schedule, count_row_tiles, locate_tile, schedule_of
 from octile.runtime.gpu import Gpu
-from octile.runtime.kernel import Kernel, Launch
+from octile.runtime.kernel import Launch
 from octile.runtime.plans.slots import larger, smaller
+
+__all__ = ["prepare", "why_not_fused"]
 
 _MAXIMA_AT_ONCE = tl.constexpr(16)
 
@@ -97,19 +91,15 @@ def grouped_gemm_kernel(
     epilogue: EpilogueParams,
     gather: tl.tensor,  # int32: the row of a for each row of the output; None if they are the same
     maxima: RowMaxima,
-    tiles: TileList,  # or None, for one token's `assignments`
-    assignments: Assignments,
-    params: SchedulerParams,
+    schedule: Schedule,
     config: Config,
 ) -> None:
-    if tiles is None:
-        work, row_end = locate_assignment(params, assignments, tl.program_id(0), config.block_n)
-        if work.batch < 0:
-            return
-    else:
-        if tl.program_id(0) >= count_work_tiles(params):
-            return
-        work, row_end = locate_in_groups(params, tiles, tl.program_id(0), config.block_n, config.swizzle)
+    row_tiles = count_row_tiles(schedule)
+    if tl.program_id(0) >= row_tiles * schedule.across:
+        return
+    work, row_end = locate_tile(schedule, row_tiles, tl.program_id(0), config.block_n, config.swizzle)
+    if work.row == row_end:
+        return
     rows = work.row + tl.arange(0, config.block_m)[:, None]
     columns = work.column + tl.arange(0, config.block_n)[None, :]
     # Rows past the group's end are sent past a's, where nothing is loaded.
@@ -134,40 +124,18 @@ def grouped_gemm_kernel(
     )
 
 
-@cache
-def _kernel_for(dense: Kernel, prefix: str, helper: bool) -> Kernel:
-    return dataclasses.replace(dense, name=f"{prefix}_{dense.name}", function=grouped_gemm_kernel, helper=helper)
-
-
-class Planned(NamedTuple):
-    launches: list[Launch]
-    tiles: TileList | None  # to fill before them
-
-
-def prepare(
-    args: GemmArgs,
-    expected_rows: int,
-    gpu: Gpu,
-    prefix: str,
-    gather: torch.Tensor | None = None,
-    one_token: Assignments | None = None,
-    helper: bool = False,
-) -> Planned:
-    """Plan a GEMM as in `GroupedArgs`. `prefix` begins the kernel's name.
-
-    Tiles are chosen for `expected_rows` in all, spread evenly over the groups.
-    """
+def prepare(args: GemmArgs, grouping: Grouping, gpu: Gpu) -> Planned:
+    """Plan a GEMM as in `GroupedArgs`. Tiles are chosen for rows that are spread evenly over the groups."""
     (groups, _, n, k), rows = args.sizes, args.out.shape[1]
     problem = problem_of(args)._replace(column_major=False, split_k=1)
-    busy = larger(smaller(groups, expected_rows), 1)
-    dense, _ = choose(problem, Sizes(busy, larger(-(-expected_rows // busy), 1), n, k), gpu)
-    sizes, tile = Sizes(groups, rows, n, k), dense.config[:3]
-    params, tiles = (schedule_one_token(sizes, tile), None) if one_token else schedule_groups(sizes, tile, args.out)
+    busy = larger(smaller(groups, grouping.expected_rows), 1)
+    dense, _ = choose(problem, Sizes(busy, larger(-(-grouping.expected_rows // busy), 1), n, k), gpu)
+    schedule = schedule_of(Sizes(groups, rows, n, k), dense.config[:3], grouping.one_token, args.out)
     runs: list[RowMaxima | None] = [None]
     if problem.group == WHOLE_ROW:
-        maxima = args.out.new_empty(rows, params.n_tiles, dtype=torch.int32)
-        runs = [RowMaxima(maxima, params.n_tiles, measuring) for measuring in (1, 0)]
-    kernel = _kernel_for(dense, prefix, helper)
-    operands = operands_of(args, problem, orient(args, False, problem.gate_run))
-    schedule = tiles, one_token, params
-    return Planned([Launch(kernel, params.work_tiles, (*operands, gather, run, *schedule)) for run in runs], tiles)
+        maxima = args.out.new_empty(rows, schedule.across, dtype=torch.int32)
+        runs = [RowMaxima(maxima, schedule.across, measuring) for measuring in (1, 0)]
+    kernel = grouped_kernel(dense, grouped_gemm_kernel, grouping.prefix)
+    operands = *operands_of(args, problem, orient(args, False, problem.gate_run)), grouping.gather
+    programs = schedule.most_row_tiles * schedule.across
+    return Planned([Launch(kernel, programs, (*operands, run, schedule)) for run in runs], schedule.tiles)

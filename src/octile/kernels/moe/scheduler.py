@@ -2,11 +2,11 @@
 
 Only the device knows the groups' lengths. So an earlier kernel cuts each group into row tiles, and lists them:
 
-    entry 0       work tiles │ row tiles │
-    entry 1 + i   group      │ first row │ row end        for row tile i
+    entry 0       row tiles │
+    entry 1 + i   group     │ first row │ row end        for row tile i
 
-A work tile is one row tile's block of columns. They are rasterized in bands, as a dense GEMM's are, and none is empty.
-The list begins with their number, so `count_work_tiles`, `count_own_work` and `next_work` serve as they are.
+A tile is one row tile's block of columns. They are rasterized in bands, as a dense GEMM's are, and none is empty. A
+persistent kernel cuts the tiles of a last, thin wave along K, and that too is decided on the device.
 
 A single token has no other to share an expert's weights with, so it needs no sort and no list. Each of its assignments
 is a row tile of one row.
@@ -18,17 +18,9 @@ import torch
 import triton
 import triton.language as tl
 
-from octile.kernels.common.types import Int32, Pointer
+from octile.kernels.common.types import Int32, Maybe, Pointer
 from octile.kernels.gemm.problem import Sizes
-from octile.kernels.gemm.scheduler import (
-    SchedulerParams,
-    Slicing,
-    WorkTile,
-    count_blocks,
-    rasterize,
-    scheduler_params,
-    with_device_count,
-)
+from octile.kernels.gemm.scheduler import WorkTile, count_blocks, rasterize
 from octile.kernels.moe.assignments import Assignments, local_experts
 from octile.runtime.plans.slots import smaller
 
@@ -40,34 +32,29 @@ class TileList(NamedTuple):
     entries: Pointer  # [1 + most, 3] int32
     most: Int32  # row tiles, however the rows fall into groups
     height: Int32  # rows in each; any number
-    across: Int32  # work tiles for each
 
 
-def schedule_groups(
-    sizes: Sizes, tile: tuple[int, int, int], like: torch.Tensor, swapped: bool = False
-) -> tuple[SchedulerParams, TileList]:
-    """The schedule of `sizes.batch` groups with `sizes.m` rows between them, and a list for `list_tiles` to fill.
+class Schedule(NamedTuple):
+    tiles: Maybe[TileList]  # or None, for one token's `assignments`
+    assignments: Maybe[Assignments]
+    across: Int32  # tiles for each row tile
+    steps: Int32  # blocks of K
 
-    `sizes` and `tile` are in the caller's orientation. The result is in the kernel's.
-    """
-    height = tile[0]
-    most, across = (sizes.m + smaller(sizes.batch, sizes.m) * (height - 1)) // height, count_blocks(sizes, tile)[1]
+    @property
+    def most_row_tiles(self) -> int:
+        return self.assignments.total if self.tiles is None else self.tiles.most  # type: ignore[no-any-return]
+
+
+def schedule_of(
+    sizes: Sizes, tile: tuple[int, int, int], one_token: Assignments | None, like: torch.Tensor
+) -> Schedule:
+    """The schedule of `sizes.batch` groups with `sizes.m` rows between them. `list_tiles` must fill its list."""
+    height, (_, across, steps) = tile[0], count_blocks(sizes, tile)
+    if one_token is not None:
+        return Schedule(None, one_token, across, steps)
+    most = (sizes.m + smaller(sizes.batch, sizes.m) * (height - 1)) // height
     entries = like.new_empty(1 + most, _FIELDS.value, dtype=torch.int32)
-    return with_device_count(_params(most, sizes, tile, swapped), entries), TileList(entries, most, height, across)
-
-
-def schedule_one_token(sizes: Sizes, tile: tuple[int, int, int], swapped: bool = False) -> SchedulerParams:
-    """The schedule of one token's `sizes.m` assignments, for `locate_assignment`."""
-    return _params(sizes.m, sizes, tile, swapped)
-
-
-def _params(row_tiles: int, sizes: Sizes, tile: tuple[int, int, int], swapped: bool) -> SchedulerParams:
-    height, width, depth = tile
-    padded = (
-        Sizes(1, sizes.n, row_tiles * height, sizes.k) if swapped else Sizes(1, row_tiles * height, sizes.n, sizes.k)
-    )
-    unsplit = Slicing(row_tiles * count_blocks(sizes, tile)[1], 1)
-    return scheduler_params(padded, (width, height, depth) if swapped else tile, unsplit)
+    return Schedule(TileList(entries, most, height), None, across, steps)
 
 
 @triton.jit
@@ -78,9 +65,7 @@ def list_tiles(tiles: TileList, starts: tl.tensor, lengths: tl.tensor) -> None:
     counts = tl.cdiv(lengths, tiles.height)
     # Groups that overlap, from bad starts, may have more tiles than the list holds, or than an int32 does.
     ends = tl.cumsum(counts.to(tl.int64), 0)
-    total = tl.minimum(tl.max(ends), tiles.most).to(tl.int32)
-    tl.store(tiles.entries, total * tiles.across)
-    tl.store(tiles.entries + 1, total)
+    tl.store(tiles.entries, tl.minimum(tl.max(ends), tiles.most).to(tl.int32))
     for first in range(0, tl.max(counts), STEP):
         within = first + tl.arange(0, STEP)[None, :]
         numbers, rows = (ends - counts)[:, None] + within, starts[:, None] + within * tiles.height
@@ -90,44 +75,71 @@ def list_tiles(tiles: TileList, starts: tl.tensor, lengths: tl.tensor) -> None:
         tl.store(entries + 2, tl.minimum(rows + tiles.height, (starts + lengths)[:, None]), exists)
 
 
-@triton.jit
-def locate_in_groups(
-    params: SchedulerParams,
-    tiles: TileList,
-    work: tl.tensor,
-    WIDTH: tl.constexpr,
-    BAND: tl.constexpr,
-    SWAPPED: tl.constexpr = False,
-) -> tl.tuple:
-    """The `WorkTile` with a given number, whose batch is its group, and the end of its rows of that group.
+# --- These create no tensor, so Gluon kernels can call them too. Under PDL they must come after `pdl_wait`.
 
-    WIDTH is a tile's extent along the weights' N. With SWAPPED operands, the group's rows are the tile's columns.
-    This creates no tensor, so Gluon kernels can call it too.
+
+@triton.jit
+def count_row_tiles(schedule: Schedule) -> tl.tensor:
+    return schedule.assignments.total if schedule.tiles is None else tl.load(schedule.tiles.entries)
+
+
+@triton.jit
+def locate_tile(
+    schedule: Schedule, row_tiles: tl.tensor, tile: tl.tensor, WIDTH: tl.constexpr, BAND: tl.constexpr
+) -> tl.tuple:
+    """A whole tile as a `WorkTile` whose batch is its group, and the end of its rows.
+
+    An assignment that adds nothing has no rows, and one step of group 0.
     """
-    down, across = rasterize(work, tl.load(tiles.entries + 1), tiles.across, BAND)
-    entry = tiles.entries + (1 + down) * _FIELDS
-    return _work_tile(params, work, tl.load(entry), tl.load(entry + 1), across * WIDTH, SWAPPED), tl.load(entry + 2)
+    down, across = rasterize(tile, row_tiles, schedule.across, BAND)
+    if schedule.tiles is None:
+        expert = local_experts(schedule.assignments, down, row_tiles)
+        group, row, row_end = tl.maximum(expert, 0), down, tl.where(expert < 0, down, down + 1)
+        steps = tl.where(expert < 0, 1, schedule.steps)
+    else:
+        entry = schedule.tiles.entries + (1 + down) * _FIELDS
+        group, row, row_end, steps = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), schedule.steps
+    return WorkTile(tile, 0 * tile, group, row, across * WIDTH, 0 * tile, steps), row_end
+
+
+class Cutting(NamedTuple):
+    """When to cut a last wave's tiles along K."""
+
+    most_tiles: Int32  # in such a wave; at most half of the programs
+    most_slices: Int32  # no more than there are steps
+
+
+class Waves(NamedTuple):
+    """The work tiles of a persistent kernel: the whole tiles, and then each slice of the others."""
+
+    row_tiles: Int32
+    whole_tiles: Int32
+    slices: Int32
+    work_tiles: Int32
 
 
 @triton.jit
-def locate_assignment(
-    params: SchedulerParams,
-    assignments: Assignments,
-    work: tl.tensor,
-    WIDTH: tl.constexpr,
-    SWAPPED: tl.constexpr = False,
+def waves_of(schedule: Schedule, cutting: Cutting, programs: tl.tensor) -> Waves:
+    """Without a `Cutting`, no tile is cut."""
+    row_tiles = count_row_tiles(schedule)
+    tiles, cut, slices = row_tiles * schedule.across, 0 * row_tiles, 1 + 0 * row_tiles
+    if len(cutting) > 0:
+        last = tiles % programs
+        if last > 0 and last <= cutting.most_tiles:
+            cut, slices = last, tl.minimum(programs // last, cutting.most_slices)
+    return Waves(row_tiles, tiles - cut, slices, tiles - cut + cut * slices)
+
+
+@triton.jit
+def locate_work(
+    schedule: Schedule, waves: Waves, index: tl.tensor, WIDTH: tl.constexpr, BAND: tl.constexpr
 ) -> tl.tuple:
-    """As `locate_in_groups`, under `schedule_one_token`. The batch is −1 if the assignment adds nothing."""
-    across = params.m_tiles if SWAPPED else params.n_tiles
-    row = work // across
-    expert = local_experts(assignments, row, assignments.total)
-    return _work_tile(params, work, expert, row, work % across * WIDTH, SWAPPED), row + 1
-
-
-@triton.jit
-def _work_tile(
-    params: SchedulerParams, work: tl.tensor, group: tl.tensor, row: tl.tensor, column: tl.tensor, SWAPPED: tl.constexpr
-) -> WorkTile:
-    if SWAPPED:
-        row, column = column, row
-    return WorkTile(work, 0 * work, group, row, column, 0 * work, params.steps)
+    """As `locate_tile`, for the work tile with a given number."""
+    tile, part, step, step_end = index, 0 * index, 0 * index, schedule.steps
+    if index >= waves.whole_tiles:
+        tile = waves.whole_tiles + (index - waves.whole_tiles) // waves.slices
+        part = (index - waves.whole_tiles) % waves.slices
+        step, step_end = part * schedule.steps // waves.slices, (part + 1) * schedule.steps // waves.slices
+    whole, row_end = locate_tile(schedule, waves.row_tiles, tile, WIDTH, BAND)
+    step_end = tl.minimum(step_end, step + whole.step_end)
+    return WorkTile(tile, part, whole.batch, whole.row, whole.column, step, step_end), row_end

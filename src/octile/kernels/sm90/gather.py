@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from octile.kernels.common.rounding import upcast
-from octile.kernels.common.strided import VECTOR_BYTES, Strided, column_offsets
+from octile.kernels.common.strided import VECTOR_BYTES, Matrix, Strided, column_offsets
 from octile.kernels.common.types import Constexpr, Maybe
 from octile.kernels.sm90.renames import copy_async
 from octile.kernels.sm90.wgmma import row_numbers
@@ -141,6 +141,30 @@ def gather_dequantized(
         if len(channels) > 0:
             values = values.to(gl.float32) * gl.load(channels[0] + columns * channels[1], columns < rows.dim, 0.0)
         buffer.slice(first, WIDTH, 1).store(values.to(buffer.dtype))
+
+
+@gluon.constexpr_function
+def _line_by_line(width: int, bits: int, warps: int) -> gl.BlockedLayout:
+    """A thread's rows lie a multiple of 8 apart, and so share one swizzled address."""
+    vector = VECTOR_BYTES * 8 // bits
+    across = min(width // vector, _LINE_VECTORS)
+    return gl.BlockedLayout([1, vector], [32 // across, across], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def rows_to_gather(buffer: gl.tensor) -> gl.tensor:
+    """A buffer's row numbers, each in the threads that copy that row in `gather_rows`."""
+    layout: gl.constexpr = _line_by_line(buffer.shape[1], buffer.dtype.primitive_bitwidth, gl.num_warps())
+    return gl.arange(0, buffer.shape[0], gl.SliceLayout(1, layout))
+
+
+@gluon.jit
+def gather_rows(buffer: gl.tensor, x: Matrix, rows: gl.tensor, first: gl.tensor, SOME_ABSENT: gl.constexpr) -> None:
+    """Start to copy rows of a matrix of whole vectors, from column `first` on. With SOME_ABSENT, negative ones are."""
+    columns = first + gl.arange(0, buffer.shape[1], gl.SliceLayout(0, rows.type.layout.parent))[None, :]
+    pointers = gl.multiple_of(x.pointer + rows[:, None].to(gl.int64) * x.row + columns, [16, 16])
+    inside = columns < x.columns
+    copy_async(buffer, pointers, inside & (rows[:, None] >= 0) if SOME_ABSENT else inside)
 
 
 @gluon.jit

@@ -22,9 +22,8 @@ from octile.ops.moe import reference
 from octile.ops.moe.call import GroupedCall, MoeCall, RouteCall, check_grouped, check_moe, check_route
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Launch
+from octile.runtime.offline import gpu_of
 from octile.runtime.plans.slots import fixed
-
-_NOT_ON_HOPPER = "it has no grouped GEMM"
 
 
 def prepare_route(call: RouteCall) -> Prepared:
@@ -80,23 +79,28 @@ def _grouped_gemm(call: GroupedCall, activation: Activation | None, output: Outp
     quant = output.quantizing(out.shape[1])
     gemm = _grouped_product(dense.left, dense.b, call.bias, activation, out, quant, call.precision == "fast")
     args = GroupedArgs(gemm, call.groups, clears=call.out is None)
-
-    def why_not(backend: str) -> str | None:
-        return _NOT_ON_HOPPER if backend == "hopper" else dtype_obstacle(gemm)
-
-    choice = choose_backend(call.backend, device, why_not, fall_back=needs_reference(gemm))
+    choice = choose_backend(call.backend, device, partial(_why_not_grouped, gemm), fall_back=needs_reference(gemm))
     if why_dequantize:
         choice = choice._replace(reason=f"{choice.reason}; {why_dequantize}")
 
     def launches(gpu: Gpu) -> list[Launch]:
         from octile.kernels.moe import dispatch
 
-        return dispatch.grouped_launches(args, gpu)
+        return dispatch.grouped_launches(args, choice.backend, gpu)
 
     if out.numel() and count:
         choice.run("grouped_gemm", gemm.a.data.dtype, partial(reference.grouped_gemm, args), launches)
     elif args.clears:
         reference.clear(gemm)
+
+
+def _why_not_grouped(gemm: GemmArgs, backend: str) -> str | None:
+    if (obstacle := dtype_obstacle(gemm)) or backend != "hopper" or gemm.out.numel() == 0:
+        return obstacle
+
+    from octile.kernels.moe import dispatch  # only now, because it needs Triton
+
+    return dispatch.why_hopper_cannot_group(gemm)
 
 
 def prepare_moe(call: MoeCall) -> Prepared:
@@ -120,7 +124,7 @@ def _moe(call: MoeCall, activation: Activation | None, output: Output) -> None:
     def launches(gpu: Gpu) -> list[Launch]:
         from octile.kernels.moe import dispatch
 
-        return dispatch.moe_launches(args, gpu)
+        return dispatch.moe_launches(args, choice.backend, gpu)
 
     if args.out.numel() == 0:
         fill_zero_scales(args.quant)
@@ -167,8 +171,6 @@ def _check_experts(args: MoeArgs) -> None:
 
 
 def _why_not_moe(args: MoeArgs, has_fp64: bool, backend: str) -> str | None:
-    if backend == "hopper":
-        return _NOT_ON_HOPPER
     if has_fp64:
         return "only the reference takes fp64"
     for name, factor in (("x", args.gate_up.a), ("gate_up", args.gate_up.b), ("down", args.down.b)):
@@ -176,4 +178,12 @@ def _why_not_moe(args: MoeArgs, has_fp64: bool, backend: str) -> str | None:
             return (
                 f"{name}'s scale changes every {factor.block_k} along K, and kernels take multiples of {K_BLOCK_UNIT}"
             )
-    return dtype_obstacle(args.gate_up, ("x", "gate_up")) or dtype_obstacle(args.down, ("inputs.dtype", "down"))
+    obstacle = dtype_obstacle(args.gate_up, ("x", "gate_up")) or dtype_obstacle(args.down, ("inputs.dtype", "down"))
+    if obstacle or backend != "hopper" or args.out.numel() == 0:
+        return obstacle
+
+    from octile.kernels.moe import dispatch
+
+    gpu = gpu_of(args.out.device)
+    assert gpu is not None
+    return dispatch.why_hopper_cannot_moe(args, gpu)

@@ -15,7 +15,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from octile.kernels.common.types import Int32, Long, Pointer
-from octile.kernels.gemm.scheduler import SchedulerParams
 from octile.kernels.gemm.sm90.config import Config
 from octile.kernels.sm90.renames import barrier
 from octile.kernels.sm90.wgmma import column_numbers, row_numbers, zero_result
@@ -36,9 +35,10 @@ class AmaxReduction(NamedTuple):
     counters: Pointer  # [2] int32: the consumers that have cleared their part, and those that have left
 
 
-def amax_reduction(params: SchedulerParams, config: Config, like: torch.Tensor) -> AmaxReduction:
-    workspace = like.new_empty(params.work_tiles * config.block_m, dtype=torch.int32)
-    return AmaxReduction(workspace, Int64(workspace.shape[0]), params.n_tiles, Counters(2))
+def amax_reduction(down: int, across: int, config: Config, like: torch.Tensor) -> AmaxReduction:
+    """For an output of at most so many tiles."""
+    workspace = like.new_empty(down * across * config.block_m, dtype=torch.int32)
+    return AmaxReduction(workspace, Int64(workspace.shape[0]), across, Counters(2))
 
 
 @gluon.jit

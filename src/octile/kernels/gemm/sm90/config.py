@@ -139,6 +139,8 @@ class Config(NamedTuple):
     cluster: int  # CTAs whose tiles share the right operand's loads: 1 or 2
     ctas_per_sm: int
     registers: int  # for each thread of a consumer
+    producer_registers: int
+    gathers: bool  # the producer is a whole warpgroup, which copies the tokens' rows with `cp.async`
 
 
 class Corner(NamedTuple):
@@ -147,6 +149,14 @@ class Corner(NamedTuple):
     batch: Int32
     top: Int32
     left: Int32
+
+
+class Ragged(NamedTuple):
+    """What the host cannot know of a work tile in a grouped GEMM."""
+
+    row_end: Int32  # of its group, among the output's rows
+    whole_tiles: Int32  # as in `Slicing`, like the next
+    slices: Int32
 
 
 class Weights(NamedTuple):
@@ -173,5 +183,5 @@ class Operands(NamedTuple):
 class Pipelines(NamedTuple):
     """All that passes from the producer to the consumers."""
 
-    work_tiles: Pipeline  # a mailbox: a `WorkTile`'s fields, then the count of `stages` at its first step
+    work_tiles: Pipeline  # a mailbox: a `WorkTile`, the count of `stages` at its first step, and any `Ragged`
     stages: Pipeline  # [stages, block_m, block_k] of left, then [stages, piece, block_k] of each piece of right

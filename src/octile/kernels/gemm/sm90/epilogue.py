@@ -16,10 +16,11 @@ from octile.kernels.common.types import Int32, Maybe, Tensor
 from octile.kernels.gemm.epilogue import EpilogueParams, edge_values, linear_combination
 from octile.kernels.gemm.scheduler import WorkTile
 from octile.kernels.gemm.sm90.amax import AmaxReduction, reduce_amax
-from octile.kernels.gemm.sm90.config import Config, Corner, Tiled, store_block
+from octile.kernels.gemm.sm90.config import Config, Corner, Ragged, Tiled, store_block
 from octile.kernels.gemm.split_k import SplitK, reduce_slices
 from octile.kernels.sm90 import wgmma
 from octile.kernels.sm90.renames import barrier
+from octile.kernels.sm90.tma import Clipped, moved, place_of, store_from
 from octile.kernels.sm90.wgmma import column_numbers, row_magnitudes, row_numbers
 
 
@@ -42,21 +43,22 @@ def scale_for(quant: Quantization, z: gl.tuple, member: gl.tensor, config: Confi
 
 
 @gluon.jit
-def store_scales(quant: Quantization, scale: gl.tensor, corner: Corner, WIDTH: gl.constexpr) -> None:
+def store_scales(quant: Quantization, scale: gl.tensor, corner: Corner, ragged: Ragged, WIDTH: gl.constexpr) -> None:
     """Store the dynamic scales of the WIDTH columns from `corner`."""
     if len(quant.reduction) > 0:
         group, ours = 0, corner.left == 0
     else:
         group, ours = corner.left // WIDTH, corner.left < quant.size[1]
     rows = corner.top + gl.arange(0, scale.shape[0], scale.type.layout)
-    store_scale(quant.quantizer, corner.batch, rows, group, scale, (rows < quant.size[0]) & ours)
+    batch, row_end = (0, ragged.row_end) if len(ragged) > 0 else (corner.batch, quant.size[0])
+    store_scale(quant.quantizer, batch, rows, group, scale, (rows < row_end) & ours)
 
 
 # --- The strips.
 
 
 class Outputs(NamedTuple):
-    out: Tiled
+    out: Tiled | Clipped  # the latter if work tiles are `Ragged`
     epilogue: EpilogueParams
     quant: Maybe[Quantization]
     split: Maybe[SplitK]
@@ -90,6 +92,7 @@ def run_epilogue(
     acc: gl.tuple,
     edges: Edges,
     work: WorkTile,
+    ragged: Ragged,
     corner: Corner,
     MEMBER: gl.constexpr,
     config: Config,
@@ -105,10 +108,10 @@ def run_epilogue(
             strips = strips[: (i + 1) * config.bands // len(acc) * config.block_n // config.strip_width]
     complete = True
     if outputs.split is not None:
-        complete, strips = _reduce_slices(outputs.split, work, strips, MEMBER, config)
+        complete, strips = _reduce_slices(outputs.split, work, ragged, strips, MEMBER, config)
     if complete:
         tma.store_wait(0)
-        _write(outputs, staging, strips, edges, corner, work.tile * config.cooperating + MEMBER, config)
+        _write(outputs, staging, strips, edges, ragged, corner, work.tile * config.cooperating + MEMBER, config)
 
 
 @gluon.jit
@@ -117,6 +120,7 @@ def _write(
     staging: gl.tensor,
     strips: gl.tuple,
     edges: Edges,
+    ragged: Ragged,
     corner: Corner,
     member: gl.tensor,
     config: Config,
@@ -138,12 +142,12 @@ def _write(
             scale = scale if outputs.quant.quantizer.static else scale[:, None]
             results = [encode(outputs.quant.quantizer, z, scale, staging.dtype, True) for z in results]
         for i in gl.static_range(len(results)):
-            _store(outputs.out, staging, results[i], corner, first + i, config)
+            _store(outputs.out, staging, results[i], ragged, corner, first + i, config)
     # Plain stores come last, because the fence before a TMA store waits for them.
     if len(outputs.quant) > 0 and not outputs.quant.quantizer.static:
         WIDTH: gl.constexpr = config.group_strips * results[0].shape[1]
         for i in gl.static_range(len(scales)):
-            store_scales(outputs.quant, scales[i], _out_corner(corner, i * config.group_strips, config), WIDTH)
+            store_scales(outputs.quant, scales[i], _out_corner(corner, i * config.group_strips, config), ragged, WIDTH)
 
 
 @gluon.jit
@@ -186,20 +190,28 @@ def _result(
 
 
 @gluon.jit
-def _store(out: Tiled, staging: gl.tensor, x: gl.tensor, corner: Corner, strip: gl.tensor, config: Config) -> None:
+def _store(
+    out: Tiled, staging: gl.tensor, x: gl.tensor, ragged: Ragged, corner: Corner, strip: gl.tensor, config: Config
+) -> None:
     x = converted(x, staging.dtype)
     buffer = staging.index(strip % config.staging)
     tma.store_wait(config.staging - 1)
     barrier()  # only the thread that started those stores has waited for them
     buffer.store(x.permute(1, 0) if out.column_major else x)
-    fence_async_shared()
-    barrier()
     batch, top, left = _out_corner(corner, strip, config)
-    store_block(out, batch, top, left, buffer)
+    if len(ragged) > 0:  # the rows after this group's are the next one's
+        zero = 0 * batch
+        store_from((buffer,), out, moved(place_of(out, zero, zero, zero, ragged.row_end), top), left)
+    else:
+        fence_async_shared()
+        barrier()
+        store_block(out, batch, top, left, buffer)
 
 
 @gluon.jit
-def _reduce_slices(split: SplitK, work: WorkTile, strips: gl.tuple, MEMBER: gl.constexpr, config: Config) -> gl.tuple:
+def _reduce_slices(
+    split: SplitK, work: WorkTile, ragged: Ragged, strips: gl.tuple, MEMBER: gl.constexpr, config: Config
+) -> gl.tuple:
     """Any order of the partials will do, so this one gives each thread runs of 16 bytes, and coalesces a warp's."""
     ROWS: gl.constexpr = strips[0].shape[0]
     WIDTH: gl.constexpr = strips[0].shape[1]
@@ -210,6 +222,8 @@ def _reduce_slices(split: SplitK, work: WorkTile, strips: gl.tuple, MEMBER: gl.c
         by_thread = strips[i].reshape([ROWS // 16, 2, 8, WIDTH // 8, 4, 2]).permute(3, 0, 2, 4, 1, 5)
         runs += (gl.convert_layout(by_thread.reshape([ROWS * WIDTH]), layout, assert_trivial=True),)
         offsets += (gl.arange(0, ROWS * WIDTH, layout) + i * ROWS * WIDTH,)
+    if len(ragged) > 0:
+        split = SplitK(split.partials, split.finished, ragged.whole_tiles, ragged.slices, split.lead)
     member = gl.program_id(0) % config.cluster * config.cooperating + MEMBER
     complete, runs = reduce_slices(split, work, runs, offsets, member, config.cluster * config.cooperating)
     by_rows = [run.reshape([WIDTH // 8, ROWS // 16, 8, 4, 2, 2]).permute(1, 4, 2, 0, 3, 5) for run in runs]

@@ -18,9 +18,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from octile.kernels.common.pdl import pdl_wait
-from octile.kernels.gemm.scheduler import SchedulerParams, WorkTile, count_own_work, count_work_tiles, locate, next_work
+from octile.kernels.gemm.scheduler import SchedulerParams, WorkTile, count_own_work, locate, next_work
 from octile.kernels.gemm.sm90.amax import clear_workspace, leave, wait_workspace_clear
-from octile.kernels.gemm.sm90.config import Config, Corner, Operands, Pipelines, load_block
+from octile.kernels.gemm.sm90.config import Config, Corner, Operands, Pipelines, Ragged, load_block
 from octile.kernels.gemm.sm90.epilogue import Outputs, load_edges, run_epilogue
 from octile.kernels.gemm.sm90.mainloop import mainloop, promoted_mainloop, register_mainloop
 from octile.kernels.gemm.sm90.weights import copy_groups, group_maps
@@ -30,29 +30,16 @@ from octile.kernels.sm90.pipeline import (
     Pipeline,
     consumer_release,
     consumer_wait,
-    make_pipeline,
+    make_barriers,
     pingpong_arrive,
     pingpong_wait,
     producer_acquire,
 )
 from octile.kernels.sm90.tma import allocate_boxes, bytes_in
 
-PRODUCER_REGISTERS = gl.constexpr(24)
 _WORK_FIELDS = gl.constexpr(len(WorkTile._fields))
-_TILES_IN_FLIGHT = gl.constexpr(2)  # even, so that consumers on alternate tiles never share a stage
-
-
-@gluon.jit
-def _count_work_tiles(params: SchedulerParams) -> gl.tensor:
-    if params.device_count is not None:
-        pdl_wait()  # the previous kernel may still be writing the count
-    return count_work_tiles(params)
-
-
-@gluon.jit
-def _cluster_of(config: Config) -> gl.tuple:
-    """The number of this CTA's cluster, and how many there are. The scheduler sees each as one program."""
-    return gl.program_id(0) // config.cluster, gl.num_programs(0) // config.cluster
+_RAGGED_FIELDS = gl.constexpr(len(Ragged._fields))
+_TILES_IN_FLIGHT = gl.constexpr(2)
 
 
 @gluon.jit
@@ -61,7 +48,8 @@ def consume(
     operands: Operands,
     outputs: Outputs,
     staging: gl.tensor,
-    params: SchedulerParams,
+    schedule: gl.tuple,
+    count_own: gl.constexpr,
     GROUP: gl.constexpr,
     config: Config,
 ) -> None:
@@ -73,11 +61,11 @@ def consume(
         clear_workspace(outputs.quant.reduction, GROUP, config)
     if TILES_AT_ONCE == 2 and GROUP == 1:
         pingpong_arrive(GROUP, 2)
-    own_tiles = count_own_work(params, _count_work_tiles(params), *_cluster_of(config))
-    for index in range(GROUP // config.cooperating, own_tiles, TILES_AT_ONCE):
+    for index in range(GROUP // config.cooperating, count_own(schedule, config), TILES_AT_ONCE):
         fields = read(consumer_wait(pipelines.work_tiles, index))
         consumer_release(pipelines.work_tiles, index)
         work, count = WorkTile(*fields[:_WORK_FIELDS]), fields[_WORK_FIELDS]
+        ragged = Ragged(*fields[_WORK_FIELDS + 1 :]) if len(fields) > _WORK_FIELDS + 1 else ()
         corner = Corner(work.batch, work.row + GROUP % config.cooperating * config.bands * config.band, work.column)
         edges = load_edges(outputs.epilogue, corner, config)
         if TILES_AT_ONCE == 2:
@@ -91,51 +79,89 @@ def consume(
         if REDUCES_AMAX:  # noqa: SIM102  (the first is decided while compiling)
             if index < TILES_AT_ONCE:
                 wait_workspace_clear(outputs.quant.reduction, config)
-        run_epilogue(outputs, staging, acc, edges, work, corner, GROUP % config.cooperating, config)
+        run_epilogue(outputs, staging, acc, edges, work, ragged, corner, GROUP % config.cooperating, config)
     if REDUCES_AMAX:
         leave(outputs.quant.reduction, config)
     tma.store_wait(0)
 
 
 @gluon.jit
-def gemm_kernel(operands: Operands, outputs: Outputs, params: SchedulerParams, config: Config) -> None:
+def _produce_by(
+    producer: gl.constexpr, pipelines: Pipelines, operands: Operands, schedule: gl.tuple, config: Config
+) -> None:
+    """`warp_specialize` does not take a role that came as an argument."""
+    producer(pipelines, operands, schedule, config)
+
+
+@gluon.jit
+def run_roles(
+    operands: Operands,
+    outputs: Outputs,
+    schedule: gl.tuple,
+    producer: gl.constexpr,
+    count_own: gl.constexpr,
+    TILES_IN_FLIGHT: gl.constexpr,  # even, so that consumers on alternate tiles never share a stage of the mailbox
+    RAGGED: gl.constexpr,
+    config: Config,
+) -> None:
+    """A whole kernel. Only its `producer` and `count_own`, which counts this CTA's work tiles, read the schedule."""
     left = allocate_boxes(operands.left.descriptor, config.stages)
     right: gl.tuple = [allocate_boxes(piece.descriptor, config.stages) for piece in operands.right]
     groups: gl.tuple = [allocate_boxes(descriptor, config.stages) for descriptor in group_maps(operands.weights)]
-    mailbox = make_mailbox(_WORK_FIELDS + 1, _TILES_IN_FLIGHT, config.cooperating)
-    pipelines = Pipelines(mailbox, make_pipeline((left,) + right + groups, config.cluster * config.cooperating))
-    staging = [allocate_boxes(outputs.out.descriptor, config.staging) for _ in (0,) * config.consumers]
-    PRODUCER_WARPS: gl.constexpr = 4 if config.cluster > 1 else 1  # `cluster_sync` waits for idle warps too
+    mailbox = make_mailbox(_WORK_FIELDS + 1 + RAGGED * _RAGGED_FIELDS, TILES_IN_FLIGHT, config.cooperating)
+    WARPS: gl.constexpr = 4 if config.gathers or config.cluster > 1 else 1  # `cluster_sync` waits for idle warps too
+    full = make_barriers(config.stages, 1 + config.gathers * 32 * WARPS)  # TMA, and each thread that gathers
+    empty = make_barriers(config.stages, config.cluster * config.cooperating)
+    pipelines = Pipelines(mailbox, Pipeline((left,) + right + groups, full, empty))
+    box = outputs.out.chunks[0] if RAGGED else outputs.out.descriptor
+    staging = [allocate_boxes(box, config.staging) for _ in (0,) * config.consumers]
     if config.consumers == 1:
         gl.warp_specialize(
             [
-                (consume, (pipelines, operands, outputs, staging[0], params, 0, config)),
-                (produce, (pipelines, operands, params, config)),
+                (consume, (pipelines, operands, outputs, staging[0], schedule, count_own, 0, config)),
+                (_produce_by, (producer, pipelines, operands, schedule, config)),
             ],
-            [PRODUCER_WARPS],
-            [PRODUCER_REGISTERS],
+            [WARPS],
+            [config.producer_registers],
         )
     else:
         gl.warp_specialize(
             [
-                (consume, (pipelines, operands, outputs, staging[0], params, 0, config)),
-                (consume, (pipelines, operands, outputs, staging[1], params, 1, config)),
-                (produce, (pipelines, operands, params, config)),
+                (consume, (pipelines, operands, outputs, staging[0], schedule, count_own, 0, config)),
+                (consume, (pipelines, operands, outputs, staging[1], schedule, count_own, 1, config)),
+                (_produce_by, (producer, pipelines, operands, schedule, config)),
             ],
-            [4, PRODUCER_WARPS],
-            [config.registers, PRODUCER_REGISTERS],
+            [4, WARPS],
+            [config.registers, config.producer_registers],
         )
+
+
+@gluon.jit
+def gemm_kernel(operands: Operands, outputs: Outputs, params: SchedulerParams, config: Config) -> None:
+    run_roles(operands, outputs, params, produce, _count_own, _TILES_IN_FLIGHT, False, config)
 
 
 # --- The producer warp, which is also the tile scheduler: it posts each work tile, and loads its operands with TMA.
 
 
 @gluon.jit
+def _cluster_of(config: Config) -> gl.tuple:
+    """The number of this CTA's cluster, and how many there are. The scheduler sees each as one program."""
+    return gl.program_id(0) // config.cluster, gl.num_programs(0) // config.cluster
+
+
+@gluon.jit
+def _count_own(params: SchedulerParams, config: Config) -> gl.tensor:
+    return count_own_work(params, *_cluster_of(config))
+
+
+@gluon.jit
 def produce(pipelines: Pipelines, operands: Operands, params: SchedulerParams, config: Config) -> None:
     if config.cluster > 1:
         cluster_sync()
-    (index, clusters), work_tiles, posted, count = _cluster_of(config), _count_work_tiles(params), 0, 0
-    while index < work_tiles:
+    index, clusters = _cluster_of(config)
+    posted, count = 0, 0
+    while index < params.work_tiles:
         tile, part, batch, row, column, step, step_end = locate(
             params, index, config.cluster * config.block_m, config.block_n, config.swizzle, config.swapped
         )
@@ -145,7 +171,7 @@ def produce(pipelines: Pipelines, operands: Operands, params: SchedulerParams, c
             pdl_wait()  # the consumers wait for this role
         post(pipelines.work_tiles, posted, work + (count,))
         for k in range(step * config.block_k, step_end * config.block_k, config.block_k):
-            _load_step(pipelines.stages, count, operands, work, k, config)
+            load_step(pipelines.stages, count, operands, work, k, config)
             count += 1
         index, posted = next_work(params, index, clusters), posted + 1
     if config.cluster > 1:  # the other CTA's last releases must still find this one there
@@ -154,18 +180,20 @@ def produce(pipelines: Pipelines, operands: Operands, params: SchedulerParams, c
 
 
 @gluon.jit
-def _load_step(
+def load_step(
     pipeline: Pipeline, count: gl.tensor, operands: Operands, work: WorkTile, k: gl.tensor, config: Config
-) -> None:
-    PIECES: gl.constexpr = len(operands.right)
-    COPIED: gl.constexpr = bytes_in((operands.left.descriptor,)) + bytes_in(
-        [each.descriptor for each in operands.right]
-    )
+) -> gl.tuple:
+    """Acquire a stage and start TMA's copies, which leave out gathered tokens. Returns what `producer_acquire` does."""
+    COPIES_LEFT: gl.constexpr = config.swapped or not config.gathers
+    PIECES: gl.constexpr = 0 if config.swapped and config.gathers else len(operands.right)
+    LEFT: gl.constexpr = bytes_in((operands.left.descriptor,)) if COPIES_LEFT else 0
+    RIGHT: gl.constexpr = bytes_in([each.descriptor for each in operands.right]) - operands.right[-1].skipped_bytes
     buffers, full = producer_acquire(pipeline, count)
-    mbarrier.expect(full, COPIED - operands.right[-1].skipped_bytes + bytes_in(group_maps(operands.weights)))
-    CODES_IN_ELEMENT: gl.constexpr = 8 // operands.weights.bits if len(operands.weights) > 0 else 1
-    load_block(operands.left, work.batch, work.row, k // CODES_IN_ELEMENT, buffers[0], full)
-    copy_groups(operands.weights, work, k, buffers[1 + PIECES :], full)
+    mbarrier.expect(full, LEFT + (RIGHT if PIECES else 0) + bytes_in(group_maps(operands.weights)))
+    if COPIES_LEFT:
+        CODES_IN_ELEMENT: gl.constexpr = 8 // operands.weights.bits if len(operands.weights) > 0 else 1
+        load_block(operands.left, work.batch, work.row, k // CODES_IN_ELEMENT, buffers[0], full)
+    copy_groups(operands.weights, work, k, buffers[1 + len(operands.right) :], full)
     if config.cluster > 1:
         begin_cluster()
     column, own_turn = work.column, count % config.cluster == gl.program_id(0) % config.cluster
@@ -174,3 +202,4 @@ def _load_step(
         column += operands.right[i].rows
     if config.cluster > 1:
         end_cluster()
+    return buffers, full

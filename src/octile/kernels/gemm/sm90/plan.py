@@ -17,7 +17,7 @@ from octile.kernels.gemm.scheduler import SchedulerParams, Slicing, count_slices
 from octile.kernels.gemm.sm90.amax import amax_reduction
 from octile.kernels.gemm.sm90.config import Config, Operands, Tiled, tiled
 from octile.kernels.gemm.sm90.epilogue import Outputs, Quantization
-from octile.kernels.gemm.sm90.kernel import PRODUCER_REGISTERS, gemm_kernel
+from octile.kernels.gemm.sm90.kernel import gemm_kernel
 from octile.kernels.gemm.sm90.speed import candidate_of
 from octile.kernels.gemm.sm90.tilings import (
     SKINNY_TOKENS,
@@ -39,6 +39,14 @@ from octile.runtime.plans.slots import decide, smaller
 
 def cannot_implement(args: GemmArgs, gpu: Gpu) -> str | None:
     """Why this kernel cannot run a call, or None if it can: CUTLASS's `can_implement`, with a reason."""
+    if obstacle := operand_obstacle(args):
+        return obstacle
+    options = _options(problem_for(args)._replace(group=None), _range_of(args), gpu)
+    return options if isinstance(options, str) else None
+
+
+def operand_obstacle(args: GemmArgs) -> str | None:
+    """What keeps every tiling from running a call, if anything does."""
     if args.a.data.itemsize > 2:
         return f"a is {args.a.data.dtype}, and it takes 16-bit and 8-bit operands"
     if args.config.unit == "simt":
@@ -58,15 +66,12 @@ def cannot_implement(args: GemmArgs, gpu: Gpu) -> str | None:
         return (
             f"TMA pairs gates with ups in halves only if b is contiguous along K and N is a multiple of {2 * GATE_RUN}"
         )
-    if (packed := args.b.packed) is not None and (obstacle := _why_not_copied(packed, args)):
-        return obstacle
-    options = _options(_problem(args)._replace(group=None), _range_of(args), gpu)
-    return options if isinstance(options, str) else None
+    return None if args.b.packed is None else _why_not_copied(args.b.packed, args)
 
 
 def why_not_fused(args: GemmArgs, gpu: Gpu) -> str | None:
     """Why a dynamic scale takes a second pass, if it does."""
-    problem, sizes, tokens = _problem(args), Sizes(*args.sizes), _range_of(args)
+    problem, sizes, tokens = problem_for(args), Sizes(*args.sizes), _range_of(args)
     if problem.group != WHOLE_ROW:
         fits = not isinstance(_options(problem, tokens, gpu), str)
         return None if fits else f"no tile holds whole groups of {problem.group}"
@@ -102,7 +107,7 @@ def _can_pair(args: GemmArgs) -> bool:
     return not is_column_major(args.b.data) and args.sizes[2] % (2 * GATE_RUN) == 0
 
 
-def _problem(args: GemmArgs) -> Problem:
+def problem_for(args: GemmArgs) -> Problem:
     return problem_of(args, regroups=args.gate is not None and _can_pair(args))
 
 
@@ -138,7 +143,7 @@ def _as_asked(tiling: Tiling | Config) -> tuple[int, int]:
 
 
 @cache
-def _kernel_for(problem: Problem, candidate: Candidate, config: Config, skinny: bool, split: bool) -> Kernel:
+def kernel_for(problem: Problem, candidate: Candidate, config: Config, skinny: bool, split: bool) -> Kernel:
     choices = {
         "skinny": skinny,
         "swapped": config.swapped and not skinny,
@@ -149,7 +154,7 @@ def _kernel_for(problem: Problem, candidate: Candidate, config: Config, skinny: 
         "fused": candidate.reduces_amax,
     }
     name = problem.kernel_name("hopper", (*_as_asked(config), config.block_k), choices)
-    registers = launch_registers(config.warps // 4, config.registers, PRODUCER_REGISTERS.value)
+    registers = launch_registers(config.warps // 4, config.registers, config.producer_registers)
     return Kernel(
         name,
         gemm_kernel,
@@ -174,7 +179,7 @@ def choose(problem: Problem, sizes: Sizes, tokens: int, gpu: Gpu) -> tuple[Kerne
     candidate, slicing = _cost_model(problem, tokens, gpu).choose(sizes)
     options: Any = _options(problem, tokens, gpu)
     skinny, split = tokens <= SKINNY_TOKENS, count_slices(slicing) > 1
-    return _kernel_for(problem, candidate, options[candidate], skinny, split), slicing
+    return kernel_for(problem, candidate, options[candidate], skinny, split), slicing
 
 
 def _cluster_tile(config: Config) -> tuple[int, int, int]:
@@ -203,35 +208,39 @@ def _slide_edges(params: SchedulerParams, args: GemmArgs, oriented: Oriented, co
     )
 
 
-def _quantization(args: GemmArgs, problem: Problem, params: SchedulerParams, config: Config) -> Any:
+def quantization_of(args: GemmArgs, problem: Problem, config: Config, down: int, across: int) -> Any:
+    """For an output of at most so many tiles."""
     if args.quant is None:
         return ()
-    reduction = amax_reduction(params, config, args.out) if problem.group == WHOLE_ROW else ()
+    reduction = amax_reduction(down, across, config, args.out) if problem.group == WHOLE_ROW else ()
     _, m, n, _ = args.sizes
     return Quantization(quantizer_of(args.quant, args.out.dtype), (m, n // problem.sums_per_result), reduction)
 
 
-def prepare(args: GemmArgs, gpu: Gpu) -> Launch:
-    problem = _problem(args)
-    kernel, slicing = choose(problem, Sizes(*args.sizes), _range_of(args), gpu)
-    config = kernel.config
-    oriented = orient(args, config.swapped, config.gate_run)
-    params = _slide_edges(scheduler_params(oriented.sizes, _cluster_tile(config), slicing), args, oriented, config)
-
+def operands_of(args: GemmArgs, problem: Problem, oriented: Oriented, config: Config) -> Operands:
     def blocks_of(side: int, rows: int) -> Tiled:
         factor, offsets = (oriented.left, oriented.right)[side], pair_offsets(args) if oriented.pairings[side] else None
         return tiled(factor.data, rows, config.block_k // (1 if factor.packed is None else 2), args.interleave, offsets)
 
     left, right = blocks_of(0, config.block_m), tuple(blocks_of(1, width) for width in piece_widths(config))
+    return Operands(left, right, step_scales(oriented), weights_of(args, problem, config))
+
+
+def prepare(args: GemmArgs, gpu: Gpu) -> Launch:
+    problem = problem_for(args)
+    kernel, slicing = choose(problem, Sizes(*args.sizes), _range_of(args), gpu)
+    config = kernel.config
+    oriented = orient(args, config.swapped, config.gate_run)
+    params = _slide_edges(scheduler_params(oriented.sizes, _cluster_tile(config), slicing), args, oriented, config)
     tile_size, places = math.prod(_cluster_tile(config)[:2]), config.cluster * config.cooperating
     outputs = Outputs(
         tiled(args.out, *out_block(config), args.interleave),
         epilogue_params(args, oriented),
-        _quantization(args, problem, params, config),
+        quantization_of(args, problem, config, oriented.sizes.batch * params.m_tiles, params.n_tiles),
         split_k_of(params, tile_size, places, problem.acc_dtype, args.out),
     )
-    operands = Operands(left, right, step_scales(oriented), weights_of(args, problem, config))
     programs = count_programs(config.cluster, config.ctas_per_sm, gpu)
     if kernel.cooperative:
         programs = programs // params.n_tiles * params.n_tiles
+    operands = operands_of(args, problem, oriented, config)
     return Launch(kernel, smaller(programs, params.work_tiles), (operands, outputs, params))

@@ -87,7 +87,8 @@ _SCRATCH_BYTES = 1024  # and for Triton to spread the columns' values
 _DRIVER_BYTES = 1024  # of shared memory, that each CTA costs besides its own
 _COLUMN_BYTES = 8  # a scale and a bias
 _MOST_STAGES = 16
-_REGISTERS = {1: 240, 2: 104}  # of a consumer's thread, by the CTAs on an SM
+# Of a consumer's thread and of the producer's, by the CTAs on an SM and whether the producer gathers.
+_REGISTERS = {(1, False): (240, 24), (1, True): (232, 40), (2, False): (104, 24), (2, True): (104, 32)}
 _ACC_REGISTERS = 208
 _PROMOTED_REGISTERS = 192  # a promoted loop has more addresses and scales to hold
 _CONVERTING_REGISTERS = 160  # up to which there is room for two parts of 64
@@ -172,15 +173,16 @@ def _strip_width(problem: Problem, block_n: int, swapped: bool) -> int:
     return math.gcd(widest, block_n, 0 if swapped else (problem.group or 0) * problem.sums_per_result)
 
 
-def _group_strips(problem: Problem, block_n: int, strip_width: int, swapped: bool) -> int | None:
+def _group_strips(problem: Problem, tiling: Tiling, strip_width: int) -> int | None:
     """How many strips in a row share a dynamic scale; None if the tile cannot be cut that way."""
     if problem.group is None:
         return 1
     acc = problem.group * problem.sums_per_result
-    if swapped:  # groups run down a strip, and the next strip down is another consumer's
-        return 1 if acc == ROWS.value else None
-    acc = acc or block_n
-    return acc // strip_width if acc % max(strip_width, 32) == 0 and block_n % acc == 0 else None
+    if tiling.swapped:  # groups run down the tile, as a lone consumer's strips do if each spans its width
+        tall = tiling.block_m if tiling.cooperating == 1 and tiling.block_n == strip_width else ROWS.value
+        return acc // ROWS.value if acc > 0 and acc % ROWS.value == 0 and tall % acc == 0 else None
+    acc = acc or tiling.block_n
+    return acc // strip_width if acc % max(strip_width, 32) == 0 and tiling.block_n % acc == 0 else None
 
 
 def _has_registers(problem: Problem, config: Config) -> bool:
@@ -244,7 +246,8 @@ def configure(problem: Problem, tiling: Tiling, gpu: Gpu) -> Config | str:
     joined = 2 if cooperating == 2 and warps == 8 and not swapped and _shares_code(problem) else 1
     piece_width = _piece_width(problem, block_n, narrowed)
     long_parts = block_k * bands > 64 and bands * block_n // 2 <= _CONVERTING_REGISTERS  # a step has at least two
-    group_strips = _group_strips(problem, block_n, strip_width, swapped)
+    registers, producer_registers = _REGISTERS[ctas_per_sm, problem.gathers]
+    group_strips = _group_strips(problem, tiling, strip_width)
     if group_strips is None:
         return f"a {block_m}×{block_n} tile does not hold whole groups of {problem.group} results"
     config = Config(
@@ -272,7 +275,9 @@ def configure(problem: Problem, tiling: Tiling, gpu: Gpu) -> Config | str:
         part_k=0 if promoted or not problem.weight_only else 64 if long_parts else 32,
         cluster=cluster,
         ctas_per_sm=ctas_per_sm,
-        registers=_REGISTERS[ctas_per_sm],
+        registers=registers,
+        producer_registers=producer_registers,
+        gathers=problem.gathers,
     )
     if flaw := _flaw(problem, config, gpu):
         return flaw

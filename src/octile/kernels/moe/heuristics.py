@@ -1,0 +1,81 @@
+"""The cost model that chooses a persistent grouped GEMM's tiling, from the costs of a dense one's steps.
+
+The host knows only how many rows there are in all. So it counts the tiles that a random routing would have on average,
+and takes the last wave to be half full.
+"""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+from octile.kernels.gemm.heuristics import (
+    MEMORY,
+    MOST_SLICES,
+    PAIR_MEMORY,
+    REDUCTION,
+    Candidate,
+    CostModel,
+    count_programs,
+)
+from octile.kernels.moe.scheduler import Cutting
+
+_SLICE_BYTES = 128 << 10  # of weights; a smaller slice saves less than its reduction costs
+_SKINNY_ROWS = 64
+_SPREAD, _SPARE_ROWS = 1.5, 4  # few groups are longer than the mean times the first, plus the second
+_SHOWING = 0.1  # of the shorter of the arithmetic and the memory's time
+_SIGNIFICANT_BITS = 4  # of the number of rows, so that nearby sizes share an answer
+_MOST_REMEMBERED = 1 << 12
+
+
+class GroupedCostModel(CostModel):
+    def can_run(self, n: int) -> bool:
+        return any(self._programs(candidate, n) for candidate, *_ in self._candidates)
+
+    def cutting(self, candidate: Candidate, k: int) -> Cutting | tuple[()]:
+        """When the device should cut a last wave's tiles along K. Only skinny tiles have partials that cost little.
+
+        One SM can take all of its TPC's bandwidth. So unless conversion is the limit, two slices gain nothing.
+        """
+        height, width, depth = candidate.tile
+        most_slices = min(int(width * k * self._value_bytes[1]) // _SLICE_BYTES, k // depth, MOST_SLICES)
+        if height > _SKINNY_ROWS or candidate.reduces_amax or most_slices < 2:
+            return ()
+        programs = count_programs(1, candidate.ctas_per_sm, self._gpu)
+        return Cutting(programs // (2 if self._problem.weight_only else 3), most_slices)
+
+    def cheapest_for_groups(self, groups: int, rows: int, n: int, k: int, longest: int) -> Candidate:
+        """The best tiling for about so many rows in all, of which no group has more than `longest`."""
+        unit = 1 << max(rows.bit_length() - _SIGNIFICANT_BITS, 0)
+        return _remembered(self, groups, max(rows + -rows % unit, 1), n, k, 1 << max(longest - 1, 0).bit_length())
+
+    def _programs(self, candidate: Candidate, n: int) -> int:
+        programs, across = count_programs(1, candidate.ctas_per_sm, self._gpu), -(-n // candidate.tile[1])
+        return programs // across * across if candidate.reduces_amax else programs
+
+    def _fitting(self, n: int, length: float) -> list[tuple[Any, ...]]:
+        """Short groups take the lowest tiles that hold them, because a second tile would wait for the same weights."""
+        usable = [each for each in self._candidates if self._programs(each[0], n)]
+        heights = sorted({height for _, height, *_ in usable})
+        lowest = next((height for height in heights if height >= min(length, _SKINNY_ROWS + 1)), heights[-1])
+        return [each for each in usable if each[1] == lowest or each[1] > lowest > _SKINNY_ROWS]
+
+    def _search_for_groups(self, groups: int, rows: int, n: int, k: int, longest: int) -> Candidate:
+        busy = rows if longest == 1 else groups * (1 - (1 - 1 / groups) ** rows)
+        length, estimates = min(rows / busy * _SPREAD + _SPARE_ROWS, longest), {}
+        streaming = (busy * n * self._value_bytes[1] + rows * self._value_bytes[0]) * k / self._gpu.sms / MEMORY
+        for candidate, height, width, depth, _, step, crowding, epilogue in self._fitting(n, length):
+            row_tiles = busy * (1 if length <= height else max(rows / busy / height + 0.5, 1))
+            tiles, steps, programs, slices = row_tiles * -(-n // width), -(-k // depth), self._programs(candidate, n), 1
+            if (cutting := self.cutting(candidate, k)) and tiles <= cutting.most_tiles:
+                slices = min(math.floor(programs / tiles), cutting.most_slices)
+            filled = tiles * slices / programs
+            waves = filled + 0.5 if filled > 1 else 1
+            showing = max(epilogue - steps * step, 0) / 2 if candidate.hides_epilogue else epilogue
+            arithmetic = waves * steps * step / slices + (waves - 1) * showing
+            memory = streaming * max(MEMORY / PAIR_MEMORY / filled, 1)
+            cycles = max(arithmetic, memory) + min(arithmetic, memory) * _SHOWING + tiles * steps * crowding
+            estimates[candidate] = cycles + epilogue + REDUCTION * (slices > 1)
+        return min(estimates, key=estimates.__getitem__)
+
+
+_remembered = lru_cache(maxsize=_MOST_REMEMBERED)(GroupedCostModel._search_for_groups)

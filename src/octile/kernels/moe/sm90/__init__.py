@@ -1,0 +1,1 @@
+"""The grouped GEMM for Hopper."""
