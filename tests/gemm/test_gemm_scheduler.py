@@ -38,7 +38,7 @@ def test_each_step_of_each_tile_is_done_once(device, swapped):
         programs = min(sms, params.work_tiles)
         found = torch.full((programs, MOST_WORK, 7), -1, dtype=torch.int32, device=device)
         counts = found.new_empty(programs)
-        walk[(programs,)](found, counts, *params[:-1], MOST_WORK, swapped)
+        walk[(programs,)](found, counts, *params, MOST_WORK, swapped)
 
         assert counts.tolist() == (found[..., 0] >= 0).sum(1).tolist()
         work = found[found[..., 0] >= 0].tolist()

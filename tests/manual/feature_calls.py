@@ -188,9 +188,10 @@ CALLS = {
     "split_k": [gemm(matrix(), split_k=2)],
     'unit="simt"': [gemm(matrix(dtype), config=GemmConfig(unit="simt")) for dtype in (FP16, INT8)],
     "route": [partial(octile.route, matrix(), 8, groups=(8, 4))],
-    "moe and grouped_gemm in fp16, bf16 and fp32": [
-        call for dtype in (FP16, BF16, FP32) for call in experts(matrix(dtype), empty(2, 256, 256, dtype=dtype))
+    "moe and grouped_gemm in fp16 and bf16": [
+        call for dtype in (FP16, BF16) for call in experts(matrix(dtype), empty(2, 256, 256, dtype=dtype))
     ],
+    "moe and grouped_gemm in fp32": list(experts(matrix(FP32), empty(2, 256, 256, dtype=FP32))),
     "Experts in int8, e5m2 and 4 bits": [
         *experts_in_8_bits(INT8),
         *experts_in_8_bits(E5M2),

@@ -54,33 +54,47 @@ def test_weights_under_16_bits(backend, kind):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
-def test_other_floats(backend, dtype):
-    result = assert_right(randn(ROWS, 24, dtype=dtype), randn(4, 24, 20, dtype=dtype), gaps(torch.int64), backend)
+def test_other_floats(general_backend, dtype):
+    result = assert_right(
+        randn(ROWS, 24, dtype=dtype), randn(4, 24, 20, dtype=dtype), gaps(torch.int64), general_backend
+    )
     assert result.dtype == dtype
 
 
 @pytest.mark.parametrize("dtype", [INT8, slow_case(E4M3)], ids=str)
 @pytest.mark.parametrize("blocks", [(None, None), ((1, 128), (128, 128)), ((8, 32), None), ((1, 24), (4, 24))], ids=str)
 def test_8_bit_operands(backend, dtype, blocks):
+    if backend == "hopper" and blocks[0] == (1, 24):
+        backend = None  # such blocks are widened to fp32
     a, b = quantized(ROWS, 160, dtype=dtype, block=blocks[0]), expert_weights((dtype, blocks[1]), 4, 160, 144)
     assert_right(a, b, gaps(), backend, out_dtype=HALF, activation=Gated())
 
 
+@pytest.mark.parametrize("length", [5, 40, slow_case(300)])
+def test_blocks_of_rows_that_a_group_starts_inside(backend, length):
+    a, b = quantized(7 + 2 * length, 256, block=(16, 128)), expert_weights((INT8, (128, 128)), 2, 256, 144)
+    assert_right(a, b, Sequences(indices([7, 7 + length, 7 + 2 * length])), backend, out_dtype=HALF)
+
+
 def test_plain_int8_is_exact(backend):
-    assert assert_right(quantized(ROWS, 64).data, quantized(4, 64, 16).data, gaps(), backend).dtype == torch.int32
+    assert assert_right(quantized(ROWS, 64).data, quantized(4, 16, 64).data.mT, gaps(), backend).dtype == torch.int32
 
 
 @pytest.mark.parametrize("activation", ["gelu", "swiglu", Gated("gelu_tanh", limit=1.0, shift=1.0)], ids=str)
-def test_activations_and_strides(backend, activation):
+def test_activations_and_strides(general_backend, activation):
     a, b, bias = randn(40, ROWS).T, misaligned(randn(4, 40, 44), 1), randn(44, 4, dtype=torch.float32).T
-    assert_right(a, b, gaps(), backend, bias=bias, activation=activation)
+    assert_right(a, b, gaps(), general_backend, bias=bias, activation=activation)
 
 
 @pytest.mark.parametrize(
-    "starts", [[0], [0, 0, 0], [0, 0, 300, 300], [0, 129, 257, 300], [0] * 1020 + [1, 2, 2, 5, 300]], ids=len
+    "starts", [[0, 0, 0], [0, 0, 300, 300], [0, 129, 257, 300], [0] * 1020 + [1, 2, 2, 5, 300]], ids=len
 )
 def test_groups_that_run_to_the_next_start(backend, starts):
     assert_right(randn(300, 16), randn(len(starts) - 1, 16, 8), Sequences(indices(starts)), backend)
+
+
+def test_no_groups(general_backend):
+    assert_right(randn(300, 16), randn(0, 16, 8), Sequences(indices([0])), general_backend)
 
 
 def test_tiles_in_several_bands_and_columns(backend):
@@ -88,8 +102,8 @@ def test_tiles_in_several_bands_and_columns(backend):
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 8), (5, 0, 8), (5, 8, 0)])
-def test_empty_extents(backend, m, n, k):
-    result = octile.grouped_gemm(randn(m, k), randn(1, k, n), Sequences(indices([0, m])), backend=backend)
+def test_empty_extents(general_backend, m, n, k):
+    result = octile.grouped_gemm(randn(m, k), randn(1, k, n), Sequences(indices([0, m])), backend=general_backend)
     assert result.shape == (m, n)
     assert not result.any()
 
@@ -97,6 +111,8 @@ def test_empty_extents(backend, m, n, k):
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.view(24, ROWS).T], ids=["rows", "columns"])
 def test_rows_of_no_group_may_hold_nan_and_are_left_alone(backend, view):
     a, b, out = randn(ROWS, 32), randn(4, 32, 24), Guarded((ROWS, 24), HALF, view)
+    if backend == "hopper" and out.tensor.stride(1) != 1:
+        backend = None
     exact, slack, grouped = expected(a, b, gaps(), HALF)
     a[~grouped] = torch.nan
     assert octile.grouped_gemm(a, b, gaps(), out=out.tensor, backend=backend) is out.tensor
@@ -107,7 +123,7 @@ def test_rows_of_no_group_may_hold_nan_and_are_left_alone(backend, view):
 
 @pytest.mark.parametrize("options", [{}, {"group": 32}, {"group": 24}, {"scale": 0.05}], ids=str)
 def test_quant(backend, options):
-    a, b, quant = randn(ROWS, 32), randn(4, 32, 144) / 5, Quant(INT8, smooth=randn(72), **options)
+    a, b, quant = randn(ROWS, 32), randn(4, 160, 32).mT / 5, Quant(INT8, smooth=randn(80), **options)
     with poisoned_allocations():
         result = octile.grouped_gemm(a, b, gaps(), activation=Gated(), quant=quant, backend=backend)
     exact, slack, grouped = expected(a, b, gaps(), torch.float32, activation=Gated())
@@ -146,7 +162,7 @@ def test_bad_starts_stay_inside_the_tensors(backend, monkeypatch, starts):
         (lambda: {"groups": Sequences(indices(STARTS[1:]))}, "groups.starts"),
         (lambda: {"groups": Sequences(indices([0, 9, 5, 10, 11]))}, "groups.starts falls"),
         (lambda: {"groups": Sequences(indices(STARTS), indices([1, 0, 0, 0]))}, "groups.lengths"),
-        (lambda: {"backend": "hopper"}, "hopper"),
+        (lambda: {"a": randn(16, ROWS).T, "backend": "hopper"}, "hopper"),
     ],
 )
 def test_refusals(changes, words):

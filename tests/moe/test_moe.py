@@ -20,9 +20,16 @@ HALF, INT8, E4M3 = torch.half, torch.int8, torch.float8_e4m3fn
 
 
 @pytest.mark.parametrize("dtype", [HALF, torch.bfloat16, torch.float32], ids=str)
-def test_floats(backend, dtype):
+def test_floats(general_backend, dtype):
     skip_if_inexact_here(dtype)
-    assert checked_moe(layer(hidden=72, width=44, kind=dtype, dtype=dtype), backend).dtype == dtype
+    assert checked_moe(layer(hidden=72, width=44, kind=dtype, dtype=dtype), general_backend).dtype == dtype
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.bfloat16], ids=str)
+def test_16_bit_floats_in_aligned_rows(backend, dtype):
+    skip_if_inexact_here(dtype)
+    arguments = layer(hidden=72, width=48, kind=dtype, dtype=dtype)
+    checked_moe(arguments | {"x": randn(7, 2, 72, dtype=dtype)[:, 1]}, backend, out_dtype=dtype)
 
 
 def test_fp64_runs_on_the_reference():
@@ -37,7 +44,7 @@ def test_quantized_weights_under_16_bits(backend, kind):
 @pytest.mark.parametrize("dtype", [INT8, pytest.param(E4M3, marks=rounds_to_fp8)], ids=str)
 @pytest.mark.parametrize(
     ("block", "options", "width"),
-    [(None, {}, 88), ((128, 128), {"group": 128}, 176), ((128, 128), {"group": 128}, 48), (None, {"scale": 0.04}, 32)],
+    [(None, {}, 80), ((128, 128), {"group": 128}, 176), ((128, 128), {"group": 128}, 48), (None, {"scale": 0.04}, 32)],
     ids=["rows", "blocks", "one block", "static"],
 )
 def test_quantized_inputs(backend, dtype, block, options, width):
@@ -55,7 +62,7 @@ def test_x_that_is_quantized_already(backend, inputs):
 
 @pytest.mark.parametrize("inputs", [None, Quant(INT8), Quant(INT8, group=32)], ids=["floats", "rows", "groups"])
 def test_one_token_gives_the_same_without_a_sort(backend, inputs):
-    arguments = layer(tokens=2, top_k=3, width=72, kind=INT8) | {"inputs": inputs}
+    arguments = layer(tokens=2, top_k=3, width=80, kind=INT8) | {"inputs": inputs}
     first = {name: arguments[name][:1] for name in ("x", "experts", "weights")}
     assert_same_bits(checked_moe(arguments | first, backend), octile.moe(**arguments, backend=backend)[:1])
 
@@ -66,12 +73,12 @@ def test_gpt_oss_layout(backend):
     checked_moe(arguments | {"gate_up_bias": randn(4, 64), "down_bias": randn(4, 64)}, backend)
 
 
-def test_elementwise_activation_and_strided_arguments(backend):
+def test_elementwise_activation_and_strided_arguments(general_backend):
     arguments = layer(activation="gelu")
     arguments |= {"experts": arguments["experts"].long(), "weights": arguments["weights"].half()}
     arguments |= {name: arguments[name].T.contiguous().T for name in ("x", "experts", "weights")}
     out = Guarded((64, 9), HALF, lambda x: x.T[:7])
-    assert checked_moe(arguments, backend, out=out.tensor) is out.tensor
+    assert checked_moe(arguments, general_backend, out=out.tensor) is out.tensor
     out.assert_guards_intact()
 
 
@@ -126,20 +133,20 @@ def test_bad_indices_are_skipped_where_they_are_not_checked(backend, monkeypatch
 
 
 @pytest.mark.parametrize("sizes", [{"tokens": 0}, {"count": 0}, {"hidden": 0}], ids=str)
-def test_nothing_to_add(backend, sizes):
+def test_nothing_to_add(general_backend, sizes):
     arguments = layer() if "hidden" in sizes else layer(**sizes)
     if "hidden" in sizes:
         arguments |= {"x": randn(7, 0), "gate_up": randn(4, 0, 64), "down": randn(4, 32, 0)}
-    result = octile.moe(**arguments, backend=backend)
+    result = octile.moe(**arguments, backend=general_backend)
     assert result.shape == arguments["x"].shape
     assert not result.any()
 
 
-def test_no_width_leaves_the_bias(backend):
+def test_no_width_leaves_the_bias(general_backend):
     arguments = layer(kind=INT8) | {"inputs": Quant(INT8), "down_bias": randn(4, 64)}
     arguments |= {"gate_up": arguments["gate_up"][..., :0], "down": arguments["down"][:, :0]}
     biases = arguments["down_bias"][arguments["experts"]] * arguments["weights"][..., None]
-    torch.testing.assert_close(octile.moe(**arguments, backend=backend), biases.sum(1).half())
+    torch.testing.assert_close(octile.moe(**arguments, backend=general_backend), biases.sum(1).half())
 
 
 @pytest.mark.parametrize("inputs", [None, Quant(INT8), Quant(INT8, group=32)], ids=["floats", "rows", "groups"])
@@ -164,10 +171,12 @@ def test_the_sum_is_in_fp32_in_the_order_of_j(backend):
     [(72, {}), (72, {"group": 32}), (72, {"group": 24}), (72, {"scale": 0.02}), thorough_case(8200, {})],
     ids=str,
 )
-def test_quant(backend, hidden, options):
+def test_quant(general_backend, hidden, options):
     arguments = layer(tokens=3, count=2, hidden=hidden, width=16, kind=torch.float32, dtype=torch.float32)
     quant, exact = Quant(INT8, smooth=randn(hidden), **options), naive_moe(**arguments)
-    assert_quantized(octile.moe(**arguments, quant=quant, backend=backend), exact, 1e-5 * exact.abs().max(), quant)
+    assert_quantized(
+        octile.moe(**arguments, quant=quant, backend=general_backend), exact, 1e-5 * exact.abs().max(), quant
+    )
 
 
 @pytest.mark.usefixtures("_checked")
@@ -199,7 +208,7 @@ def test_quant(backend, hidden, options):
         (lambda: layer(kind=INT8) | {"inputs": Quant(INT8, smooth=randn(64))}, "inputs.smooth"),
         (lambda: {"out_dtype": torch.int32}, "out_dtype"),
         (lambda: dict.fromkeys(("x", "out"), randn(7, 64)), "out overlaps x"),
-        (lambda: {"backend": "hopper"}, "hopper"),
+        (lambda: layer(width=36) | {"backend": "hopper"}, "hopper"),
     ],
 )
 def test_refusals(changes, words):

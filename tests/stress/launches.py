@@ -177,24 +177,26 @@ def rows(backend, size, bad):
 
 def experts(backend, size, bad):
     yield partial(octile.route, randn(9, 60), 6, bias=randn(60), groups=(5, 2), backend=backend)
-    for tokens, inputs in ((1, None), (40 * size, octile.Quant(INT8)), (800 * size, octile.Quant(INT8, group=64))):
-        arguments = layer(tokens, count=5, top_k=3, hidden=200, width=88, kind=INT8)
+    by_rows, in_groups = octile.Quant(INT8), octile.Quant(INT8, group=128)
+    for tokens, inputs in ((1, None), (5, in_groups), (40 * size, by_rows), (800 * size, in_groups)):
+        # At this hidden size Hopper cuts a thin wave's tiles along K.
+        arguments = layer(tokens, count=5, top_k=3, hidden=2064 if tokens < 10 else 208, width=80, kind=INT8)
         if bad:
             arguments["experts"].view(-1)[:3] = indices(BAD_INDICES[1:])
         yield partial(octile.moe, **arguments, inputs=inputs, backend=backend)
-    a, b = randn(100, 72), randn(4, 72, 40)
+    a, b = randn(100, 72), randn(4, 72, 48)
     for groups in [sequences([3, 3, 40, 41, 90], [0, 35, 1, 17]), *bad * list(bad_sequences(100))]:
-        yield partial(octile.grouped_gemm, a, b, groups, quant=PER_ROW.quant(40), backend=backend)
+        yield partial(octile.grouped_gemm, a, b, groups, quant=PER_ROW.quant(48), backend=backend)
 
 
 _ON_BOTH = {
     **{x.__name__: x for x in (prefill, prefill_features, prefill_in_8_bits, encoder, dense_decode, paged_turn, tree)},
     **{"paged_decode": partial(paged, 1), "paged_prefill": partial(paged, 150)},
-    **{"gemm": gemm, "gemm_in_8_bits": gemm_in_8_bits},
+    **{"gemm": gemm, "gemm_in_8_bits": gemm_in_8_bits, "experts": experts},
 }
 FAMILIES = {
     **{f"{name}-{backend}": partial(x, backend) for backend in ("hopper", "portable") for name, x in _ON_BOTH.items()},
-    **{f"{x.__name__}-portable": partial(x, "portable") for x in (merge, cache, rows, experts)},
+    **{f"{x.__name__}-portable": partial(x, "portable") for x in (merge, cache, rows)},
 }
 
 

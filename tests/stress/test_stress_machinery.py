@@ -55,4 +55,4 @@ def test_the_families_launch_every_kernel_and_the_sanitizer_watches_each():
     plans = [plan for name in launches.FAMILIES for plan in planned(name, size=1)]
     assert {plan.function for plan in plans} == kernels
     assert all(re.search(sanitizers.OUR_KERNELS, kernel.__name__) for kernel in (*kernels, stray.stray_kernel))
-    assert {plan.name.partition("_")[0] for plan in plans if plan.cooperative} == {"gemm", "layer"}
+    assert {plan.name.partition("_")[0] for plan in plans if plan.cooperative} == {"gemm", "grouped", "moe", "layer"}

@@ -35,7 +35,7 @@ def _planner(backend: str) -> ModuleType:
 
 
 def why_hopper_cannot_group(args: GemmArgs) -> str | None:
-    return _planner("hopper").cannot_implement(args, gathers=False)  # type: ignore[no-any-return]
+    return _planner("hopper").cannot_implement(args, gathers=False)
 
 
 def why_hopper_cannot_moe(args: MoeArgs, gpu: Gpu) -> str | None:

@@ -42,7 +42,7 @@ class Schedule(NamedTuple):
 
     @property
     def most_row_tiles(self) -> int:
-        return self.assignments.total if self.tiles is None else self.tiles.most  # type: ignore[no-any-return]
+        return self.assignments.total if self.tiles is None else self.tiles.most
 
 
 def schedule_of(

@@ -105,7 +105,7 @@ def grouped_gemm(a: _Operand, b: Weight, groups: Sequences, **options: Any) -> A
         out: Receives the output. Its rows that are in no group are left alone; without `out` they are 0.
         out_dtype: As for `gemm`.
         precision: As for `gemm`.
-        backend: `"portable"` or `"reference"`; by default the fastest that can run.
+        backend: `"hopper"`, `"portable"` or `"reference"`; by default the fastest that can run.
 
     Returns:
         `[M, N]`, with half the columns under a gated activation; with `quant`, a `Quantized` of that shape.
@@ -165,7 +165,7 @@ def moe(x: _Operand, gate_up: Weight, down: Weight, experts: _Tensor, weights: _
         quant: Quantizes the sum.
         out: Receives the output, and sets its dtype. With `quant` it is a `Quantized`.
         out_dtype: By default x's. If x is quantized it is down's, and if that is too, bf16.
-        backend: `"portable"` or `"reference"`; by default the fastest that can run.
+        backend: `"hopper"`, `"portable"` or `"reference"`; by default the fastest that can run.
 
     Returns:
         `[T, H]`; with `quant`, a `Quantized` of that shape.

@@ -3,7 +3,7 @@
 When quantizing, a group's amax comes from the consumer's own registers, and a whole row's from `amax.py`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -20,7 +20,7 @@ from octile.kernels.gemm.sm90.config import Config, Corner, Ragged, Tiled, store
 from octile.kernels.gemm.split_k import SplitK, reduce_slices
 from octile.kernels.sm90 import wgmma
 from octile.kernels.sm90.renames import barrier
-from octile.kernels.sm90.tma import Clipped, moved, place_of, store_from
+from octile.kernels.sm90.tma import moved, place_of, store_from
 from octile.kernels.sm90.wgmma import column_numbers, row_magnitudes, row_numbers
 
 
@@ -58,7 +58,7 @@ def store_scales(quant: Quantization, scale: gl.tensor, corner: Corner, ragged: 
 
 
 class Outputs(NamedTuple):
-    out: Tiled | Clipped  # the latter if work tiles are `Ragged`
+    out: Any  # a `Tiled`, or a `Clipped` if work tiles are `Ragged`
     epilogue: EpilogueParams
     quant: Maybe[Quantization]
     split: Maybe[SplitK]
