@@ -97,10 +97,10 @@ def gemms_of(call):
     return [launch for launch in launches_of(call, SM_90) if "gemm_hopper" in launch.kernel.name]
 
 
-def assert_fast_on_hopper(launch, reloads=0):
+def assert_fast_on_hopper(launch):
     binary, config = compile_launch(launch, SM_90), launch.kernel.config
     assert (binary.shared_bytes + 1024) * config.ctas_per_sm <= SM_90.shared_bytes + 1024
-    assert_fast_loops(binary, reloads)
+    assert_fast_loops(binary)
     (producer,) = main_loops(binary, "UTMALDG")
     assert count(producer, r"\b(STL|LDL|LDG)\b") == 0
     assert (count(producer, r"LDGSTS.*\.128") > 0) == config.gathers
@@ -112,7 +112,7 @@ def test_hopper_tiling(monkeypatch, name, tiling):
     force(monkeypatch, tiling)
     arguments = experts_of(name, tokens=5, count=1)
     forced = [each for each in gemms_of(lambda: octile.moe(**arguments)) if is_of(each.kernel.config, tiling)]
-    assert_fast_on_hopper(forced[0], reloads=2 * (name == "fp8 weights" and tiling.block_m == 256))
+    assert_fast_on_hopper(forced[0])
 
 
 @pytest.mark.parametrize("tokens", [1, thorough_case(16), thorough_case(8192)])

@@ -46,7 +46,7 @@ CASES = [
     *_cases("int8 groups", [plan._SKINNY_IN_GROUPS[1], _WIDEST]),
     *_cases("int8 rows", [Tiling(64, 256, 1), _WIDEST]),
     *_cases("fp8 static", [plan._SKINNY[2]]),
-    *_cases("fp8 weights", [_SKINNY, plan._FOR_CONVERSION[-1]]),
+    *_cases("fp8 weights", [_SKINNY, plan._FOR_CONVERSION[-2]]),
     *_cases("mxfp4", [plan._TWO_TO_AN_SM, plan._SKINNY[2], *plan._FOR_CONVERSION]),
     *_cases("int4", [plan._SKINNY[1], plan._FOR_CONVERSION[-1]]),
 ]

@@ -36,6 +36,8 @@ _LARGE = [Tiling(128, 128, 1), Tiling(128, 192, 1), Tiling(64, 256, 1), *(Tiling
 def tilings_for(problem: Problem) -> list[Tiling]:
     is_busy = problem.weight_only or problem.exact_fp8 or problem.scale_period is not None  # on the CUDA cores
     skinny = _SKINNY + [_TWO_TO_AN_SM] * is_busy + _SKINNY_IN_GROUPS * bool(problem.group and not problem.weight_only)
+    if problem.weight_only and problem.scale_period is not None and problem.gathers:
+        return skinny + _FOR_CONVERSION[:-1]  # the last needs the registers that gathering takes
     return skinny + (_FOR_CONVERSION if problem.weight_only else _LARGE)
 
 
