@@ -15,7 +15,7 @@ _SAMPLED_ROWS = 64
 TOLERANCES = {"exact": 0.015, "fast": 0.04}  # bf16's rounding gives about 0.003; losing 64 of 14,336 terms gives 0.07
 _CODE_SPREAD = 40  # the codes' standard deviation: int8 saturates at about three of them
 _LARGEST_SHARED_CODE = 120  # that both int8 and e4m3 hold
-_BLOCK = 128
+BLOCK = 128
 
 Operand = torch.Tensor | Quantized
 
@@ -86,7 +86,7 @@ def random_inputs(shape: Shape, recipe: Recipe, device: torch.device) -> Inputs:
     noise = torch.randn(n, k, device=device)
     if isinstance(recipe.weights, str):
         return Inputs(recipe, a, Quantized4.from_float(noise.to(recipe.activations), recipe.weights).T)
-    return Inputs(recipe, a, _random_operand(noise, recipe.weights, recipe, block_rows=_BLOCK).T)
+    return Inputs(recipe, a, _random_operand(noise, recipe.weights, recipe, block_rows=BLOCK).T)
 
 
 def _random_operand(noise: torch.Tensor, dtype: torch.dtype, recipe: Recipe, block_rows: int) -> Operand:
@@ -97,7 +97,7 @@ def _random_operand(noise: torch.Tensor, dtype: torch.dtype, recipe: Recipe, blo
         codes = codes.round().clamp(-128, 127)
     if recipe.fits_fp8:
         codes = codes.clamp(-_LARGEST_SHARED_CODE, _LARGEST_SHARED_CODE).to(torch.float8_e4m3fn).float()
-    block = (block_rows, _BLOCK) if recipe.blocks else None
+    block = (block_rows, BLOCK) if recipe.blocks else None
     entries = (len(noise), 1) if block is None else tuple(map(count_blocks, noise.shape, block))
     return Quantized(codes.to(dtype), (0.5 + torch.rand(entries, device=noise.device)) / _CODE_SPREAD, block)
 

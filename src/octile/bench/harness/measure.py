@@ -32,7 +32,9 @@ def measure(case: Case, device: torch.device) -> Measurement:
         require(name, case.name, error, case.tolerance if name == OURS else case.peer_tolerance or case.tolerance)
     rotations = {name: [_contenders(trial)[name] for trial in trials] for name in errors}
     absent = {}
-    for name in checked.optional_peers:
+    for name in (*checked.optional_peers, *checked.fallback_peers):
+        if name in checked.fallback_peers and len(errors) > 1:
+            break
         try:
             errors[name], rotations[name] = _admit(name, case, trials)
         except Exception as error:  # another library's kernels and compilers may raise anything
@@ -55,7 +57,7 @@ def require(contender: str, case: str, error: float, tolerance: float) -> None:
 
 def _admit(name: str, case: Case, trials: list[Trial]) -> tuple[float, list[Contender]]:
     """Build and check an optional peer. Return its error, and its call in each trial."""
-    peers = [trial.optional_peers[name]() for trial in trials]
+    peers = [{**trial.optional_peers, **trial.fallback_peers}[name]() for trial in trials]
     call, check, tolerance = peers[0]
     error = (check or trials[0].error)(call())
     require(name, case.name, error, tolerance or case.tolerance)

@@ -42,6 +42,7 @@ class Trial:
     context: Context = nullcontext  # surrounds our eager calls, and is entered before the host's clock starts
     # From a library that may be missing, so each is built only for a race. One that fails costs only its own column.
     optional_peers: Mapping[str, Callable[[], Peer]] = field(default_factory=dict)
+    fallback_peers: Mapping[str, Callable[[], Peer]] = field(default_factory=dict)  # likewise, if no other can race
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def _why_not_imported(error: ImportError) -> str:
     return "vLLM is not installed" if error.name == "vllm" else f"vLLM cannot be imported: {error}"
 
 
-def _imported(module: str) -> ModuleType:
+def imported(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -139,33 +139,33 @@ def _in_16_bits(inputs: attention.Inputs) -> Peer:
 def _in_fp8(scaling: Scaling, inputs: attention.Inputs) -> Peer:
     operands = [scaling.quantize(tensor) for tensor in (inputs.q, inputs.k, inputs.v)]
     each_head = len(inputs.shape.lengths), inputs.shape.kv_heads
-    scales = (_scale(operand).view(1, -1).expand(each_head) for operand in operands)
+    scales = (scale_of(operand).view(1, -1).expand(each_head) for operand in operands)
     call = _packed_call(inputs, *(operand.data for operand in operands), **dict(zip(_DESCALES, scales, strict=True)))
     return Peer(call, functools.partial(attention.dequantized_error, inputs, operands), FP8_TOLERANCE)
 
 
-def _scale(operand: gemm.Operand) -> torch.Tensor:
+def scale_of(operand: gemm.Operand) -> torch.Tensor:
     assert isinstance(operand, Quantized)
     assert isinstance(operand.scale, torch.Tensor)
     return operand.scale
 
 
-def _column_major(matrix: torch.Tensor) -> torch.Tensor:
-    return matrix.T.contiguous().T
+def column_major(matrix: torch.Tensor) -> torch.Tensor:
+    return matrix.mT.contiguous().mT
 
 
 def _cutlass(inputs: gemm.Inputs) -> Peer:
-    scaled_mm, (a, b) = _imported("vllm._custom_ops").cutlass_scaled_mm, gemm.in_8_bits(inputs)
-    scales = (_column_major(_scale(operand)) if inputs.recipe.blocks else _scale(operand) for operand in (a, b))
+    scaled_mm, (a, b) = imported("vllm._custom_ops").cutlass_scaled_mm, gemm.in_8_bits(inputs)
+    scales = (column_major(scale_of(operand)) if inputs.recipe.blocks else scale_of(operand) for operand in (a, b))
     fast = a.dtype == FP8 and not inputs.recipe.blocks  # it has no other way to sum fp8 with row and column scales
     call = functools.partial(scaled_mm, a.data, b.data, *scales, torch.bfloat16)
     return Peer(call, tolerance=gemm.TOLERANCES["fast"] if fast else None)
 
 
 def _deep_gemm(inputs: gemm.Inputs) -> Peer:
-    multiply, weights = _imported("vllm.utils.deep_gemm").fp8_gemm_nt, gemm.in_8_bits(inputs)[1].T
-    a = inputs.a.data, _column_major(_scale(inputs.a))  # or it would transpose them in a kernel of its own
-    b = weights.data, _scale(weights)
+    multiply, weights = imported("vllm.utils.deep_gemm").fp8_gemm_nt, gemm.in_8_bits(inputs)[1].T
+    a = inputs.a.data, column_major(scale_of(inputs.a))  # or it would transpose them in a kernel of its own
+    b = weights.data, scale_of(weights)
     out = torch.zeros(inputs.a.shape[0], weights.shape[0], dtype=torch.bfloat16, device=weights.device)
 
     def call() -> torch.Tensor:
@@ -178,13 +178,13 @@ def _deep_gemm(inputs: gemm.Inputs) -> Peer:
 def _as_gptq(inputs: gemm.Inputs) -> tuple[torch.Tensor, torch.Tensor, Any]:
     """Return symmetric int4 as column-major int32 `[K / 8, N]`, its scales `[K / group, N]`, and vLLM's type for it."""
     assert isinstance(inputs.b, Quantized4)
-    kind = _imported("vllm.scalar_type").scalar_types.uint4b8
+    kind = imported("vllm.scalar_type").scalar_types.uint4b8
     codes, scale, *_ = inputs.b.unpack()
     return codes.view(torch.int32).T, scale.T.contiguous(), kind
 
 
 def _marlin(inputs: gemm.Inputs) -> Peer:
-    operators, utilities = _imported("vllm._custom_ops"), _imported(_MARLIN_UTILITIES)
+    operators, utilities = imported("vllm._custom_ops"), imported(_MARLIN_UTILITIES)
     (words, scale, kind), (k, n) = _as_gptq(inputs), inputs.b.shape
     nothing = words.new_empty(0)  # for the zero points, and for the order of K
     call = functools.partial(
@@ -205,7 +205,7 @@ def _marlin(inputs: gemm.Inputs) -> Peer:
 
 
 def _machete(inputs: gemm.Inputs) -> Peer:
-    operators, (words, scale, kind) = _imported("vllm._custom_ops"), _as_gptq(inputs)
+    operators, (words, scale, kind) = imported("vllm._custom_ops"), _as_gptq(inputs)
     weight = operators.machete_prepack_B(words, inputs.a.dtype, kind, scale.dtype)
     options = {"b_group_scales": scale, "b_group_size": inputs.b.shape[0] // len(scale)}
     return Peer(functools.partial(operators.machete_mm, inputs.a, weight, kind, **options))
