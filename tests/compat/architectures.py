@@ -1,4 +1,4 @@
-"""Any architecture of the installed transformers, shrunk, and compared with its own eager attention."""
+"""Any architecture of the installed transformers, shrunk, and compared with its own eager attention or experts."""
 
 import contextlib
 import copy
@@ -132,13 +132,13 @@ def _with_few_layers(values):
     return values
 
 
-def _build(kind, values, implementation):
+def _build(kind, values, **implementations):
     name = _CLASS_NAMES[kind]
     model_class = getattr(transformers, name if isinstance(name, str) else name[0])
     config = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(values))
     torch.manual_seed(0)
-    options = {"attn_implementation": implementation, "experts_implementation": "eager", "dtype": torch.float32}
-    return model_class._from_config(config, **options).eval().requires_grad_(False)
+    options = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
+    return model_class._from_config(config, **options | implementations).eval().requires_grad_(False)
 
 
 def _randomize(model):
@@ -236,12 +236,12 @@ def _tiny(kind):
                 continue
             tried.append(values)
             with torch.device("meta"):
-                sketch = _build(kind, values, "eager")
+                sketch = _build(kind, values)
             if sum(each.numel() for each in (*sketch.parameters(), *sketch.buffers())) > MOST_VALUES:
                 continue
             if not (candidates := list(_candidate_inputs(sketch))):
                 continue
-            eager = _build(kind, values, "eager").to(DEVICE)
+            eager = _build(kind, values).to(DEVICE)
             _randomize(eager)
             for inputs in candidates:
                 with contextlib.suppress(Exception):
@@ -250,7 +250,7 @@ def _tiny(kind):
 
 
 @torch.no_grad()
-def verdict(kind):
+def verdict(kind, option="attn_implementation"):
     """Return how an architecture fares. A wrong result raises, as does any error but a refusal by name."""
     register()
     with warnings.catch_warnings():
@@ -258,7 +258,7 @@ def verdict(kind):
         if (tiny := _tiny(kind)) is None:
             return NOT_TINY
         values, eager, inputs, results = tiny
-        ours = _build(kind, values, "octile").to(DEVICE)
+        ours = _build(kind, values, **{option: "octile"}).to(DEVICE)
         ours.load_state_dict(eager.state_dict())
         refused = False
         with octile.trace() as calls:
@@ -266,7 +266,7 @@ def verdict(kind):
                 try:
                     actual = _run(ours, inputs, *case)
                 except ValueError as error:
-                    if 'attn_implementation="octile" does not support' not in str(error):
+                    if f'{option}="octile" does not support' not in str(error):
                         raise
                     refused = True
                 else:

@@ -1,4 +1,4 @@
-"""What a model's own Python module tells about its attention: whether Octile can replace it, and what it takes."""
+"""What a model's own Python module tells about its layers: whether Octile can replace them, and what they take."""
 
 import functools
 import inspect
@@ -34,6 +34,27 @@ def check_models_at_load() -> None:
         return "eager"
 
     PreTrainedModel.get_correct_attn_implementation = checked
+
+
+@functools.cache
+def check_experts_at_load() -> None:
+    """Make a model warn if it is asked for Octile's experts, and has experts that no implementation reaches."""
+    finish: Callable[..., None] = PreTrainedModel.post_init
+
+    @functools.wraps(finish)
+    def checked(model: Any, *args: Any, **kwargs: Any) -> None:
+        finish(model, *args, **kwargs)
+        if model.config._experts_implementation != "octile":
+            return
+        experts = (layer for name, layer in model.named_modules() if name.rpartition(".")[2] == "experts")
+        if kinds := sorted({type(layer).__name__ for layer in experts if not hasattr(layer, "_apply_gate")}):
+            warnings.warn(
+                f"{type(model).__name__} has experts that bypass transformers' experts interface, so "
+                f'experts_implementation="octile" cannot replace them: {", ".join(kinds)}',
+                stacklevel=2,
+            )
+
+    PreTrainedModel.post_init = checked
 
 
 def _bypasses_interface(model_class: type) -> bool:

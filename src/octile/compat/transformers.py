@@ -1,17 +1,20 @@
-"""Octile as an attention back end of Hugging Face transformers."""
+"""Octile as an attention and experts back end of Hugging Face transformers."""
 
 import math
 from typing import Any, NoReturn
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from octile import Dropout, Sequences, attention
 from octile.compat._autocast import autocast
 from octile.compat._scalars import number
+from octile.compat._transformers_experts import run_experts
 from octile.compat._transformers_lazy_mask import UNLIMITED, LazyMask, Mask, Shape
 from octile.compat._transformers_mask import build_mask
-from octile.compat._transformers_models import check_models_at_load, conventions
+from octile.compat._transformers_models import check_experts_at_load, check_models_at_load, conventions
 
 __all__ = ["register"]
 
@@ -25,7 +28,7 @@ _UNSUPPORTED = {
 
 
 def register() -> None:
-    """Make `attn_implementation="octile"` available to every transformers model. Calling it again does no harm.
+    """Make `"octile"` an `attn_implementation` and an `experts_implementation`. Calling it again does no harm.
 
     >>> from transformers import AutoModel, BertConfig
     >>> register()
@@ -33,7 +36,10 @@ def register() -> None:
     """
     AttentionInterface.register("octile", _attend)
     AttentionMaskInterface.register("octile", build_mask)  # without it, transformers drops the padding silently
+    ALL_EXPERTS_FUNCTIONS.register("octile", run_experts)
+    ALL_FP8_EXPERTS_FUNCTIONS.register("octile", run_experts)
     check_models_at_load()
+    check_experts_at_load()
 
 
 def _refuse(feature: str, remedy: str = '"eager" does') -> NoReturn:
