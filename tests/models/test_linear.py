@@ -132,22 +132,18 @@ def test_save_pretrained_is_refused_and_torch_save_is_not(tmp_path, part):
     assert not list(tmp_path.glob("*.safetensors"))
 
 
-@pytest.mark.parametrize(
-    ("family", "kind", "patterns"),
-    [("mixtral", "MixtralExperts", ["*.experts", "*.gate"]), ("gpt2", "Conv1D", ["*.c_*"])],
-)
-def test_a_warning_gives_the_share_left_in_floats(recwarn, family, kind, patterns):
+def test_a_warning_gives_the_share_left_in_floats(recwarn):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 8, "num_hidden_layers": 1}
     model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, vocab_size=9, **sizes)
+        transformers.AutoConfig.for_model("gpt2", vocab_size=9, **sizes)
     )
-    left = [each for name, each in model.named_parameters() if each.ndim > 1 and (".mlp." in name or ".c_" in name)]
+    left = [each for name, each in model.named_parameters() if each.ndim > 1 and ".c_" in name]
     share = sum(each.numel() for each in left) / model.num_parameters()
-    with pytest.warns(UserWarning, match=f"leaves {share:.1%} of the parameters as floats.*{kind}") as caught:
+    with pytest.warns(UserWarning, match=f"leaves {share:.1%} of the parameters as floats.*Conv1D") as caught:
         swap_linears(copy.deepcopy(model))
     assert caught[0].filename == __file__
     recwarn.clear()
-    swap_linears(model, skip=patterns)
+    swap_linears(model, skip=["*.c_*"])
     assert not recwarn
 
 

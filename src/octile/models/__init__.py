@@ -2,6 +2,7 @@
 
 from octile.models._decoder import Decoder
 from octile.models._encoder import Encoder
-from octile.models._linear import Linear, swap_linears
+from octile.models._linear import Linear
+from octile.models._swap import swap_linears
 
 __all__ = ["Decoder", "Encoder", "Linear", "swap_linears"]
