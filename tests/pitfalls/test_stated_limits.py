@@ -4,12 +4,12 @@ from functools import partial
 
 import pytest
 import torch
-from support.machine import DEVICE
+from support.machine import DEVICE, thorough_case
 from support.refusals import assert_refused
 
 import octile
 
-HEAD, TOKENS, EXTENT, WIDTH = 512, 2**29, 2**30, 131_072
+HEAD, TOKENS, EXTENT, WIDTH, EXPERTS, TOP_K = 512, 2**29, 2**30, 131_072, 1024, 16
 
 
 def of_one_value(device, *shape, dtype=torch.half):
@@ -50,6 +50,27 @@ def gemm(x, m=1, n=1, k=1):
     return partial(octile.gemm, x(m, k), x(k, n))
 
 
+def route(x, tokens=1, experts=TOP_K + 1, top_k=1):
+    return partial(octile.route, x(tokens, experts), top_k)
+
+
+def grouped_gemm(x, m=1, n=1, k=1, experts=1):
+    groups = octile.Sequences(x(experts + 1, dtype=torch.int32))
+    return partial(octile.grouped_gemm, x(m, k), x(experts, k, n), groups)
+
+
+def moe(x, tokens=1, hidden=1, width=1, experts=1, top_k=1):
+    choices = x(tokens, top_k, dtype=torch.int32), x(tokens, top_k)
+    weights = x(experts, hidden, width), x(experts, width, hidden)
+    return partial(octile.moe, x(tokens, hidden), *weights, *choices, activation="relu")
+
+
+def moe_with_inputs(x, hidden):
+    weights = (octile.Quantized(x(1, *shape, dtype=torch.int8), 1.0) for shape in ((hidden, 2), (1, hidden)))
+    choices = x(1, 1, dtype=torch.int32), x(1, 1)
+    return partial(octile.moe, x(1, hidden), *weights, *choices, inputs=octile.Quant(torch.int8))
+
+
 def quantize(x, width):
     return partial(octile.quantize, x(1, width), octile.Quant(torch.int8))
 
@@ -72,10 +93,15 @@ LIMITS = [
     *((packed_attention, "dim", HEAD), (packed_attention, "tokens", TOKENS)),
     *((paged_attention, "dim", HEAD), (paged_attention, "keys", TOKENS)),
     *((write, "tokens", TOKENS), (rotate, "tokens", TOKENS), (rotate, "dim", HEAD)),
-    *((gemm, name, EXTENT) for name in "mnk"),
+    *((operation, name, EXTENT) for operation in (gemm, grouped_gemm) for name in "mnk"),
+    *((moe, name, EXTENT) for name in ("tokens", "hidden", "width")),
+    *((operation, "experts", EXPERTS) for operation in (route, grouped_gemm, moe)),
+    *((route, "tokens", EXTENT), (route, "top_k", TOP_K), (moe, "top_k", TOP_K), (moe_with_inputs, "hidden", WIDTH)),
     *((operation, "width", WIDTH) for operation in (quantize, rms_norm, layer_norm)),
 ]
-each_limit = pytest.mark.parametrize(("operation", "name", "limit"), LIMITS)
+each_limit = pytest.mark.parametrize(  # `moe` plans 16,384 chunks for its most tokens
+    ("operation", "name", "limit"), [thorough_case(*each) if each[:2] == (moe, "tokens") else each for each in LIMITS]
+)
 OTHER_WAYS_TO_ALLOCATE = [
     *((attention_with_lse_out, "queries", TOKENS), (attention_with_lse_out, "v_dim", HEAD)),
     *((empty_cache, "dim", HEAD), (empty_cache, "v_dim", HEAD), (norm_that_keeps, "width", WIDTH)),

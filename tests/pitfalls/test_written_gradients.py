@@ -47,6 +47,16 @@ def gemm(x, new):
     return octile.gemm(x[:, 0], x[:, 1].T, out=new(zeros(TOKENS, TOKENS)))
 
 
+def grouped_gemm(x, new):
+    groups = octile.Sequences(indices([0, 4, TOKENS]))
+    return octile.grouped_gemm(x[:, 0], x.permute(1, 2, 0), groups, out=new(zeros(TOKENS, TOKENS)))
+
+
+def moe(x, new):
+    operands = x[:, 0] / 8, x.permute(1, 2, 0), x.transpose(0, 1), indices([[1, 0]] * TOKENS), x[..., 0]
+    return octile.moe(*operands, activation="relu", out=new(zeros(TOKENS, DIM)))
+
+
 def dynamic_scale(x, new):
     out = octile.Quantized(new(zeros(TOKENS, TOKENS, dtype=torch.int8)), new(zeros(TOKENS, 1).float()))
     return octile.gemm(x[:, 0], x[:, 1].T, quant=INT8, out=out).dequantize()
@@ -97,7 +107,10 @@ def beside_an_earlier_result(tensor):
 
 each_call = pytest.mark.parametrize(
     "call",
-    [attention, lse, packed_attention, paged_attention, merge, gemm, dynamic_scale, static_scale, keep, rotated_q],
+    [
+        *(attention, lse, packed_attention, paged_attention, merge),
+        *(gemm, grouped_gemm, moe, dynamic_scale, static_scale, keep, rotated_q),
+    ],
 )
 
 

@@ -135,8 +135,8 @@ def check_moe(call: MoeCall) -> None:
     for name, value in (("x", call.x), ("gate_up", call.gate_up), ("down", call.down)):
         if isinstance(value, torch.Tensor):
             checks.check_dtype(f"{name}, unless it is quantized,", value.dtype, checks.FLOATS)
-    _check_moe_types(call)
     _check_moe_shapes(call)
+    _check_moe_types(call)
     checks.check_dtype("experts", call.experts.dtype, checks.INDICES)
     checks.check_dtype("weights", call.weights.dtype, checks.FLOATS)
     if call.expert_map is not None:
@@ -155,7 +155,6 @@ def _check_moe_types(call: MoeCall) -> None:
         hidden = Operand(x.data.new_empty(0, dtype=inputs.dtype), 1.0, None)
         hidden_name += " under inputs"
         if isinstance(call.x, torch.Tensor):
-            checked_width(call.x)
             x, x_name = hidden, "x under inputs"
     for a, b, names in ((x, call.gate_up, (x_name, "gate_up")), (hidden, call.down, (hidden_name, "down"))):
         check_types(a, b, *names)
@@ -174,6 +173,8 @@ def _check_moe_shapes(call: MoeCall) -> None:
     _check_at_most("the number of experts in down", count, MAX_EXPERTS)
     for name, extent in (("x's T", tokens), ("x's H", hidden), ("the number of columns in gate_up", columns)):
         _check_at_most(name, extent, MAX_EXTENT)
+    if call.inputs is not None and isinstance(call.x, torch.Tensor):
+        checked_width(call.x)
     checks.check_int("top_k, the number of columns in experts,", top_k, 1, MAX_TOP_K)
     checks.check_shape("experts", call.experts, (tokens, top_k))
     checks.check_shape("weights", call.weights, (tokens, top_k))
