@@ -22,7 +22,8 @@ def rivals_of(produce):
     return [lambda: large @ large, lambda: small @ small.T, long.neg_, twin], mismatches
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name.endswith("hopper")])
+# The portable kernels for experts are here too, since a sort that depended on the order of its CTAs would show only so.
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name.endswith("hopper") or name.startswith("experts")])
 def test_family(family):
     rng, wrong = random.Random(0), {}
     ours, theirs = torch.cuda.Stream(), torch.cuda.Stream()

@@ -1,5 +1,6 @@
 """The stress suite is fit to run: checked on small draws, and on plans for a GPU that need not be here."""
 
+import random
 import re
 import sys
 from collections import Counter
@@ -7,9 +8,10 @@ from collections import Counter
 import pytest
 import torch
 from compile.offline import SM_90, launches_of
-from stress import launches, random_cases, sanitizers, stray
+from stress import expert_cases, launches, random_cases, sanitizers, stray
 from stress.variants import CASES_EACH
 from support.machine import BACKENDS
+from support.moe import layer
 
 import octile
 from octile.runtime.compile.sources import import_kernels
@@ -26,6 +28,18 @@ def test_there_are_5000_cases_and_both_back_ends_have_many():
 @pytest.mark.parametrize("family", random_cases.FAMILIES, ids=lambda family: family.check.__name__)
 def test_a_case_of_each_family(family):
     assert next(family.variants("smoke")).failures("reference", "smoke", cases=1) == []
+
+
+@pytest.mark.parametrize("family", expert_cases.DRAWS, ids=lambda name: name)
+def test_hopper_takes_the_experts_that_are_drawn_for_it(family):
+    operation, draw = expert_cases.DRAWS[family]
+    if not octile.support(octile.moe, **layer(), backend="hopper", arch="sm_90"):
+        pytest.skip("the Hopper back end has no grouped GEMM")
+    for name, variant in VARIANTS.items():
+        if name.startswith(f"{family}-hopper"):
+            keywords = draw(random.Random(name), variant.traits)[0]
+            answer = octile.support(operation, **keywords, backend="hopper", arch="sm_90")
+            assert answer, f"{variant.traits}: {answer.reason}"
 
 
 def test_a_wrong_result_names_a_seed_that_repeats_it(monkeypatch):
