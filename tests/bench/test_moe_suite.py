@@ -176,7 +176,7 @@ def test_one_wrong_expert_fails_the_check(router):
     trial = case.prepare(CPU)
     chosen, weights = trial.ours()
     chosen[5, -1] = min(set(range(router.experts)) - set(chosen[5].tolist()))
-    assert trial.error((chosen, weights)) > 100 * case.tolerance
+    assert trial.error((chosen, weights)) > 20 * case.tolerance
 
 
 @pytest.mark.parametrize(("load", "least", "most"), [("even", 1, 1.3), ("skewed", 10, 16)])

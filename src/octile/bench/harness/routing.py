@@ -13,7 +13,7 @@ from octile.bench.harness.suite import Case, Peer, Trial, bound
 Load = Literal["even", "skewed"]
 Choices = tuple[torch.Tensor, torch.Tensor]  # experts and their weights, both [tokens, top_k]
 
-_TOLERANCE = 1e-4  # fp32's rounding gives about 1e-6, and one wrong expert at least 0.05
+_TOLERANCE = 1e-3  # an approximate exponential may give 1e-4, and one wrong expert gives about 0.1
 _BIAS_SPREAD = 0.05
 _NUDGE = 1e-4  # a choice that so small a change of the bias turns may be decided by rounding
 
