@@ -171,6 +171,20 @@ def test_a_whole_model_compiles():
     assert error(torch.compile(model, fullgraph=True, backend="aot_eager")(token_ids()).logits, expected) < 1e-4
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["gpt_oss", "fp8"])
+def test_one_cuda_graph_serves_any_routing(kind):
+    experts = fp8_twins()[0] if kind == "fp8" else new_experts(kind).bfloat16()
+    inputs, graph = routed_tokens(torch.bfloat16), torch.cuda.CUDAGraph()
+    run_on("octile", experts, *inputs)
+    with torch.cuda.graph(graph):
+        out = experts(*inputs)
+    for held, new in zip(inputs, routed_tokens(torch.bfloat16), strict=True):
+        held.copy_(new)
+    graph.replay()
+    assert torch.equal(out, experts(*inputs))
+
+
 def fp8_twins(family="qwen3_moe", quantization=None, **options):
     """Return transformers' fp8 experts with random codes and scales, and float experts of the same values."""
     model = new_moe(family, **options)

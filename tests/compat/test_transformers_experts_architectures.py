@@ -59,6 +59,8 @@ def tiny(package, name):
         if experts.has_bias:
             setattr(experts, f"{key}_bias", torch.nn.Parameter(torch.randn(EXPERTS, rows, device=DEVICE)))
     experts.num_experts = EXPERTS
+    if getattr(experts, "limit", 0) is None:  # a clamp that the default config leaves off
+        experts.limit = 7.0
     return experts.requires_grad_(False)
 
 
