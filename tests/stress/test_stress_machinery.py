@@ -11,7 +11,6 @@ from compile.offline import SM_90, launches_of
 from stress import expert_cases, launches, random_cases, sanitizers, stray
 from stress.variants import CASES_EACH
 from support.machine import BACKENDS
-from support.moe import layer
 
 import octile
 from octile.runtime.compile.sources import import_kernels
@@ -33,8 +32,6 @@ def test_a_case_of_each_family(family):
 @pytest.mark.parametrize("family", expert_cases.DRAWS, ids=lambda name: name)
 def test_hopper_takes_the_experts_that_are_drawn_for_it(family):
     operation, draw = expert_cases.DRAWS[family]
-    if not octile.support(octile.moe, **layer(), backend="hopper", arch="sm_90"):
-        pytest.skip("the Hopper back end has no grouped GEMM")
     for name, variant in VARIANTS.items():
         if name.startswith(f"{family}-hopper"):
             keywords = draw(random.Random(name), variant.traits)[0]
