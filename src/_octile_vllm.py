@@ -9,7 +9,7 @@ from typing import Any
 
 BACKEND = "octile.compat.vllm.backend.OctileBackend"
 # Each value of `--quantization`, and its class in `octile.compat.vllm.quantization`.
-QUANTIZATIONS = {"octile": "OctileConfig", "octile_int8": "OctileInt8Config"}
+QUANTIZATIONS = {"octile": "OctileConfig", "octile_int8": "OctileInt8Config", "octile_16bit": "Octile16BitConfig"}
 
 
 def register() -> None:

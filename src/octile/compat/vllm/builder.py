@@ -9,7 +9,7 @@ from vllm.v1.attention.backend import AttentionCGSupport, AttentionMetadataBuild
 
 from octile.compat.vllm.refusals import check_head_sizes
 from octile.compat.vllm.steps import Limits, Step
-from octile.compat.vllm.warm_up import warm_up
+from octile.compat.vllm.warm_up import most_tokens, warm_up
 from octile.operands.scale_grid import count_blocks
 from octile.operands.sequences import Sequences
 
@@ -48,7 +48,5 @@ class StepBuilder(AttentionMetadataBuilder):
 
 
 def _limits(config: Any, page_size: int) -> Limits:
-    scheduler = config.scheduler_config
-    tokens = max(scheduler.max_num_batched_tokens, config.compilation_config.max_cudagraph_capture_size or 0)
     keys = config.model_config.max_model_len + _TABLE_PADDING + config.cache_config.block_size
-    return Limits(tokens, scheduler.max_num_seqs, count_blocks(keys, page_size), page_size)
+    return Limits(most_tokens(config), config.scheduler_config.max_num_seqs, count_blocks(keys, page_size), page_size)

@@ -1,6 +1,5 @@
 """vLLM's linear layers with 8-bit weights and inputs: how their tensors are loaded, laid out and multiplied."""
 
-import math
 from typing import Any
 
 import torch
@@ -13,8 +12,9 @@ from vllm.model_executor.utils import replace_parameter
 
 from octile.checkpoints.scheme import BLOCK, Scheme
 from octile.compat.vllm import linear_ops
-from octile.compat.vllm.linear_base import LinearMethod, adds_bias, missing_tensor
+from octile.compat.vllm.linear_base import LinearMethod, adds_bias
 from octile.compat.vllm.linear_warm_up import LayerShape
+from octile.compat.vllm.parameters import loaded, unread
 from octile.operands.scale_grid import count_blocks
 
 
@@ -60,7 +60,7 @@ class OctileLinearMethod(_EightBitMethod):
 
     def _create_parameters(self, layer: LinearBase, loader: Any) -> None:
         def scale(kind: type, *shape: int, **axes: int) -> Any:
-            return kind(data=torch.full(shape, math.nan, dtype=torch.float32), weight_loader=loader, **axes)
+            return kind(data=unread(shape, torch.float32), weight_loader=loader, **axes)
 
         layer.weight = _empty_weight(layer, loader, dtype=self._scheme.dtype)
         matrices = len(layer.logical_widths)
@@ -98,11 +98,7 @@ def _check_whole_blocks(layer: LinearBase) -> None:
 
 
 def _loaded_scale(layer: LinearBase, name: str) -> Tensor:
-    """Scales start as NaN, which shows one that was not loaded."""
-    scale: Tensor = getattr(layer, name).data
-    if not scale.isfinite().all():
-        raise missing_tensor(layer, name)
-    return scale
+    return loaded(getattr(layer, name).data, name, layer.prefix)
 
 
 @register_weight_loader_v2_supported_method

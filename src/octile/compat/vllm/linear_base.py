@@ -10,7 +10,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, RowParallelLinear
 
 from octile.compat.vllm import fusion
-from octile.compat.vllm.linear_warm_up import LayerShape, WeightOnlyShape, warm_up_layer
+from octile.compat.vllm.warm_up import Shape, most_tokens, warm_up_layer
 
 # A decoder's own MLP. Vision towers and shared experts have other names, and run outside the compiled graph.
 _DECODER_GATE_UP = re.compile(r"layers\.\d+\.mlp\.gate_up_proj$")
@@ -20,7 +20,7 @@ class LinearMethod(LinearMethodBase):
     """vLLM makes one for each layer."""
 
     def __init__(self, config: VllmConfig) -> None:
-        self._most_tokens = config.scheduler_config.max_num_batched_tokens
+        self._most_tokens = most_tokens(config)
         self._is_compiled = fusion.runs_passes(config.compilation_config)
         self._fuses_swiglu = self._is_compiled and _shows_swiglu(config)
         fusion.add_pass(config.compilation_config)
@@ -60,7 +60,7 @@ class LinearMethod(LinearMethodBase):
         has_halves = layer.logical_widths == [layer.output_size_per_partition // 2] * 2
         return self._fuses_swiglu and has_halves and bool(_DECODER_GATE_UP.search(layer.prefix))
 
-    def _warm_up(self, shape: LayerShape | WeightOnlyShape, device: torch.device) -> None:
+    def _warm_up(self, shape: Shape, device: torch.device) -> None:
         warm_up_layer(shape, self._most_tokens, device)
 
 
@@ -74,8 +74,3 @@ def adds_bias(layer: LinearBase) -> bool:
     """Whether `apply` is given a bias. Of the ranks that each hold a part of K, only the first adds it."""
     is_later_part = isinstance(layer, RowParallelLinear) and layer.tp_rank > 0
     return layer.bias is not None and not layer.skip_bias_add and not is_later_part
-
-
-def missing_tensor(layer: LinearBase, name: str) -> ValueError:
-    """vLLM does not notice a tensor that a quantized checkpoint lacks, so the methods look for themselves."""
-    return ValueError(f"the checkpoint lacks {name} for all or part of {layer.prefix}, or it is not finite")

@@ -1,6 +1,5 @@
 """The calls that load every kernel which a linear layer can need, for any number of tokens."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -8,10 +7,8 @@ import torch
 from octile import Quantized, Quantized4
 from octile.checkpoints.scheme import Scheme
 from octile.compat.vllm import linear_ops, weight_only_ops
-from octile.compat.vllm.warm_up import warm_up
-from octile.runtime.gpu import Gpu, installed
-from octile.runtime.sweep import distinct_sizes, placeholder
-from octile.runtime.trace import is_tracing
+from octile.compat.vllm.warm_up import described, placeholders
+from octile.runtime.sweep import placeholder
 
 _TOKEN_UNIT = 16  # GEMM chooses alike for all counts above 1 that round up to the same multiple of this
 
@@ -25,6 +22,10 @@ class LayerShape(NamedTuple):
     dtype: torch.dtype  # of its input and output
     has_bias: bool
     follows_norm: bool  # perhaps; only the compiler's pass can tell, and it does not run for a cached graph
+
+    @property
+    def token_unit(self) -> int:
+        return _TOKEN_UNIT
 
     def rehearse(self, tokens: int) -> None:
         """Make on meta tensors each call that the layer may make for so many tokens. This is for a dry run."""
@@ -45,17 +46,11 @@ class LayerShape(NamedTuple):
             linear_ops.gemm_swiglu_quantize(*operands, static_scale)
 
 
-class _TensorShape(NamedTuple):
-    shape: torch.Size
-    dtype: torch.dtype
-    strides: tuple[int, ...]
-
-
 class WeightOnlyShape(NamedTuple):
     """All that decides the kernels of a layer with 16-bit inputs."""
 
     weight: torch.Size
-    fields: tuple[Any, ...]  # the weight's, with a `_TensorShape` for each tensor
+    fields: tuple[Any, ...]  # the weight's, as `described` gives them
     dtype: torch.dtype  # of its input and output
     has_bias: bool
     may_gate: bool
@@ -64,32 +59,17 @@ class WeightOnlyShape(NamedTuple):
     def of(
         cls, weight: Quantized | Quantized4, dtype: torch.dtype, has_bias: bool, may_gate: bool
     ) -> "WeightOnlyShape":
-        return cls(weight.shape, tuple(map(_hashable, weight_only_ops.fields_of(weight))), dtype, has_bias, may_gate)
+        return cls(weight.shape, described(weight_only_ops.fields_of(weight)), dtype, has_bias, may_gate)
+
+    @property
+    def token_unit(self) -> int:
+        return _TOKEN_UNIT
 
     def rehearse(self, tokens: int) -> None:
         """Make on meta tensors each call that the layer may make for so many tokens. This is for a dry run."""
-        fields = [placeholder(*field) if isinstance(field, _TensorShape) else field for field in self.fields]
+        fields = placeholders(self.fields)
         x = placeholder((tokens, self.weight[1]), self.dtype)
         bias = placeholder(self.weight[:1], self.dtype) if self.has_bias else None
         weight_only_ops.weight_only(x, bias, self.may_gate, *fields)
         if self.may_gate:
             weight_only_ops.weight_only_swiglu(x, bias, *fields)
-
-
-def _hashable(field: Any) -> Any:
-    if isinstance(field, torch.Tensor):
-        return _TensorShape(field.shape, field.dtype, field.stride())
-    return tuple(field) if isinstance(field, list) else field
-
-
-def token_counts(shape: LayerShape | WeightOnlyShape, most: int, gpu: Gpu) -> list[int]:
-    """Return counts that between them take every kernel that any count up to `most` takes."""
-    counts = [1, *range(_TOKEN_UNIT, most, _TOKEN_UNIT), most]
-    # A trace's calls are planned again for other cards and by later releases, whose tiles change at other counts.
-    return counts if is_tracing() else list(distinct_sizes(shape.rehearse, counts, gpu))
-
-
-@cache  # a model has few distinct shapes
-def warm_up_layer(shape: LayerShape | WeightOnlyShape, most_tokens: int, device: torch.device) -> None:
-    if (gpu := installed(device)) is not None:
-        warm_up(lambda: list(map(shape.rehearse, token_counts(shape, most_tokens, gpu))), device)

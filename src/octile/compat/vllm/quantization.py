@@ -1,8 +1,8 @@
 """The values of `--quantization`, and the choice of a method for each layer.
 
 Each config extends the one that vLLM would use for the checkpoint, because models test for those classes. So vLLM still
-matches ignore lists, loads the KV cache's scales, and runs the layers that Octile has no method for: experts, and
-inputs that are quantized in other ways.
+matches ignore lists, loads the KV cache's scales, and runs the layers that Octile has no method for, such as those
+whose inputs are quantized in other ways.
 """
 
 from copy import deepcopy
@@ -13,16 +13,18 @@ from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config
 from vllm.config.quantization import resolve_quantization_config
 from vllm.logger import init_logger
-from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
-from vllm.model_executor.layers.quantization import QuantizationMethods, get_quantization_config
+from vllm.model_executor.layers.quantization import QuantizationConfig, QuantizationMethods, get_quantization_config
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.utils import should_ignore_layer
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 from vllm.model_executor.layers.quantization.online.base import OnlineQuantizationConfig
 from vllm.model_executor.layers.quantization.utils.gptq_utils import is_layer_gptq_quantized
+from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 from octile.checkpoints.awq import awq_scheme
@@ -31,11 +33,14 @@ from octile.checkpoints.fp8 import fp8_scheme
 from octile.checkpoints.gptq import gptq_scheme
 from octile.checkpoints.scheme import FORMATS, Scheme, check_option
 from octile.checkpoints.weight_only import WeightOnlyScheme
+from octile.compat.vllm import experts
 from octile.compat.vllm.linear import OctileAtLoadLinearMethod, OctileLinearMethod
+from octile.compat.vllm.releases import RELEASE
 from octile.compat.vllm.weight_only import OctileWeightOnlyLinearMethod
 
 _logger = init_logger(f"vllm.{__name__}")  # vLLM shows only the loggers under its own name
 _UNQUANTIZED = UnquantizedLinearMethod, UnquantizedEmbeddingMethod, UnquantizedFusedMoEMethod
+_ROUTERS = r"re:.*\.(gate|router)$"  # they are small, and an error in one sends a token to other experts
 
 
 class _OctileLayers:
@@ -53,6 +58,12 @@ class _OctileLayers:
                 return OctileWeightOnlyLinearMethod(scheme, config)
             if scheme is not None:
                 return self._linear_method(scheme, config)
+        elif isinstance(layer, RoutedExperts):
+            _check_engine(config := get_current_vllm_config())
+            try:
+                return self._experts_method(layer, prefix, config)
+            except ValueError as refusal:
+                _warn_of_leaving("experts", str(refusal))
         return self._vllms_method(layer, prefix)
 
     def _runnable_scheme(self, layer: LinearBase, prefix: str) -> Scheme | WeightOnlyScheme | None:
@@ -69,7 +80,7 @@ class _OctileLayers:
             if scheme is None or not prefix.endswith("kv_b_proj"):
                 return scheme
             reason = "latent attention reads its weight directly"
-        _logger.warning_once("Octile leaves %s to vLLM's own kernels: %s", prefix.rpartition(".")[2], reason)
+        _warn_of_leaving(prefix.rpartition(".")[2], reason)
         return None
 
     def _vllms_method(self, layer: torch.nn.Module, prefix: str) -> Any:
@@ -84,14 +95,41 @@ class _OctileLayers:
         return None
 
     def _linear_method(self, scheme: Scheme, config: VllmConfig) -> Any:
-        return OctileLinearMethod(scheme, config)
+        return OctileLinearMethod(scheme, config, self._scale_name(scheme))
+
+    def _scale_name(self, scheme: Scheme) -> str:
+        """Return what the checkpoint calls the scale of an 8-bit weight."""
+        return "weight_scale"
+
+    def _experts_method(self, layer: RoutedExperts, prefix: str, config: VllmConfig) -> Any:
+        """A `ValueError` leaves the layer to vLLM."""
+        if (scheme := self._experts_scheme(layer, prefix)) is None:
+            return experts.OctileFloatExpertsMethod(layer, config)
+        if isinstance(scheme, WeightOnlyScheme):
+            return experts.OctileWeightOnlyExpertsMethod(layer, config, scheme)
+        return experts.OctileExpertsMethod(layer, config, scheme, self._scale_name(scheme))
+
+    def _experts_scheme(self, layer: RoutedExperts, prefix: str) -> Scheme | WeightOnlyScheme | None:
+        """By default an expert's matrices are matched as the linear layers that they were when they were quantized."""
+        names = filter(None, (layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name))
+        return self._common_scheme(layer, [f"{prefix}.0.{name}" for name in names])
+
+    def _common_scheme(self, layer: RoutedExperts, names: list[str]) -> Scheme | WeightOnlyScheme | None:
+        scheme, *others = {self._weight_only_scheme(layer, name) or self._scheme(layer, name) for name in names}
+        if others:
+            raise ValueError("the matrices of one expert are quantized in different ways")
+        return scheme
+
+
+def _warn_of_leaving(kind: str, reason: str) -> None:
+    _logger.warning_once("Octile leaves %s to vLLM's own kernels: %s", kind, reason)
 
 
 def _check_engine(config: VllmConfig) -> None:
     if envs.VLLM_BATCH_INVARIANT:
         raise ValueError("VLLM_BATCH_INVARIANT is set, but the order of Octile's sums depends on the number of tokens")
     if config.model_config.quantization_config is not None:
-        raise ValueError("--quantization-config cannot be combined with Octile's linear layers")
+        raise ValueError("--quantization-config cannot be combined with Octile's layers")
 
 
 class _CompressedTensors(_OctileLayers, CompressedTensorsConfig):
@@ -117,6 +155,13 @@ class _CompressedTensors(_OctileLayers, CompressedTensorsConfig):
             return None
         return weight_only_scheme(found["weights"].model_dump(mode="json"), found["format"])
 
+    def _experts_scheme(self, layer: RoutedExperts, prefix: str) -> Scheme | WeightOnlyScheme | None:
+        self._add_fused_moe_to_target_scheme_map()  # the target "Linear" then matches experts too
+        if should_ignore_layer(f"{prefix}.0.{layer.ckpt_down_proj_name}", self.ignore, self.packed_modules_mapping):
+            return super()._experts_scheme(layer, prefix)
+        stacks = [f"{prefix}.gate_up_proj", f"{prefix}.down_proj"]  # some checkpoints name all experts' at once
+        return super()._experts_scheme(layer, prefix) or self._common_scheme(layer, stacks)
+
 
 class _Awq(_OctileLayers, AutoAWQConfig):
     @classmethod
@@ -126,6 +171,10 @@ class _Awq(_OctileLayers, AutoAWQConfig):
 
     def _weight_only_scheme(self, layer: LinearBase, prefix: str) -> WeightOnlyScheme | None:
         return None if isinstance(self._vllms_method(layer, prefix), _UNQUANTIZED) else awq_scheme(self.full_config)
+
+    def _experts_scheme(self, layer: RoutedExperts, prefix: str) -> WeightOnlyScheme | None:
+        is_ignored = any(name in prefix for name in self.modules_to_not_convert)
+        return None if is_ignored else awq_scheme(self.full_config)
 
 
 class _Gptq(_OctileLayers, AutoGPTQConfig):
@@ -176,8 +225,26 @@ class _Fp8(_OctileLayers, Fp8Config):
         is_ignored = isinstance(self._vllms_method(layer, prefix), UnquantizedLinearMethod)
         return None if is_ignored else fp8_scheme(self._description)
 
-    def _linear_method(self, scheme: Scheme, config: VllmConfig) -> Any:
-        return OctileLinearMethod(scheme, config, "weight_scale_inv" if scheme.strategy == "block" else "weight_scale")
+    def _experts_scheme(self, layer: RoutedExperts, prefix: str) -> Scheme | None:
+        matching = {} if RELEASE == "0.26" else {"match_mode": self.ignored_layers_match_mode}
+        if is_layer_skipped(prefix, self.ignored_layers, self.packed_modules_mapping, **matching):
+            return None
+        check_option("store_dtype", self.store_dtype, [None, "fp8"])
+        return fp8_scheme(self._description)
+
+    def _scale_name(self, scheme: Scheme) -> str:
+        return "weight_scale_inv" if scheme.strategy == "block" else "weight_scale"
+
+
+class _GptOss(_OctileLayers, GptOssMxfp4Config):
+    """Only the experts are quantized."""
+
+    @classmethod
+    def get_supported_act_dtypes(cls) -> list[torch.dtype]:
+        return [torch.bfloat16]  # as without Octile, because vLLM's kernels may be left a layer
+
+    def _experts_method(self, layer: RoutedExperts, prefix: str, config: VllmConfig) -> Any:
+        return experts.OctileGptOssExpertsMethod(layer, config, experts.GPT_OSS)
 
 
 class _AtLoad(_OctileLayers, OnlineQuantizationConfig):
@@ -187,7 +254,9 @@ class _AtLoad(_OctileLayers, OnlineQuantizationConfig):
     _nearest: str  # vLLM's own `--quantization` for the layers that are left to it
 
     def __init__(self) -> None:
-        super().__init__(deepcopy(resolve_quantization_config(self._nearest, None)))
+        arguments = deepcopy(resolve_quantization_config(self._nearest, None))
+        arguments.ignore = [*arguments.ignore, _ROUTERS]
+        super().__init__(arguments)
 
     def _scheme(self, layer: LinearBase, prefix: str) -> Scheme | None:
         is_ignored = should_ignore_layer(prefix, ignore=self.ignored_layers, fused_mapping=self.packed_modules_mapping)
@@ -196,8 +265,20 @@ class _AtLoad(_OctileLayers, OnlineQuantizationConfig):
     def _linear_method(self, scheme: Scheme, config: VllmConfig) -> Any:
         return OctileAtLoadLinearMethod(scheme, config)
 
+    def _experts_method(self, layer: RoutedExperts, prefix: str, config: VllmConfig) -> Any:
+        if (scheme := self._scheme(layer, prefix)) is None:
+            return experts.OctileFloatExpertsMethod(layer, config)
+        return experts.OctileAtLoadExpertsMethod(layer, config, scheme)
 
-_BY_QUANT_METHOD: dict[str, Any] = {"compressed-tensors": _CompressedTensors, "fp8": _Fp8, "awq": _Awq, "gptq": _Gptq}
+
+_BY_QUANT_METHOD: dict[str, Any] = {
+    "compressed-tensors": _CompressedTensors,
+    "fp8": _Fp8,
+    "awq": _Awq,
+    "gptq": _Gptq,
+    "mxfp4": _GptOss,
+    "gpt_oss_mxfp4": _GptOss,  # vLLM renames the one above
+}
 
 
 class OctileConfig(_AtLoad):
@@ -208,11 +289,15 @@ class OctileConfig(_AtLoad):
     @classmethod
     def override_quantization_method(cls, description: dict[str, Any], chosen: str, hf_config: Any = None) -> str:
         """Claim a quantized checkpoint, or refuse it. vLLM would otherwise insist on the checkpoint's own method."""
-        check_option("quantization_config.quant_method", description.get("quant_method"), _BY_QUANT_METHOD)
+        check_option(
+            "quantization_config.quant_method", method := description.get("quant_method", ""), _BY_QUANT_METHOD
+        )
+        if _BY_QUANT_METHOD[method] is _GptOss and getattr(hf_config, "model_type", None) != "gpt_oss":
+            raise ValueError(f"quantization_config.quant_method is {method!r}, which Octile supports only in gpt-oss")
         for name in get_args(QuantizationMethods):  # some models extend a format, and have a config of their own
             config = get_quantization_config(name)
             own = config.override_quantization_method(description, None, hf_config=hf_config)
-            if own and config not in (AutoAWQConfig, AutoGPTQConfig):
+            if own and config not in (AutoAWQConfig, AutoGPTQConfig, GptOssMxfp4Config):
                 raise ValueError(f"this checkpoint needs vLLM's --quantization {own}, which Octile does not replace")
         return chosen
 
@@ -221,11 +306,38 @@ class OctileConfig(_AtLoad):
         return _BY_QUANT_METHOD[description["quant_method"]].from_config(description)
 
 
-class OctileInt8Config(_AtLoad):
-    """`--quantization octile_int8`: a checkpoint of floats in int8."""
-
-    _dtype, _nearest = FORMATS["int8"], "int8_per_channel_weight_only"
+class _ForFloats:
+    """The part of a config that refuses a quantized checkpoint."""
 
     @classmethod
     def override_quantization_method(cls, description: dict[str, Any], chosen: str, hf_config: Any = None) -> str:
         raise ValueError(f"--quantization {chosen} is for floats, and this checkpoint is quantized; use octile")
+
+
+class OctileInt8Config(_ForFloats, _AtLoad):
+    """`--quantization octile_int8`: a checkpoint of floats in int8."""
+
+    _dtype, _nearest = FORMATS["int8"], "int8_per_channel_weight_only"
+
+
+class Octile16BitConfig(_ForFloats, _OctileLayers, QuantizationConfig):
+    """`--quantization octile_16bit`: a checkpoint of floats as it is, with its experts on Octile."""
+
+    @classmethod
+    def get_name(cls) -> str:
+        return "octile_16bit"
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 80
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, description: dict[str, Any]) -> Any:
+        return cls()
+
+    def _vllms_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None

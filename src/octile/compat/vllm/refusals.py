@@ -1,4 +1,4 @@
-"""What Octile's attention refuses beyond the questions that vLLM asks of a back end. All are raised at start-up."""
+"""What Octile refuses beyond the questions that vLLM asks of a plug-in. All are raised at start-up."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -36,3 +36,8 @@ def check_head_sizes(layer: Any) -> None:
             f"{layer.layer_name} has a head size of {layer.head_size} in K and {layer.head_size_v} in V, "
             "and Octile's attention back end needs them equal"
         )
+
+
+def check_16_bit_inputs(layer_name: str, format: str, dtype: torch.dtype) -> None:
+    if dtype not in (torch.float16, torch.bfloat16):
+        raise ValueError(f"{layer_name} has {format} weights, which need --dtype float16 or bfloat16, not {dtype}")

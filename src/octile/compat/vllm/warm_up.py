@@ -1,16 +1,20 @@
 """Loading kernels while vLLM starts, so that no request waits for the compiler."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext
+from functools import cache
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from octile.runtime.gpu import installed
+from octile.runtime.gpu import Gpu, installed
 from octile.runtime.launch.preload import preload
 from octile.runtime.offline import dry_run
-from octile.runtime.trace import Trace, launched_by, recording
+from octile.runtime.sweep import distinct_sizes, placeholder
+from octile.runtime.trace import Trace, is_tracing, launched_by, recording
 
+_TRACED_TOKEN_UNIT = 16
 _calls = Trace()  # of all this process's warm-ups, if `OCTILE_VLLM_TRACE` asks for them
 
 
@@ -31,3 +35,69 @@ def warm_up(calls: Callable[[], object], device: torch.device) -> None:
 
 def _rank() -> int:
     return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+
+
+# --- Layers whose kernels depend on the number of tokens alone.
+
+
+class Shape(Hashable, Protocol):
+    """All that decides a layer's kernels."""
+
+    @property
+    def token_unit(self) -> int:
+        """All counts above 1 that round up to the same multiple of this take the same kernels."""
+
+    def rehearse(self, tokens: int) -> None:
+        """Make on meta tensors each call that the layer may make for so many tokens."""
+
+
+def most_tokens(config: Any) -> int:
+    """Return the size of the largest step of an engine with this `VllmConfig`."""
+    largest_graph = config.compilation_config.max_cudagraph_capture_size or 0
+    return int(max(config.scheduler_config.max_num_batched_tokens, largest_graph))
+
+
+def token_counts(shape: Shape, most: int, gpu: Gpu) -> list[int]:
+    """Return counts that between them take every kernel that any count up to `most` takes."""
+    counts = _multiples(shape.token_unit, most)
+    return counts if is_tracing() else list(distinct_sizes(shape.rehearse, counts, gpu))  # a sweep cannot be traced
+
+
+def _multiples(unit: int, most: int) -> list[int]:
+    return sorted({1, *range(unit, most, unit), most})
+
+
+@cache  # a model has few distinct shapes
+def warm_up_layer(shape: Shape, most: int, device: torch.device) -> None:
+    if (gpu := installed(device)) is None:
+        return
+    needed = token_counts(shape, most, gpu)
+
+    def calls() -> None:
+        # A trace's calls are planned again for other cards and by later releases, whose tiles change at other counts.
+        for tokens in sorted({*needed, *(_multiples(_TRACED_TOKEN_UNIT, most) if is_tracing() else ())}):
+            shape.rehearse(tokens)
+
+    warm_up(calls, device)
+
+
+class _TensorShape(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+    strides: tuple[int, ...]
+
+
+def described(fields: Iterable[Any]) -> tuple[Any, ...]:
+    """Return an operator's arguments in a form that is hashable, and holds no tensor."""
+    return tuple(map(_hashable, fields))
+
+
+def _hashable(field: Any) -> Any:
+    if isinstance(field, torch.Tensor):
+        return _TensorShape(field.shape, field.dtype, field.stride())
+    return tuple(field) if isinstance(field, list) else field
+
+
+def placeholders(fields: Iterable[Any]) -> list[Any]:
+    """Return arguments for a dry run, from what `described` gave."""
+    return [placeholder(*field) if isinstance(field, _TensorShape) else field for field in fields]

@@ -1,6 +1,5 @@
 """vLLM's linear layers with 4-bit or 8-bit weights and 16-bit inputs: how their tensors are loaded and multiplied."""
 
-import math
 from functools import wraps
 from typing import Any
 
@@ -11,13 +10,11 @@ from vllm.model_executor import parameter as parameters
 from vllm.model_executor.layers.linear import LinearBase, register_weight_loader_v2_supported_method
 
 from octile.checkpoints.weight_only import Grid, WeightOnlyScheme, check_extents, unpack
-from octile.compat.vllm.linear_base import LinearMethod, adds_bias, missing_tensor
+from octile.compat.vllm.linear_base import LinearMethod, adds_bias
 from octile.compat.vllm.linear_warm_up import WeightOnlyShape
+from octile.compat.vllm.parameters import HeldFields, has_unread, take_tensors, unread
+from octile.compat.vllm.refusals import check_16_bit_inputs
 from octile.compat.vllm.weight_only_ops import WEIGHT_ONLY, fields_of
-
-# What an integer parameter holds until it is loaded, as a float one holds NaN. The word is no group's index, and as
-# zero points it swings from one extreme to the other. The byte is e8m0's NaN.
-_UNREAD = {torch.int32: 0x0FF0F00F, torch.uint8: 255}
 
 
 @register_weight_loader_v2_supported_method
@@ -26,10 +23,8 @@ class OctileWeightOnlyLinearMethod(LinearMethod):
 
     def __init__(self, scheme: WeightOnlyScheme, config: VllmConfig) -> None:
         super().__init__(config)
-        self._is_dummy = config.load_config.load_format == "dummy"  # that loader leaves integers as they are
+        self._is_dummy = config.load_config.load_format == "dummy"
         self._scheme = scheme
-        self._fields: list[Any] = []  # with None for each tensor
-        self._tensor_names: list[str | None] = []  # of the parameter that is each field, if it is one
         self._may_gate = False
 
     def _create_parameters(self, layer: LinearBase, loader: Any) -> None:
@@ -51,20 +46,16 @@ class OctileWeightOnlyLinearMethod(LinearMethod):
             layer.register_parameter(name, parameters.BasevLLMParameter(data=data, weight_loader=loader))
 
     def _unread(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.full(shape, 0 if self._is_dummy else _UNREAD.get(dtype, math.nan), dtype=dtype)
+        return unread(shape, dtype, self._is_dummy)
 
     def process_weights_after_loading(self, layer: LinearBase) -> None:
-        weight, order = unpack(self._scheme, self._take_tensors(layer), layer.prefix, _first_column(layer))
+        tensors = take_tensors(self._scheme, layer, layer.prefix)
+        weight, order = unpack(self._scheme, tensors, layer.prefix, _first_column(layer))
 
-        # As parameters, the tensors are inputs of vLLM's graphs. LoRA and offloading look for the codes' name.
-        fields, self._fields, self._tensor_names = fields_of(weight), [], []
-        for index, field in enumerate(fields):
-            name = self._scheme.codes.name + f"_{index}" * any(self._tensor_names)
-            is_tensor = isinstance(field, Tensor)
-            if is_tensor:
-                layer.register_parameter(name, torch.nn.Parameter(field, requires_grad=False))
-            self._fields.append(None if is_tensor else field)
-            self._tensor_names.append(name if is_tensor else None)
+        fields, codes_name = fields_of(weight), self._scheme.codes.name  # LoRA and offloading look for that name
+        codes = next(field for field in fields if isinstance(field, Tensor))
+        names = (codes_name if field is codes else f"{codes_name}_{index}" for index, field in enumerate(fields))
+        self._held = HeldFields(layer, fields, names)
         if order is not None:
             layer.input_order = torch.nn.Parameter(order, requires_grad=False)
 
@@ -72,26 +63,10 @@ class OctileWeightOnlyLinearMethod(LinearMethod):
         shape = WeightOnlyShape.of(weight, layer.params_dtype, adds_bias(layer), self._may_gate)
         self._warm_up(shape, weight.device)
 
-    def _take_tensors(self, layer: LinearBase) -> dict[str, Tensor]:
-        """Remove the checkpoint's tensors from the layer, so that they are freed, and return those that were loaded."""
-        scheme = self._scheme
-        checked = [grid.name for grid in scheme.grids if grid is not scheme.codes] + [scheme.global_divisor]
-        tensors = {}
-        for name in filter(None, [scheme.codes.name, *checked, scheme.group_index, scheme.shape_record]):
-            tensors[name] = getattr(layer, name).data
-            delattr(layer, name)
-            if name in checked and _has_unread(tensors[name]):
-                raise missing_tensor(layer, name)
-        if scheme.group_index and _has_unread(tensors[scheme.group_index]):  # only act-order needs it
-            del tensors[scheme.group_index]
-        return tensors
-
     def _multiply(self, layer: LinearBase, x: Tensor, bias: Tensor | None) -> Tensor:
         if self._scheme.reordered:
             x = x.index_select(1, layer.input_order)
-        pairs = zip(self._fields, self._tensor_names, strict=True)
-        fields = [field if name is None else getattr(layer, name) for field, name in pairs]
-        y: Tensor = WEIGHT_ONLY(x, bias, self._may_gate, *fields)
+        y: Tensor = WEIGHT_ONLY(x, bias, self._may_gate, *self._held.of(layer))
         return y
 
 
@@ -102,11 +77,7 @@ def _first_column(layer: LinearBase) -> int:
 
 
 def _check_layer(scheme: WeightOnlyScheme, layer: LinearBase) -> None:
-    if layer.params_dtype not in (torch.float16, torch.bfloat16):
-        raise ValueError(
-            f"{layer.prefix} has {scheme.format} weights, which need --dtype float16 or bfloat16, "
-            f"not {layer.params_dtype}"
-        )
+    check_16_bit_inputs(layer.prefix, scheme.format, layer.params_dtype)
     if scheme.reordered and layer.input_size_per_partition < layer.input_size:
         raise ValueError(
             f"{layer.prefix} is in act-order ({scheme.group_index}), which scatters each group over the ranks. "
@@ -134,13 +105,8 @@ def _agreeing(loader: Any, layer: str, name: str) -> Any:
     def load(param: Any, *arguments: Any, **keywords: Any) -> Any:
         earlier = param.data.clone()
         result = loader(param, *arguments, **keywords)
-        if not earlier.is_meta and not _has_unread(earlier) and not torch.equal(earlier, param.data):
+        if not earlier.is_meta and not has_unread(earlier) and not torch.equal(earlier, param.data):
             raise ValueError(f"the matrices that are fused in {layer} differ in {name}; Octile needs one act-order")
         return result
 
     return load
-
-
-def _has_unread(tensor: Tensor) -> bool:
-    is_unread = ~tensor.float().isfinite() if tensor.is_floating_point() else tensor == _UNREAD[tensor.dtype]
-    return bool(is_unread.any())
