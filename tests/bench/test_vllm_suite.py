@@ -53,11 +53,16 @@ def test_the_sides_differ_only_in_octiles_flags(match):
     if match.name.endswith("int8"):
         flags["kv_cache_dtype"] = "int8_per_token_head"
     assert match.ours.options == match.stock.options | flags
-    row_bytes = 256 if match.name.endswith(("bf16", "int4")) else 132
-    assert match.ours.cache_bytes > AGENT.cache_tokens * 8 * 2 * 8 * row_bytes
+    config = match.ours.config
+    head = config.get("head_dim", 128)
+    row_bytes = 2 * head if match.ours.cache.dtype == "auto" else head + 4
+    tokens = max((match.workload or CHAT).cache_tokens, config["max_position_embeddings"])
+    assert match.ours.cache_bytes > tokens * 8 * 2 * config["num_key_value_heads"] * row_bytes
 
 
-@pytest.mark.parametrize(("free_bytes", "sizes"), [(H200_BYTES, [5, 2]), (H100_BYTES, [2, 3, 2]), (0, [1] * 7)])
+@pytest.mark.parametrize(
+    ("free_bytes", "sizes"), [(H200_BYTES, [5, 5, 1]), (H100_BYTES, [2, 3, 2, 3, 1]), (0, [1] * 11)]
+)
 def test_engines_start_together_where_they_fit(free_bytes, sizes):
     assert list(map(len, race.waves(SETUPS, free_bytes))) == sizes
 
@@ -70,7 +75,7 @@ def network(dtype):
     layers = {name: parameters(weight=torch.zeros(256, 512, dtype=dtype), **scale) for name in ("up", "down")}
     others = {"norm": parameters(weight=torch.zeros(8)), "attn": parameters(k_scale=torch.tensor(-1.0))}
     model = torch.nn.ModuleDict(layers | others)
-    worker.fill_weights(model)
+    worker.fill_weights(model, {})
     return model
 
 
@@ -87,9 +92,33 @@ def test_weights_are_seeded_and_keep_the_spread_of_activations(dtype):
 def test_int4_weights_keep_the_spread_too():
     tensors = {"weight_packed": torch.zeros(256, 64, dtype=torch.int32), "weight_scale": torch.zeros(256, 4)}
     layer = torch.nn.ParameterDict({name: torch.nn.Parameter(x, requires_grad=False) for name, x in tensors.items()})
-    worker.fill_weights(layer)
+    worker.fill_weights(layer, {})
     weight = Quantized4(layer.weight_packed.view(torch.uint8), layer.weight_scale.data, format="int4").dequantize()
     assert (torch.randn(64, 512) @ weight.T).std().item() == pytest.approx(1, abs=0.05)
+
+
+def mxfp4_experts(hidden, width):
+    """Two experts of 256 by 128, which a kernel may have padded to these sizes."""
+    shapes = {"w13_weight": (2 * width, hidden // 2), "w13_weight_scale": (2 * width, hidden // 32)}
+    shapes |= {"w2_weight": (hidden, width // 2), "w2_weight_scale": (hidden, width // 32)}
+    tensors = {name: torch.zeros(2, *shape, dtype=torch.uint8) for name, shape in shapes.items()}
+    tensors |= {"w13_bias": torch.zeros(2, 2 * width), "w2_bias": torch.zeros(2, hidden)}
+    layer = torch.nn.ParameterDict({name: torch.nn.Parameter(x, requires_grad=False) for name, x in tensors.items()})
+    sizes = {"intermediate_size_per_partition": width, "intermediate_size_per_partition_unpadded": 128}
+    layer.moe_config = SimpleNamespace(hidden_dim=hidden, hidden_dim_unpadded=256, **sizes)
+    worker.fill_weights(layer, {"w2_weight": 0.25})
+    return layer
+
+
+def test_mxfp4_experts_keep_the_spread_and_are_the_same_however_they_are_padded():
+    layer, padded = mxfp4_experts(256, 128), mxfp4_experts(320, 192)
+    for name, depth, spread in (("w13_weight", 256, 1), ("w2_weight", 128, 0.25)):
+        weight = Quantized4(layer[name].data, layer[f"{name}_scale"].data, format="mxfp4").dequantize()
+        assert (torch.randn(64, depth) @ weight.mT).std().item() == pytest.approx(spread, rel=0.15)
+    for (name, values), held in zip(layer.named_parameters(), padded.parameters(), strict=True):
+        padding = [side for axis in reversed(range(held.ndim)) for side in (0, held.shape[axis] - values.shape[axis])]
+        assert values.any()
+        assert torch.equal(held, torch.nn.functional.pad(values, padding)), name
 
 
 def test_kernels_that_overlap_are_counted_once():

@@ -50,7 +50,7 @@ class Engine(contextlib.AbstractContextManager["Engine"]):
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # so that its compilers end with it
             )
-        self._pipe.send(("start", (setup.config, setup.options)))
+        self._pipe.send(("start", (setup.config, setup.options, setup.model.gains)))
 
     def result(self) -> Any:
         """Wait for the last call to return."""

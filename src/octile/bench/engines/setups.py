@@ -30,6 +30,7 @@ class Model:
     layer_parameters: int  # in one layer
     layer_cache_values: int  # for one token in one layer
     options: Mapping[str, Any] = field(default_factory=dict, compare=False)  # of `vllm.LLM`, for both sides
+    gains: Mapping[str, float] = field(default_factory=dict, compare=False)  # as `worker.fill_weights` takes them
 
     @property
     def vocabulary(self) -> int:

@@ -6,6 +6,7 @@ Octile's own import counts in its start-up.
 
 import hashlib
 import json
+import math
 import os
 import sys
 import time
@@ -23,39 +24,72 @@ _LOAD_FORMAT = "seeded-random"
 _SCORE_SPREAD = 2  # the standard deviation of attention's scores. Near 0, attending to the wrong keys would not show
 _CODE_SPREAD = 64  # of fp8 weights; e4m3 saturates at seven times this
 _INT4_SPREAD = 4.6  # of 16 equally likely codes
+_E2M1_SPREAD = 2.9  # likewise
+_E8M0_BIAS = 127
 _LEAST_MEMORY = 0.01  # the cache's size is given in bytes, so this only keeps vLLM from claiming the whole card
 _LONGEST_NAME = 200
 
 
 @torch.no_grad()
-def fill_weights(model: torch.nn.Module) -> None:
+def fill_weights(model: torch.nn.Module, gains: Mapping[str, float]) -> None:
     """Give each parameter values that depend on its name and shape alone, and keep activations near a spread of 1.
 
     vLLM's own dummy weights are so small that they are zeros in fp8, on which a GPU draws less power and runs faster.
+
+    Args:
+        gains: A factor for each weight whose name ends in its key.
     """
-    parameters = dict(model.named_parameters())
+    parameters = {name: _unpadded(model, name, parameter) for name, parameter in model.named_parameters()}
     for name, parameter in parameters.items():
         noise = torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
+        drawn = {"size": parameter.shape, "generator": noise, "device": parameter.device}
         codes_name, is_scale, _ = name.rpartition("_scale")
         if is_scale:
-            if (step := _step(codes_name, parameters)) is not None:  # the cache's scales stay at vLLM's default
+            if (step := _step(codes_name, parameters)) is None:  # the cache's scales stay at vLLM's default
+                continue
+            step *= _gain(codes_name, gains)
+            if parameter.dtype == torch.uint8:  # MXFP4's scales are exponents, which this rounds down or up
+                parameter.copy_(torch.rand(**drawn).add_(_E8M0_BIAS + math.log2(step)).floor_())
+            else:
                 parameter.uniform_(0.75 * step, 1.25 * step, generator=noise)
         elif name.endswith("_packed"):
             parameter.view(torch.uint8).random_(256, generator=noise)
+        elif parameter.dtype == torch.uint8:
+            parameter.copy_(torch.randint(256, dtype=torch.uint8, **drawn))
         elif parameter.ndim < 2:
             parameter.fill_(name.endswith("weight"))  # a norm's gain is 1, and a bias is 0
         else:
-            values = torch.randn(parameter.shape, generator=noise, device=parameter.device)
-            spread = _CODE_SPREAD if parameter.itemsize == 1 else _spread(name, parameter.shape[-1])
-            parameter.copy_(values.mul_(spread))
+            spread = (
+                _CODE_SPREAD if parameter.itemsize == 1 else _spread(name, parameter.shape[-1]) * _gain(name, gains)
+            )
+            parameter.copy_(torch.randn(**drawn).mul_(spread))
+
+
+def _unpadded(model: torch.nn.Module, name: str, parameter: torch.Tensor) -> torch.Tensor:
+    """Return the part of a parameter that a checkpoint would fill. Some of vLLM's kernels pad gpt-oss's experts."""
+    layer, _, tensor = name.rpartition(".")
+    if not tensor.startswith(("w13_", "w2_")):
+        return parameter
+    moe: Any = model.get_submodule(layer).moe_config
+    hidden = moe.hidden_dim_unpadded, moe.hidden_dim
+    width = moe.intermediate_size_per_partition_unpadded, moe.intermediate_size_per_partition
+    axes = (width, hidden) if tensor.startswith("w13_") else (hidden, width)
+    for axis, (stored, padded) in enumerate(axes[: parameter.ndim - 1], 1):
+        parameter = parameter.narrow(axis, 0, parameter.shape[axis] * stored // padded)
+    return parameter
 
 
 def _step(name: str, parameters: Mapping[str, torch.Tensor]) -> float | None:
     """Return the mean scale for a quantized weight's codes, or None if there is no such weight."""
-    if name in parameters:
-        return _spread(name, parameters[name].shape[-1]) / _CODE_SPREAD
+    if (codes := parameters.get(name)) is not None:
+        values, spread = (2, _E2M1_SPREAD) if codes.dtype == torch.uint8 else (1, _CODE_SPREAD)  # in each byte
+        return _spread(name, values * codes.shape[-1]) / spread
     words = parameters.get(f"{name}_packed")
     return None if words is None else _spread(name, 8 * words.shape[-1]) / _INT4_SPREAD
+
+
+def _gain(name: str, gains: Mapping[str, float]) -> float:
+    return math.prod(gain for ending, gain in gains.items() if name.endswith(ending))
 
 
 def _spread(name: str, depth: int) -> float:
@@ -91,7 +125,7 @@ def _model_folder(config: dict[str, Any]) -> Path:
     return folder
 
 
-def _register_loader() -> None:
+def _register_loader(gains: Mapping[str, float]) -> None:
     from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
     @register_model_loader(_LOAD_FORMAT)
@@ -100,17 +134,17 @@ def _register_loader() -> None:
             """There are no files."""
 
         def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
-            fill_weights(model)
+            fill_weights(model, gains)
 
 
 class Worker:
     """The calls that the parent may make. Their arguments and results are plain data."""
 
-    def start(self, config: dict[str, Any], options: dict[str, Any]) -> str:
+    def start(self, config: dict[str, Any], options: dict[str, Any], gains: Mapping[str, float]) -> str:
         """Build the engine, have it answer one request, and return vLLM's version."""
         import vllm
 
-        _register_loader()
+        _register_loader(gains)
         self._llm = vllm.LLM(
             str(_model_folder(config)),
             load_format=_LOAD_FORMAT,

@@ -9,6 +9,7 @@ from octile.bench.engines.setups import Cache, Model, Setup, Weights
 from octile.bench.engines.workloads import Workload
 
 _SCALES_ALLOWANCE = 132 / 128  # an fp32 scale for each token and head of 128
+_LAYERS = 8
 
 
 def _compressed_tensors(layout: str, **group: dict[str, Any]) -> dict[str, Any]:
@@ -54,18 +55,27 @@ FP8 = Pairing("fp8", "fp8 weights and cache", _FP8_WEIGHTS, _FP8_CACHE, _FP8_CAC
 INT8 = FP8._replace(name="int8", title="fp8 weights, and our int8 cache against its fp8 one", our_cache=_INT8_CACHE)
 INT4 = BF16._replace(name="int4", title="int4 weights", weights=Weights("int4", 0.5 + 2 / 128, _W4A16))
 
+# Rounding also sends a few tokens to other experts. In narrow models on a CPU, it explains about 0.1 for Qwen3 and 0.05
+# for gpt-oss. Giving each expert its neighbour's down matrix gives 0.4.
+_BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+_BLOCKS["modules_to_not_convert"] = ["lm_head", *(f"model.layers.{layer}.mlp.gate" for layer in range(_LAYERS))]
+BLOCK_FP8 = Pairing("fp8", "block fp8 weights", Weights("block fp8", 1, _BLOCKS), _BF16_CACHE, _BF16_CACHE, 0.25)
+_MXFP4_WEIGHTS = Weights("MXFP4", 0.5 + 1 / 32, {"quant_method": "mxfp4"})
+MXFP4 = Pairing("mxfp4", "MXFP4 experts", _MXFP4_WEIGHTS, _BF16_CACHE, _BF16_CACHE, 0.15)
+
+CHAT = Workload("chat", "chat", requests=128, fresh=(200, 4_000), new_tokens=128)
 WORKLOADS = (
-    Workload("chat", "chat", requests=128, fresh=(200, 4_000), new_tokens=128),
+    CHAT,
     Workload("agent", "agents' turns", requests=32, cached=(16_000, 32_000), fresh=(30, 300), new_tokens=128),
 )
 
 LLAMA = Model(
     "llama",
-    "8 layers of Llama-3-8B",
+    f"{_LAYERS} layers of Llama-3-8B",
     {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        "num_hidden_layers": 8,
+        "num_hidden_layers": _LAYERS,
         "hidden_size": 4_096,
         "intermediate_size": 14_336,
         "num_attention_heads": 32,
@@ -78,6 +88,63 @@ LLAMA = Model(
     },
     layer_parameters=4_096 * (6_144 + 4_096 + 3 * 14_336),
     layer_cache_values=2 * 8 * 128,
+)
+QWEN3_MOE = Model(
+    "qwen3moe",
+    f"{_LAYERS} layers of Qwen3-30B-A3B",
+    {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": _LAYERS,
+        "hidden_size": 2_048,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "vocab_size": 151_936,
+        "max_position_embeddings": 40_960,
+        "rope_theta": 1_000_000.0,
+        "dtype": "bfloat16",
+    },
+    layer_parameters=2_048 * (5_120 + 4_096 + 128 * 3 * 768),
+    layer_cache_values=2 * 4 * 128,
+)
+GPT_OSS = Model(
+    "gptoss",
+    f"{_LAYERS} layers of gpt-oss-120b",
+    {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "num_hidden_layers": _LAYERS,
+        "hidden_size": 2_880,
+        "num_local_experts": 128,
+        "num_experts_per_tok": 4,
+        "intermediate_size": 2_880,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "sliding_window": 128,
+        "vocab_size": 201_088,
+        "max_position_embeddings": 131_072,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 150_000.0,
+            "factor": 32.0,
+            "original_max_position_embeddings": 4_096,
+            "beta_fast": 32.0,
+            "beta_slow": 1.0,
+            "truncate": False,
+        },
+        "dtype": "bfloat16",
+    },
+    layer_parameters=2_880 * (5_120 + 4_096 + 128 * 3 * 2_880),
+    layer_cache_values=2 * 8 * 64,
+    # YaRN widens the scores, and the gate's shift enlarges each expert's output. Without these factors, one token that
+    # rounding sends to another expert changes all later layers, and bf16 differs from fp32 by 0.6.
+    gains={"qkv_proj.weight": 0.5**0.5, "router.weight": 2, "w2_weight": 0.25},
 )
 
 
@@ -95,4 +162,8 @@ def matches_of(model: Model, pairings: Sequence[Pairing], workloads: Sequence[Wo
             yield Match(f"{model.name}-{job}-{name}", heading, stock, ours, tolerance, workload)
 
 
-MATCHES = [*matches_of(LLAMA, [BF16, FP8, INT8, INT4])]
+MATCHES = [
+    *matches_of(LLAMA, [BF16, FP8, INT8, INT4]),
+    *matches_of(QWEN3_MOE, [BLOCK_FP8], [CHAT]),
+    *matches_of(GPT_OSS, [MXFP4], [CHAT]),
+]
