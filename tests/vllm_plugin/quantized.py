@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
-from support.compressed import save_with_the_package, weight_bounds
+from support.compressed import quantization, save_with_the_package, weight_bounds
 from support.machine import HAS_GPU
 from support.tiny_models import WORDS, edit_json, new_decoder, saved
 from vllm_plugin.engines import engine
+from vllm_plugin.mixtures import unfuse_experts
 
 from octile.compat.vllm.releases import RELEASE
 
@@ -23,6 +24,10 @@ REPLY = [7, 7]  # every prompt is made to go on with these tokens
 # A compiled step of two Llama layers. Inductor's kernel for the embedding also normalizes and quantizes it.
 FUSED = {"norm_quantize": 3, "quantize": 2, "gemm_swiglu_quantize": 2, "gemm": 6}
 FUSED_WEIGHT_ONLY = {"weight_only": 6, "weight_only_swiglu": 2}
+ROUTERS = [f"model.layers.{index}.mlp.gate" for index in range(2)]  # checkpoints leave them in floats
+# Options of `isolated(served, ...)`.
+COMPILED = {"compiled": True, "variables": {"TORCHDYNAMO_DISABLE": "0", "VLLM_DISABLE_COMPILE_CACHE": "1"}}
+TWO_RANKS = {"tensor_parallel_size": 2, "variables": {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}}
 
 
 def prompts(*lengths):
@@ -32,13 +37,21 @@ def prompts(*lengths):
 
 def new_model(family="llama", **options):
     """Each matrix has its own magnitude, so that a scale from its neighbour in a fused layer is far off."""
-    model = new_decoder(family, **SIZES | options)
+    model = unfuse_experts(new_decoder(family, **SIZES | options))
     for name, parameter in model.named_parameters():
         parameter *= 0.5 if re.search("(k|up|down|o)_proj.weight", name) else 1
     return model
 
 
 # --- Writing checkpoints.
+
+
+def one_scheme_for_each_layer():
+    """Return the groups of a compressed-tensors checkpoint of five layers, with 8-bit weights and inputs."""
+    *targets, last = ([rf"re:.*\.layers\.{index}\..*_proj"] for index in range(5))
+    per_tensor = {"num_bits": 8, "type": "int", "strategy": "tensor"}
+    static_int8 = quantization.QuantizationScheme(targets=last, weights=per_tensor, input_activations=per_tensor)
+    return dict(zip(["W8A8", "FP8_DYNAMIC", "FP8", "FP8_BLOCK"], targets, strict=True)) | {"static": static_int8}
 
 
 def save_compressed(folder, scheme, ignored=(), **model_options):
@@ -103,37 +116,76 @@ def _round_input(rounding, layer, inputs):
 def _static_scale(tensors, layer):
     """Return the largest of the input scales of the layers that vLLM fuses with this one, if they have any."""
     parent, _, name = layer.rpartition(".")
+    if ".experts." in layer:  # a rank's experts all share one
+        stack = layer.partition(".experts.")[0] + ".experts."
+        scales = [x for key, x in tensors.items() if key.startswith(stack) and key.endswith(f"{name}.input_scale")]
+        return max(scales, default=None)
     names = next((each for each in (["q_proj", "k_proj", "v_proj"], ["gate_proj", "up_proj"]) if name in each), [name])
     return max(tensors[f"{parent}.{each}.input_scale"] for each in names) if f"{layer}.input_scale" in tensors else None
 
 
 @torch.no_grad()
-def expected(folder, texts, *, at_load=None, ranks=1, round_inputs=True, dtype=torch.float32):
+def expected(folder, texts, *, at_load=None, ranks=1, cuts_experts=True, round_inputs=True, dtype=torch.float32):
     """Return what `served` should, from transformers' model in fp32 with the checkpoint's weights dequantized."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     config, tensors = AutoConfig.from_pretrained(folder), load_file(folder / "model.safetensors")
     vars(config).pop("quantization_config", None)
-    model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    model = unfuse_experts(AutoModelForCausalLM.from_config(config, dtype=dtype).eval())
     for name, parameter in model.named_parameters():
         layer, stored = name.removesuffix(".weight"), tensors[name]
         parameter.copy_(stored)
         if stored.itemsize > 1 and not (at_load and layer.endswith("_proj")):
             continue
-        group = stored.shape[1] // (ranks if layer.endswith(("o_proj", "down_proj")) else 1)  # a rank's part of K
+        is_cut = layer.endswith(("o_proj", "down_proj")) and (cuts_experts or ".experts." not in layer)
+        group = stored.shape[1] // (ranks if is_cut else 1)  # a rank's part of K
         if at_load:
             parameter.copy_(_rounded(stored.float(), at_load, group))
         else:
             scale = tensors.get(f"{layer}.weight_scale", tensors.get(f"{layer}.weight_scale_inv")).float()
             parameter *= _spread(scale, stored)
             group = BLOCK if scale.ndim == 2 and scale.shape[1] > 1 else group
+        if ".experts." in layer and layer.endswith("down_proj"):
+            group = BLOCK
         if round_inputs:
             rounding = partial(
                 _rounded, dtype=at_load or stored.dtype, group=group, scale=_static_scale(tensors, layer)
             )
             model.get_submodule(layer).register_forward_pre_hook(partial(_round_input, rounding))
+    return log_probabilities(model, texts)
+
+
+@torch.no_grad()
+def log_probabilities(model, texts):
+    """Return what `served` should, from a model of transformers'."""
     logits = [model(torch.tensor([text + REPLY[:-1]])).logits[0] for text in texts]
     return torch.cat(logits).float().log_softmax(-1)
+
+
+def transformers_own(folder, texts, dtype=torch.float32):
+    """Return what `served` should for a checkpoint of floats, from transformers' own loader and experts."""
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    return log_probabilities(model, texts)
+
+
+def check_in_fp32(result, exact):
+    """Most positions agree to fp32's precision. At the others a value lay on the boundary between two codes."""
+    errors = (result.log_probabilities - exact).abs().amax(1)
+    assert errors.quantile(0.7) < 1e-4, errors
+    assert errors.max() < 0.3, errors
+
+
+def typical_error(log_probabilities, exact):
+    """Return the median position's error. Rounding sends a few tokens to other experts, which would swamp a mean."""
+    return (log_probabilities - exact).norm(dim=1).median().item()
+
+
+def median_error(result, floats, texts, dtype):
+    """Return an engine's `typical_error` against the model in `floats`, over transformers' own in that dtype."""
+    exact, rounded = (transformers_own(floats, texts, each) for each in (torch.float32, getattr(torch, dtype)))
+    return typical_error(result.log_probabilities, exact) / typical_error(rounded, exact)
 
 
 def weight_only_error(result, folder, texts, dtype):
@@ -147,9 +199,9 @@ def weight_only_error(result, folder, texts, dtype):
 
 class Served(NamedTuple):
     log_probabilities: torch.Tensor  # [positions, vocabulary], of the token after each position
-    methods: dict  # the class of each linear layer's method, by the layer's name
+    methods: dict  # the class of the method of each linear layer and each layer of experts, by the layer's name
     cache_scales: list  # K's and V's, for each layer
-    layer_bytes: dict  # the memory behind each linear layer's parameters
+    layer_bytes: dict  # the memory behind those layers' parameters
     operators: Counter  # how often one step outside CUDA graphs called each of the plug-in's operators
     late_kernels: list  # those of Octile's that no layer's warm-up loaded
     compiled_graphs: int  # by Inductor, and not found in a cache
@@ -195,7 +247,7 @@ def served(folder, texts, *, compiled=False, **options):
 
 def _watch_warm_up():
     """Return a set that gains the loaded kernels whenever a layer has warmed up."""
-    from octile.compat.vllm import linear_base
+    from octile.compat.vllm import experts, linear_base
     from octile.runtime.launch import registry
 
     kernels, usual = set(), linear_base.warm_up_layer
@@ -204,13 +256,14 @@ def _watch_warm_up():
         usual(*args)
         kernels.update(registry._loaded)
 
-    linear_base.warm_up_layer = warm_up_layer
+    linear_base.warm_up_layer = experts.warm_up_layer = warm_up_layer
     return kernels
 
 
 def _describe(model):
     layers = dict(model.named_modules())
-    methods = {name: type(layer.quant_method).__name__ for name, layer in layers.items() if name.endswith("_proj")}
+    names = [name for name in layers if name.endswith(("_proj", "routed_experts"))]
+    methods = {name: type(layers[name].quant_method).__name__ for name in names}
     caches = [layer for layer in layers.values() if hasattr(layer, "_k_scale")]
     sizes = {name: sum(each.untyped_storage().nbytes() for each in layers[name].parameters()) for name in methods}
     return methods, [(layer._k_scale.item(), layer._v_scale.item()) for layer in caches], sizes
@@ -220,8 +273,14 @@ def _keep_vllms_compiler():
     """vLLM's CPU platform would trade vLLM's compiler for plain `torch.compile`, which runs none of its passes."""
     from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
     from vllm.config import CompilationMode
+    from vllm.model_executor.layers.fused_moe import MoERunner
     from vllm.platforms import current_platform
 
+    def opaque_forward(runner):
+        """As on a GPU, the compiler then sees one operator for a router and its experts."""
+        return torch.ops.vllm.moe_forward_shared if runner.shared_experts else torch.ops.vllm.moe_forward
+
+    MoERunner._select_forward = opaque_forward
     usual = current_platform.check_and_update_config
 
     def update(config):

@@ -3,17 +3,20 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support.compressed import STATIC_CACHE, quantization
+from support.compressed import STATIC_CACHE
 from support.machine import HAS_GPU
 from support.tiny_models import CALIBRATION, saved
 from vllm_plugin.engines import EngineError, isolated
 from vllm_plugin.quantized import (
     E4M3,
     FUSED,
+    TWO_RANKS,
     add_cache_scales,
+    check_in_fp32,
     edit_description,
     expected,
     new_model,
+    one_scheme_for_each_layer,
     prompts,
     save_compressed,
     save_fp8,
@@ -26,15 +29,6 @@ pytestmark = pytest.mark.skipif(HAS_GPU, reason="the bounds are for fp32 on the 
 
 TEXTS = prompts(*range(3, 11))
 OURS, AT_LOAD, FLOATS = "OctileLinearMethod", "OctileAtLoadLinearMethod", "UnquantizedLinearMethod"
-PER_TENSOR = {"num_bits": 8, "type": "int", "strategy": "tensor"}
-
-
-def one_scheme_for_each_layer():
-    groups = {
-        name: [rf"re:.*\.{index}\..*_proj"] for index, name in enumerate(["W8A8", "FP8_DYNAMIC", "FP8", "FP8_BLOCK"])
-    }
-    static_int8 = {"targets": [r"re:.*\.4\..*_proj"], "weights": PER_TENSOR, "input_activations": PER_TENSOR}
-    return groups | {"static": quantization.QuantizationScheme(**static_int8)}
 
 
 @pytest.fixture
@@ -49,10 +43,7 @@ def run(folder, variables=None, **options):
 
 
 def check(result, folder, **options):
-    """Most positions agree to fp32's precision. At the others a value lay on the boundary between two codes."""
-    errors = (result.log_probabilities - expected(folder, TEXTS, **options)).abs().amax(1)
-    assert errors.quantile(0.7) < 1e-4
-    assert errors.max() < 0.3
+    check_in_fp32(result, expected(folder, TEXTS, **options))
 
 
 def test_compressed_tensors(mixed):
@@ -105,9 +96,6 @@ def test_the_caches_scales_are_loaded(tmp_path, layout):
     result = run(folder, **options)
     assert result.cache_scales == [pytest.approx((0.02, 0.03))] * 2
     assert 1e-3 < (result.log_probabilities - expected(tmp_path, TEXTS)).abs().mean() < 0.1
-
-
-TWO_RANKS = {"tensor_parallel_size": 2, "variables": {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}}
 
 
 def test_two_ranks(mixed):

@@ -1,13 +1,16 @@
-"""The linear layers' operators are planned as a whole. They run here on a stand-in for NVIDIA's driver."""
+"""The operators of linear layers and experts are planned as a whole. They run on a stand-in for NVIDIA's driver."""
+
+from functools import partial
 
 import pytest
 import torch
 from support.fake_driver import FakeDriver
 from support.machine import HAS_GPU
 from torch.utils._pytree import tree_leaves
+from vllm_plugin.test_experts_warm_up import layer
 
 from octile import Quantized, Quantized4
-from octile.compat.vllm import linear_ops, weight_only_ops
+from octile.compat.vllm import experts_ops, linear_ops, weight_only_ops
 from octile.ops.core import plan_cache
 from octile.runtime.trace import trace
 
@@ -39,6 +42,15 @@ def int8():
     return weight_only_ops.fields_of(Quantized(torch.zeros(SIZE, SIZE, dtype=torch.int8), floats(SIZE, 1)))
 
 
+def experts(format, ranks, tokens):
+    described = layer((8, 2, SIZE, 256), format, ranks).arguments
+    held = [
+        torch.empty_strided(x.shape, x.strides, dtype=x.dtype).zero_() if hasattr(x, "strides") else x
+        for x in described
+    ]
+    return experts_ops.EXPERTS(floats(tokens, SIZE), torch.zeros(tokens, 2).int(), torch.ones(tokens, 2), *held)
+
+
 CALLS = {
     "quantize": lambda n: linear_ops.QUANTIZE(floats(n, SIZE), E4M3, None, 128),
     "static quantize": lambda n: linear_ops.QUANTIZE(floats(n, SIZE), E4M3, STATIC, None),
@@ -53,6 +65,8 @@ CALLS = {
     "static swiglu": lambda n: linear_ops.GEMM_SWIGLU_QUANTIZE(*product(n, SIZE, 2, scale=STATIC), STATIC),
     "int4": lambda n: weight_only_ops.WEIGHT_ONLY(floats(n, SIZE), None, False, *int4()),
     "int8 swiglu": lambda n: weight_only_ops.WEIGHT_ONLY_SWIGLU(floats(n, SIZE), floats(SIZE), *int8()),
+    **{f"{name} experts": partial(experts, name, 1) for name in ("bf16", "channels", "static", "int4")},
+    **{f"a rank's {name} experts": partial(experts, name, 2) for name in ("blocks", "mxfp4")},
 }
 
 

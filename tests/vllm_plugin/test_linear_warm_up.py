@@ -8,7 +8,8 @@ from support.machine import thorough_case
 
 from octile import Quantized, Quantized4
 from octile.checkpoints.scheme import Scheme
-from octile.compat.vllm.linear_warm_up import LayerShape, WeightOnlyShape, token_counts
+from octile.compat.vllm.linear_warm_up import LayerShape, WeightOnlyShape
+from octile.compat.vllm.warm_up import token_counts
 from octile.runtime.gpu import named_gpu
 from octile.runtime.offline import dry_run
 from octile.runtime.trace import kernels_in, trace

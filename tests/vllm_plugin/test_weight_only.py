@@ -9,7 +9,7 @@ from support.compressed import WEIGHT_ONLY, save_weight_only
 from support.machine import HAS_GPU
 from vllm_plugin.engines import EngineError, isolated
 from vllm_plugin.packed import ACT_ORDER, AWQ, GPTQ, save_packed
-from vllm_plugin.quantized import FUSED_WEIGHT_ONLY, new_model, prompts, served, weight_only_error
+from vllm_plugin.quantized import COMPILED, FUSED_WEIGHT_ONLY, TWO_RANKS, new_model, prompts, served, weight_only_error
 
 from octile.checkpoints.gptq import gptq_scheme
 from octile.compat.vllm.weight_only import _check_layer
@@ -18,8 +18,6 @@ pytestmark = pytest.mark.skipif(HAS_GPU, reason="these are for the reference; se
 
 TEXTS = prompts(3, 10)
 OURS, FLOATS = "OctileWeightOnlyLinearMethod", "UnquantizedLinearMethod"
-COMPILED = {"compiled": True, "variables": {"TORCHDYNAMO_DISABLE": "0", "VLLM_DISABLE_COMPILE_CACHE": "1"}}
-TWO_RANKS = {"tensor_parallel_size": 2, "variables": {"VLLM_ALLOW_INSECURE_SERIALIZATION": "1"}}
 
 
 def new_half(**options):

@@ -6,10 +6,18 @@ from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 
+def _topk_softmax(weights, experts, places, logits, renormalize, *others):
+    """The router of vLLM 0.26, which has it only in CUDA. It writes its first two arguments."""
+    best = logits.float().softmax(-1).topk(experts.shape[1])
+    weights.copy_(best.values / best.values.sum(-1, keepdim=True) if renormalize else best.values)
+    experts.copy_(best.indices)
+
+
 class NoGpuPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls):
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
+        torch.ops._moe_C.topk_softmax = _topk_softmax
         for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):
             setattr(torch.ops._C, name, None)  # layers look these up, and do not call them
 

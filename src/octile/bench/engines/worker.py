@@ -42,7 +42,7 @@ def fill_weights(model: torch.nn.Module, gains: Mapping[str, float]) -> None:
     parameters = {name: _unpadded(model, name, parameter) for name, parameter in model.named_parameters()}
     for name, parameter in parameters.items():
         noise = torch.Generator(parameter.device).manual_seed(zlib.crc32(name.encode()))
-        drawn = {"size": parameter.shape, "generator": noise, "device": parameter.device}
+        drawn: dict[str, Any] = {"size": parameter.shape, "generator": noise, "device": parameter.device}
         codes_name, is_scale, _ = name.rpartition("_scale")
         if is_scale:
             if (step := _step(codes_name, parameters)) is None:  # the cache's scales stay at vLLM's default
