@@ -113,7 +113,7 @@ class _ExpertsMethod(FusedMoEMethodBase):
     def apply(
         self, layer: RoutedExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *shared: Any, **named: Any
     ) -> Tensor:
-        """vLLM offers the shared experts too, and runs them itself for a method that has no kernel object of its."""
+        """vLLM offers the shared experts too, and runs them itself because this method has no `moe_kernel`."""
         y: Tensor = EXPERTS(x, topk_ids, topk_weights.float(), layer._expert_map, *self._held.of(layer))
         return y
 
@@ -202,6 +202,16 @@ class OctileAtLoadExpertsMethod(OctileFloatExpertsMethod):
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
         if layer.w2_weight.dtype != self._scheme.dtype:  # vLLM calls this again when the whole model is loaded
             super().process_weights_after_loading(layer)
+            layer.w13_weight.weight_loader = layer.w2_weight.weight_loader = partial(_skip_other_ranks, layer)
+
+
+def _skip_other_ranks(
+    layer: RoutedExperts, param: Any, loaded_weight: Any, weight_name: str, shard_id: str, expert_id: int, **others: Any
+) -> bool:
+    """The loader of a layer that has been quantized. The checkpoint may go on with the experts of other ranks."""
+    if layer.expert_map_manager.map_global_to_local(expert_id) >= 0:
+        raise ValueError(f"{layer.layer_name} is quantized already, and cannot load expert {expert_id} again")
+    return False
 
 
 def _mark_unread_once(parameter: Tensor) -> None:
