@@ -24,6 +24,10 @@ class NoGpuPlatform(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
         """Check the user's choice as the CUDA platform does. The CPU's would ignore it."""
+        from vllm.v1.sample.ops import topk_topp_sampler
+
+        # The interpreter cannot run that kernel. Every rank's process comes here before it samples.
+        topk_topp_sampler.HAS_TRITON = False
         chosen = selected_backend or AttentionBackendEnum.CUSTOM
         asked = attn_selector_config._asdict()
         if reasons := chosen.get_class().validate_configuration(device_capability=DeviceCapability(9, 0), **asked):
@@ -32,9 +36,6 @@ class NoGpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
-        from vllm.v1.sample.ops import topk_topp_sampler
-
-        topk_topp_sampler.HAS_TRITON = False  # the interpreter cannot run that kernel
         vllm_config.compilation_config.custom_ops = ["none"]
         for warm_up in ("enable_cutedsl_warmup", "enable_jit_warmup"):
             if hasattr(vllm_config.kernel_config, warm_up):
