@@ -12,7 +12,7 @@ from octile.operands.checks import FLOATS
 if TYPE_CHECKING:
     from octile.checkpoints.transformers_experts import Projection
 
-_INPUT_GROUP = 128  # a scale for each token would take `moe` a second run of its first GEMM
+_INPUT_GROUP = 128  # a scale for each token would span the tiles of `moe`'s first GEMM, which costs more
 
 
 def is_experts(layer: nn.Module) -> bool:

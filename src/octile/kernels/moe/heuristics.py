@@ -17,10 +17,10 @@ from octile.kernels.gemm.heuristics import (
     CostModel,
     count_programs,
 )
+from octile.kernels.gemm.sm90.tilings import SKINNY_TOKENS
 from octile.kernels.moe.scheduler import Cutting
 
 _SLICE_BYTES = 128 << 10  # of weights; a smaller slice saves less than its reduction costs
-_SKINNY_ROWS = 64
 _SPREAD, _SPARE_ROWS = 1.5, 4  # few groups are longer than the mean times the first, plus the second
 _SHOWING = 0.1  # of the shorter of the arithmetic and the memory's time
 _SIGNIFICANT_BITS = 4  # of the number of rows, so that nearby sizes share an answer
@@ -38,7 +38,7 @@ class GroupedCostModel(CostModel):
         """
         height, width, depth = candidate.tile
         most_slices = min(int(width * k * self._value_bytes[1]) // _SLICE_BYTES, k // depth, MOST_SLICES)
-        if height > _SKINNY_ROWS or candidate.reduces_amax or most_slices < 2:
+        if height > SKINNY_TOKENS or candidate.reduces_amax or most_slices < 2:
             return ()
         programs = count_programs(1, candidate.ctas_per_sm, self._gpu)
         return Cutting(programs // (2 if self._problem.weight_only else 3), most_slices)
@@ -56,8 +56,8 @@ class GroupedCostModel(CostModel):
         """Short groups take the lowest tiles that hold them, because a second tile would wait for the same weights."""
         usable = [each for each in self._candidates if self._programs(each[0], n)]
         heights = sorted({height for _, height, *_ in usable})
-        lowest = next((height for height in heights if height >= min(length, _SKINNY_ROWS + 1)), heights[-1])
-        return [each for each in usable if each[1] == lowest or each[1] > lowest > _SKINNY_ROWS]
+        lowest = next((height for height in heights if height >= min(length, SKINNY_TOKENS + 1)), heights[-1])
+        return [each for each in usable if each[1] == lowest or each[1] > lowest > SKINNY_TOKENS]
 
     def _search_for_groups(self, groups: int, rows: int, n: int, k: int, longest: int) -> Candidate:
         busy = rows if longest == 1 else groups * (1 - (1 - 1 / groups) ** rows)
