@@ -186,6 +186,14 @@ def test_the_busiest_experts_load_and_that_no_choice_is_a_tie(load, least, most)
     assert least < chosen[:, :8].flatten().bincount().max() / (4096 * 8 / 128) < most
 
 
+def test_shared_weights_do_not_repeat_a_later_cases_tokens():
+    """A token that equals a gate's row has one huge hidden value, and so twice the usual error in fp8."""
+    torch.manual_seed(0)
+    weights = experts.random_weights(Layer("repeats", 2, 1, 256, 16), torch.device("cpu")).gate_up
+    torch.manual_seed(0)
+    assert not torch.equal(weights * 256**0.5, torch.randn_like(weights))
+
+
 def test_trials_share_the_weights_and_take_turns_at_the_experts():
     case = of_layer(replace(BF16, experts=64), {"inputs": Peer}, tokens=6)
     inputs = [trial.optional_peers["inputs"]().call for trial in case.rotation(CPU, 5)]

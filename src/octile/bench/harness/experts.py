@@ -1,8 +1,9 @@
 """A mixture-of-experts layer as a benchmark case: its shape, its weights, its routing and its check."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -29,6 +30,7 @@ _CODE_SPREAD = 40
 _E2M1_SPREAD = 2.9  # the RMS of its sixteen values
 _MXFP4_GROUP, _MXFP4_ONE = 32, 127  # the exponent byte of a scale of 1
 _BIAS_SPREAD = 0.2
+_WEIGHTS_SEED = 1
 _FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
@@ -158,12 +160,21 @@ def random_weights(layer: Layer, device: torch.device) -> Weights:
     """Return weights under which each GEMM's sums have a spread near that of its inputs."""
     shapes = (layer.experts, 2 * layer.width, layer.hidden), (layer.experts, layer.hidden, layer.width)
     bias_dtype = torch.float32 if layer.format == "mxfp4" else DTYPE
-    biases = (
-        torch.randn(shape[:2], dtype=bias_dtype, device=device) * _BIAS_SPREAD if layer.has_biases else None
-        for shape in shapes
-    )
-    gate_up, down = (random_matrices(shape, layer.format, device) for shape in shapes)
-    return Weights(layer, gate_up, down, *biases)
+    with own_seed(device):
+        biases = (
+            torch.randn(shape[:2], dtype=bias_dtype, device=device) * _BIAS_SPREAD if layer.has_biases else None
+            for shape in shapes
+        )
+        gate_up, down = (random_matrices(shape, layer.format, device) for shape in shapes)
+        return Weights(layer, gate_up, down, *biases)
+
+
+@contextlib.contextmanager
+def own_seed(device: torch.device) -> Iterator[None]:
+    """For weights that several cases share. Each case starts from one seed, so its tokens would repeat their values."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(_WEIGHTS_SEED)
+        yield
 
 
 def padded_to_blocks(inputs: Inputs) -> Inputs:

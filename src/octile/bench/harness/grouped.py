@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from octile import Quantized, Sequences, grouped_gemm
-from octile.bench.harness.experts import DTYPE, HASTE, matrices_in_bf16, product_of_each, random_blocks
+from octile.bench.harness.experts import DTYPE, HASTE, matrices_in_bf16, own_seed, product_of_each, random_blocks
 from octile.bench.harness.gemm import BLOCK, TOLERANCES
 from octile.bench.harness.numerics import row_error
 from octile.bench.harness.routing import Load, popularity
@@ -115,4 +115,5 @@ def grouped_case(
 
 @functools.lru_cache(maxsize=1)  # a shape's cases follow each other
 def _weights(shape: Shape, device: torch.device) -> Weights:
-    return Weights(random_blocks(shape, BLOCK, shape.k**-0.5, device))
+    with own_seed(device):
+        return Weights(random_blocks(shape, BLOCK, shape.k**-0.5, device))
