@@ -45,13 +45,25 @@ def test_it_is_held_once_at_its_packed_size():
 def test_the_kernels_order():
     k = torch.arange(32, dtype=torch.uint8)[None]
     low, high = (
-        kernel_order.hold_codes(kernel_order.bytes_of(digit)).view(torch.int32)[0] for digit in (k % 16, k // 16)
+        kernel_order.hold_codes(kernel_order.bytes_of(digit), "int4").view(torch.int32)[0]
+        for digit in (k % 16, k // 16)
     )
     for t in range(4):
         held = [int(low[t] >> 4 * nibble & 15) + 16 * int(high[t] >> 4 * nibble & 15) for nibble in range(8)]
         assert held == [8 * j + 2 * t + odd for odd in (0, 1) for j in range(4)]
     weight = KINDS["int4 zeros"].weight(2, 5, 96)
     assert (weight.held_scale.shape, weight.held_zero.shape) == ((2, 3, 8), (2, 3, 16))
+
+
+def test_the_order_of_e2m1s_bits():
+    for j, (sign, magnitude) in enumerate([(15, 6), (12, 3), (13, 0), (14, 9)]):
+        nibbles = torch.zeros(16, 32, dtype=torch.uint8)
+        nibbles[:, 8 * j] = torch.arange(16)
+        held = kernel_order.hold_codes(kernel_order.bytes_of(nibbles), "mxfp4")
+        assert held.view(torch.int32)[:, 0].tolist() == [
+            code // 8 << sign | code % 8 << magnitude for code in range(16)
+        ]
+        assert torch.equal(kernel_order.plain_nibbles(held, "mxfp4", 0, 32), nibbles)
 
 
 @each_kind

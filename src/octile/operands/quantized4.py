@@ -55,7 +55,7 @@ class Quantized4:
         if isinstance(global_scale, torch.Tensor):
             global_scale = global_scale.detach().clone()
         self._set(
-            held_codes=kernel_order.hold_codes(codes),
+            held_codes=kernel_order.hold_codes(codes, format),
             held_scale=kernel_order.hold_groups(scale.detach()),
             held_zero=None if zero is None else kernel_order.hold_groups(zero),
             global_scale=global_scale,
@@ -167,7 +167,7 @@ class Quantized4:
         self._set(**vars(from_state(**state)))
 
     def _nibbles(self) -> torch.Tensor:
-        return kernel_order.plain_nibbles(self.held_codes, 0, self.held_scale.shape[-2] * self.group)
+        return kernel_order.plain_nibbles(self.held_codes, self.format, 0, self.held_scale.shape[-2] * self.group)
 
     def _set(self, **fields: Any) -> None:
         for name, value in fields.items():

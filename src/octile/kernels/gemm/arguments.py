@@ -23,6 +23,7 @@ class Packed(NamedTuple):
     # The order lies outside the kernels' source hashes, so it reaches them only as arguments.
     held_axes: tuple[int, ...]
     to_plain: tuple[int, ...]
+    places: tuple[int, ...]
 
 
 class Factor(NamedTuple):

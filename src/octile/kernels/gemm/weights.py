@@ -75,7 +75,7 @@ _FOUR_BIT = {
 def weight_format(a: Factor, b: Factor) -> WeightFormat | None:
     """The format of a quantized b that must be converted to meet a. None if the tensor cores take both as they are."""
     if b.packed is not None:
-        format, scale, zero, group, held_axes, _ = b.packed
+        format, scale, zero, group, held_axes, *_ = b.packed
         sizes = tuple(values.itemsize for values in (scale, zero) if values is not None)
         return _FOUR_BIT[format]._replace(run=math.prod(held_axes), group=group or 0, group_bytes=sizes)
     return WeightFormat(short_name(b.data.dtype), 8) if a.scale is None and b.scale is not None else None
@@ -88,6 +88,7 @@ class Dequantizer(NamedTuple):
     zeros: Maybe[Matrix]  # [batch, N, K / group] uint8
     held_axes: tuple[Constexpr[int], ...]  # the order of 4-bit codes, as in `Packed`
     to_plain: tuple[Constexpr[int], ...]
+    places: tuple[Constexpr[int], ...]
     group: Constexpr[int]  # 0 if there is one for all of K
     bits: Constexpr[int]
     convert: Function
@@ -104,8 +105,8 @@ def _groups(values: torch.Tensor | None) -> Matrix | tuple[()]:
 def dequantizer_of(format: WeightFormat | None, b: Factor) -> Dequantizer | tuple[()]:
     if format is None:
         return ()
-    packed = b.packed or Packed(format.name, None, None, None, (), ())
-    order = constants(packed.held_axes), constants(packed.to_plain)
+    packed = b.packed or Packed(format.name, None, None, None, (), (), ())
+    order = constants(packed.held_axes), constants(packed.to_plain), constants(packed.places)
     conversion = constants((packed.group or 0, format.bits, format.convert, format.convert_scale, format.zero))
     return Dequantizer(_groups(packed.scale), _groups(packed.zero), *order, *conversion)
 
@@ -125,6 +126,20 @@ def _load_groups(
 
 
 @triton.jit
+def _nibbles(pairs: tl.tensor, places: tl.tuple) -> tl.tensor:
+    """The codes in some bytes, in the order that they are held."""
+    if len(places) == 0:
+        return tl.join(pairs & 15, pairs >> 4)
+    else:
+        low, high = pairs.to(tl.int32).reshape([pairs.numel // 2, 2]).split()
+        halves = low | high << 8
+        codes: tl.tuple = ()
+        for j in tl.static_range(4):
+            codes += ((halves >> places[2 * j] - 3 & 8 | halves >> places[2 * j + 1] & 7).to(tl.uint8),)
+        return tl.join(tl.join(codes[0], codes[2]), tl.join(codes[1], codes[3]))
+
+
+@triton.jit
 def _in_plain_order(nibbles: tl.tensor, axes: tl.tuple, order: tl.tuple) -> tl.tensor:
     runs = nibbles.reshape([nibbles.numel // (axes[0] * axes[1] * axes[2]), axes[0], axes[1], axes[2]])
     return runs.permute(0, 1 + order[0], 1 + order[1], 1 + order[2])
@@ -139,7 +154,7 @@ def load_4bit(
     GROUP: tl.constexpr = dequantizer.group
     GROUPS: tl.constexpr = BLOCK_K // GROUP if GROUP > 0 and GROUP < BLOCK_K else 1
     pairs = load_matrix(codes, batch, rows, tl.multiple_of(k // 2, BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :])
-    nibbles = _in_plain_order(tl.join(pairs & 15, pairs >> 4), dequantizer.held_axes, dequantizer.to_plain)
+    nibbles = _in_plain_order(_nibbles(pairs, dequantizer.places), dequantizer.held_axes, dequantizer.to_plain)
     values = dequantizer.convert(nibbles.reshape([ROWS, GROUPS, BLOCK_K // GROUPS]))
     if len(dequantizer.zeros) > 0:
         values -= _load_groups(dequantizer.zeros, batch, rows, k, GROUP, GROUPS).to(tl.float32)

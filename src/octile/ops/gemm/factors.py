@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from octile.kernels.gemm.arguments import MAX_EXTENT, Factor, Packed
-from octile.operands.kernel_order import HELD_AXES, TO_PLAIN
+from octile.operands.kernel_order import HELD_AXES, TO_PLAIN, places_of
 from octile.operands.quantized4 import Quantized4, global_scale_of, groups_of
 from octile.operands.scale_grid import count_blocks
 from octile.ops.gemm.call import Operand, Weight, operand_of
@@ -42,13 +42,12 @@ def factor_of(operand: Operand) -> Factor:
 def _packed_factor(weight: Quantized4) -> Factor:
     """Scales that do not change along K are left to the epilogue."""
     codes, (scale, zero), global_scale = weight.held_codes, groups_of(weight), global_scale_of(weight)
+    order = HELD_AXES, TO_PLAIN, places_of(weight.format)
     if weight.format == "int4" and scale.shape[-1] == 1:
-        return Factor(codes, scale, 1, None, Packed(weight.format, None, zero, None, HELD_AXES, TO_PLAIN))
+        return Factor(codes, scale, 1, None, Packed(weight.format, None, zero, None, *order))
     if isinstance(global_scale, torch.Tensor):
         global_scale = global_scale[..., None, None].expand(*codes.shape[:-1], 1)
-    return Factor(
-        codes, global_scale, 1, None, Packed(weight.format, scale, zero, fixed(weight.group), HELD_AXES, TO_PLAIN)
-    )
+    return Factor(codes, global_scale, 1, None, Packed(weight.format, scale, zero, fixed(weight.group), *order))
 
 
 def viewed(x: Any, view: Callable[[torch.Tensor], torch.Tensor]) -> Any:

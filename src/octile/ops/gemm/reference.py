@@ -87,7 +87,7 @@ def _packed_values(codes: torch.Tensor, packed: Packed, batches: slice, rows: sl
         None if x is None else spread(x[batches, rows], 2, packed.group or depths.stop, depths.start, depths.stop)
         for x in (packed.scale, packed.zero)
     )
-    nibbles = plain_nibbles(codes[batches, rows], depths.start, depths.stop)
+    nibbles = plain_nibbles(codes[batches, rows], packed.format, depths.start, depths.stop)
     return real_values(packed.format, nibbles, scale, zero, torch.float64)
 
 

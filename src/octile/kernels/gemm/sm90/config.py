@@ -164,6 +164,7 @@ class Weights(NamedTuple):
 
     scales: tuple[Descriptor, ...]  # one or none, of `[batch, K / group, N]`; in halves, N is two axes
     zeros: tuple[Descriptor, ...]  # likewise
+    places: tuple[Constexpr[int], ...]  # as in `Packed`
     order: Constexpr[int]  # of the gates and ups along N, if a tile takes them in runs
     group: Constexpr[int]  # 0 if there is one for all of K
     bits: Constexpr[int]

@@ -10,7 +10,7 @@ from octile.kernels.sm90.wgmma import ROWS
 
 _WGMMA_BYTES = 32  # along K. A wgmma takes half a cycle for each of its columns
 _LEAST_COLUMNS = 32  # that one is charged for: it has to read its A
-_CONVERSION = {"int4": 13, "mxfp4": 23, "nvfp4": 21, "int8": 16, "e4m3": 20, "e5m2": 20}  # instructions for 8 weights
+_CONVERSION = {"int4": 13, "mxfp4": 19, "nvfp4": 18, "int8": 16, "e4m3": 20, "e5m2": 20}  # instructions for 8 weights
 _INSTRUCTION = 1 / 69  # for each thread's instruction of a conversion
 _PART = 9
 _ALONE = 1.27  # a consumer with no partner converts so much more slowly

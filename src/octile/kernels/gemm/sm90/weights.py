@@ -24,6 +24,11 @@ from octile.runtime.arguments import Box, TensorMap, constants
 
 _PLAIN, _INTERLEAVED, _HALVES = map(gl.constexpr, range(3))
 _QUAD = gl.constexpr(4)  # threads that share a row. If a part has as many groups, each converts one's scale for all
+_BOTH = gl.constexpr(0x00010001)  # times a half's bits
+_TWO_E8M0 = gl.constexpr(
+    "{ .reg .b32 x, least, zero; mov.b32 least, 0x00400040; mov.b32 zero, 0; shl.b32 x, $1, 7; max.u16x2 x, x, least;"
+    " fma.rn.bf16x2 $0, x, zero, x; }"
+)
 _SHORTS = gl.constexpr((gl.int16, gl.int16))
 
 
@@ -69,13 +74,17 @@ def _apart(pairs: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     return gl.join(low, high).to(dtype, bitcast=True)
 
 
-# --- The formats. Each has a function that makes pairs of the codes in bits SHIFT to SHIFT + 3 of each half of a
-# word, where SHIFT is 0 or 4; and one that makes a pair of each scale, or leaves in fp32 one that would be rounded.
+# --- The formats. Each has a function that makes values of the codes that `_nth_codes` leaves in each half of a word;
+# and one that makes a pair of each scale, or leaves in fp32 one that would be rounded.
 
 
 @gluon.jit
-def _int4_codes(words: gl.tensor, zeros: gl.tensor, SHIFT: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
-    return _from_unsigned(words & (0x000F000F << SHIFT), zeros, SHIFT, dtype)
+def _nth_codes(words: gl.tensor, J: gl.constexpr, places: gl.tuple, dtype: gl.constexpr) -> gl.tensor:
+    """One of a word's four pairs. An int4 stays at either end of a byte, so that one shift serves two pairs."""
+    if len(places) == 0:
+        return words >> J // 2 * 8 & 0x000F000F << J % 2 * 4
+    else:
+        return _e2m1_bits(words.to(gl.uint32), places[2 * J], places[2 * J + 1], dtype).to(gl.int32)
 
 
 @gluon.jit
@@ -92,24 +101,27 @@ def _from_unsigned(codes: gl.tensor, zeros: gl.tensor, SHIFT: gl.constexpr, dtyp
 
 
 @gluon.jit
-def _e2m1_bits(words: gl.tensor, SHIFT: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
+def _e2m1_bits(words: gl.tensor, SIGN: gl.constexpr, MAGNITUDE: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
     """Codes in a float's sign, last exponent bits and first mantissa bit: their values over 2¹²⁶, or fp16's 2¹⁴."""
-    codes = (words & (0x000F000F << SHIFT)).to(gl.uint32)
-    if dtype.is_bf16():  # the two shifted copies do not overlap, so one multiplication makes both
-        return (codes * (0x1040 >> SHIFT) & 0x81C081C0).to(gl.int32)
+    LOWEST: gl.constexpr = 6 if dtype.is_bf16() else 9
+    UP: gl.constexpr = LOWEST - MAGNITUDE
+    if dtype.is_bf16() and UP > 15 - SIGN:  # the two shifted copies disturb no bit that is kept
+        codes = words & (1 << SIGN | 7 << MAGNITUDE) * _BOTH
+        return codes * (1 << 15 - SIGN | 1 << UP) & (1 << 15 | 7 << LOWEST) * _BOTH
     else:
-        return ((codes << 9 - SHIFT | codes << 12 - SHIFT) & 0x8E008E00).to(gl.int32)
+        magnitudes = words << UP if UP >= 0 else words >> -UP
+        return words << 15 - SIGN & (1 << 15) * _BOTH | magnitudes & (7 << LOWEST) * _BOTH
 
 
 @gluon.jit
-def _mxfp4_codes(words: gl.tensor, zeros: gl.tensor, SHIFT: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
-    return _multiply(_e2m1_bits(words, SHIFT, dtype), _power(126 if dtype.is_bf16() else 14, dtype), dtype)
+def _mxfp4_codes(bits: gl.tensor, zeros: gl.tensor, SHIFT: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
+    return _multiply(bits, _power(126 if dtype.is_bf16() else 14, dtype), dtype)
 
 
 @gluon.jit
-def _nvfp4_codes(words: gl.tensor, zeros: gl.tensor, SHIFT: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
+def _nvfp4_codes(bits: gl.tensor, zeros: gl.tensor, SHIFT: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
     """In bf16 the scale has the range to make up most of the missing factor."""
-    return _e2m1_bits(words, SHIFT, dtype) if dtype.is_bf16() else _mxfp4_codes(words, zeros, SHIFT, dtype)
+    return bits if dtype.is_bf16() else _mxfp4_codes(bits, zeros, SHIFT, dtype)
 
 
 @gluon.jit
@@ -121,8 +133,7 @@ def _int4_scales(scales: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 def _mxfp4_scales(scales: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """The byte is a bf16's exponent. 0 must become 2⁻¹²⁷, and 255 must become NaN where it would be infinite."""
     if dtype.is_bf16():
-        pairs = gl.maximum(scales.to(gl.int32) * 0x00800080, 0x00400040)
-        return _fma(pairs, 0, pairs, dtype)
+        return _twice(gl.inline_asm_elementwise(_TWO_E8M0, "=r,r", [scales.to(gl.int16)], gl.bfloat16, True, 2), dtype)
     else:
         return from_e8m0(scales)
 
@@ -168,7 +179,7 @@ def _e5m2_codes(codes: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
 
 # The two functions, and the factor that bf16 products then lack.
 _FORMATS = {
-    "int4": (_int4_codes, _int4_scales, 64),
+    "int4": (_from_unsigned, _int4_scales, 64),
     "mxfp4": (_mxfp4_codes, _mxfp4_scales, 1),
     "nvfp4": (_nvfp4_codes, _nvfp4_scales, 256),
     "int8": (_int8_codes, from_number, 64),
@@ -192,11 +203,12 @@ def weights_of(args: GemmArgs, problem: Problem, config: Config) -> Weights | tu
         dtype = torch.uint8 if values.itemsize == 1 else values.dtype
         return (TensorMap(values.data_ptr(), tuple(values.shape), byte_strides(values), Box(dtype, box)),)
 
-    scales, zeros = (None, None) if args.b.packed is None else (args.b.packed.scale, args.b.packed.zero)
+    packed = args.b.packed
+    scales, zeros, places = (None, None, ()) if packed is None else (packed.scale, packed.zero, packed.places)
     convert, convert_scale, unit = _FORMATS[format.name]
     unit = unit if problem.a_dtype == torch.bfloat16 else 1
     conversion = order.value, format.group, format.bits, format.zero, convert, convert_scale, unit
-    return Weights(described(scales), described(zeros), *constants(conversion))
+    return Weights(described(scales), described(zeros), constants(places), *constants(conversion))
 
 
 # --- The producer's part.
@@ -308,11 +320,14 @@ def convert_part(loaded: gl.tuple, weights: Weights, dtype: gl.constexpr, config
 def _from_4_bits(loaded: gl.tuple, weights: Weights, dtype: gl.constexpr) -> gl.tensor:
     DEPTH: gl.constexpr = 8 * loaded[0].shape[1]
     GROUPS: gl.constexpr = loaded[1].shape[1] if len(loaded) > 1 else 1
-    # One shift serves two of a word's four pairs, because the formats take codes from either end of a byte.
-    words = gl.join(loaded[0], loaded[0] >> 8).reshape([ROWS, DEPTH // 32, 4, 2]).permute(0, 1, 3, 2)
-    words = words.reshape([ROWS, GROUPS, DEPTH // 4 // GROUPS])
+    codes: gl.tuple = ()
+    for j in gl.static_range(2):
+        near, far = _nth_codes(loaded[0], j, weights.places, dtype), _nth_codes(loaded[0], j + 2, weights.places, dtype)
+        along_k = gl.join(near, far).reshape([ROWS, DEPTH // 32, 4, 2]).permute(0, 1, 3, 2)
+        codes += (along_k.reshape([ROWS, GROUPS, DEPTH // 4 // GROUPS]),)
+    words = codes[0]
     zeros = _along(loaded[-1], words).to(gl.float32) if len(weights.zeros) > 0 else gl.to_tensor(1.0 * weights.zero)
-    pairs = weights.convert(words, zeros, 0, dtype), weights.convert(words, zeros, 4, dtype)
+    pairs = weights.convert(codes[0], zeros, 0, dtype), weights.convert(codes[1], zeros, 4, dtype)
     if len(weights.scales) > 0:
         if GROUPS == _QUAD:
             scales = _shared_in_quad(weights.convert_scale(loaded[1], dtype))
