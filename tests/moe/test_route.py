@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.machine import HAS_GPU
 from support.moe_oracle import SCORINGS, naive_route
 from support.refusals import assert_refused
 from support.tensors import randn
@@ -52,6 +53,10 @@ def test_nan_and_infinities_still_choose_distinct_experts(backend, scoring):
     assert weights[2].isnan().all() if scoring == "softmax" else weights[2].eq(0).all()
     assert torch.equal(experts[4], clean[0][4])
     assert torch.equal(weights[4], clean[1][4])
+
+
+def test_more_tokens_than_programs(backend):
+    assert_routes(randn(2500 if HAS_GPU else 70, 8, dtype=torch.float32), 2, backend)
 
 
 def test_no_tokens(backend):

@@ -34,6 +34,7 @@ from octile.runtime.plans.slots import fixed
 
 _NARROWEST, _WIDEST = 1024, 8192  # columns that a CTA holds
 _PER_THREAD, _MOST_THREADS = 8, 512
+_REGISTERS = 64  # left alone, ptxas aims for 32, and then waits for one row before it asks for the next
 
 
 class Config(NamedTuple):
@@ -140,7 +141,10 @@ def _kernel_for(name: str, top_k: int, group: int, gpu: Gpu) -> Kernel:
     columns = min(triton.next_power_of_2(group), _WIDEST)
     config = Config(top_k, group, max(_NARROWEST // columns, 1), columns, pdl=gpu.arch == 90)
     warps = min(config.groups * columns // _PER_THREAD, _MOST_THREADS) // gpu.warp_size
-    return Kernel(name, combine_kernel, config, warps, pdl=config.pdl, pdl_up_to=FEW_CTAS, helper=True)
+    registers = _REGISTERS if gpu.platform == "cuda" else None
+    return Kernel(
+        name, combine_kernel, config, warps, registers=registers, pdl=config.pdl, pdl_up_to=FEW_CTAS, helper=True
+    )
 
 
 def prepare(args: MoeArgs, assignments: Assignments, rows: torch.Tensor | None, gpu: Gpu) -> Launch:

@@ -1,4 +1,4 @@
-"""The router: scores, group-limited top-k and weights, with one warp for each token.
+"""The router: scores, group-limited top-k and weights, with one warp at a time on each token.
 
 Experts are laid out as `[groups, group size]`, and compared by integer keys. Those give NaN a place in the order and
 leave a value below −inf for experts that are out of the running, so a token's choices are always distinct experts.
@@ -16,11 +16,12 @@ from octile.kernels.common.types import Function
 from octile.kernels.moe.arguments import MAX_EXPERTS, RouteArgs
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch, short_name
-from octile.runtime.plans.slots import fixed
+from octile.runtime.plans.slots import fixed, smaller
 
 _NAN_KEY = tl.constexpr(2**31 - 1)
 _EXCLUDED = tl.constexpr(-(2**31) + 1)
 _NO_INDEX = tl.constexpr(MAX_EXPERTS)
+_CTAS_PER_SM = 16  # more would take longer to start than a token takes to route
 
 
 class Config(NamedTuple):
@@ -100,7 +101,14 @@ def route_kernel(
 ) -> None:
     if config.pdl:
         pdl_wait()
-    token = tl.program_id(0)
+    for token in range(tl.program_id(0), logits.rows, tl.num_programs(0)):
+        _route(logits, bias, scale, chosen, weights, token, config)
+
+
+@triton.jit
+def _route(
+    logits: Matrix, bias: Matrix, scale: float, chosen: tl.tensor, weights: tl.tensor, token: tl.tensor, config: Config
+) -> None:
     groups, members = tl.arange(0, config.padded_groups)[:, None], tl.arange(0, config.padded_size)[None, :]
     experts, exists = groups * config.group_size + members, (groups < config.groups) & (members < config.group_size)
     first, tokens = 0 * token, token + 0 * experts
@@ -117,7 +125,7 @@ def route_kernel(
     if config.renormalize:
         total = tl.sum(tl.where(ranks >= 0, scores, 0.0))
         scores /= tl.where(total == 0, 1.0, total)
-    places = token.to(tl.int64) * config.top_k + ranks
+    places = tl.cast(token, tl.int64) * config.top_k + ranks
     tl.store(chosen + places, experts, ranks >= 0)
     tl.store(weights + places, scores * scale, ranks >= 0)
 
@@ -137,4 +145,4 @@ def prepare(args: RouteArgs, gpu: Gpu) -> Launch:
     name += "_groups" * (args.kept < args.groups) + "_bias" * (args.bias is not None)
     bias = None if args.bias is None else matrix(args.bias[None, None], None)
     arguments = matrix(args.logits[None], None), bias, args.scale, args.experts, args.weights
-    return Launch(_kernel_for(name, config), args.logits.shape[0], arguments)
+    return Launch(_kernel_for(name, config), smaller(args.logits.shape[0], _CTAS_PER_SM * gpu.sms), arguments)
