@@ -162,6 +162,6 @@ def test_a_rows_tiles_share_a_wave_or_the_call_is_portable():
     assert "portable" in launch_for(128 * SM_90.sms + 128).kernel.name
 
 
-@pytest.mark.parametrize(("tokens", "launches"), [(1, 3), (2, 4), (256, 4), (257, 5), (8192, 5), (8193, 10)])
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 3), (2, 4), (128, 4), (129, 5), (8192, 5), (8193, 10)])
 def test_number_of_launches(tokens, launches):
     assert len(launches_of(moe(tokens, BF16), SM_80)) == launches

@@ -36,7 +36,7 @@ def assignments_to(experts, count):
 def sorted_order(experts, count, lists=(), counts_first=False):
     order = sort.Order(*torch.full((2, experts.numel()), -7, dtype=torch.int32, device=DEVICE))
     counts = order.rows.new_empty(64, padded_groups(count)) if counts_first else None
-    run(sort.prepare(assignments_to(experts, count), counts, order, lists, installed(DEVICE)))
+    run(sort.prepare(assignments_to(experts, count), counts, order, lists, False, installed(DEVICE)))
     return order
 
 
@@ -68,7 +68,7 @@ def walked(schedule, cutting, programs):
 @pytest.mark.parametrize("lengths", [(0, 100, 1, 48, 0), (49, 49, 49), (0, 0, 97)], ids=str)
 def test_persistent_programs_cover_each_group_once(height, programs, cutting, lengths):
     experts = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))[:, None].to(DEVICE)
-    schedule = schedule_of(Sizes(len(lengths), len(experts), 150, 64 * STEPS), (height, 64, 64), None, experts)
+    schedule = schedule_of(Sizes(len(lengths), len(experts), 150, 64 * STEPS), (height, 64, 64), 4, None, experts)
     sorted_order(experts, len(lengths), (schedule.tiles,))
     expected = [
         (group, row, column, min(row + height, sum(lengths[: group + 1])))
@@ -92,9 +92,18 @@ def test_persistent_programs_cover_each_group_once(height, programs, cutting, le
     assert sorted(found) == expected
 
 
+def test_tiles_go_down_even_bands_that_stay_in_one_group():
+    experts = torch.tensor([0] * 20 + [1] * 70, device=DEVICE)[:, None]
+    schedule = schedule_of(Sizes(2, 90, 128, 64), (16, 64, 64), 4, None, experts)
+    sorted_order(experts, 2, (schedule.tiles,))
+    bands = [(0, 16), (20, 36, 52), (68, 84)]
+    expected = [(row, column) for band in bands for column in (0, 64) for row in band]
+    assert [(work.row, work.column) for work, *_ in walked(schedule, (), 3)] == expected
+
+
 def test_an_assignment_that_adds_nothing_has_no_rows_and_one_step_in_each_slice():
     experts = torch.tensor([[2, -1, 3]], device=DEVICE)
-    schedule = schedule_of(Sizes(3, 3, 64, 64 * STEPS), (16, 64, 64), assignments_to(experts, 3), experts)
+    schedule = schedule_of(Sizes(3, 3, 64, 64 * STEPS), (16, 64, 64), 4, assignments_to(experts, 3), experts)
     found = [(*work[2:], end) for work, end, *_ in walked(schedule, Cutting(3, 2), 8)]
     skipped = [(0, row, 0, step, step + 1, row) for row in (1, 2) for step in (0, 3)]
     assert found == [(2, 0, 0, 0, 3, 1), (2, 0, 0, 3, 7, 1), *skipped]

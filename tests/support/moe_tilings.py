@@ -30,7 +30,7 @@ _FORMATS = {  # the weights' kind, `inputs` and the activation
 }
 _SKINNY = Tiling(128, 16, 2, swapped=True)
 _WIDEST = Tiling(128, 256, 2)
-_EVERYDAY = {("blocks", _WIDEST), ("blocks", plan._SKINNY_IN_GROUPS[0]), ("mxfp4", plan._TWO_TO_AN_SM)}
+_EVERYDAY = {("blocks", _WIDEST), ("blocks", plan._SKINNY_IN_GROUPS[0]), ("mxfp4", plan._TWO_TO_AN_SM[0])}
 
 
 def _cases(name, tilings):
@@ -42,12 +42,12 @@ def _cases(name, tilings):
 CASES = [
     *_cases("bf16", plan._SKINNY + plan._LARGE),
     *_cases("bf16 by columns", [_SKINNY, _WIDEST]),
-    *_cases("blocks", [*plan._SKINNY_IN_GROUPS, plan._TWO_TO_AN_SM, plan._SKINNY[1], *plan._LARGE[::2], _WIDEST]),
+    *_cases("blocks", [*plan._SKINNY_IN_GROUPS, *plan._TWO_TO_AN_SM, plan._SKINNY[1], *plan._LARGE[::2], _WIDEST]),
     *_cases("int8 groups", [plan._SKINNY_IN_GROUPS[1], _WIDEST]),
     *_cases("int8 rows", [Tiling(64, 256, 1), _WIDEST]),
     *_cases("fp8 static", [plan._SKINNY[2]]),
     *_cases("fp8 weights", [_SKINNY, plan._FOR_CONVERSION[-2]]),
-    *_cases("mxfp4", [plan._TWO_TO_AN_SM, plan._SKINNY[2], *plan._FOR_CONVERSION]),
+    *_cases("mxfp4", [*plan._TWO_TO_AN_SM, plan._SKINNY[2], *plan._FOR_CONVERSION]),
     *_cases("int4", [plan._SKINNY[1], plan._FOR_CONVERSION[-1]]),
 ]
 

@@ -17,4 +17,9 @@ def pdl_wait(LAUNCH_DEPENDENTS: tl.constexpr = True) -> None:
     """
     tl.inline_asm_elementwise("griddepcontrol.wait; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
     if LAUNCH_DEPENDENTS:
-        tl.inline_asm_elementwise("griddepcontrol.launch_dependents; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)
+        pdl_launch_dependents()
+
+
+@triton.jit
+def pdl_launch_dependents() -> None:
+    tl.inline_asm_elementwise("griddepcontrol.launch_dependents; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1)

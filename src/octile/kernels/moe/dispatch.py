@@ -55,7 +55,7 @@ def grouped_launches(args: GroupedArgs, backend: str, gpu: Gpu) -> list[Launch]:
         gemm, second = gemm._replace(out=out, quant=quant), [launch]
     longest = rows if args.groups.max_length is None else smaller(rows, args.groups.max_length)
     launches, tiles = planner.prepare(gemm, Grouping("grouped", smaller(rows, count * longest), longest), gpu)
-    return [groups.prepare(args, spans, tiles), *launches, *second]
+    return [groups.prepare(args, spans, tiles, gpu), *launches, *second]
 
 
 def moe_launches(args: MoeArgs, backend: str, gpu: Gpu) -> list[Launch]:
@@ -70,9 +70,9 @@ def _sorted_chunks(args: MoeArgs, backend: str, gpu: Gpu) -> list[Launch]:
     order = sort.Order(*(args.out.new_empty(args.down.out.shape[1], dtype=torch.int32) for _ in sort.Order._fields))
     counts, launches = sort.empty_counts(args), []
     gemms, lists = _gemms(args, backend, gpu, gather=order.tokens)
-    for chunk in args.chunks():
-        assignments = assignments_of(args, *chunk)
-        launches += sort.prepare(assignments, counts, order, lists, gpu)
+    for first, tokens in args.chunks():
+        assignments = assignments_of(args, first, tokens)
+        launches += sort.prepare(assignments, counts, order, lists, args.quantize is not None and first == 0, gpu)
         launches += [*gemms, combine.prepare(args, assignments, order.rows, gpu)]
     return launches
 

@@ -20,7 +20,7 @@ from octile.kernels.gemm.pairing import source_of
 from octile.kernels.gemm.problem import WHOLE_ROW, Sizes, orient, problem_of
 from octile.kernels.gemm.scheduler import WorkTile
 from octile.kernels.moe.grouped import Grouping, Planned, grouped_kernel
-from octile.kernels.moe.scheduler import Schedule, count_row_tiles, locate_tile, schedule_of
+from octile.kernels.moe.scheduler import Schedule, count_tiles, locate_tile, schedule_of
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Launch
 from octile.runtime.plans.slots import larger, smaller
@@ -94,10 +94,9 @@ def grouped_gemm_kernel(
     schedule: Schedule,
     config: Config,
 ) -> None:
-    row_tiles = count_row_tiles(schedule)
-    if tl.program_id(0) >= row_tiles * schedule.across:
+    if tl.program_id(0) >= count_tiles(schedule):
         return
-    work, row_end = locate_tile(schedule, row_tiles, tl.program_id(0), config.block_n, config.swizzle)
+    work, row_end = locate_tile(schedule, tl.program_id(0), config.block_n)
     if work.row == row_end:
         return
     rows = work.row + tl.arange(0, config.block_m)[:, None]
@@ -130,7 +129,9 @@ def prepare(args: GemmArgs, grouping: Grouping, gpu: Gpu) -> Planned:
     problem = problem_of(args)._replace(column_major=False, split_k=1)
     busy = larger(smaller(groups, grouping.expected_rows), 1)
     dense, _ = choose(problem, Sizes(busy, larger(-(-grouping.expected_rows // busy), 1), n, k), gpu)
-    schedule = schedule_of(Sizes(groups, rows, n, k), dense.config[:3], grouping.one_token, args.out)
+    schedule = schedule_of(
+        Sizes(groups, rows, n, k), dense.config[:3], dense.config.swizzle, grouping.one_token, args.out
+    )
     runs: list[RowMaxima | None] = [None]
     if problem.group == WHOLE_ROW:
         maxima = args.out.new_empty(rows, schedule.across, dtype=torch.int32)

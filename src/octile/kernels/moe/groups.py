@@ -7,10 +7,12 @@ import torch
 import triton
 import triton.language as tl
 
+from octile.kernels.common.pdl import FEW_CTAS, pdl_wait
 from octile.kernels.common.sequences import Spans, in_sequence, span_of
 from octile.kernels.common.strided import Matrix, elements, matrix
 from octile.kernels.moe.arguments import GroupedArgs
 from octile.kernels.moe.scheduler import TileList, list_tiles
+from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
 from octile.runtime.plans.slots import decide
 
@@ -19,6 +21,7 @@ _FEWEST_GROUPS = 64  # smaller numbers share a kernel
 
 class Config(NamedTuple):
     groups: int  # a power of two, and no fewer than there are
+    pdl: bool
     rows: int = 32  # that a CTA clears
     columns: int = 256  # at a time
 
@@ -35,6 +38,8 @@ def _fill(target: Matrix, rows: tl.tensor, chosen: tl.tensor, value: tl.tensor, 
 def list_groups_kernel(
     spans: Spans, count: int, tiles: TileList, out: Matrix, scales: Matrix, zero_scale: float, config: Config
 ) -> None:
+    if config.pdl:
+        pdl_wait()
     if tl.program_id(0) == 0:
         groups = tl.arange(0, config.groups)
         starts, lengths = span_of(spans, tl.minimum(groups, count - 1), True)
@@ -58,13 +63,13 @@ def _padded(count: int) -> int:
 
 
 @cache
-def _kernel_for(groups: int) -> Kernel:
-    return Kernel("list_groups", list_groups_kernel, Config(groups), warps=4, helper=True)
+def _kernel_for(config: Config) -> Kernel:
+    return Kernel("list_groups", list_groups_kernel, config, warps=4, pdl=config.pdl, pdl_up_to=FEW_CTAS, helper=True)
 
 
-def prepare(args: GroupedArgs, spans: Spans, tiles: TileList) -> Launch:
+def prepare(args: GroupedArgs, spans: Spans, tiles: TileList, gpu: Gpu) -> Launch:
     count, out, quant = args.gemm.sizes[0], args.gemm.out, args.gemm.quant
-    kernel = _kernel_for(padded_groups(count))
+    kernel = _kernel_for(Config(padded_groups(count), gpu.arch == 90))
     if not args.clears:
         return Launch(kernel, 1, (spans, count, tiles, None, None, None))
     scales: tuple[Matrix | None, float | None] = None, None

@@ -6,7 +6,8 @@ and takes the last wave to be half full.
 
 import math
 from functools import lru_cache
-from typing import Any
+from operator import itemgetter
+from statistics import NormalDist
 
 from octile.kernels.gemm.heuristics import (
     MEMORY,
@@ -21,7 +22,10 @@ from octile.kernels.gemm.sm90.tilings import SKINNY_TOKENS
 from octile.kernels.moe.scheduler import Cutting
 
 _SLICE_BYTES = 128 << 10  # of weights; a smaller slice saves less than its reduction costs
-_SPREAD, _SPARE_ROWS = 1.5, 4  # few groups are longer than the mean times the first, plus the second
+# Fitted to timings of every tiling, on the layers of six models with even and with skewed routing.
+_SKEW = 0.2  # the spread of the groups' shares of the rows, over their mean
+_CROWDING = 2  # times a dense GEMM's, since more of the loads miss L2
+_NEARLY_ONE = 1.01  # row tiles for each busy group
 _SHOWING = 0.1  # of the shorter of the arithmetic and the memory's time
 _SIGNIFICANT_BITS = 4  # of the number of rows, so that nearby sizes share an answer
 _MOST_REMEMBERED = 1 << 12
@@ -52,20 +56,17 @@ class GroupedCostModel(CostModel):
         programs, across = count_programs(1, candidate.ctas_per_sm, self._gpu), -(-n // candidate.tile[1])
         return programs // across * across if candidate.reduces_amax else programs
 
-    def _fitting(self, n: int, length: float) -> list[tuple[Any, ...]]:
-        """Short groups take the lowest tiles that hold them, because a second tile would wait for the same weights."""
-        usable = [each for each in self._candidates if self._programs(each[0], n)]
-        heights = sorted({height for _, height, *_ in usable})
-        lowest = next((height for height in heights if height >= min(length, SKINNY_TOKENS + 1)), heights[-1])
-        return [each for each in usable if each[1] == lowest or each[1] > lowest > SKINNY_TOKENS]
-
     def _search_for_groups(self, groups: int, rows: int, n: int, k: int, longest: int) -> Candidate:
-        busy = rows if longest == 1 else groups * (1 - (1 - 1 / groups) ** rows)
-        length, estimates = min(rows / busy * _SPREAD + _SPARE_ROWS, longest), {}
+        busy, estimates = rows if longest == 1 else groups * (1 - (1 - 1 / groups) ** rows), {}
         streaming = (busy * n * self._value_bytes[1] + rows * self._value_bytes[0]) * k / self._gpu.sms / MEMORY
-        for candidate, height, width, depth, _, step, crowding, epilogue in self._fitting(n, length):
-            row_tiles = busy * (1 if length <= height else max(rows / busy / height + 0.5, 1))
-            tiles, steps, programs, slices = row_tiles * -(-n // width), -(-k // depth), self._programs(candidate, n), 1
+        enough = math.inf
+        for candidate, height, width, depth, _, step, crowding, epilogue in sorted(self._candidates, key=itemgetter(1)):
+            if not (programs := self._programs(candidate, n)) or height > enough:
+                continue
+            row_tiles = busy + groups * _further_tiles(rows / groups, height, longest)
+            if height <= SKINNY_TOKENS and row_tiles < busy * _NEARLY_ONE:
+                enough = height  # a taller tile would only have more empty rows
+            tiles, steps, slices = row_tiles * -(-n // width), -(-k // depth), 1
             if (cutting := self.cutting(candidate, k)) and tiles <= cutting.most_tiles:
                 slices = min(math.floor(programs / tiles), cutting.most_slices)
             filled = tiles * slices / programs
@@ -73,9 +74,17 @@ class GroupedCostModel(CostModel):
             showing = max(epilogue - steps * step, 0) / 2 if candidate.hides_epilogue else epilogue
             arithmetic = waves * steps * step / slices + (waves - 1) * showing
             memory = streaming * max(MEMORY / PAIR_MEMORY / filled, 1)
-            cycles = max(arithmetic, memory) + min(arithmetic, memory) * _SHOWING + tiles * steps * crowding
+            cycles = max(arithmetic, memory) + min(arithmetic, memory) * _SHOWING + tiles * steps * crowding * _CROWDING
             estimates[candidate] = cycles + epilogue + REDUCTION * (slices > 1)
         return min(estimates, key=estimates.__getitem__)
+
+
+def _further_tiles(mean: float, height: int, longest: int) -> float:
+    """How many row tiles after its first a group has on average, if lengths have a normal distribution."""
+    lengths = NormalDist(mean, math.sqrt(mean + (_SKEW * mean) ** 2))
+    if lengths.stdev > height:  # then a last tile is half full
+        return max(mean / height - 0.5, 0)
+    return sum(1 - lengths.cdf(rows + 0.5) for rows in range(height, min(longest, int(mean) + 4 * height), height))
 
 
 _remembered = lru_cache(maxsize=_MOST_REMEMBERED)(GroupedCostModel._search_for_groups)

@@ -27,7 +27,7 @@ from octile.kernels.moe.scheduler import Cutting, Schedule, Waves, locate_work, 
 from octile.kernels.sm90.gather import gather_rows, rows_to_gather
 from octile.kernels.sm90.mailbox import post
 
-_TALL = gl.constexpr(128)  # rows
+_SKINNY, _TALL = gl.constexpr(64), gl.constexpr(128)  # rows
 _TILES_IN_FLIGHT = gl.constexpr(4)  # a narrow expert's tiles are two steps each, and the stages should stay full
 
 
@@ -65,10 +65,10 @@ def produce(pipelines: Pipelines, operands: Operands, work: Work, config: Config
     TOKENS: gl.constexpr = 1 if config.swapped else 0  # their place among a stage's buffers
     WIDTH: gl.constexpr = config.block_m if config.swapped else config.block_n
     # A tall tile is mostly full, so its spare rows copy any tokens, which takes fewer instructions than a mask.
-    MASKED: gl.constexpr = config.block_m * config.block_n // WIDTH < _TALL
+    MASKED: gl.constexpr = config.block_m * config.block_n // WIDTH <= _SKINNY
     waves, posted, count = _waves(work), 0, 0
     for index in range(gl.program_id(0), waves.work_tiles, gl.num_programs(0)):
-        tile, row_end = locate_work(work.schedule, waves, index, WIDTH, config.swizzle)
+        tile, row_end = locate_work(work.schedule, waves, index, WIDTH)
         if config.gathers:
             rows = tile.row + rows_to_gather(pipelines.stages.buffers[TOKENS].index(0))
             spare = -1 if MASKED else gl.minimum(rows % _TALL, work.x.rows - 1)

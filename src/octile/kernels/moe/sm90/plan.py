@@ -26,7 +26,7 @@ from octile.runtime.plans.slots import decide, smaller
 # The tilings are few, because a server meets every one that some number of tokens makes the fastest.
 _WIDTHS = 16, 32, 64
 _SKINNY = [*(Tiling(128, width, 2, swapped=True) for width in _WIDTHS), Tiling(64, 16, 1, swapped=True)]
-_TWO_TO_AN_SM = Tiling(128, 16, 2, swapped=True, ctas_per_sm=2)
+_TWO_TO_AN_SM = [Tiling(128, width, 2, swapped=True, ctas_per_sm=2) for width in _WIDTHS[:2]]
 # A scale for 128 gated results needs 256 of the weights' rows in one consumer.
 _SKINNY_IN_GROUPS = [Tiling(256, width, 1, swapped=True) for width in _WIDTHS[:2]]
 _FOR_CONVERSION = [Tiling(*each, 2, swapped=True) for each in ((128, 128), (256, 96), (256, 128))]
@@ -35,7 +35,7 @@ _LARGE = [Tiling(128, 128, 1), Tiling(128, 192, 1), Tiling(64, 256, 1), *(Tiling
 
 def tilings_for(problem: Problem) -> list[Tiling]:
     is_busy = problem.weight_only or problem.exact_fp8 or problem.scale_period is not None  # on the CUDA cores
-    skinny = _SKINNY + [_TWO_TO_AN_SM] * is_busy + _SKINNY_IN_GROUPS * bool(problem.group and not problem.weight_only)
+    skinny = _SKINNY + _TWO_TO_AN_SM * is_busy + _SKINNY_IN_GROUPS * bool(problem.group and not problem.weight_only)
     if problem.weight_only and problem.scale_period is not None and problem.gathers:
         return skinny + _FOR_CONVERSION[:-1]  # the last needs the registers that gathering takes
     return skinny + (_FOR_CONVERSION if problem.weight_only else _LARGE)
@@ -93,7 +93,7 @@ def prepare(args: GemmArgs, grouping: Grouping, gpu: Gpu) -> Planned:
     args = args._replace(a=args.a._replace(gather=grouping.gather))
     problem, (groups, _, n, k), rows = _problem(args), args.sizes, args.out.shape[1]
     candidate, config = choose(problem, Sizes(groups, grouping.expected_rows, n, k), grouping.longest, gpu)
-    schedule = schedule_of(Sizes(groups, rows, n, k), candidate.tile, grouping.one_token, args.out)
+    schedule = schedule_of(Sizes(groups, rows, n, k), candidate.tile, config.swizzle, grouping.one_token, args.out)
     programs = count_programs(1, config.ctas_per_sm, gpu)
     if cutting := decide(partial(_cost_model(problem, gpu).cutting, candidate), k):
         tile_size = math.prod(candidate.tile[:2])
