@@ -216,7 +216,9 @@ def test_fp8(family, quantization, options):
     with octile.trace() as calls:
         actual = run_on("octile", experts, x, chosen, weights)
     assert (actual.dtype, len(calls)) == (torch.bfloat16, 1)
-    assert 0.01 < error(actual, run_on("eager", floats, x.float(), chosen, weights.float())) < 0.12
+    # Under a tight clamp, x's rounding alone gives errors of up to 0.2. What remains is the hidden values' rounding.
+    rounded = octile.quantize(x, octile.Quant(torch.float8_e4m3fn, group=experts.block_size[1])).dequantize()
+    assert 0.01 < error(actual, run_on("eager", floats, rounded.float(), chosen, weights.float())) < 0.06
 
 
 @pytest.mark.parametrize("kind", ["mixtral", "gpt_oss", "fp8"])
