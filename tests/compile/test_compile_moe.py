@@ -21,6 +21,7 @@ from support.moe_tilings import CASES, experts_of, force, is_of
 
 import octile
 from octile import Gated, Quant, Quantized, Quantized4, Sequences
+from octile.kernels.sm90.renames import RELEASE
 
 BF16, INT8, E4M3 = torch.bfloat16, torch.int8, torch.float8_e4m3fn
 
@@ -97,10 +98,10 @@ def gemms_of(call):
     return [launch for launch in launches_of(call, SM_90) if "gemm_hopper" in launch.kernel.name]
 
 
-def assert_fast_on_hopper(launch):
+def assert_fast_on_hopper(launch, reloads=0):
     binary, config = compile_launch(launch, SM_90), launch.kernel.config
     assert (binary.shared_bytes + 1024) * config.ctas_per_sm <= SM_90.shared_bytes + 1024
-    assert_fast_loops(binary)
+    assert_fast_loops(binary, reloads)
     (producer,) = main_loops(binary, "UTMALDG")
     assert count(producer, r"\b(STL|LDL|LDG)\b") == 0
     assert (count(producer, r"LDGSTS.*\.128") > 0) == config.gathers
@@ -112,7 +113,9 @@ def test_hopper_tiling(monkeypatch, name, tiling):
     force(monkeypatch, tiling)
     arguments = experts_of(name, tokens=5, count=1)
     forced = [each for each in gemms_of(lambda: octile.moe(**arguments)) if is_of(each.kernel.config, tiling)]
-    assert_fast_on_hopper(forced[0])
+    # With 104 registers, Triton 3.9 reloads four values in one consumer's step of 450 instructions.
+    is_tight = RELEASE >= (3, 9) and (name, tiling.block_n, tiling.ctas_per_sm) == ("mxfp4", 32, 2)
+    assert_fast_on_hopper(forced[0], reloads=4 * is_tight)
 
 
 @pytest.mark.parametrize("tokens", [1, thorough_case(16), thorough_case(8192)])

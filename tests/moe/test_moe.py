@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support.guards import Guarded
-from support.machine import rounds_to_fp8, skip_if_inexact_here, slow_case, thorough_case
+from support.machine import rounded_rightly_here, rounds_to_fp8, skip_if_inexact_here, slow_case, thorough_case
 from support.moe import checked_moe, layer, quantized
 from support.moe_oracle import naive_moe
 from support.quant_oracle import assert_quantized
@@ -39,6 +39,15 @@ def test_fp64_runs_on_the_reference():
 @pytest.mark.parametrize("kind", [INT8, slow_case((E4M3, (128, 128))), "int4 zeros", "mxfp4", "nvfp4"], ids=str)
 def test_quantized_weights_under_16_bits(backend, kind):
     checked_moe(layer(count=3, hidden=96, width=160, kind=kind), backend)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("tokens", [1, 4, 128])
+def test_the_experts_of_a_tiny_gpt_oss(backend, tokens):
+    """Each GEMM is one step of its narrowest tile. The plug-in's tests have this layer in an engine."""
+    dtype, gate = rounded_rightly_here(torch.bfloat16), Gated(interleaved=True, limit=7.0, alpha=1.702, shift=1.0)
+    biases = {"gate_up_bias": randn(4, 320, dtype=dtype), "down_bias": randn(4, 256, dtype=dtype)}
+    checked_moe(layer(tokens, 4, 2, 256, 160, "mxfp4", dtype, gate) | biases, backend)
 
 
 @pytest.mark.parametrize("dtype", [INT8, pytest.param(E4M3, marks=rounds_to_fp8)], ids=str)

@@ -1,4 +1,4 @@
-"""Octile's experts beside vLLM's own, under its compiler and CUDA graphs. Both use vLLM's attention."""
+"""Octile's experts beside vLLM's own, under its compiler and CUDA graphs. Most use vLLM's attention."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -64,11 +64,7 @@ def save_int4(folder):
     return save_weight_only(new_model(**QWEN3).bfloat16(), weights, folder) / "floats", "octile"
 
 
-def save_gpt_oss(folder):
-    return save_mxfp4(new_gpt_oss(), folder) / "floats", "octile"
-
-
-@pytest.mark.parametrize("save", [save_floats, save_int4, save_gpt_oss])
+@pytest.mark.parametrize("save", [save_floats, save_int4])
 def test_16_bit_inputs_are_as_accurate_as_transformers(tmp_path, save):
     floats, method = save(tmp_path)
     ours = isolated(served, tmp_path, TEXTS, variables=VARIABLES, quantization=method, **OPTIONS)
@@ -76,3 +72,24 @@ def test_16_bit_inputs_are_as_accurate_as_transformers(tmp_path, save):
     print(f"error: {error:.2f} times transformers'")
     assert error < 1.5
     check_kernels(ours)
+
+
+def test_gpt_oss_is_as_accurate_as_transformers(tmp_path):
+    """Its window and sinks can be at fault too, so the other engines tell a fault in the experts from one there."""
+    floats = save_mxfp4(new_gpt_oss(), tmp_path) / "floats"
+    engines = {
+        "stock, in bf16": (floats, None, "FLASH_ATTN"),
+        "our experts": (tmp_path, "octile", "FLASH_ATTN"),
+        "our experts and attention": (tmp_path, "octile", "CUSTOM"),
+    }
+
+    def start(folder, method, attention):
+        options = OPTIONS | {"quantization": method, "attention_backend": attention}
+        return isolated(served, folder, TEXTS, variables=VARIABLES, **options)
+
+    with ThreadPoolExecutor() as pool:
+        results = dict(zip(engines, pool.map(lambda each: start(*each), engines.values()), strict=True))
+    errors = {name: median_error(each, floats, TEXTS, "bfloat16") for name, each in results.items()}
+    print(f"errors, over transformers': {errors}")
+    assert max(errors["our experts"], errors["our experts and attention"]) < 1.5, errors
+    check_kernels(results["our experts"])
