@@ -1,5 +1,6 @@
 """Fused attention and GEMM kernels for 16-bit and 8-bit transformer inference."""
 
+from octile.operands.blocks import Blocks
 from octile.operands.dropout import Dropout
 from octile.operands.gated import Gated
 from octile.operands.gemm_config import GemmConfig
@@ -17,15 +18,18 @@ from octile.ops.core.packs import load_from_environment as _load_from_environmen
 from octile.ops.core.packs import load_kernels
 from octile.ops.core.support import support
 from octile.ops.gemm.api import gemm
+from octile.ops.latent_cache import LatentCache
 from octile.ops.moe.api import grouped_gemm, moe, route
 from octile.ops.paged_cache import PagedCache
 from octile.ops.rows.api import layer_norm, quantize, rms_norm
 from octile.runtime.trace import trace
 
 __all__ = [
+    "Blocks",
     "Dropout",
     "Gated",
     "GemmConfig",
+    "LatentCache",
     "PagedCache",
     "Quant",
     "Quantized",

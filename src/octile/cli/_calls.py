@@ -26,6 +26,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "paged_attention": octile.paged_attention,
     "merge_attention": octile.merge_attention,
     "PagedCache.write": lambda cache, **arguments: octile.PagedCache.write(cache, **arguments),
+    "LatentCache.write": lambda cache, **arguments: octile.LatentCache.write(cache, **arguments),
     "rotate": octile.rotate,
     "gemm": octile.gemm,
     "grouped_gemm": octile.grouped_gemm,

@@ -46,7 +46,7 @@ class PagedTensors:
             object.__setattr__(self, "scale_layout", _checked_scale_layout(self.scale_layout, scales))
         else:
             named = {"k_scale": self.k_scale, "v_scale": self.v_scale, "scale_layout": self.scale_layout}
-            _check_no_scales(self.k.dtype, named)
+            check_no_scales(self.k.dtype, named)
         tensors = {"k": self.k, "v": self.v, "k_scale": self.k_scale, "v_scale": self.v_scale}
         checks.check_same_device({name: x for name, x in tensors.items() if isinstance(x, torch.Tensor)})
 
@@ -89,7 +89,7 @@ def _check_pair(k: torch.Tensor, v: torch.Tensor, k_extents: Extents, v_extents:
         )
 
 
-def _check_no_scales(dtype: torch.dtype, named: dict[str, Any]) -> None:
+def check_no_scales(dtype: torch.dtype, named: dict[str, Any]) -> None:
     for name, value in named.items():
         if value is not None:
             raise ValueError(f"{name} is for a cache of 8 bits, but this one is {dtype}; leave it out")
@@ -100,7 +100,7 @@ def _checked_scale_layout(scale_layout: Any, scales: dict[str, tuple[Any, Extent
     check_scale_layout(scale_layout)
     layouts = list(SCALE_LAYOUTS) if scale_layout is None else [scale_layout]
     for name, (scale, extents) in scales.items():
-        _check_scale(name, scale)
+        check_scale(name, scale)
         shape = tuple(scale.shape) if isinstance(scale, torch.Tensor) else ()
         fitting = [layout for layout in layouts if _fits(shape, layout, extents)]
         if not fitting:
@@ -116,7 +116,7 @@ def _checked_scale_layout(scale_layout: Any, scales: dict[str, tuple[Any, Extent
     return layouts[0]
 
 
-def _check_scale(name: str, scale: Any) -> None:
+def check_scale(name: str, scale: Any) -> None:
     checks.check_type(name, scale, checks.NUMBER_OR_TENSOR, "a float or a tensor for a cache of 8 bits")
     if isinstance(scale, torch.Tensor):
         checks.check_dtype(name, scale.dtype, checks.FLOATS)

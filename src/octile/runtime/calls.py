@@ -27,7 +27,13 @@ _ALIGNMENT = 256  # in bytes; no kernel asks for more
 _MOST_ITEMS = 4096  # of a list
 _MOST_LEVELS = 4  # of operands and lists
 _GPU_LIMITS = {"sms": 1 << 16, "shared_bytes": 1 << 30, "l2_bytes": 1 << 40}
-_PUBLIC_NAMES = {"write_cache": "PagedCache.write", "PagedTensors": "PagedCache"}
+_PUBLIC_NAMES = {
+    "write_cache": "PagedCache.write",
+    "PagedTensors": "PagedCache",
+    "write_latent": "LatentCache.write",
+    "LatentTensors": "LatentCache",
+    "latent_attention": "paged_attention",
+}
 
 Fields = tuple[tuple[str, Any], ...]  # by name; those that are None are left out
 

@@ -8,6 +8,7 @@ import torch
 from octile.kernels.attention.score_options import ScoreOptions
 from octile.kernels.common.arguments import Quantizing
 from octile.kernels.common.types import Function
+from octile.operands.latent_tensors import LatentTensors
 from octile.operands.sequences import Sequences
 
 MEAN_KEYS = 256  # the most keys that `compute` samples for their mean
@@ -80,6 +81,14 @@ class Pages(NamedTuple):
     v_scale: torch.Tensor | None = None
 
 
+class BlockLists(NamedTuple):
+    """A checked `Blocks`, broadcast by strides of 0."""
+
+    indices: torch.Tensor  # [sequences, heads, query blocks, n]
+    counts: torch.Tensor | None  # [sequences, heads, query blocks]
+    size: int
+
+
 class AttentionArgs(NamedTuple):
     """Tensors are `[batch, heads, rows, dim]` views with any strides. A packed tensor has one batch entry."""
 
@@ -111,6 +120,10 @@ class AttentionArgs(NamedTuple):
     pages: Pages | None = None
     splits: int | None = None
     hadamard: bool = False  # the cache holds transformed heads or, with no cache, `compute` transforms Q and K
+    # The rows of a latent cache. There is then one KV head, and of `pages` only the table and the sizes may be read.
+    latent: LatentTensors | None = None
+    indices: torch.Tensor | None = None  # [batch, rows, n], only with `latent`: the keys that each row of q sees
+    blocks: BlockLists | None = None  # never with `pages`
 
     @property
     def sees_whole_keys(self) -> bool:
@@ -139,6 +152,8 @@ class AttentionArgs(NamedTuple):
     @property
     def pages_keys(self) -> bool:
         """Whether `compute` scales K by pages. Entries that share K share its codes, so must see the same keys."""
+        if self.blocks is not None:  # an unlisted key must not reach a listed one's scale, or the mean
+            return False
         return self.compute is not None and (self.sees_whole_keys or self.k.shape[0] == self.q.shape[0])
 
     @property

@@ -40,7 +40,7 @@ def decode_kernel(
     while has_more(params, work_range, progress):
         split, progress = next_split(params, split_kv, work_range, progress, config.block_n)
         if split.tile.row_end > 0:
-            tile, tokens, real = pack_gqa(params, split_kv, split.tile, tl.arange(0, config.block_m))
+            tile, tokens, real = pack_gqa(params.heads_per_kv, split_kv, split.tile, tl.arange(0, config.block_m))
             queries, tile_mods = load_queries(operands.q, mods, tile, tokens, config), tile_mods_of(mods, tile, tokens)
             row = tile.row & -16
             acc, row_max, row_sum = mainloop(

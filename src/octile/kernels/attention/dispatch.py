@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from octile.kernels.attention import combine, decode_triton, fwd_triton, merge
+from octile.kernels.attention import combine, decode_triton, fwd_triton, latent_triton, merge
 from octile.kernels.attention.arguments import AttentionArgs, MergeArgs
 from octile.kernels.attention.convert import dequantize, dequantized_dtype, in_8_bits
 from octile.kernels.attention.dropout import prepare_record
@@ -29,7 +29,9 @@ class _Planners(NamedTuple):
     from_work_list: Callable[[AttentionArgs, Padding | None, Gpu], list[Launch]] = lambda args, padding, gpu: []
 
 
-def _planners(backend: str) -> _Planners:
+def _planners(args: AttentionArgs, backend: str) -> _Planners:
+    if args.latent is not None:  # which never comes through `packed_attention`
+        return _Planners(latent_triton.prepare, fwd_triton.prepare_encoder, latent_triton.prepare_decode)
     if backend != "hopper":
         return _Planners(fwd_triton.prepare, fwd_triton.prepare_encoder, decode_triton.prepare)
 
@@ -60,6 +62,10 @@ def _head_by_head(args: _ByHeads, gpu: Gpu, written: Any = None) -> tuple[_ByHea
 def why_not(args: AttentionArgs, backend: str) -> str | None:
     if backend != "hopper":
         return None
+    if args.latent is not None:
+        return "it has no kernel for a LatentCache"
+    if args.blocks is not None:
+        return "it has no kernel for blocks"
 
     from octile.kernels.attention.fwd_sm90.plan import cannot_implement  # Gluon code, as in `_planners`
 
@@ -94,7 +100,7 @@ def for_attention(args: AttentionArgs, backend: str, gpu: Gpu, fill_padding: boo
     if args.q.itemsize == 1 and (why := _why_real_queries(args)):
         args, dequantizing = dequantize(args, "q", dequantized_dtype(gpu), why)
         before.append(dequantizing)
-    planners = _planners(backend)
+    planners = _planners(args, backend)
     if encoder:
         main = planners.encoder(args, fills_its_own, gpu)
     elif main := planners.from_work_list(args, padding, gpu):

@@ -19,7 +19,7 @@ from octile.kernels.attention.bias import load_bias
 from octile.kernels.attention.convert import dequantized_dtype
 from octile.kernels.attention.dropout import apply_dropout
 from octile.kernels.attention.epilogue import Results, results_of, store_results
-from octile.kernels.attention.kv_blocks import key_at, kv_blocks
+from octile.kernels.attention.kv_blocks import Lists, block_at, listed_blocks, lists_of
 from octile.kernels.attention.mask import Block, Window
 from octile.kernels.attention.paged_kv import PageTable, in_pages, pages_of, rows_in, table_of
 from octile.kernels.attention.problem import Problem, has_column_major_v, problem_of
@@ -80,6 +80,7 @@ class Operands(NamedTuple):
     k: Strided  # [batch or pages, heads, rows, dim]
     v: Strided  # [batch or pages, heads, rows, dim]
     table: Maybe[PageTable]  # only if K and V are paged
+    lists: Maybe[Lists]
     int8_unit: Maybe[Float32]  # the value of one step of int8 probabilities
     p_dtype: Constexpr[tl.dtype]  # the float dtype in which P·V is computed
 
@@ -172,15 +173,15 @@ def mainloop(
     """Online softmax over a tile's keys, for the tokens `row + offsets`. Returns `acc`, `row_max` and `row_sum`."""
     acc = tl.zeros([config.block_m, config.padded_v_dim], tl.float32)
     row_max, row_sum = tl.full([config.block_m], -float("inf"), tl.float32), tl.zeros([config.block_m], tl.float32)
-    blocks = kv_blocks(tile)
+    blocks = listed_blocks(operands.lists, tile)
     for cursor in range(blocks.begin, blocks.end, config.block_n):
-        key = key_at(blocks, cursor)
+        key, step = block_at(operands.lists, tile, blocks, cursor, config.block_n)
         block = Block(row, key, offsets[:, None], tl.arange(0, config.block_n)[None, :])
-        p, acc_scale, row_max = _softmax_step(queries, operands, row_max, mods, window, tile, tile_mods, block, config)
+        p, acc_scale, row_max = _softmax_step(queries, operands, row_max, mods, window, step, tile_mods, block, config)
         row_sum = row_sum * acc_scale + tl.sum(p, 1)
         if operands.int8_unit is None:
             p = apply_dropout(p, mods.dropout, tile_mods.stream, block)
-            acc = _mma_pv(acc * acc_scale[:, None], p, operands, mods, tile, key, config)
+            acc = _mma_pv(acc * acc_scale[:, None], p, operands, mods, step, key, config)
     return acc, row_max, row_sum
 
 
@@ -215,13 +216,13 @@ def _integer_output(
 ) -> tl.tensor:
     """P·V in TensorRT's int8 arithmetic. That rounds normalized probabilities, so it is a second pass over the keys."""
     acc = tl.zeros([config.block_m, config.padded_v_dim], tl.int32)
-    blocks = kv_blocks(tile)
+    blocks = listed_blocks(operands.lists, tile)
     for cursor in range(blocks.begin, blocks.end, config.block_n):
-        key = key_at(blocks, cursor)
+        key, step = block_at(operands.lists, tile, blocks, cursor, config.block_n)
         block = Block(tile.row, key, tl.arange(0, config.block_m)[:, None], tl.arange(0, config.block_n)[None, :])
-        p, _, _ = _softmax_step(queries, operands, row_max, mods, window, tile, tile_mods, block, config)
+        p, _, _ = _softmax_step(queries, operands, row_max, mods, window, step, tile_mods, block, config)
         p = apply_dropout(p, mods.dropout, tile_mods.stream, block)
-        values = _load_keys(operands.v, operands.table, tile, key, config.block_n, config.v_dim, config.padded_v_dim)
+        values = _load_keys(operands.v, operands.table, step, key, config.block_n, config.v_dim, config.padded_v_dim)
         acc = tl.dot(converted(p * factors[:, None], tl.int8), values, acc, out_dtype=tl.int32)
     return acc.to(tl.float32)
 
@@ -298,6 +299,8 @@ def padded_dims(problem: Problem) -> list[int]:
 def choose(problem: Problem, family: str, gpu: Gpu) -> Kernel:
     encoder, padded = family.startswith("encoder"), padded_dims(problem)
     block_m, block_n, warps, stages = _tiling(problem, max(padded), encoder, gpu)
+    if problem.block_size:
+        block_m, block_n = min(block_m, problem.block_size), min(block_n, problem.block_size)
     pdl = encoder and gpu.arch == 90
     sizes = block_m, block_n, problem.dim, problem.v_dim, *padded
     config = Config._make((*sizes, gpu.platform == "cuda", pdl))
@@ -325,7 +328,7 @@ def operands_of(args: AttentionArgs, gpu: Gpu) -> Operands:
         aligned = is_aligned(args.q) and is_aligned(args.k)
         tensors = [strided(args.q, aligned), strided(args.k, aligned), _values(args, aligned)]
     unit = args.probs_scale if args.int8_probs else None
-    return Operands._make((*tensors, table_of(args), unit, Const(ELEMENTS[_p_dtype(args, gpu)])))
+    return Operands._make((*tensors, table_of(args), lists_of(args), unit, Const(ELEMENTS[_p_dtype(args, gpu)])))
 
 
 def _values(args: AttentionArgs, aligned: bool) -> Strided | None:

@@ -5,8 +5,11 @@
         key = key_at(blocks, cursor)
 
 Triton loops only over a `range`, so the iterator is a range of cursors and a map from cursors to keys. A cursor counts
-the keys that are visited. Those are one contiguous run, so the map is the identity and compiles to nothing. A list of
-blocks would change `kv_blocks` and `key_at`, and no loop. Split-KV gives a CTA part of a tile's run, with `narrowed`.
+the keys that are visited. Those are usually one contiguous run, so the map is the identity and compiles to nothing.
+Split-KV gives a CTA part of a tile's run, with `narrowed`.
+
+A loop that also serves block-sparse calls takes its range from `listed_blocks`, and its keys from `block_at`. With
+lists, a cursor counts through the tile's list. Without, those two are `kv_blocks` and `key_at`.
 """
 
 from typing import NamedTuple
@@ -14,8 +17,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.attention.scheduler import Tile
-from octile.kernels.common.types import Int32
+from octile.kernels.common.interpreter import as_mask
+from octile.kernels.common.strided import Strided, row_pointers, strided
+from octile.kernels.common.types import Constexpr, Int32, Maybe
+from octile.runtime.arguments import Const
 
 
 class KVBlocks(NamedTuple):
@@ -49,3 +56,57 @@ def narrowed(tile: Tile, origin: tl.tensor, begin: tl.tensor, end: tl.tensor, BL
     key_end = tl.minimum(tile.key + (end - origin).to(tl.int32) * BLOCK_N, tile.key_end)
     number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, _, _ = tile
     return Tile(number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)
+
+
+# --- Block-sparse lists. A tile lies within one query block, and a step within one key block.
+
+
+class Lists(NamedTuple):
+    indices: Strided  # [sequences, heads, query blocks, entries] int32 or int64
+    counts: Maybe[Strided]  # [sequences, heads, query blocks] int32 or int64
+    query_blocks: Int32
+    entries: Int32
+    size: Constexpr[int]
+
+
+def lists_of(args: AttentionArgs) -> Lists | tuple[()]:
+    if args.blocks is None:
+        return ()
+    indices, counts, size = args.blocks
+    return Lists._make((strided(indices), strided(counts) or (), *indices.shape[2:], Const(size)))
+
+
+@triton.jit
+def listed_blocks(lists: Lists, tile: Tile) -> KVBlocks:
+    """The cursors of the tile's list. A count is clamped, and a query block that has no list sees no key."""
+    if len(lists) == 0:
+        return kv_blocks(tile)
+    else:
+        query_block = tile.row // lists.size
+        count = tl.where((tile.row_end > 0) & (query_block < lists.query_blocks), lists.entries, 0)
+        if len(lists.counts) > 0:
+            given = tl.load(row_pointers(lists.counts, tile.sequence, tile.head, query_block), as_mask(count > 0), 0)
+            count = tl.minimum(tl.maximum(given, 0), count).to(tl.int32)
+        return KVBlocks(0 * count, count * lists.size)
+
+
+@triton.jit
+def block_at(lists: Lists, tile: Tile, blocks: KVBlocks, cursor: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
+    """The first key of the step at a cursor, and the tile as that step must see it.
+
+    A listed block is cut to the keys that the tile may see, because those before a window may hold NaN. The tile then
+    ends where the block does, so loads and masks need know nothing of lists. An entry that names none has no keys.
+    """
+    if len(lists) == 0:
+        return key_at(blocks, cursor), tile
+    else:
+        number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end = tile
+        cursor = tl.cast(cursor, tl.int32)  # the interpreter's loops count in Python's ints
+        entry = (cursor // lists.size).to(tl.int64) * lists.indices.column
+        pointer = row_pointers(lists.indices, number, head, row // lists.size) + entry
+        index = tl.load(pointer, as_mask(cursor < blocks.end), -1)
+        first = tl.minimum(tl.maximum(index, -1), key_end // lists.size + 1).to(tl.int32) * lists.size
+        first += cursor % lists.size
+        key, key_end = tl.maximum(first, key), tl.minimum(first + BLOCK_N, key_end)
+        key, key_end = tl.where(key < key_end, key, 0), tl.where(key < key_end, key_end, 0)
+        return key, Tile(number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)

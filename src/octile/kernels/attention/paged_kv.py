@@ -52,6 +52,13 @@ def in_pages(pages: torch.Tensor) -> Strided:
 
 
 @triton.jit
+def page_ids(table: PageTable, sequence: tl.tensor, keys: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """Load the page id of each wanted key. The others get −1."""
+    entries = sequence.to(tl.int64) * table.sequence + quotient(keys, table.by_page_size) * table.entry
+    return tl.load(table.pointer + entries, wanted, -1)
+
+
+@triton.jit
 def pages_of(table: PageTable, tile: Tile, keys: tl.tensor) -> tl.tensor:
     """Load each key's page id. Entries past the tile's last key are never read.
 
@@ -60,8 +67,7 @@ def pages_of(table: PageTable, tile: Tile, keys: tl.tensor) -> tl.tensor:
     if len(table) == 0:
         return tile.kv_batch
     else:
-        entries = tile.sequence.to(tl.int64) * table.sequence + quotient(keys, table.by_page_size) * table.entry
-        return tl.load(table.pointer + entries, keys < tile.key_end, -1)
+        return page_ids(table, tile.sequence, keys, keys < tile.key_end)
 
 
 @triton.jit

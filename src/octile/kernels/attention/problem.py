@@ -33,6 +33,8 @@ class Problem(NamedTuple):
     int8_probs: bool
     interleaved: bool
     hadamard: bool
+    indices: bool
+    block_size: int  # of `blocks`; 0 without
     lse: bool
     quant: str
     bias_bytes: int  # of one element; 0 with no bias or mask
@@ -52,6 +54,7 @@ class Problem(NamedTuple):
         features: list[str] = []
         for name, value in self._asdict().items():
             features += self.score_flags if name == "score_flags" else [name] * (value is True)
+        features += [f"blocks{self.block_size}"] * (self.block_size > 0)
         return "_".join(filter(None, (family, types, dims, f"{block_m}x{block_n}", *features, self.quant)))
 
 
@@ -79,6 +82,8 @@ def problem_of(args: AttentionArgs) -> Problem:
         int8_probs=args.int8_probs,
         interleaved=args.panels is not None,
         hadamard=args.hadamard_cache,
+        indices=args.indices is not None,
+        block_size=0 if args.blocks is None else args.blocks.size,
         lse=args.lse is not None,
         quant=quant_name(args.quant),
         bias_bytes=0 if args.scores.bias is None else args.scores.bias.itemsize,
@@ -114,7 +119,7 @@ def route_of(args: AttentionArgs) -> Route:
     if args.splits is not None:
         return Route(args.splits > 1, args.splits == 1)
     few_keys = args.pages is None and args.k.shape[2] <= _FEW_KEYS * (args.sequences if args.packed else 1)
-    if few_keys or args.encoder or args.compute is not None or args.probs_scale is not None:
+    if few_keys or args.encoder or any(x is not None for x in (args.compute, args.probs_scale, args.blocks)):
         return Route(False, True)
     if longest_query(args) <= FEW_QUERIES:
         return Route(True, False)

@@ -67,6 +67,10 @@ class Tile(NamedTuple):
     key_end: Int32
 
 
+def window_of(args: AttentionArgs) -> Window:
+    return Window(args.left, args.right, int(args.bottom_right))
+
+
 def scheduler_params(args: AttentionArgs, gpu: Gpu, block_m: int, pack: int = 1) -> SchedulerParams:
     """For tiles of `block_m` tokens times `pack` heads."""
     (batches, heads, rows, dim), (kv_batches, kv_heads, _, v_dim) = args.q.shape, args.v.shape
@@ -77,7 +81,7 @@ def scheduler_params(args: AttentionArgs, gpu: Gpu, block_m: int, pack: int = 1)
         Const(args.scores.bias is not None),
         query_spans(args),
         spans_of(args.k_seqs, args.k),
-        Window(args.left, args.right, int(args.bottom_right)),
+        window_of(args),
         args.sequences,
         heads,
         heads // kv_heads,
@@ -120,6 +124,13 @@ def tile_at(
     row_end = tl.minimum(row + height, q_length)
     key, key_end = keys_to_visit(params.window, shift, row, row_end, k_length, BLOCK_N, KEY_GRAIN)
     kv_head = head // params.heads_per_kv
+    return Tile(number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)
+
+
+@triton.jit
+def with_head(tile: Tile, head: tl.tensor) -> Tile:
+    """The same tile for another query head of its KV head."""
+    number, batch, _, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end = tile
     return Tile(number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)
 
 

@@ -44,15 +44,25 @@ _MOST_SPLITS = 256
 _MOST_INT32_UNITS = 2**30  # positions and their sums then fit in 32 bits
 
 
+class GqaTiling(NamedTuple):
+    """How a tile's rows are divided among tokens and heads."""
+
+    head_tiles: Int32  # tiles for each KV head
+    head_bits: Int32  # a tile's row r is head `r % 2**head_bits` of its token
+    token_bits: Int32  # a tile has `2**token_bits` tokens
+    one_head: Constexpr[bool]  # no packed GQA, because hooks are promised a scalar head
+
+
 class SplitKV(NamedTuple):
     """The split-KV scheduler's parameters."""
 
     count: Int32  # workers
-    head_tiles: Int32  # CTAs of a worker for each KV head
-    head_bits: Int32  # a tile's row r is head `r % 2**head_bits` of its token
-    token_bits: Int32  # a tile has `2**token_bits` tokens
+    # A `GqaTiling`'s fields. A worker has a CTA for each head tile.
+    head_tiles: Int32
+    head_bits: Int32
+    token_bits: Int32
+    one_head: Constexpr[bool]
     needs_int64: Constexpr[bool]  # positions could pass 2³⁰
-    one_head: Constexpr[bool]  # no packed GQA, because hooks are promised a scalar head
 
 
 class WorkRange(NamedTuple):
@@ -98,20 +108,25 @@ def _needs_int64(args: AttentionArgs, tokens: int, keys: int) -> bool:
     return bool(tiles * (args.k.shape[2] // keys + 2) > _MOST_INT32_UNITS)
 
 
+def gqa_tiling(args: AttentionArgs, rows: int) -> GqaTiling:
+    """With `indices`, each token has keys of its own, so a tile has one token."""
+    group, one_head = fixed(args.q.shape[1] // args.k.shape[1]), any(args.hooks[:3])
+    heads = 1 if one_head else min(triton.next_power_of_2(group), rows) if args.indices is None else rows
+    bits = heads.bit_length() - 1, (rows // heads).bit_length() - 1
+    return GqaTiling(triton.cdiv(group, heads), *bits, Const(one_head))
+
+
 def split_kv_of(args: AttentionArgs, rows: int, keys: int, programs: int) -> tuple[SplitKV, int]:
     """Return the parameters for steps of `rows` × `keys`, and the number of CTAs.
 
     `programs` CTAs would fill the GPU.
     """
-    kv_heads, one_head = args.k.shape[1], any(args.hooks[:3])
-    group = fixed(args.q.shape[1] // kv_heads)
-    heads = 1 if one_head else min(triton.next_power_of_2(group), rows)
-    head_tiles, tokens = triton.cdiv(group, heads), rows // heads
+    kv_heads, tiling = args.k.shape[1], gqa_tiling(args, rows)
+    head_tiles, tokens = tiling.head_tiles, 1 << tiling.token_bits
     count = max(programs // (kv_heads * head_tiles), 1)
     if args.splits is not None:
         count = min(args.splits, _MOST_SPLITS) * args.sequences * triton.cdiv(most_queries(args), tokens)
-    bits = heads.bit_length() - 1, tokens.bit_length() - 1
-    split_kv = SplitKV(count, head_tiles, *bits, Const(_needs_int64(args, tokens, keys)), Const(one_head))
+    split_kv = SplitKV(count, *tiling, Const(_needs_int64(args, tokens, keys)))
     return split_kv, count * kv_heads * head_tiles if args.sequences else 0
 
 
@@ -197,16 +212,16 @@ def next_split(
 
 
 @triton.jit
-def pack_gqa(params: SchedulerParams, split_kv: SplitKV, tile: Tile, offsets: tl.tensor) -> tl.tuple:
+def pack_gqa(heads_per_kv: tl.tensor, tiling: GqaTiling | SplitKV, tile: Tile, offsets: tl.tensor) -> tl.tuple:
     """Spread a tile's rows over tokens and heads.
 
     Returns the tile with a head for each row, the tokens, and the real rows.
     """
     number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end = tile
-    tokens = row + (offsets >> split_kv.head_bits)
+    tokens = row + (offsets >> tiling.head_bits)
     real = tokens < row_end
-    if not split_kv.one_head:
-        heads, last = head + (offsets & (1 << split_kv.head_bits) - 1), (kv_head + 1) * params.heads_per_kv - 1
+    if not tiling.one_head:
+        heads, last = head + (offsets & (1 << tiling.head_bits) - 1), (kv_head + 1) * heads_per_kv - 1
         head, real = tl.minimum(heads, last), real & (heads <= last)
     tile = Tile(number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)
     return tile, tokens, real

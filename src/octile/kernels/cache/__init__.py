@@ -1,1 +1,1 @@
-"""The kernel that applies RoPE to heads and writes them to a paged cache."""
+"""The kernels that apply RoPE to new tokens, and write them to a paged or a latent cache."""

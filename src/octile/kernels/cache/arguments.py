@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from octile.operands.latent_tensors import LatentTensors
+
 
 class Rotation(NamedTuple):
     """A checked `Rotary`."""
@@ -17,6 +19,11 @@ class Rotation(NamedTuple):
     def width(self) -> int:
         """How many of a head's values turn."""
         return 2 * self.cos.shape[1]
+
+    def last_values(self, x: torch.Tensor) -> torch.Tensor:
+        """A view of the part of `[tokens, heads, dim]` that turns on its way to a latent cache."""
+        first = x.storage_offset() + (x.shape[2] - self.width) * x.stride(2)
+        return x.as_strided((*x.shape[:2], self.width), x.stride(), first)
 
 
 class Entries(NamedTuple):
@@ -40,3 +47,16 @@ class WriteArgs(NamedTuple):
     def capacity(self) -> int:
         """The cache's slots."""
         return self.k.pages.shape[0] * self.k.pages.shape[3]
+
+
+class LatentWriteArgs(NamedTuple):
+    cache: LatentTensors
+    x: torch.Tensor  # [tokens, 1, dim]
+    slots: torch.Tensor  # [tokens]
+    rotation: Rotation | None  # of the last values of x and of q
+    q: torch.Tensor | None  # [tokens, heads, any size], to rotate in place
+
+    @property
+    def capacity(self) -> int:
+        """The cache's slots."""
+        return self.cache.kv.shape[0] * self.cache.kv.shape[1]

@@ -1,4 +1,4 @@
-"""The cache kernel's name, tile and arguments."""
+"""The cache kernels' names, tiles and arguments."""
 
 from functools import cache
 from typing import Any
@@ -6,8 +6,9 @@ from typing import Any
 import torch
 import triton
 
-from octile.kernels.cache.arguments import Entries, Rotation, WriteArgs
+from octile.kernels.cache.arguments import Entries, LatentWriteArgs, Rotation, WriteArgs
 from octile.kernels.cache.kernel import Config, Indices, Move, Slots, Tables, cache_kernel
+from octile.kernels.cache.latent import LatentConfig, NewRows, latent_write_kernel
 from octile.kernels.common.arguments import Quantizing
 from octile.kernels.common.quant import LARGEST_CODE, Quantizer, quantizer_of
 from octile.kernels.common.strided import VECTOR_BYTES, Strided, is_aligned
@@ -20,6 +21,7 @@ from octile.runtime.plans.slots import fixed
 _WARPS = 4
 # A thread takes one vector from each half of a 16-bit head. Tiles this small spread a decode step over the whole GPU.
 _VALUES_BY_THREAD = 16
+_LATENT_RUN = 128  # the most values of a row that a CTA takes, unless a group has more
 
 
 def prepare_write(args: WriteArgs, gpu: Gpu) -> Launch:
@@ -46,9 +48,55 @@ def prepare_rotate(x: torch.Tensor, out: torch.Tensor, rotation: Rotation, gpu: 
     return Launch(kernel, move.programs, (move, (), (), (), _tables(rotation, vector), x.shape[0]))
 
 
+def prepare_latent_write(args: LatentWriteArgs, gpu: Gpu) -> Launch:
+    latent, rotation, tokens = args.cache, args.rotation, args.slots.shape[0]
+    width, scales = fixed(latent.kv.shape[2]), latent.group_scales
+    run = min(width, _LATENT_RUN) if scales is None else width // fixed(scales.shape[2])
+    static = None if scales is not None else latent.scale
+    entries = Entries(args.x, latent.kv[:, None, None], None if scales is None else scales.transpose(1, 2), static)
+    if isinstance(static, torch.Tensor):
+        entries = entries._replace(static_scale=static.as_strided((1, width), (0, 0)))
+    has_q = args.q is not None and args.q.numel() > 0
+    dtypes = dict.fromkeys(short_name(x.dtype) for x in (args.x, latent.kv))
+    features = "write_latent", "portable", *dtypes, _scaling(entries), _rotation_name(rotation), "q" * has_q
+    kernel = _choose_latent(features, fixed(latent.dim), width, run, (rotation is not None, has_q), gpu)
+    vector = _vector(args.x, latent.kv, latent.rope, args.q)
+    q: Move | tuple[()] = ()
+    if has_q and args.q is not None and rotation is not None:
+        turning = rotation.last_values(args.q)
+        q = _move(turning, _heads(turning, vector), rotation.width, vector, kernel)
+    rope: Strided | tuple[()] = ()
+    if latent.rope is not None:
+        pointer, page, offset, column = _promised(latent.rope, vector)
+        rope = Strided(pointer, page, Const(0), offset, column)
+    rows = NewRows(
+        _to_cache(entries, vector, kernel),
+        rope,
+        () if rotation is None else _heads(rotation.last_values(args.x), vector),
+    )
+    slots = Slots(_indices(args.slots), Int64(args.capacity), latent.kv.shape[1])
+    programs = count_blocks(tokens, kernel.config.rows) * kernel.config.runs + (q.programs if q else 0)
+    return Launch(kernel, programs, (q, rows, slots, _tables(rotation, vector), tokens))
+
+
+def _rows_each(dim: int, gpu: Gpu) -> int:
+    return _WARPS * gpu.warp_size * _VALUES_BY_THREAD // max(triton.next_power_of_2(dim), _VALUES_BY_THREAD)
+
+
+@cache
+def _choose_latent(
+    features: tuple[str, ...], dim: int, width: int, run: int, steps: tuple[bool, bool], gpu: Gpu
+) -> Kernel:
+    """`width` of a row's `dim` values are in `kv`, and the others in `rope`."""
+    rows, kv_runs, pdl = _rows_each(run, gpu), count_blocks(width, run), gpu.arch == 90
+    runs = kv_runs + count_blocks(dim - width, run)
+    config = LatentConfig(rows, dim, run, triton.next_power_of_2(run), kv_runs, runs, *steps, pdl)
+    return Kernel("_".join((*filter(None, features), f"{rows}x{dim}")), latent_write_kernel, config, _WARPS, pdl=pdl)
+
+
 @cache
 def _choose(features: tuple[str, ...], dim: int, steps: tuple[bool, bool, bool, bool], gpu: Gpu) -> Kernel:
-    rows = _WARPS * gpu.warp_size * _VALUES_BY_THREAD // max(triton.next_power_of_2(dim), _VALUES_BY_THREAD)
+    rows = _rows_each(dim, gpu)
     name, pdl = "_".join((*filter(None, features), f"{rows}x{dim}")), gpu.arch == 90
     return Kernel(name, cache_kernel, Config(rows, *steps, pdl), _WARPS, pdl=pdl)
 

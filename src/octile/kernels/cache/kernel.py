@@ -54,7 +54,7 @@ def load_indices(indices: Indices, rows: Rows, other: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _load(x: Strided, rows: Rows, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def load_columns(x: Strided, rows: Rows, columns: tl.tensor, inside: tl.tensor) -> tl.tensor:
     return tl.load(block_pointers(x, 0, rows.heads, rows.tokens, columns), inside, 0.0).to(tl.float32)
 
 
@@ -62,7 +62,7 @@ def _load(x: Strided, rows: Rows, columns: tl.tensor, inside: tl.tensor) -> tl.t
 def load_piece(x: Strided, rows: Rows, START: tl.constexpr, STOP: tl.constexpr) -> tl.tuple:
     columns = START + tl.arange(0, _padded(STOP - START))
     inside = rows.present[:, None] & (columns < STOP)[None, :]
-    return _load(x, rows, columns, inside), columns, inside
+    return load_columns(x, rows, columns, inside), columns, inside
 
 
 @triton.jit
@@ -100,7 +100,7 @@ def load_rotated(x: Strided, rows: Rows, tables: Tables, DIM: tl.constexpr) -> t
 
 
 @triton.jit
-def _rope_whole(values: tl.tensor, columns: tl.tensor, x: Strided, rows: Rows, tables: Tables) -> tl.tensor:
+def rope_whole(values: tl.tensor, columns: tl.tensor, x: Strided, rows: Rows, tables: Tables) -> tl.tensor:
     """RoPE on a head that is one piece. Each value's partner is loaded from x again, so x must not be written."""
     if tables.interleaved:
         is_first, pairs, partners = columns % 2 == 0, columns // 2, columns ^ 1
@@ -109,8 +109,8 @@ def _rope_whole(values: tl.tensor, columns: tl.tensor, x: Strided, rows: Rows, t
         pairs = tl.where(is_first, columns, columns - tables.pairs)
         partners = tl.where(is_first, columns + tables.pairs, pairs)
     angles, turning = _table_rows(tables, rows), rows.present[:, None] & (columns < 2 * tables.pairs)[None, :]
-    cos, sin = _load(tables.cos, angles, pairs, turning), _load(tables.sin, angles, pairs, turning)
-    crossed = _load(x, rows, partners, turning) * sin
+    cos, sin = load_columns(tables.cos, angles, pairs, turning), load_columns(tables.sin, angles, pairs, turning)
+    crossed = load_columns(x, rows, partners, turning) * sin
     return tl.where(turning, tl.fma(values, cos, tl.where(is_first[None, :], -crossed, crossed)), values)
 
 
@@ -151,23 +151,23 @@ def cache_kernel(q: Move, k: Move, v: Move, slots: Slots, tables: Tables, tokens
     block = tl.program_id(0)
     if config.has_q:
         if block < q.programs:
-            _rotate(q, _rows_of(q, block, tokens, config), tables)
+            rotate_heads(q, rows_of(q, block, tokens, config), tables)
         block -= q.programs
     if config.writes:
         if block >= k.programs:
-            _write(v, _rows_of(v, block - k.programs, tokens, config), slots, tables, False, config.hadamard)
+            _write(v, rows_of(v, block - k.programs, tokens, config), slots, tables, False, config.hadamard)
         elif block >= 0:
-            _write(k, _rows_of(k, block, tokens, config), slots, tables, config.rotates, config.hadamard)
+            _write(k, rows_of(k, block, tokens, config), slots, tables, config.rotates, config.hadamard)
 
 
 @triton.jit
-def _rows_of(move: Move, block: tl.tensor, tokens: tl.tensor, config: Config) -> Rows:
+def rows_of(move: Move, block: tl.tensor, tokens: tl.tensor, config: Config) -> Rows:
     numbers = block * config.rows + tl.arange(0, config.rows)
     return Rows(numbers // move.heads, numbers % move.heads, numbers < tokens * move.heads)
 
 
 @triton.jit
-def _rotate(move: Move, rows: Rows, tables: Tables) -> None:
+def rotate_heads(move: Move, rows: Rows, tables: Tables) -> None:
     pieces = load_rotated(move.x, rows, tables, move.dim)
     for index in tl.static_range(len(pieces)):
         values, columns, inside = pieces[index]
@@ -180,16 +180,28 @@ def _write(move: Move, rows: Rows, slots: Slots, tables: Tables, ROTATES: tl.con
     if HADAMARD:
         head, columns, inside = load_piece(move.x, rows, 0, move.dim)
         if ROTATES:
-            head = _rope_whole(head, columns, move.x, rows, tables)
+            head = rope_whole(head, columns, move.x, rows, tables)
         pieces = ((hadamard(head, columns[None, :], move.dim), columns, inside),)
     elif ROTATES:
         pieces = load_rotated(move.x, rows, tables, move.dim)
     else:
         pieces = (load_piece(move.x, rows, 0, move.dim),)
-    kept, pages, offsets = (slot >= 0) & (slot < slots.capacity), slot // slots.page_size, slot % slots.page_size
+    store_pieces(move, rows, pieces, slots, slot, rows.heads)
+
+
+@triton.jit
+def place_of(slots: Slots, slot: tl.tensor) -> tl.tuple:
+    """Whether each slot is in the cache, its page, and its offset there."""
+    return (slot >= 0) & (slot < slots.capacity), slot // slots.page_size, slot % slots.page_size
+
+
+@triton.jit
+def store_pieces(move: Move, rows: Rows, pieces: tl.tuple, slots: Slots, slot: tl.tensor, group: tl.tensor) -> None:
+    """Quantize and store. The pieces of a row share one dynamic scale, which is number `group` of its token's."""
+    kept, pages, offsets = place_of(slots, slot)
     if move.scaling == "token":
         token_scale = _token_scale(move.quantizer, pieces)
-        store_scale(move.quantizer, pages, rows.heads, offsets, token_scale, kept)
+        store_scale(move.quantizer, pages, group, offsets, token_scale, kept)
     for index in tl.static_range(len(pieces)):
         values, columns, inside = pieces[index]
         if move.scaling == "token":

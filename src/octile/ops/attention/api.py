@@ -6,25 +6,29 @@ import torch
 from typing_extensions import Unpack
 
 from octile.operands import checks
+from octile.operands.blocks import Blocks
 from octile.operands.dropout import Dropout
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
 from octile.operands.sequences import Sequences
 from octile.operands.variant import Variant
-from octile.ops.attention.call import DenseCall, PackedCall, PagedCall
+from octile.ops.attention.call import DenseCall, LatentCall, PackedCall, PagedCall
 from octile.ops.attention.plan import prepare
 from octile.ops.core.operation import Operation
 from octile.ops.core.plan_cache import planned
 from octile.ops.core.quant import produce
+from octile.ops.latent_cache import LatentCache
 from octile.ops.paged_cache import PagedCache
 from octile.runtime.offline import current_dry_run
 from octile.runtime.plans.slots import NotPlannableError, drafting
 
 _Tensor = torch.Tensor
 _Operand = torch.Tensor | Quantized
+_Cache = PagedCache | LatentCache
 _DENSE = Operation("attention", DenseCall, prepare, results=3)
 _PACKED = Operation("packed_attention", PackedCall, prepare, results=3)
 _PAGED = Operation("paged_attention", PagedCall, prepare, results=3)
+_LATENT = Operation("latent_attention", LatentCall, prepare, results=3)
 
 
 class _Options(TypedDict, total=False):
@@ -55,10 +59,13 @@ class _Options(TypedDict, total=False):
 
 class _PagedOptions(_Options, total=False):
     q_seqs: Sequences | None
+    indices: _Tensor | None
 
 
-class _DenseOptions(_PagedOptions, total=False):
+class _DenseOptions(_Options, total=False):
+    q_seqs: Sequences | None
     k_seqs: Sequences | None
+    blocks: Blocks | None
 
 
 @overload
@@ -120,6 +127,7 @@ def attention(q: _Operand, k: _Operand, v: _Operand, **options: Any) -> Any:
         layout: The axis order of 4-D tensors, the output included.
         q_seqs: Where each sequence's queries lie. Packed tensors need it.
         k_seqs: The same for keys and values. For packed tensors it defaults to `q_seqs`.
+        blocks: The only blocks of keys that each block of queries sees. No other is read.
         scale: `D ** -0.5` by default.
         causal: A query sees no key past its diagonal.
         window: `(left, right)`: how many keys a query sees on either side of its diagonal. `None` or a negative
@@ -215,7 +223,7 @@ def packed_attention(qkv: _Operand, seqs: Sequences | None = None, **options: An
         seqs: Where each sequence lies. Without it, all T tokens are one sequence, as is each batch entry.
         layout: `"t3hd"` is `[T, 3, H, D]` or `[B, S, 3, H, D]`, `"th3d"` is `[T, H, 3, D]`, and `"interleaved"` is
             `[3, H, D / 32, T, 32]`.
-        **options: Those of `attention`, other than `q_seqs` and `k_seqs`.
+        **options: Those of `attention`, other than `q_seqs`, `k_seqs` and `blocks`.
 
     Returns:
         `[T, H, D]` or `[B, S, H, D]`, whose last two axes `quant` joins. Interleaved, `[H, D / 32, T, 32]` with or
@@ -231,7 +239,7 @@ def packed_attention(qkv: _Operand, seqs: Sequences | None = None, **options: An
 @overload
 def paged_attention(
     q: _Operand,
-    cache: PagedCache,
+    cache: _Cache,
     page_table: _Tensor,
     lengths: _Tensor,
     *,
@@ -242,7 +250,7 @@ def paged_attention(
 @overload
 def paged_attention(
     q: _Operand,
-    cache: PagedCache,
+    cache: _Cache,
     page_table: _Tensor,
     lengths: _Tensor,
     *,
@@ -253,7 +261,7 @@ def paged_attention(
 @overload
 def paged_attention(
     q: _Operand,
-    cache: PagedCache,
+    cache: _Cache,
     page_table: _Tensor,
     lengths: _Tensor,
     *,
@@ -264,7 +272,7 @@ def paged_attention(
 @overload
 def paged_attention(
     q: _Operand,
-    cache: PagedCache,
+    cache: _Cache,
     page_table: _Tensor,
     lengths: _Tensor,
     *,
@@ -275,7 +283,7 @@ def paged_attention(
 @overload
 def paged_attention(
     q: _Operand,
-    cache: PagedCache,
+    cache: _Cache,
     page_table: _Tensor,
     lengths: _Tensor,
     *,
@@ -285,7 +293,7 @@ def paged_attention(
 ) -> Any: ...
 @planned
 @_PAGED.public(positional=4)
-def paged_attention(q: _Operand, cache: PagedCache, page_table: _Tensor, lengths: _Tensor, **options: Any) -> Any:
+def paged_attention(q: _Operand, cache: _Cache, page_table: _Tensor, lengths: _Tensor, **options: Any) -> Any:
     """Attention over a paged cache, for decode, chunked prefill, or a batch that mixes them.
 
     Key t of sequence b is at offset `t % page_size` of page `page_table[b, t // page_size]`.
@@ -293,14 +301,18 @@ def paged_attention(q: _Operand, cache: PagedCache, page_table: _Tensor, lengths
     Args:
         q: `[B, Sq, H, D]`, `[B, H, Sq, D]` under `layout="bhsd"`, or packed `[tokens, H, D]`. Over a cache of floats
             it has the cache's dtype. Over one of 8 bits it is any float, or a `Quantized` of `cache.k`'s dtype.
-        cache: Its heads divide q's. If it has `hadamard`, q holds floats.
+        cache: A `PagedCache` whose heads divide q's, or a `LatentCache`. Over the latter, or with `hadamard`, q holds
+            floats.
         page_table: `[B, width]`, int32 or int64. Entries past a sequence's length, and those wholly before the window
             of its first query, may hold anything.
         lengths: `[B]`, int32 or int64: each sequence's keys, the newest included.
         layout: The axis order of a 4-D q, and of the output.
         q_seqs: Where each sequence's queries lie. A packed q needs it.
-        **options: Those of `attention`, other than `k_seqs`, `compute` and `hadamard`. A bias's columns are the
-            positions t.
+        indices: `[B, Sq, n]` or packed `[tokens, n]`, int32 or int64: the positions t of the only keys that each query
+            sees, each at most once. A negative one, or one past the sequence's keys, names none. It needs a
+            `LatentCache`.
+        **options: Those of `attention`, other than `k_seqs`, `blocks`, `compute` and `hadamard`. A bias's columns are
+            the positions t.
 
     Returns:
         As `attention` does.
@@ -310,8 +322,9 @@ def paged_attention(q: _Operand, cache: PagedCache, page_table: _Tensor, lengths
     >>> paged_attention(torch.randn(2, 1, 8, 64), cache, page_table, lengths, causal=True).shape
     torch.Size([2, 1, 8, 64])
     """
-    checks.check_type("cache", cache, PagedCache, "an octile.PagedCache")
-    return _attend(_PAGED, q, {"q": q, "cache": cache, "page_table": page_table, "lengths": lengths, **options})
+    checks.check_type("cache", cache, (PagedCache, LatentCache), "an octile.PagedCache or an octile.LatentCache")
+    operation = _LATENT if isinstance(cache, LatentCache) else _PAGED
+    return _attend(operation, q, {"q": q, "cache": cache, "page_table": page_table, "lengths": lengths, **options})
 
 
 def _attend(operation: Operation[Any], q: _Operand, arguments: dict[str, Any]) -> Any:

@@ -8,16 +8,18 @@ import torch
 from octile.kernels.attention.arguments import PANEL_WIDTH, AttentionArgs, Pages, Panels
 from octile.kernels.attention.score_options import ScoreOptions
 from octile.operands import checks
+from octile.operands.blocks import Blocks
 from octile.operands.checks import Written, one_of
 from octile.operands.dropout import Dropout
-from octile.operands.limits import MAX_HEAD_DIM, MAX_ROWS, MAX_SCALE
+from octile.operands.latent_tensors import LatentTensors
+from octile.operands.limits import MAX_HEAD_DIM, MAX_LATENT_TAIL, MAX_ROWS, MAX_SCALE
 from octile.operands.page_layouts import STATIC, as_panels, as_token_scales, extents_of
 from octile.operands.paged_tensors import PagedTensors
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
 from octile.operands.sequences import Sequences
 from octile.operands.variant import Variant
-from octile.ops.attention import features
+from octile.ops.attention import features, sparsity
 from octile.ops.attention.features import Operand
 from octile.ops.attention.layouts import INTERLEAVED, Layout, as_bhsd, check_rank
 from octile.ops.attention.sequences import as_one_sequence
@@ -68,7 +70,8 @@ class Inputs(NamedTuple):
     q_seqs: Sequences
     k_seqs: Sequences
     encoder: bool = False
-    paged: "PagedCall | None" = None
+    paged: "PagedCall | LatentCall | None" = None
+    blocks: Blocks | None = None
 
 
 class DenseCall(NamedTuple):
@@ -78,6 +81,7 @@ class DenseCall(NamedTuple):
     layout: Layout = "bshd"
     q_seqs: Sequences | None = None
     k_seqs: Sequences | None = None
+    blocks: Blocks | None = None
     options: Options = Options()
 
     def inputs(self) -> Inputs:
@@ -93,7 +97,7 @@ class DenseCall(NamedTuple):
         checks.check_shape("v", v.data, (*k.data.shape[:-1], v.data.shape[-1]))
         if k.data.shape[-1] != q.data.shape[-1]:
             raise ValueError(f"k's head size is {k.data.shape[-1]} but q's is {q.data.shape[-1]}; they must be equal")
-        return Inputs(q, k, v, self.layout, self.q_seqs or Sequences(), self.k_seqs or Sequences())
+        return Inputs(q, k, v, self.layout, self.q_seqs or Sequences(), self.k_seqs or Sequences(), blocks=self.blocks)
 
 
 class PackedCall(NamedTuple):
@@ -123,10 +127,13 @@ class PagedCall(NamedTuple):
     lengths: torch.Tensor
     layout: Layout = "bshd"
     q_seqs: Sequences | None = None
+    indices: torch.Tensor | None = None
     options: Options = Options()
 
     def inputs(self) -> Inputs:
         """The cache has checked itself."""
+        if self.indices is not None:
+            raise ValueError("indices needs a LatentCache, but cache is a PagedCache; give a bool bias instead")
         if (compute := self.options.compute) is not None:
             raise ValueError(f"compute={compute} is not for paged_attention; use a cache of 8 bits instead")
         if self.options.hadamard:
@@ -145,18 +152,8 @@ class PagedCall(NamedTuple):
     def pages(self, q: torch.Tensor, sequences: int) -> Pages:
         """q is `[batch, heads, rows, dim]`."""
         cache, table = self.cache, self.page_table
-        checks.check_dtype("lengths", self.lengths.dtype, checks.INDICES)
-        checks.check_shape("lengths", self.lengths, (sequences,))
-        checks.check_dtype("page_table", table.dtype, checks.INDICES)
-        if table.ndim != 2 or table.shape[0] != sequences:
-            raise ValueError(
-                f"page_table must have shape [{sequences}, width], a row for each sequence, not {list(table.shape)}"
-            )
         _, page_size, heads, dim = extents_of(cache.k, cache.k_layout)
-        if (width := table.shape[1]) * page_size > MAX_ROWS:
-            raise ValueError(
-                f"page_table has {width} columns for pages of {page_size}, but may span at most {MAX_ROWS} keys"
-            )
+        _check_table(table, self.lengths, sequences, page_size)
         if dim != q.shape[3]:
             raise ValueError(f"cache.k's head size is {dim} but q's is {q.shape[3]}; they must be equal")
         if q.shape[1] % heads:
@@ -168,14 +165,58 @@ class PagedCall(NamedTuple):
         return Pages(table, k, v, *(as_token_scales(scale, cache.scale_layout, k) for scale in scales))
 
 
-Call = DenseCall | PackedCall | PagedCall
+class LatentCall(NamedTuple):
+    """`paged_attention` over a `LatentCache`. One operator has too few parameters for both kinds of cache."""
+
+    q: torch.Tensor | Quantized
+    cache: LatentTensors
+    page_table: torch.Tensor
+    lengths: torch.Tensor
+    layout: Layout = "bshd"
+    q_seqs: Sequences | None = None
+    indices: torch.Tensor | None = None
+    options: Options = Options()
+
+    def inputs(self) -> Inputs:
+        """The cache has checked itself."""
+        q, kv, options = features.operand_of("q", self.q), self.cache.kv, self.options
+        refused = {
+            "compute": options.compute is not None,
+            "hadamard": options.hadamard,
+            "probs_scale": options.probs_scale is not None,
+            "variant.query": options.variant is not None and options.variant.query is not None,
+        }
+        for name, given in refused.items():
+            if given:
+                raise ValueError(f"{name} is not for a LatentCache; leave it out")
+        check_rank("q", q.data)
+        if q.scale is not None:
+            raise TypeError(f"q is {q}, but over a LatentCache it must hold floats")
+        if self.cache.scale is None and q.data.dtype != kv.dtype:
+            raise TypeError(f"q is {q} but cache.kv is {kv.dtype}; they must have one dtype")
+        rows = Operand("cache.kv", kv)  # its scale stays with the cache, since it does not apply to all of a row
+        return Inputs(
+            q, rows, rows, self.layout, self.q_seqs or Sequences(), Sequences(lengths=self.lengths), paged=self
+        )
+
+    def pages(self, q: torch.Tensor, sequences: int) -> Pages:
+        """q is `[batch, heads, rows, dim]`. K and V are one element each, in the shapes of whole keys and values."""
+        cache, (pages, page_size, _) = self.cache, self.cache.kv.shape
+        _check_table(self.page_table, self.lengths, sequences, page_size)
+        if cache.dim != q.shape[3]:
+            raise ValueError(f"the cache's rows have {cache.dim} values but q's heads {q.shape[3]}; they must be equal")
+        k, v = (cache.kv.as_strided((pages, 1, 1, page_size, dim), (0,) * 5) for dim in (q.shape[3], cache.v_dim))
+        return Pages(self.page_table, k, v)
+
+
+Call = DenseCall | PackedCall | PagedCall | LatentCall
 
 
 def checked_args(inputs: Inputs, options: Options) -> AttentionArgs:
     """Check every limit, before there is an output. Until there is, q stands in for it."""
     if options.scale is not None and not abs(options.scale) <= MAX_SCALE:
         raise ValueError(f"scale must be a finite fp32 number, not {options.scale}")
-    _check_splits(options, inputs.layout)
+    _check_splits(options, inputs)
     _check_tree(options)
     q, packed = as_bhsd(inputs.q.data, inputs.layout), inputs.q.data.ndim == 3 or inputs.layout == INTERLEAVED
     sequences = _count_sequences(inputs, packed, q.shape[0])
@@ -184,7 +225,8 @@ def checked_args(inputs: Inputs, options: Options) -> AttentionArgs:
         k, v = as_bhsd(inputs.k.data, inputs.layout), as_bhsd(inputs.v.data, inputs.layout)
     else:
         k, v = _as_all_keys(pages.k, pages.table), _as_all_keys(pages.v, pages.table)
-    _check_sizes(q, k, v, sequences)
+    latent = inputs.paged if isinstance(inputs.paged, LatentCall) else None
+    _check_sizes(q, k, v, sequences, MAX_HEAD_DIM + (0 if latent is None else MAX_LATENT_TAIL))
 
     left, right = options.window or (None, None)
     args = AttentionArgs(
@@ -209,10 +251,15 @@ def checked_args(inputs: Inputs, options: Options) -> AttentionArgs:
         splits=None if options.splits is None else min(options.splits, MAX_ROWS),
         hooks=features.checked_hooks(options.variant),
         compute=options.compute,
-        hadamard=options.hadamard if inputs.paged is None else inputs.paged.cache.hadamard,
+        hadamard=inputs.paged.cache.hadamard if isinstance(inputs.paged, PagedCall) else options.hadamard,
         probs_scale=options.probs_scale,
+        latent=None if latent is None else latent.cache,
     )
     args = args._replace(scores=options.scores.checked(args), dropout=features.checked_dropout(options.dropout, args))
+    if latent is not None and latent.indices is not None:
+        args = args._replace(indices=sparsity.checked_indices(latent.indices, args))
+    if inputs.blocks is not None:
+        args = args._replace(blocks=sparsity.checked_blocks(inputs.blocks, args))
     args = features.with_scales(args, inputs[:3], inputs.layout)
     return as_one_sequence(args) if packed and inputs.q_seqs.starts is None else args
 
@@ -222,11 +269,26 @@ def _reach(bound: int | None) -> int | None:
     return bound if bound is not None and 0 <= bound < MAX_ROWS else None
 
 
-def _check_splits(options: Options, layout: str) -> None:
+def _check_table(table: torch.Tensor, lengths: torch.Tensor, sequences: int, page_size: int) -> None:
+    checks.check_dtype("lengths", lengths.dtype, checks.INDICES)
+    checks.check_shape("lengths", lengths, (sequences,))
+    checks.check_dtype("page_table", table.dtype, checks.INDICES)
+    if table.ndim != 2 or table.shape[0] != sequences:
+        raise ValueError(
+            f"page_table must have shape [{sequences}, width], a row for each sequence, not {list(table.shape)}"
+        )
+    if (width := table.shape[1]) * page_size > MAX_ROWS:
+        raise ValueError(
+            f"page_table has {width} columns for pages of {page_size}, but may span at most {MAX_ROWS} keys"
+        )
+
+
+def _check_splits(options: Options, inputs: Inputs) -> None:
     conflicts = {
         "compute": options.compute is not None,
         "probs_scale": options.probs_scale is not None,
-        "layout='interleaved'": layout == INTERLEAVED,
+        "layout='interleaved'": inputs.layout == INTERLEAVED,
+        "blocks": inputs.blocks is not None,
     }
     for name, given in conflicts.items():
         if given and options.splits is not None and options.splits > 1:
@@ -259,10 +321,10 @@ def _as_all_keys(panels: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
     return panels.as_strided((1, heads, table.shape[1] * page_size, count * width), (0, 0, 0, 0))
 
 
-def _check_sizes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sequences: int) -> None:
+def _check_sizes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, sequences: int, widest: int) -> None:
     for name, tensor in (("q", q), ("k", k), ("v", v)):
-        if not 1 <= fixed(tensor.shape[3]) <= MAX_HEAD_DIM:  # the tiles are made for it
-            raise ValueError(f"{name}'s head size is {tensor.shape[3]}, but must be from 1 to {MAX_HEAD_DIM}")
+        if not 1 <= fixed(tensor.shape[3]) <= widest:  # the tiles are made for it
+            raise ValueError(f"{name}'s head size is {tensor.shape[3]}, but must be from 1 to {widest}")
     for axis, counted in enumerate(("batch entries", "heads")):
         ours, theirs = q.shape[axis], k.shape[axis]
         if ours != theirs and (theirs == 0 or ours % theirs):

@@ -14,6 +14,7 @@ from octile.ops.attention import reference
 from octile.ops.attention.call import Call, Inputs, Options, checked_args
 from octile.ops.attention.layouts import INTERLEAVED, as_bhs, as_bhsd, lse_shape, token_rows_as_bhsd, token_rows_shape
 from octile.ops.attention.sequences import check_sequence_values
+from octile.ops.attention.sparsity import check_list_values
 from octile.ops.core.backends import check_format, checks_values, choose_backend
 from octile.ops.core.operation import Prepared
 from octile.ops.core.quant import Output, output_of
@@ -69,6 +70,8 @@ def _run(inputs: Inputs, options: Options, args: AttentionArgs, output: Output, 
         args = args._replace(quant=Quantizing(one, static=True, smooth=None, group=None, truncate=False))
     if args.has_indices and checks_values(device):
         check_sequence_values(args)
+    if (args.blocks is not None or args.indices is not None) and checks_values(device):
+        check_list_values(args)
     choice = choose_backend(options.backend, device, partial(_why_not, args))
     if args.out.numel() == 0:
         fill_zero_scales(args.quant)

@@ -18,6 +18,7 @@ from octile.ops.attention.reference_block import (
     probability_codes,
     transformed,
 )
+from octile.ops.attention.sparsity import listed_blocks, named_keys
 from octile.ops.core.reference import fill_zero_scales, hadamard, quantize_heads
 
 _BLOCK = 512
@@ -74,14 +75,38 @@ def _query_blocks(args: AttentionArgs) -> Iterator[Block]:
         if args.pages is not None:  # on a GPU nothing has checked it
             k_length = min(max(k_length, 0), args.k.shape[2])
         shift = k_length - q_length if args.bottom_right else 0
-        for queries in _runs(range(q_length)):
+        for queries in _runs(range(q_length), _queries_at_once(args)):
+            if args.indices is not None:
+                named = named_keys(args, sequence, q_start, queries, k_length, shift)
+                named = named[named >= 0]
+                yield Block(args, sequence, q_start, k_start, k_length, shift, queries, range(len(named)), named)
+                continue
             begin = 0 if args.left is None else max(queries.start + shift - args.left, 0)
             end = k_length if args.right is None else min(queries.stop + shift + args.right, k_length)
             yield Block(args, sequence, q_start, k_start, k_length, shift, queries, range(begin, max(begin, end)))
 
 
-def _runs(positions: range) -> Iterator[range]:
-    return (positions[first : first + _BLOCK] for first in range(0, len(positions), _BLOCK))
+def _queries_at_once(args: AttentionArgs) -> int:
+    """Those of a run share their list of keys, or of blocks."""
+    return 1 if args.indices is not None else _BLOCK if args.blocks is None else args.blocks.size
+
+
+def _runs(positions: range, length: int) -> Iterator[range]:
+    return (positions[first : first + length] for first in range(0, len(positions), length))
+
+
+def _key_blocks(whole: Block) -> Iterator[Block]:
+    """With `blocks`, each is listed whole or not at all. So what an unlisted one holds never meets a probability."""
+    args, keys = whole.args, whole.keys
+    if args.blocks is None:
+        yield from (whole._replace(keys=run) for run in _runs(keys, _BLOCK))
+        return
+    size = args.blocks.size
+    lists = listed_blocks(args.blocks, whole.sequence, whole.queries.start // size)
+    for first in range(keys.start // size * size, keys.stop if keys else 0, size):
+        listed = (lists == first // size).any(2, keepdim=True)
+        if listed.any() or args.dropout is not None:  # a record covers the unlisted blocks too
+            yield whole._replace(keys=range(max(first, keys.start), min(first + size, keys.stop)), listed=listed)
 
 
 def _attend(whole: Block) -> tuple[torch.Tensor, torch.Tensor]:
@@ -113,8 +138,7 @@ def _attend(whole: Block) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _logits_by_block(whole: Block, q: torch.Tensor) -> Iterator[tuple[Block, torch.Tensor]]:
     mean, rounded_q = key_mean(whole), as_computed(whole.args, transformed(whole.args, q))
-    for keys in _runs(whole.keys):
-        block = whole._replace(keys=keys)
+    for block in _key_blocks(whole):
         products = _grouped_product(rounded_q, load_keys(block, mean).mT)
         yield block, logits(block, products if mean is None else products + _grouped_product(q, mean.mT))
 

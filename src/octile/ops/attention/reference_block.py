@@ -7,6 +7,7 @@ import torch
 
 from octile.kernels.attention.arguments import KEY_PAGE, MEAN_KEYS, AttentionArgs
 from octile.operands.checks import check_broadcasts, check_type
+from octile.operands.latent_tensors import LatentTensors
 from octile.operands.scale_grid import count_blocks
 from octile.ops.attention.philox import random_bytes
 from octile.ops.core.reference import encode, hadamard, round_rows
@@ -23,6 +24,8 @@ class Block(NamedTuple):
     shift: int  # query i is level with key i + shift
     queries: range
     keys: range
+    named: torch.Tensor | None = None  # with `indices`, the positions that one query sees, into which `keys` counts
+    listed: torch.Tensor | None = None  # [heads, 1, 1], with `blocks`: which heads see these keys
 
     @property
     def batch(self) -> int:
@@ -38,6 +41,13 @@ class Block(NamedTuple):
         """Those of q that hold the queries."""
         return slice(self.q_start + self.queries.start, self.q_start + self.queries.stop)
 
+    @property
+    def positions(self) -> torch.Tensor:
+        """Those of the keys in their sequence."""
+        if self.named is not None:
+            return self.named[self.keys.start : self.keys.stop]
+        return torch.arange(self.keys.start, self.keys.stop, device=self.args.q.device)
+
     def key_rows(self, tensor: torch.Tensor) -> torch.Tensor:
         """The block's part of k, of v or of their scales."""
         batch = self.batch // (self.args.q.shape[0] // tensor.shape[0])
@@ -47,13 +57,15 @@ class Block(NamedTuple):
         """The block's keys or values as they are stored, `[kv_heads, keys, dim]`."""
         if (pages := self.args.pages) is None:
             return self.key_rows(getattr(self.args, name)).to(dtype)
-        return _gather(getattr(pages, name), pages.table[self.sequence], self.keys, dtype)
+        return _gather(getattr(pages, name), pages.table[self.sequence], self.positions, dtype)
 
     def real_values(self, name: Literal["k", "v"]) -> torch.Tensor:
         """The same under the scales that are tensors."""
+        if self.args.latent is not None:
+            return _latent_rows(self, self.args.latent)[..., : getattr(self.args, name).shape[3]]
         stored, pages = self.read(name, self.dtype), self.args.pages
         if pages is not None and (scale := getattr(pages, f"{name}_scale")) is not None:
-            return stored * _gather(scale[:, :, None, :, None], pages.table[self.sequence], self.keys, self.dtype)
+            return stored * _gather(scale[:, :, None, :, None], pages.table[self.sequence], self.positions, self.dtype)
         scale = getattr(self.args.scales, name)
         return stored if scale is None else stored * self.key_rows(scale).to(self.dtype)
 
@@ -64,9 +76,9 @@ class Block(NamedTuple):
 
     def indices(self) -> tuple[torch.Tensor, ...]:
         """b, h, i and j, which broadcast against the scores."""
-        spans = range(self.sequence, self.sequence + 1), range(self.args.q.shape[1]), self.queries, self.keys
-        b, h, i, j = (torch.arange(span.start, span.stop, device=self.args.q.device) for span in spans)
-        return b[:, None, None], h[:, None, None], i[None, :, None], j[None, None, :]
+        spans = range(self.sequence, self.sequence + 1), range(self.args.q.shape[1]), self.queries
+        b, h, i = (torch.arange(span.start, span.stop, device=self.args.q.device) for span in spans)
+        return b[:, None, None], h[:, None, None], i[None, :, None], self.positions[None, None, :]
 
     def distances(self) -> torch.Tensor:
         """How far each key is ahead of each query's diagonal."""
@@ -123,6 +135,8 @@ def _visible(block: Block, shape: torch.Size) -> torch.Tensor:
     args, visible = block.args, block.in_band()
     if args.scores.bias is not None and args.scores.bias.dtype == torch.bool:
         visible = visible & block.part_of(args.scores.bias)
+    if block.listed is not None:
+        visible = visible & block.listed
     if args.scores.tree is not None:
         visible = visible & _in_tree(block, args.scores.tree)
     if args.hooks.mask is not None:
@@ -153,17 +167,32 @@ def _run_hook(args: AttentionArgs, hook: str, shape: torch.Size, *arguments: tor
     return result.expand(shape)
 
 
-def _gather(paged: torch.Tensor, ids: torch.Tensor, keys: range, dtype: torch.dtype) -> torch.Tensor:
+def _gather(paged: torch.Tensor, ids: torch.Tensor, positions: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """`[heads, keys, dim]`, from `[pages, heads, panels, page size, dim / panels]` and the sequence's page ids.
 
     No other slot is touched. A page that does not exist reads as zeros.
     """
     count, _, _, page_size, _ = paged.shape
-    positions = torch.arange(keys.start, keys.stop, device=paged.device)
     pages = ids[positions // page_size].long()
     nearest = pages.clamp(0, count - 1)
     tokens = paged[nearest, :, :, positions % page_size].flatten(2).to(dtype)
     return tokens.masked_fill((pages != nearest)[:, None, None], 0).transpose(0, 1)
+
+
+def _latent_rows(block: Block, cache: LatentTensors) -> torch.Tensor:
+    """The real values of the block's rows, `[1, keys, dim]`."""
+    assert block.args.pages is not None
+    ids = block.args.pages.table[block.sequence]
+
+    def gathered(part: torch.Tensor) -> torch.Tensor:
+        return _gather(part[:, None, None], ids, block.positions, block.dtype)
+
+    rows = gathered(cache.kv)
+    if (scales := cache.group_scales) is not None:
+        rows = rows * gathered(scales).repeat_interleave(rows.shape[2] // scales.shape[2], 2)
+    elif cache.scale is not None:
+        rows = rows * torch.as_tensor(cache.scale, dtype=block.dtype, device=rows.device)
+    return rows if cache.rope is None else torch.cat([rows, gathered(cache.rope)], 2)
 
 
 def _first_seen(block: Block) -> int:

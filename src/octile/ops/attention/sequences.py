@@ -4,6 +4,7 @@ import torch
 
 from octile.kernels.attention.arguments import AttentionArgs, Pages
 from octile.operands.sequences import spans
+from octile.ops.attention.sparsity import named_keys
 from octile.ops.core.indices import check_spans
 
 
@@ -63,7 +64,7 @@ def _check_page_values(args: AttentionArgs, pages: Pages) -> None:
     table, most = pages.table.cpu(), args.k.shape[2]
     q_spans = spans(args.q_seqs, args.sequences, args.q.shape[2], args.packed)
     k_spans = spans(args.k_seqs, args.sequences, most, False)
-    for index, ((_, queries, _), (_, keys, _)) in enumerate(zip(q_spans, k_spans, strict=True)):
+    for index, ((q_start, queries, _), (_, keys, _)) in enumerate(zip(q_spans, k_spans, strict=True)):
         if not 0 <= keys <= most:
             raise ValueError(
                 f"lengths[{index}] is {keys}, but must be from 0 to {most}: "
@@ -72,9 +73,14 @@ def _check_page_values(args: AttentionArgs, pages: Pages) -> None:
         first = 0 if args.left is None or not args.bottom_right else max(keys - queries - args.left, 0)
         if queries <= args.skip_short:
             continue
-        ids = table[index, first // page_size : -(-keys // page_size)].long()
+        if args.indices is None:
+            entries = torch.arange(first // page_size, -(-keys // page_size), device="cpu")
+        else:
+            named = named_keys(args, index, q_start, range(queries), keys, (keys - queries) * args.bottom_right)
+            entries = (named[named >= 0] // page_size).unique().cpu()
+        ids = table[index, entries].long()
         if bad := ((ids < 0) | (ids >= count)).nonzero().flatten().tolist():
             raise ValueError(
-                f"page_table[{index}, {first // page_size + bad[0]}] is {int(ids[bad[0]])}, but must be from 0 to "
+                f"page_table[{index}, {int(entries[bad[0]])}] is {int(ids[bad[0]])}, but must be from 0 to "
                 f"{count - 1}: the cache has {count} pages, and sequence {index} has {keys} keys"
             )

@@ -1,1 +1,1 @@
-"""`PagedCache.write` and `rotate`, which share a kernel."""
+"""`PagedCache.write`, `LatentCache.write` and `rotate`, which share their RoPE."""

@@ -1,18 +1,22 @@
-"""`octile.rotate`, and the operation behind `PagedCache.write`."""
+"""`octile.rotate`, and the operations behind `PagedCache.write` and `LatentCache.write`."""
+
+from typing import Any
 
 import torch
 
+from octile.operands.latent_tensors import LatentTensors
 from octile.operands.page_layouts import STATIC
 from octile.operands.paged_tensors import PagedTensors
 from octile.operands.rotary import Rotary
-from octile.ops.cache.call import RotateCall, WriteCall
-from octile.ops.cache.plan import prepare_rotate, prepare_write
+from octile.ops.cache.call import LatentWriteCall, RotateCall, WriteCall
+from octile.ops.cache.plan import prepare_latent_write, prepare_rotate, prepare_write
 from octile.ops.core.gradients import tie_written
 from octile.ops.core.operation import Operation
 from octile.ops.core.plan_cache import planned
 
 _ROTATE = Operation("rotate", RotateCall, prepare_rotate, results=1)
 _WRITE = Operation("write_cache", WriteCall, prepare_write, results=0)
+_WRITE_LATENT = Operation("write_latent", LatentWriteCall, prepare_latent_write, results=0)
 
 
 @planned
@@ -34,9 +38,24 @@ def rotate(x: torch.Tensor, rotary: Rotary, *, backend: str | None = None) -> to
     return _ROTATE({"x": x, "rotary": rotary, "backend": backend})[0]
 
 
-def write(cache: PagedTensors, *, q: torch.Tensor | None, rotary: Rotary | None, **others: object) -> None:
-    """A cache holds values and no history, so only q joins autograd's graph."""
+def write(cache: PagedTensors, **others: Any) -> None:
     static_scales = ("cache.k_scale", "cache.v_scale") if cache.scale_layout == STATIC else ()
-    _WRITE({"cache": cache, "q": q, "rotary": rotary, **others}, read_only=static_scales)
+    _write(_WRITE, static_scales, cache=cache, **others)
+
+
+def write_latent(cache: LatentTensors, **others: Any) -> None:
+    _write(_WRITE_LATENT, ("cache.scale",) if cache.group_scales is None else (), cache=cache, **others)
+
+
+def _write(
+    operation: Operation[Any],
+    read_only: tuple[str, ...],
+    *,
+    q: torch.Tensor | None,
+    rotary: Rotary | None,
+    **others: Any,
+) -> None:
+    """A cache holds values and no history, so only q joins autograd's graph."""
+    operation({**others, "q": q, "rotary": rotary}, read_only)
     if q is not None and rotary is not None:
         tie_written([q], (rotary.cos, rotary.sin))

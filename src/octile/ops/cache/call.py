@@ -1,12 +1,13 @@
-"""The declarations of `PagedCache.write` and `rotate`, and every check of a call that needs no values."""
+"""The declarations of the caches' `write` and of `rotate`, and every check of a call that needs no values."""
 
 from typing import NamedTuple
 
 import torch
 
-from octile.kernels.cache.arguments import Entries, Rotation, WriteArgs
+from octile.kernels.cache.arguments import Entries, LatentWriteArgs, Rotation, WriteArgs
 from octile.operands import checks
 from octile.operands.checks import Written
+from octile.operands.latent_tensors import LatentTensors
 from octile.operands.limits import MAX_HEAD_DIM
 from octile.operands.page_layouts import STATIC, as_panels, as_token_scales, static_strides
 from octile.operands.paged_tensors import PagedTensors
@@ -26,6 +27,15 @@ class WriteCall(NamedTuple):
     backend: Backend = None
 
 
+class LatentWriteCall(NamedTuple):
+    cache: Written[LatentTensors]
+    kv: torch.Tensor
+    slots: torch.Tensor
+    rotary: Rotary | None = None
+    q: Written[torch.Tensor | None] = None
+    backend: Backend = None
+
+
 class RotateCall(NamedTuple):
     x: torch.Tensor
     rotary: Rotary
@@ -37,14 +47,18 @@ def checked_rotation(call: RotateCall) -> Rotation:
     return _checked_rotation(call.rotary, "x", call.x)
 
 
-def checked_write(call: WriteCall) -> WriteArgs:
-    """The cache has checked itself."""
+def _count_tokens(call: WriteCall | LatentWriteCall) -> int:
+    """Check what both kinds of write have. The cache has checked itself."""
     if call.q is not None and call.rotary is None:
         raise ValueError("q is only there to be rotated, but rotary is None; give both, or neither")
     checks.check_dtype("slots", call.slots.dtype, checks.INDICES)
     if call.slots.ndim != 1:
         raise ValueError(f"slots must have shape [tokens], not {list(call.slots.shape)}")
-    cache, tokens = call.cache, call.slots.shape[0]
+    return call.slots.shape[0]
+
+
+def checked_write(call: WriteCall) -> WriteArgs:
+    cache, tokens = call.cache, _count_tokens(call)
     k = _checked_entries("k", call.k, as_panels(cache.k, cache.k_layout), cache.k_scale, cache.scale_layout, tokens)
     v = _checked_entries("v", call.v, as_panels(cache.v, cache.v_layout), cache.v_scale, cache.scale_layout, tokens)
     _check_head_count("k", call.k)
@@ -53,6 +67,22 @@ def checked_write(call: WriteCall) -> WriteArgs:
         _check_heads("q", call.q)
         checks.check_shape("q", call.q, (tokens, call.q.shape[1], call.k.shape[2]))
     return WriteArgs(k, v, call.slots, rotation, call.q, cache.hadamard)
+
+
+def checked_latent_write(call: LatentWriteCall) -> LatentWriteArgs:
+    cache, q, tokens = call.cache, call.q, _count_tokens(call)
+    checks.check_dtype("kv", call.kv.dtype, checks.FLOATS)
+    checks.check_shape("kv", call.kv, (tokens, cache.dim))
+    rows = call.kv[:, None]
+    _check_head_count("kv", rows)
+    rotation = None if call.rotary is None else _checked_rotation(call.rotary, "kv", rows)
+    if q is not None and call.rotary is not None:
+        checks.check_dtype("q", q.dtype, checks.FLOATS)
+        if q.ndim != 3 or q.shape[0] != tokens:
+            raise ValueError(f"q must be [tokens, heads, dim] with slots' {tokens} tokens, but is {list(q.shape)}")
+        _check_head_count("q", q)
+        _checked_rotation(call.rotary, "q", q)
+    return LatentWriteArgs(cache, rows, call.slots, rotation, q)
 
 
 def _checked_entries(

@@ -1,11 +1,11 @@
-"""The rotary position embedding, and writing to a paged cache, a block of tokens at a time."""
+"""The rotary position embedding, and writing to a paged or a latent cache, a block of tokens at a time."""
 
 import math
 from collections.abc import Iterator
 
 import torch
 
-from octile.kernels.cache.arguments import Entries, Rotation, WriteArgs
+from octile.kernels.cache.arguments import Entries, LatentWriteArgs, Rotation, WriteArgs
 from octile.ops.core.reference import encode, hadamard, row_scales
 
 _BLOCK_ELEMENTS = 2**22
@@ -14,11 +14,42 @@ _BLOCK_ELEMENTS = 2**22
 def write(args: WriteArgs) -> None:
     if args.q is not None and args.rotation is not None:
         rotate(args.q, args.q, args.rotation)
-    for block in _token_blocks(args.k.x):
+    for tokens, slots in _kept_tokens(args, args.k.x):
+        _scatter(args.k, tokens, slots, args.rotation, args.hadamard)
+        _scatter(args.v, tokens, slots, None, args.hadamard)
+
+
+def write_latent(args: LatentWriteArgs) -> None:
+    cache, rotation, (_, page_size, width) = args.cache, args.rotation, args.cache.kv.shape
+    if args.q is not None and rotation is not None:
+        rotate(rotation.last_values(args.q), rotation.last_values(args.q), rotation)
+    for tokens, slots in _kept_tokens(args, args.x):
+        place, rows = (slots // page_size, slots % page_size), _rotated(args.x, tokens, None)[:, 0]
+        if rotation is not None:
+            rows[:, -rotation.width :] = _rotated(rotation.last_values(args.x), tokens, rotation)[:, 0]
+        y, scale = rows[:, :width], cache.scale
+        if (scales := cache.group_scales) is not None:
+            scales[place] = row_scales(y.float().unflatten(1, (scales.shape[2], -1)), cache.kv.dtype, scales.dtype)[
+                ..., 0
+            ]
+            scale = scales[place].repeat_interleave(width // scales.shape[2], 1)
+        cache.kv[place] = _as_stored(y, scale, cache.kv.dtype)
+        if cache.rope is not None:
+            cache.rope[place] = rows[:, width:].to(cache.rope.dtype)
+
+
+def _kept_tokens(args: WriteArgs | LatentWriteArgs, x: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Yield blocks of the tokens whose slots are in the cache, each with those slots."""
+    for block in _token_blocks(x):
         slots = args.slots[block].long()
         kept = (slots >= 0) & (slots < args.capacity)
-        _scatter(args.k, block[kept], slots[kept], args.rotation, args.hadamard)
-        _scatter(args.v, block[kept], slots[kept], None, args.hadamard)
+        yield block[kept], slots[kept]
+
+
+def _as_stored(y: torch.Tensor, scale: torch.Tensor | float | None, dtype: torch.dtype) -> torch.Tensor:
+    if scale is None:
+        return y.to(dtype)
+    return encode(y.float() / torch.as_tensor(scale, dtype=torch.float32, device=y.device), dtype)
 
 
 def _scatter(
@@ -31,9 +62,7 @@ def _scatter(
     if entries.token_scale is not None:
         scale = row_scales(y.float(), dtype, entries.token_scale.dtype)
         entries.token_scale[pages, :, offsets] = scale[..., 0]
-    if scale is not None:
-        y = encode(y.float() / torch.as_tensor(scale, dtype=torch.float32, device=y.device), dtype)
-    entries.pages[pages, :, :, offsets] = y.to(dtype).unflatten(2, (panels, width))
+    entries.pages[pages, :, :, offsets] = _as_stored(y, scale, dtype).unflatten(2, (panels, width))
 
 
 def rotate(x: torch.Tensor, out: torch.Tensor, rotation: Rotation) -> None:

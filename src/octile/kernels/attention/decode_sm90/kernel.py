@@ -112,7 +112,7 @@ def _load_queries(
     """Load Q as `mma.sync` operands. Also returns each row's factor for `s`, which is 1 unless K has 8 bits."""
     ROWS: gl.constexpr = 16 * gl.num_warps()
     layout: gl.constexpr = operand_layout(0, gl.num_warps(), 2 * parts_of(k.dtype, k.layout))
-    tile, tokens, real = pack_gqa(params, split_kv, tile, gl.arange(0, ROWS, gl.SliceLayout(1, layout)))
+    tile, tokens, real = pack_gqa(params.heads_per_kv, split_kv, tile, gl.arange(0, ROWS, gl.SliceLayout(1, layout)))
     dims = gl.arange(0, config.padded_dim, gl.SliceLayout(0, layout))
     pointers = block_pointers(operands.q, tile.batch, tile.head, tile.q_start + tokens, dims)
     q = gl.load(pointers, real[:, None] & (dims < config.dim)[None, :], 0.0)
@@ -143,7 +143,9 @@ def _attend(
     PARTS: gl.constexpr = parts_of(stages.v.dtype, stages.v.layout)
     pages = start_pipeline(stages, operands, mods, split.tile)
     q, q_unit = _load_queries(operands, stages.k, params, split_kv, mods, split.tile, config)
-    tile, tokens, real = pack_gqa(params, split_kv, split.tile, gl.arange(0, config.block_m, gl.SliceLayout(1, layout)))
+    tile, tokens, real = pack_gqa(
+        params.heads_per_kv, split_kv, split.tile, gl.arange(0, config.block_m, gl.SliceLayout(1, layout))
+    )
     tile_mods, row = tile_mods_of(mods, tile, tokens), tile.row & -16
 
     acc = [zero_output(config.padded_v_dim // PARTS, config.block_m) for _ in (0,) * PARTS]

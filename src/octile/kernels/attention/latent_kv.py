@@ -1,0 +1,106 @@
+"""A latent cache on the device: where its rows lie, and which of them `indices` names.
+
+Nothing here creates a tensor, so a Gluon kernel can call it too.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from octile.kernels.attention.arguments import AttentionArgs
+from octile.kernels.attention.mask import Window, diagonal_shift, end_key, first_key
+from octile.kernels.attention.paged_kv import PageTable, page_ids, rows_in, table_of
+from octile.kernels.attention.scheduler import Tile, query_spans, window_of
+from octile.kernels.common.sequences import Spans, span_of, spans_of
+from octile.kernels.common.strided import Strided, is_aligned, row_pointers, strided
+from octile.kernels.common.types import Constexpr, Float32, Maybe, Tensor
+from octile.operands.sequences import Sequences
+from octile.runtime.arguments import Const
+
+
+class Selection(NamedTuple):
+    """`indices`, and all that decides which of them name a key. The scheduler's own parameters then describe lists."""
+
+    indices: Strided  # [batch, 1, rows, n] int32 or int64
+    q_spans: Spans
+    k_spans: Spans
+    window: Window
+    packed: Constexpr[bool]
+
+
+class LatentKV(NamedTuple):
+    """A row is `width` values of `kv`, times their scale if they are codes, and then those of `rope`."""
+
+    kv: Strided  # [pages, 1, page size, width]
+    rope: Maybe[Strided]  # [pages, 1, page size, dim - width]
+    scales: Maybe[Strided]  # [pages, 1, page size, width / group], any float. A static tensor has strides of 0
+    factor: Maybe[tuple[Float32]]  # a static scale that came as a number
+    table: PageTable
+    selection: Maybe[Selection]
+    width: Constexpr[int]
+    group: Constexpr[int]  # codes that share a scale; 0 if it is static or absent
+
+
+class Found(NamedTuple):
+    """The rows of one step."""
+
+    pages: Tensor  # [keys] int32 or int64
+    offsets: Tensor  # [keys] int32
+    present: Tensor  # [keys] bool: the row may be read. Any other counts as zeros
+    visible: Tensor  # [keys] bool: the entry names a key. Without `indices`, it is before the tile's end
+
+
+def latent_kv_of(args: AttentionArgs) -> LatentKV:
+    cache = args.latent
+    assert cache is not None
+    kv, rope = (None if x is None else strided(x[:, None], is_aligned(x)) for x in (cache.kv, cache.rope))
+    scale, width, group = cache.scale, cache.kv.shape[2], 0
+    if cache.group_scales is not None:
+        scale, group = cache.group_scales[:, None], width // cache.group_scales.shape[2]
+    elif isinstance(scale, torch.Tensor):
+        scale = scale.as_strided((1,) * 4, (0,) * 4)
+    scales, factor = (
+        (strided(scale), ()) if isinstance(scale, torch.Tensor) else ((), () if scale is None else (scale,))
+    )
+    selection: Selection | tuple[()] = ()
+    if args.indices is not None:
+        spans = query_spans(args), spans_of(args.k_seqs, args.k)
+        selection = Selection._make((strided(args.indices[:, None]), *spans, window_of(args), Const(args.packed)))
+    return LatentKV._make((kv, rope or (), scales, factor, table_of(args), selection, Const(width), Const(group)))
+
+
+def as_scheduled(args: AttentionArgs) -> AttentionArgs:
+    """The call as a scheduler should see it. With `indices`, every query's keys are the n entries of its list."""
+    if args.indices is None:
+        return args
+    k, v = (x.as_strided((1, 1, args.indices.shape[2], x.shape[3]), (0,) * 4) for x in (args.k, args.v))
+    return args._replace(k=k, v=v, k_seqs=Sequences(), left=None, right=None)
+
+
+@triton.jit
+def visible_range(cache: LatentKV, tile: Tile) -> tl.tuple:
+    """The first position, and the end of those, that the tile may see. With `indices` the tile has one token."""
+    if len(cache.selection) == 0:
+        return tile.key, tile.key_end
+    else:
+        q_length = span_of(cache.selection.q_spans, tile.sequence, cache.selection.packed)[1]
+        k_length = span_of(cache.selection.k_spans, tile.sequence, cache.selection.packed)[1]
+        diagonal = tile.row + diagonal_shift(cache.selection.window, q_length, k_length)
+        first = tl.maximum(first_key(cache.selection.window, diagonal), 0)
+        return first, end_key(cache.selection.window, diagonal, k_length)
+
+
+@triton.jit
+def find_rows(cache: LatentKV, tile: Tile, seen: tl.tuple, cursors: tl.tensor) -> Found:
+    """Look up the rows at some of a tile's keys, or entries of its list. `seen` is the tile's `visible_range`."""
+    keys, visible = cursors, cursors < tile.key_end
+    if len(cache.selection) > 0:
+        entries = row_pointers(cache.selection.indices, tile.batch, 0, tile.q_start + tile.row)
+        named = tl.load(entries + cursors.to(tl.int64) * cache.selection.indices.column, visible, -1)
+        visible = (named >= seen[0]) & (named < seen[1])
+        keys = tl.where(visible, named, 0).to(tl.int32)
+    pages = page_ids(cache.table, tile.sequence, keys, visible)
+    offsets, present = rows_in(cache.table, tile, keys, pages)
+    return Found(pages, offsets, present, visible)
