@@ -135,6 +135,7 @@ def test_dropout_follows_the_models_mode():
     [
         ({"output_attentions": True}, "output_attentions"),
         ({"block_indices": torch.zeros(1)}, "sparse attention"),
+        ({"indices": torch.zeros(1, 3, 2, dtype=torch.int32)}, "`indices` of shape"),
         ({"sinks": torch.zeros(1, 2, 4, 1)}, "a sink for each query"),
         ({"attention_mask": torch.ones(1, 4)}, "not 4-D"),
         ({"cu_seq_lens_q": torch.tensor([0, 4])}, "cu_seq_lens_k"),
@@ -144,6 +145,20 @@ def test_what_cannot_be_honoured_is_named(options, message):
     register()
     with pytest.raises(ValueError, match=message):
         transformers.AttentionInterface()["octile"](torch.nn.Module(), *torch.randn(3, 1, 2, 4, 8), **options)
+
+
+@pytest.mark.parametrize("heads", [(), (2,)], ids=["shared", "by head"])
+@pytest.mark.parametrize("additive", [False, True])
+def test_indices_hide_keys_that_the_mask_shows(heads, additive):
+    register()
+    q, k, v = torch.randn(3, 1, 2, 4, 8)
+    indices = torch.randint(-1, 6, (1, *heads, 4, 3)).index_fill(-1, torch.tensor(0), 0)
+    causal = torch.ones(1, 1, 4, 4, dtype=torch.bool).tril()
+    mask = torch.where(causal, 0, torch.finfo().min) if additive else causal
+    out, _ = transformers.AttentionInterface()["octile"](torch.nn.Module(), q, k, v, mask, indices=indices)
+    visible = causal & (indices[..., None] == torch.arange(4)).any(-2).view(1, -1, 4, 4)
+    expected = (q @ k.mT * 8**-0.5).masked_fill(~visible, -torch.inf).softmax(-1) @ v
+    torch.testing.assert_close(out, expected.transpose(1, 2))
 
 
 def test_causal_layer_that_is_given_no_mask_is_refused():

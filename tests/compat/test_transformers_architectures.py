@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from architectures import ARCHITECTURES, EQUAL, NOT_TINY, OWN_ATTENTION, REFUSED, verdict
+from architectures import ARCHITECTURES, EQUAL, NOT_TINY, OWN_ATTENTION, verdict
 from tiny_models import SIZES, transformers
 
 from octile.compat.transformers import register
@@ -31,8 +31,8 @@ def test_architecture(kind):
     [
         ("deepseek_v4", {EQUAL}),  # extends its mask, if that is a tensor
         ("doge", {EQUAL}),  # merges its mask with one that it computes
-        ("deepseek_v32", {REFUSED}),
-        ("glm_moe_dsa", {REFUSED}),
+        ("deepseek_v32", {EQUAL}),  # passes the `indices` of the keys that each query sees
+        ("glm_moe_dsa", {EQUAL}),
         ("bridgetower", {EQUAL}),  # passes no mask to bidirectional layers that call themselves causal
         # Later versions of transformers move ever more of these to the attention interface.
         *((kind, {EQUAL, OWN_ATTENTION}) for kind in ("mpt", "xglm", "falcon", "gptj", "git")),

@@ -15,13 +15,13 @@ from octile.compat._transformers_experts import run_experts
 from octile.compat._transformers_lazy_mask import UNLIMITED, LazyMask, Mask, Shape
 from octile.compat._transformers_mask import build_mask
 from octile.compat._transformers_models import check_experts_at_load, check_models_at_load, conventions
+from octile.compat._transformers_sparse import selected_keys
 
 __all__ = ["register"]
 
 # Keywords by which a model asks for what no kernel does.
 _UNSUPPORTED = {
     "sinks": "a sink for each query",
-    "indices": "sparse attention",
     "block_indices": "sparse attention",
     "read_index": "continuous batching",
 }
@@ -58,6 +58,7 @@ def _attend(
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
     position_bias: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
     cu_seq_lens_q: torch.Tensor | None = None,
     cu_seq_lens_k: torch.Tensor | None = None,
     output_attentions: bool | None = None,
@@ -86,6 +87,10 @@ def _attend(
         mask = _ready_made_mask(attention_mask, shape)
     if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
         mask = _with_boundaries(mask, cu_seq_lens_q, cu_seq_lens_k)
+    if indices is not None:  # some releases of transformers put them in the mask too, and some do not
+        if mask.packed:
+            _refuse("sparse attention (`indices`) in a packed batch")
+        mask = mask._replace(bias=_both(selected_keys(indices, shape), mask.bias))
 
     # A decode step is bound by the host, and each keyword costs it time: pass only those that are on.
     terms: dict[str, Any] = {}
