@@ -9,10 +9,13 @@ from support.blocks import check_blocks, random_blocks
 from support.eight_bit import INT8, MIXES, all_three, with_garbage
 from support.features import guarded_record, random_bias, random_sinks, random_slopes, random_tree
 from support.machine import DEVICE, slow_case
+from support.operators import assert_operator_passes_opcheck
 from support.quant import PER_ROW
 from support.refusals import assert_refused
+from support.streams import capture
 from support.tensors import indices, stored_as
 from support.tolerance import assert_same_bits
+from support.tracing import assert_same_as_eager, compiled
 
 import octile
 
@@ -143,6 +146,41 @@ def test_unchecked_counts_are_clamped_and_a_missing_list_is_empty(backend, monke
     lists = indices([[[[1, 0], [0, 1], [0, 1]]]])
     expected = run(blocks=octile.Blocks(lists, indices([[[2, 0, 0]]])))
     assert_same_bits(run(blocks=octile.Blocks(lists[:, :, :2], indices([[[2**32, -5]]], torch.int64))), expected)
+
+
+@pytest.mark.parametrize("into", [False, True], ids=["functional", "out"])
+def test_opcheck(into):
+    qkv = batched_qkv(9, 70)
+    options = {"blocks": random_blocks((1, 2, 1), 2, 64), "out": qkv[0].clone() if into else None}
+    assert_operator_passes_opcheck(lambda: octile.attention(*qkv, backend="reference", **options))
+
+
+@pytest.mark.usefixtures("_forget_compiled_functions")
+@pytest.mark.parametrize("inside", [False, True], ids=["built outside", "built inside"])
+def test_one_compiled_graph_serves_any_lengths(inside):
+    def function(q, k, v, given):
+        blocks = octile.Blocks.from_mask(given) if inside else given
+        return octile.attention(q, k, v, blocks=blocks, return_lse=True)
+
+    fast = compiled(function)
+    for query_blocks, key_blocks, stance in [(3, 5, "default"), (4, 7, "fail_on_recompile")]:
+        mask = torch.rand(1, 2, query_blocks, key_blocks, device=DEVICE) < 0.5
+        qkv = batched_qkv(128 * query_blocks - 5, 128 * key_blocks - 9)
+        with torch.compiler.set_stance(stance):
+            assert_same_as_eager(fast, function, *qkv, mask if inside else octile.Blocks.from_mask(mask))
+
+
+def test_a_replay_reads_a_new_mask(gpu_backend):
+    qkv, mask = batched_qkv(500, 900), torch.zeros(1, 2, 4, 8, dtype=torch.bool, device=DEVICE)
+
+    def call():
+        return octile.attention(*qkv, blocks=octile.Blocks.from_mask(mask), return_lse=True, backend=gpu_backend)
+
+    graph, result = capture(call)
+    for share in (0.2, 0.9):
+        mask.copy_(torch.rand(mask.shape) < share)
+        graph.replay()
+        assert_same_bits(result, call())
 
 
 def test_wrong_arguments_are_refused():

@@ -9,9 +9,11 @@ from functools import partial
 
 import torch
 from support.attention import back_to_back, batched_qkv, ragged, sequences
+from support.blocks import random_blocks
 from support.eight_bit import INT8, MIXES
 from support.encoder import HINTS, TENSORRT, hinted, in_layout
 from support.features import random_sinks, random_slopes, random_tree
+from support.latent import FORMATS, VLLM, parts_by_slot, random_lists
 from support.machine import DEVICE
 from support.moe import layer
 from support.paged import dealt_pages
@@ -126,6 +128,42 @@ def dense_decode(backend, size, bad):
         yield partial(attend, k_seqs=sequences([0, 7, 0, 9], BAD_INDICES))
 
 
+def block_sparse(backend, size, bad):
+    qkv, blocks = batched_qkv(300 * size, 400 * size, heads=2 * size, dim=128), -(-300 * size // 128)
+    attend = partial(octile.attention, *qkv, window=(333, 50), return_lse=True, backend=backend)
+    good = random_blocks((1, 2 * size, blocks), 4 * size)
+    yield partial(attend, blocks=good)
+    if bad:
+        yield partial(attend, blocks=octile.Blocks(indices([[[BAD_INDICES] * blocks]]), indices([[BAD_INDICES[:3]]])))
+        packed = [x[0] for x in qkv]  # with a list for the first query block alone
+        for seqs in (sequences([0, 300]), *bad_sequences(300)):
+            yield partial(attend.func, *packed, q_seqs=seqs, blocks=random_blocks((1, 1, 1), 3), backend=backend)
+
+
+def latent_cache(form, pages):
+    parts = parts_by_slot(form.random_cache(pages, 16))
+    fields = dict(zip(("kv", "scale", "rope"), (part.clone() for part in parts), strict=False))
+    return octile.LatentCache(**fields, v_dim=form.v_dim)
+
+
+def latent(backend, size, bad):
+    lengths = [300 * size, 0, 17, 90]
+    table, pages, _ = dealt_pages(lengths, 16)
+    for form in (FORMATS["fp16"], VLLM):
+        cache, q = latent_cache(form, pages), form.random_q(40, heads=12)
+        for values in [[79, 1, 0, 17], *bad * [BAD_INDICES, [16 * pages, -1, 80, -1]]]:  # as slots, and as positions
+            options = {"rotary": octile.Rotary(randn(80, 32), randn(80, 32), indices(values)), "q": q[:4].clone()}
+            yield partial(octile.LatentCache.write, cache, randn(4, 576), indices(values), **options, backend=backend)
+        for named in (None, random_lists((40,), 300 * size, 70), *bad * [indices([BAD_INDICES] * 40)]):
+            options = {"q_seqs": sequences([0, 1, 3, 20, 40]), "indices": named, "causal": True, "backend": backend}
+            attend = partial(octile.paged_attention, q, cache, return_lse=True, **options)
+            yield partial(attend, table.int(), indices(lengths))
+            if bad:
+                yield partial(attend, indices([*BAD_INDICES, pages])[table % 5], indices(lengths))
+                yield partial(attend, table.clamp(0, pages - 1).int(), indices(BAD_INDICES))
+                yield from (partial(attend, table.int(), indices(lengths), q_seqs=seqs) for seqs in bad_sequences(40))
+
+
 def int8_matrix(rows, columns):
     return octile.Quantized(randn(rows, columns).mul(30).to(INT8), torch.rand(rows, 1, device=DEVICE) / 100)
 
@@ -196,7 +234,7 @@ _ON_BOTH = {
 }
 FAMILIES = {
     **{f"{name}-{backend}": partial(x, backend) for backend in ("hopper", "portable") for name, x in _ON_BOTH.items()},
-    **{f"{x.__name__}-portable": partial(x, "portable") for x in (merge, cache, rows)},
+    **{f"{x.__name__}-portable": partial(x, "portable") for x in (merge, cache, rows, latent, block_sparse)},
 }
 
 

@@ -3,12 +3,13 @@
 import os
 
 import pytest
-from stress import attention_cases, cache_cases, expert_cases, matrix_cases
+from stress import attention_cases, cache_cases, expert_cases, matrix_cases, sparse_cases
 from stress.variants import CASES_EACH
 from support.machine import GPU_BACKENDS
 
 SEED = os.environ.get("STRESS_SEED", "0")
-FAMILIES = [*attention_cases.FAMILIES, *matrix_cases.FAMILIES, *cache_cases.FAMILIES, *expert_cases.FAMILIES]
+_MODULES = attention_cases, matrix_cases, cache_cases, expert_cases, sparse_cases
+FAMILIES = [family for module in _MODULES for family in module.FAMILIES]
 VARIANTS = [variant for family in FAMILIES for variant in family.variants(SEED)]
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300, method="thread")]

@@ -66,6 +66,36 @@ def attention_with_a_tree():
     return partial(octile.attention, *batched_qkv(5, 70), tree=randn(5, 5) > 0)
 
 
+def attention_in_blocks():
+    blocks = octile.Blocks.from_mask(randn(1, 2, 2, 3) > 0)
+    return partial(octile.attention, *batched_qkv(140, 270, batch=2), blocks=blocks, causal=True)
+
+
+def latent_rows(dtype):
+    cache = octile.LatentCache.empty(40, 16, dtype=dtype, device=DEVICE)
+    cache.write(randn(640, 576), torch.arange(640, device=DEVICE))
+    return cache
+
+
+def latent_decode(dtype=torch.half, queries=1, **options):
+    table = torch.randperm(40, dtype=torch.int32, device=DEVICE).view(2, 20)
+    arguments = randn(2, queries, 8, 576), latent_rows(dtype), table, indices([300, 17])
+    return partial(octile.paged_attention, *arguments, causal=True, **options)
+
+
+def sparse_decode_in_8_bits(queries=1):
+    return latent_decode(torch.int8, queries, indices=torch.rand(2, queries, 300, device=DEVICE).argsort()[..., :30])
+
+
+def sparse_prefill_in_8_bits():
+    return sparse_decode_in_8_bits(queries=17)
+
+
+def latent_write():
+    options = {"rotary": octile.Rotary(*randn(2, 50, 32), indices([7, 0, 49])), "q": randn(3, 8, 576)}
+    return partial(octile.LatentCache.write, latent_rows(torch.int8), randn(3, 576), indices([5, -1, 600]), **options)
+
+
 def cache_write():
     q, k, v = randn(3, 12, 64).split((8, 2, 2), 1)
     rotary = octile.Rotary(*randn(2, 50, 32), indices([7, 0, 49]))
@@ -159,6 +189,7 @@ COMMON_CALLS = [
     *(attention, attention_on_one_tensor, attention_on_fused_views, attention_into_out, attention_in_two_passes),
     *(packed_attention, paged_decode, paged_decode_in_8_bits, cache_write, rotate, merge),
     *(paged_decode_with_hadamard, attention_with_a_tree),
+    *(attention_in_blocks, latent_decode, sparse_decode_in_8_bits, sparse_prefill_in_8_bits, latent_write),
     *(gemm, gemm_in_slices, gemm_in_place, gemm_in_8_bits, gemm_into_quantized),
     *(gemm_in_4_bits, gemm_of_4_bit_experts, gated_gemm, gated_quantize),
     *(route, grouped_gemm, moe, moe_in_8_bits),

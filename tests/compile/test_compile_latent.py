@@ -1,0 +1,79 @@
+"""The kernels of a latent cache compile for GPUs that are not here, and fit their shared memory."""
+
+from functools import partial
+
+import pytest
+import torch
+from offline import SM_80, SM_90, compile_call, each_gpu, launches_of
+from support.latent import FORMATS, VLLM, Format
+from support.machine import thorough_case
+from support.rotary import random_rotary
+from support.tensors import indices, randn
+
+import octile
+from octile.runtime.gpu import NAMED
+
+INT8 = FORMATS["int8 in groups"]
+
+
+def attention(form, heads, queries, entries=0, **options):
+    named = {"indices": indices([[[0] * entries] * queries])} if entries else {}
+    arguments = form.random_q(1, queries, heads=heads), form.poisoned(2, 16)[0], indices([[0, 1]]), indices([9])
+    return partial(octile.paged_attention, *arguments, causal=True, return_lse=True, **named, **options)
+
+
+def write(form):
+    options = {"rotary": random_rotary(3, 64, interleaved=True), "q": form.random_q(3)}
+    return partial(form.poisoned(2, 16)[0].write, randn(3, form.dim), indices([0, 1, 2]), **options)
+
+
+WIDEST = Format(torch.int8, 640, rope=128, scales=4)
+CALLS = {
+    "decode": attention(Format(), 128, 1),
+    "sparse prefill in int8": attention(INT8, 64, 40, 9),
+    "write in int8": write(INT8),
+}
+MORE_CALLS = {
+    "prefill": attention(
+        Format(torch.bfloat16, 512), 16, 40, sinks=randn(16), window=(9, 0), quant=octile.Quant(torch.int8)
+    ),
+    "sparse decode": attention(FORMATS["int8 with rope in the value"], 8, 1, 9),
+    "fp32": attention(Format(torch.float32, 640), 16, 40),
+    "widest, with a bias": attention(
+        WIDEST, 32, 40, bias=randn(40, 32, dtype=torch.float64), dropout=octile.Dropout(0.1, 1)
+    ),
+    "odd sizes": attention(FORMATS["odd sizes"], 3, 2),
+    "write with a static scale": write(FORMATS["int8 by tensor with rope"]),
+    "write in 16 bits": write(Format()),
+    "write of odd sizes": write(FORMATS["odd sizes"]),
+}
+
+
+@each_gpu
+@pytest.mark.parametrize("name", [*CALLS, *map(thorough_case, MORE_CALLS)])
+def test_it_compiles_and_fits(name, gpu):
+    assert compile_call((CALLS | MORE_CALLS)[name], gpu)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("arch", ["sm_80", "sm_100", "sm_120"])
+def test_the_widest_rows_fit_other_gpus(arch):
+    assert compile_call(MORE_CALLS["widest, with a bias"], NAMED[arch])
+
+
+@pytest.mark.thorough
+def test_rows_of_656_bytes_on_hopper():
+    assert compile_call(attention(VLLM, 16, 1), SM_90)
+    assert compile_call(write(VLLM), SM_90)
+
+
+def test_hopper_declines_by_name_and_the_portable_kernel_runs():
+    found = octile.support(CALLS["decode"], arch="sm_90")
+    assert (found.backend, found.reason) == ("portable", "not hopper: it has no kernel for a LatentCache")
+    assert found.kernels == ("latent_decode_portable_fp16_d576v512_32x32_paged_causal_lse", "decode_join")
+
+
+def test_e4m3_is_refused_before_sm_89():
+    for call in (attention(VLLM, 16, 1), write(VLLM)):
+        with pytest.raises(ValueError, match=r"cache\.kv is torch\.float8_e4m3fn"):
+            launches_of(call, SM_80)
