@@ -8,12 +8,12 @@ from support.attention import attend, batched_qkv, check_attention, guarded_outp
 from support.blocks import check_blocks, random_blocks
 from support.eight_bit import INT8, MIXES, all_three, with_garbage
 from support.features import guarded_record, random_bias, random_sinks, random_slopes, random_tree
-from support.machine import DEVICE, slow_case
+from support.machine import DEVICE, HAS_GPU, INTERPRETED, slow_case
 from support.operators import assert_operator_passes_opcheck
 from support.quant import PER_ROW
 from support.refusals import assert_refused
 from support.streams import capture
-from support.tensors import indices, stored_as
+from support.tensors import column_major, indices, stored_as
 from support.tolerance import assert_same_bits
 from support.tracing import assert_same_as_eager, compiled
 
@@ -110,6 +110,33 @@ def test_listing_every_block_is_dense_attention(backend):
     check_attention(*qkv, backend, outputs=out, causal=True)
     listed = attend(*qkv, backend, blocks=octile.Blocks.from_mask(every), causal=True)
     torch.testing.assert_close(listed, (out[0].tensor, out[1].tensor), atol=2e-3, rtol=0)
+
+
+@pytest.mark.kernels
+@pytest.mark.skipif(not (HAS_GPU or INTERPRETED), reason="the reference has no tiles")
+def test_long_lists_are_taken_first_and_the_others_keep_their_order(monkeypatch):
+    from octile.kernels.attention import fwd_triton, tile_order
+
+    orders = []
+
+    def spy(*arguments):
+        mods, launches = tile_order.with_long_lists_first(*arguments)
+        orders.append(mods.lists.order[0])
+        return mods, launches
+
+    monkeypatch.setattr(fwd_triton, "with_long_lists_first", spy)
+    if INTERPRETED:  # so that a few tiles take several turns of each loop
+        monkeypatch.setattr(tile_order, "_LANES", type(tile_order._LANES)(4))
+    counts = indices([[[1], [0], [1], [6], [2], [1], [1], [1], [7], [1]]])
+    blocks = octile.Blocks(torch.arange(7, device=DEVICE).expand(1, 10, 1, 7), counts, 64)
+    check_blocks(batched_qkv(9, 448, heads=10, dim=16), "portable", blocks)
+    assert orders[0].tolist() == [3, 8, 0, 1, 2, 4, 5, 6, 7, 9]
+
+
+def test_a_column_major_v(backend):
+    q, k, v = clean = batched_qkv(20, 256)
+    garbage = q, k, column_major(v.index_fill(1, torch.arange(128, device=DEVICE), torch.nan))
+    check_blocks(garbage, backend, octile.Blocks(indices([[[[1, -1]]]])), clean=clean)
 
 
 def test_from_mask_lists_the_true_entries():

@@ -36,13 +36,28 @@ def test_opcheck_write():
     assert_operator_passes_opcheck(lambda: empty_cache(3).write(randn(3, 48), indices([5, -1, 0]), **options))
 
 
+def in_656_bytes(rows):
+    codes, scale, rope = rows.split((512, 16, 128), 2)
+    return octile.LatentCache(codes.view(VLLM.dtype), scale=scale.view(torch.float32), rope=rope.view(torch.bfloat16))
+
+
+def test_compile_a_write_to_views_that_are_taken_inside():
+    def write(rows, kv, slots):
+        in_656_bytes(rows).write(kv, slots)
+
+    actual, expected = (torch.zeros(4, 4, 656, dtype=torch.uint8, device=DEVICE) for _ in range(2))
+    arguments = randn(3, 576), indices([5, 0, 9])
+    compiled(write)(actual, *arguments)
+    write(expected, *arguments)
+    assert expected.any()
+    assert_same_bits(actual, expected)
+
+
 def test_one_graph_serves_any_sizes_with_the_cache_built_inside():
     def function(q, rows, table, lengths, named):
-        codes, scale, rope = rows.split((512, 16, 128), 2)
-        cache = octile.LatentCache(
-            codes.view(VLLM.dtype), scale=scale.view(torch.float32), rope=rope.view(torch.bfloat16)
+        return octile.paged_attention(
+            q, in_656_bytes(rows), table, lengths, indices=named, causal=True, return_lse=True
         )
-        return octile.paged_attention(q, cache, table, lengths, indices=named, causal=True, return_lse=True)
 
     fast = compiled(function)
     for lengths, entries, stance in [([17, 60, 9], 11, "default"), ([70, 3, 150, 1, 0], 30, "fail_on_recompile")]:

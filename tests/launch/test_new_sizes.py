@@ -58,6 +58,27 @@ def cache_write(size, cache=octile.PagedCache.empty(64, 16, 2, 128, dtype=torch.
     return partial(octile.PagedCache.write, cache, k, v, new(tokens, dtype=torch.int64), rotary=rotary, q=q)
 
 
+def sparse_step(size, cache=octile.LatentCache.empty(64, 16, dtype=torch.int8)):  # noqa: B008
+    lengths = [size(200) for _ in range(size(40))]
+    seqs = octile.Sequences(back_to_back(lengths).starts, max_length=max(lengths))
+    table, named = new(len(lengths), size(512), dtype=torch.int32), new(sum(lengths), size(2048), dtype=torch.int32)
+    operands = new(sum(lengths), 16, 576), cache, table, indices(lengths)
+    return partial(octile.paged_attention, *operands, q_seqs=seqs, indices=named)
+
+
+def latent_write(size, cache=octile.LatentCache.empty(64, 16, dtype=torch.int8)):  # noqa: B008
+    slots = new(tokens := size(900), dtype=torch.int64)
+    options = {"rotary": octile.Rotary(*new(2, 4096, 32), slots), "q": new(tokens, 16, 576)}
+    return partial(octile.LatentCache.write, cache, new(tokens, 576), slots, **options)
+
+
+def block_sparse(size):
+    batch, queries, keys = size(5), size(3000), size(3000)
+    lists = new(batch, 1, -(-queries // 128), size(24), dtype=torch.int32)
+    blocks = octile.Blocks(lists, lists[..., 0])
+    return partial(octile.attention, new(batch, queries, 8, 64), *new(2, batch, keys, 2, 64), blocks=blocks)
+
+
 def linear(size):
     return partial(octile.gemm, new(size(3), size(3000), 1024), new(2048, 1024).T, bias=new(2048), alpha=1 / size(50))
 
@@ -80,6 +101,7 @@ def norm(size):
     ("make", "most_plans"),
     [
         *((batched, 35), (heads_first_into_out, 25), (ragged, 25), (serving_step, 25), (cache_write, 3)),
+        *((sparse_step, 30), (latent_write, 5), (block_sparse, 35)),
         *((linear, 50), (any_product, 60), (quantized_linear, 20), (norm, 6)),
     ],
 )

@@ -47,6 +47,20 @@ def paged(pages, q_shape=(2, 1, 4, 64), **options):
     return partial(octile.paged_attention, q, pages, empty(2, 32, dtype=INT32), empty(2, dtype=INT32), **options)
 
 
+def in_blocks(size, **options):
+    lists = empty(1, 1, -(-300 // size), 2, dtype=INT32)
+    return attention(blocks=octile.Blocks(lists, lists[..., 0], size), **options)
+
+
+def latent_cache(dtype=FP16, dim=576):
+    return octile.LatentCache.empty(64, 16, dim, dtype=dtype, device="meta")
+
+
+def latent(rows, queries=1, **options):
+    q = empty(2, queries, 16, rows.dim, dtype=BF16 if rows.kv.itemsize == 1 else rows.kv.dtype)
+    return partial(octile.paged_attention, q, rows, empty(2, 32, dtype=INT32), empty(2, dtype=INT32), **options)
+
+
 def matrix(dtype=FP16):
     return operand(256, 256, dtype=dtype)
 
@@ -162,6 +176,15 @@ CALLS = {
         partial(cache(INT8).write, TOKENS, TOKENS, empty(300, dtype=INT32), rotary=ROTARY),
         partial(octile.rotate, TOKENS, ROTARY),
     ],
+    "A LatentCache in floats, int8 and e5m2": [
+        latent(latent_cache(dtype, dim), queries)
+        for dtype, dim, queries in product((FP16, BF16, FP32, INT8, E5M2), (576, 512), (1, 40))
+    ],
+    "A LatentCache in e4m3": [latent(latent_cache(E4M3))],
+    "indices": [latent(latent_cache(), queries, indices=empty(2, queries, 64, dtype=INT32)) for queries in (1, 40)],
+    "LatentCache.write": [partial(latent_cache(INT8).write, empty(300, 576), empty(300, dtype=INT32), rotary=ROTARY)],
+    "Blocks of 128": [in_blocks(128), in_blocks(128, compute=INT8), in_blocks(128, q=heads(E5M2), window=(99, 0))],
+    "Blocks of 64": [in_blocks(64)],
     "gemm in fp16, bf16, int8 and e5m2": [gemm(matrix(dtype)) for dtype in (FP16, BF16, INT8, E5M2)],
     "gemm in e4m3": [gemm(matrix(E4M3))],
     "gemm in fp32 and fp64": [gemm(matrix(dtype)) for dtype in (FP32, FP64)],

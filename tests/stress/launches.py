@@ -230,11 +230,11 @@ def experts(backend, size, bad):
 _ON_BOTH = {
     **{x.__name__: x for x in (prefill, prefill_features, prefill_in_8_bits, encoder, dense_decode, paged_turn, tree)},
     **{"paged_decode": partial(paged, 1), "paged_prefill": partial(paged, 150)},
-    **{"gemm": gemm, "gemm_in_8_bits": gemm_in_8_bits, "experts": experts},
+    **{"gemm": gemm, "gemm_in_8_bits": gemm_in_8_bits, "experts": experts, "block_sparse": block_sparse},
 }
 FAMILIES = {
     **{f"{name}-{backend}": partial(x, backend) for backend in ("hopper", "portable") for name, x in _ON_BOTH.items()},
-    **{f"{x.__name__}-portable": partial(x, "portable") for x in (merge, cache, rows, latent, block_sparse)},
+    **{f"{x.__name__}-portable": partial(x, "portable") for x in (merge, cache, rows, latent)},
 }
 
 

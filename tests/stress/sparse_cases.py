@@ -66,7 +66,7 @@ def latent_write(rng, backend, traits):
 BLOCKS = {"dim": [64, 96, 128, 256], "dtype": [torch.half, torch.bfloat16], "counted": [False, True], "size": [128]}
 
 
-@family(OPTIONS | BLOCKS, portable_only={"size": [64], "dim": [21]}, portable=5)
+@family(OPTIONS | BLOCKS, portable_only={"size": [64], "dim": [21]}, hopper=6, portable=5)
 def block_sparse_attention(rng, backend, traits):
     sizes, batch = random_heads(rng) | {"dim": traits.dim, "dtype": traits.dtype}, rng.randint(1, 3)
     queries, keys = ([1 + random_length(rng) * rng.choice([1, 3]) for _ in range(batch)] for _ in "qk")

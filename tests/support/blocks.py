@@ -38,8 +38,8 @@ def scores_in_blocks(blocks, q, k, q_seqs=None, k_seqs=None):
 
 
 def skip_if_hopper_declines(backend, blocks):
-    if backend == "hopper":
-        pytest.skip("Hopper has no kernel for blocks")
+    if backend == "hopper" and blocks.size != 128:
+        pytest.skip("the Hopper kernel takes blocks of 128")
 
 
 def check_blocks(qkv, backend, blocks, *, clean=None, into=False, out_dtype=None, quant=None, **options):

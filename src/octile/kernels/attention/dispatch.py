@@ -64,8 +64,6 @@ def why_not(args: AttentionArgs, backend: str) -> str | None:
         return None
     if args.latent is not None:
         return "it has no kernel for a LatentCache"
-    if args.blocks is not None:
-        return "it has no kernel for blocks"
 
     from octile.kernels.attention.fwd_sm90.plan import cannot_implement  # Gluon code, as in `_planners`
 

@@ -193,7 +193,7 @@ def _scores(
 ) -> Scores:
     """Compute a block's scores, and refill the stages that were read. An 8-bit V is upcast into `wide` under Q·K."""
     key = key_at(kv_blocks(queries.tile), cursor)
-    started = prefetch_mods(queries, mods, key, config.block_n)
+    started = prefetch_mods(queries, mods, queries.tile, key, config.block_n)
     s = issue_qk(queries.q, consumer_wait(pipelines.k, k_step))
     if len(wide) > 0:
         upcast_into(wide, consumer_wait(pipelines.v, v_step), mods.v_scale, queries.tile, key)
@@ -205,7 +205,7 @@ def _scores(
     _load_block(pipelines.k, k_step, sources.k, queries.tile, cursor, config.k_stages)
     if len(wide) > 0:
         _load_block(pipelines.v, v_step, sources.v, queries.tile, cursor, config.v_stages)
-    return scores_of(s, started, queries, mods, key)
+    return scores_of(s, started, queries, mods, queries.tile, key)
 
 
 @gluon.jit

@@ -19,7 +19,7 @@ from octile.kernels.attention.bias import load_bias
 from octile.kernels.attention.convert import dequantized_dtype
 from octile.kernels.attention.dropout import apply_dropout
 from octile.kernels.attention.epilogue import Results, results_of, store_results
-from octile.kernels.attention.kv_blocks import Lists, block_at, listed_blocks, lists_of
+from octile.kernels.attention.kv_blocks import block_at, in_order, listed_blocks
 from octile.kernels.attention.mask import Block, Window
 from octile.kernels.attention.paged_kv import PageTable, in_pages, pages_of, rows_in, table_of
 from octile.kernels.attention.problem import Problem, has_column_major_v, problem_of
@@ -51,6 +51,7 @@ from octile.kernels.attention.score_mods import (
     to_exponents,
 )
 from octile.kernels.attention.softmax import normalizer
+from octile.kernels.attention.tile_order import with_long_lists_first
 from octile.kernels.common.hadamard import hadamard
 from octile.kernels.common.pdl import pdl_wait
 from octile.kernels.common.rounding import converted, upcast
@@ -80,7 +81,6 @@ class Operands(NamedTuple):
     k: Strided  # [batch or pages, heads, rows, dim]
     v: Strided  # [batch or pages, heads, rows, dim]
     table: Maybe[PageTable]  # only if K and V are paged
-    lists: Maybe[Lists]
     int8_unit: Maybe[Float32]  # the value of one step of int8 probabilities
     p_dtype: Constexpr[tl.dtype]  # the float dtype in which P·V is computed
 
@@ -173,9 +173,9 @@ def mainloop(
     """Online softmax over a tile's keys, for the tokens `row + offsets`. Returns `acc`, `row_max` and `row_sum`."""
     acc = tl.zeros([config.block_m, config.padded_v_dim], tl.float32)
     row_max, row_sum = tl.full([config.block_m], -float("inf"), tl.float32), tl.zeros([config.block_m], tl.float32)
-    blocks = listed_blocks(operands.lists, tile)
+    blocks = listed_blocks(mods.lists, tile)
     for cursor in range(blocks.begin, blocks.end, config.block_n):
-        key, step = block_at(operands.lists, tile, blocks, cursor, config.block_n)
+        key, step = block_at(mods.lists, tile, blocks, cursor, config.block_n)
         block = Block(row, key, offsets[:, None], tl.arange(0, config.block_n)[None, :])
         p, acc_scale, row_max = _softmax_step(queries, operands, row_max, mods, window, step, tile_mods, block, config)
         row_sum = row_sum * acc_scale + tl.sum(p, 1)
@@ -216,9 +216,9 @@ def _integer_output(
 ) -> tl.tensor:
     """P·V in TensorRT's int8 arithmetic. That rounds normalized probabilities, so it is a second pass over the keys."""
     acc = tl.zeros([config.block_m, config.padded_v_dim], tl.int32)
-    blocks = listed_blocks(operands.lists, tile)
+    blocks = listed_blocks(mods.lists, tile)
     for cursor in range(blocks.begin, blocks.end, config.block_n):
-        key, step = block_at(operands.lists, tile, blocks, cursor, config.block_n)
+        key, step = block_at(mods.lists, tile, blocks, cursor, config.block_n)
         block = Block(tile.row, key, tl.arange(0, config.block_m)[:, None], tl.arange(0, config.block_n)[None, :])
         p, _, _ = _softmax_step(queries, operands, row_max, mods, window, step, tile_mods, block, config)
         p = apply_dropout(p, mods.dropout, tile_mods.stream, block)
@@ -235,7 +235,7 @@ def attention_kernel(
     operands: Operands, results: Results, params: SchedulerParams, mods: ScoreMods, config: Config
 ) -> None:
     """One CTA for each work tile, the costliest first."""
-    tile = locate(params, tl.program_id(0), config.block_m, config.block_n, config.block_m)
+    tile = locate(params, in_order(mods.lists, tl.program_id(0)), config.block_m, config.block_n, config.block_m)
     if tile.row_end > 0:
         attend(operands, results, mods, params.window, tile, config)
 
@@ -328,7 +328,7 @@ def operands_of(args: AttentionArgs, gpu: Gpu) -> Operands:
         aligned = is_aligned(args.q) and is_aligned(args.k)
         tensors = [strided(args.q, aligned), strided(args.k, aligned), _values(args, aligned)]
     unit = args.probs_scale if args.int8_probs else None
-    return Operands._make((*tensors, table_of(args), lists_of(args), unit, Const(ELEMENTS[_p_dtype(args, gpu)])))
+    return Operands._make((*tensors, table_of(args), unit, Const(ELEMENTS[_p_dtype(args, gpu)])))
 
 
 def _values(args: AttentionArgs, aligned: bool) -> Strided | None:
@@ -345,7 +345,8 @@ def _score_mods(args: AttentionArgs, gpu: Gpu) -> ScoreMods:
 def prepare(args: AttentionArgs, gpu: Gpu) -> list[Launch]:
     kernel = choose(problem_of(args), "attention_portable", gpu)
     params = scheduler_params(args, gpu, kernel.config.block_m)
-    return [Launch(kernel, params.items, (operands_of(args, gpu), results_of(args), params, _score_mods(args, gpu)))]
+    mods, ordering = with_long_lists_first(args, _score_mods(args, gpu), params, kernel.config.block_m)
+    return [*ordering, Launch(kernel, params.items, (operands_of(args, gpu), results_of(args), params, mods))]
 
 
 def prepare_encoder(args: AttentionArgs, fill_padding: bool, gpu: Gpu) -> list[Launch]:

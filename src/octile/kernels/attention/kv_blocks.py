@@ -21,7 +21,7 @@ from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.attention.scheduler import Tile
 from octile.kernels.common.interpreter import as_mask
 from octile.kernels.common.strided import Strided, row_pointers, strided
-from octile.kernels.common.types import Constexpr, Int32, Maybe
+from octile.kernels.common.types import Constexpr, Int32, Maybe, Pointer
 from octile.runtime.arguments import Const
 
 
@@ -64,6 +64,7 @@ def narrowed(tile: Tile, origin: tl.tensor, begin: tl.tensor, end: tl.tensor, BL
 class Lists(NamedTuple):
     indices: Strided  # [sequences, heads, query blocks, entries] int32 or int64
     counts: Maybe[Strided]  # [sequences, heads, query blocks] int32 or int64
+    order: Maybe[tuple[Pointer]]  # [work tiles] int32: their numbers, in the order in which to take them
     query_blocks: Int32
     entries: Int32
     size: Constexpr[int]
@@ -73,7 +74,16 @@ def lists_of(args: AttentionArgs) -> Lists | tuple[()]:
     if args.blocks is None:
         return ()
     indices, counts, size = args.blocks
-    return Lists._make((strided(indices), strided(counts) or (), *indices.shape[2:], Const(size)))
+    return Lists._make((strided(indices), strided(counts) or (), (), *indices.shape[2:], Const(size)))
+
+
+@triton.jit
+def in_order(lists: Lists, place: tl.tensor) -> tl.tensor:
+    """The number of the work tile at a place in the queue."""
+    if len(lists) > 0 and len(lists.order) > 0:
+        return tl.load(lists.order[0] + place)
+    else:
+        return place
 
 
 @triton.jit

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.attention.mask import Window, diagonal_shift, end_key, first_key
-from octile.kernels.attention.paged_kv import PageTable, page_ids, rows_in, table_of
+from octile.kernels.attention.paged_kv import PageTable, entries_of, rows_in, table_of
 from octile.kernels.attention.scheduler import Tile, query_spans, window_of
 from octile.kernels.common.sequences import Spans, span_of, spans_of
 from octile.kernels.common.strided import Strided, is_aligned, row_pointers, strided
@@ -101,6 +101,6 @@ def find_rows(cache: LatentKV, tile: Tile, seen: tl.tuple, cursors: tl.tensor) -
         named = tl.load(entries + cursors.to(tl.int64) * cache.selection.indices.column, visible, -1)
         visible = (named >= seen[0]) & (named < seen[1])
         keys = tl.where(visible, named, 0).to(tl.int32)
-    pages = page_ids(cache.table, tile.sequence, keys, visible)
+    pages = tl.load(entries_of(cache.table, tile.sequence, keys), visible, -1)
     offsets, present = rows_in(cache.table, tile, keys, pages)
     return Found(pages, offsets, present, visible)

@@ -52,10 +52,10 @@ def in_pages(pages: torch.Tensor) -> Strided:
 
 
 @triton.jit
-def page_ids(table: PageTable, sequence: tl.tensor, keys: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """Load the page id of each wanted key. The others get −1."""
+def entries_of(table: PageTable, sequence: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """A pointer to each key's page id."""
     entries = sequence.to(tl.int64) * table.sequence + quotient(keys, table.by_page_size) * table.entry
-    return tl.load(table.pointer + entries, wanted, -1)
+    return table.pointer + entries
 
 
 @triton.jit
@@ -67,7 +67,7 @@ def pages_of(table: PageTable, tile: Tile, keys: tl.tensor) -> tl.tensor:
     if len(table) == 0:
         return tile.kv_batch
     else:
-        return page_ids(table, tile.sequence, keys, keys < tile.key_end)
+        return tl.load(entries_of(table, tile.sequence, keys), keys < tile.key_end, -1)
 
 
 @triton.jit

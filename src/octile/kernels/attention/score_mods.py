@@ -20,6 +20,7 @@ import triton.language as tl
 from octile.kernels.attention.arguments import AttentionArgs, Hooks
 from octile.kernels.attention.bias import ByScore, as_fp32, by_score
 from octile.kernels.attention.dropout import Dropout, Stream, dropout_of, stream_of
+from octile.kernels.attention.kv_blocks import Lists, lists_of
 from octile.kernels.attention.mask import Block, Window, in_window, mask_out, needs_mask, split_keys
 from octile.kernels.attention.scales import Scale, key_and_value_scales, of_kv_head, of_rows, scale_of, varies
 from octile.kernels.attention.scheduler import Tile
@@ -233,6 +234,7 @@ class ScoreMods(NamedTuple):
     alibi: Maybe[ByHead]
     variant: Maybe[Variant]
     tree: Maybe[Tree]
+    lists: Maybe[Lists]  # of `blocks`, which the KV-block iterator applies
     lost_logits: Maybe[Scale]  # what subtracting K's mean took from each row's logits
     sinks: Maybe[ByHead]
     dropout: Maybe[Dropout]
@@ -270,6 +272,7 @@ def score_mods_of(args: AttentionArgs, gpu: Gpu, fp8_unit: float | None) -> Scor
         by_head(args.scores.alibi, scores_per_logit(scaling)),
         variant_of(args.hooks),
         tree_of(args),
+        lists_of(args),
         scale_of(args.lost_logits),
         by_head(args.scores.sinks),
         dropout_of(args),

@@ -134,6 +134,8 @@ def _element_bytes(problem: Problem) -> tuple[int, int]:
 
 def _roles(problem: Problem) -> _Roles:
     """The register split and the producer's warps, for a CTA with two consumers."""
+    if problem.block_size:  # the producer and the scheduler keep the address of a list
+        return _Roles(232, 40, 1)
     if not problem.paged:
         return _Roles(240, FEWEST_REGISTERS, 1)
     if problem.page_loads == "tma":
@@ -202,7 +204,7 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
     small_head &= "tree" not in problem.score_flags  # three consumers have no registers for it
     # With small heads the exponentials take as long as the wgmmas, and a third warpgroup keeps both units busy.
     three = small_head and not (short or problem.bytes_by_score or problem.dropout or problem.dtypes[0].itemsize == 1)
-    three &= not (problem.paged or problem.splitkv)
+    three &= not (problem.paged or problem.splitkv or problem.block_size)
     spare = _room(problem) - _HEADROOM - _registers(problem, block_n)
     spare -= _TREE_REGISTERS * ("tree" in problem.score_flags)
     held = (

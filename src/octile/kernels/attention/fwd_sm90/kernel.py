@@ -17,6 +17,7 @@ from octile.kernels.attention.fwd_sm90.epilogue import Outputs
 from octile.kernels.attention.fwd_sm90.mainloop import consume
 from octile.kernels.attention.fwd_sm90.page_producer import allocate_codes, produce_pages
 from octile.kernels.attention.fwd_sm90.producer import KeysAndValues, produce
+from octile.kernels.attention.kv_blocks import Lists, in_order
 from octile.kernels.attention.scheduler import SchedulerParams, Tile, locate
 from octile.kernels.attention.score_mods import ScoreMods
 from octile.kernels.attention.work_list import END_ITEM, WorkList, counter_of, find_column, locate_item
@@ -80,7 +81,7 @@ def attention_kernel(
                 (dequantize, (pipelines, source, False, config)),
                 (produce_pages, (pipelines, source, False, config)),
                 (produce_pages, (pipelines, source, True, config)),
-                (schedule, (pipelines, q, params, queue, config)),
+                (schedule, (pipelines, q, params, mods.lists, queue, config)),
             ],
             [4, 2, 2, 1, 1, 1],
             [MAIN, _DEQUANTIZER_REGISTERS, _DEQUANTIZER_REGISTERS, HELPER, HELPER, HELPER],
@@ -92,7 +93,7 @@ def attention_kernel(
                 (consume, (pipelines, outputs, staging, params.window, mods, 1, config)),
                 (produce_pages, (pipelines, source, False, config)),
                 (produce_pages, (pipelines, source, True, config)),
-                (schedule, (pipelines, q, params, queue, config)),
+                (schedule, (pipelines, q, params, mods.lists, queue, config)),
             ],
             [4, 1, 1, 1],
             [MAIN, HELPER, HELPER, HELPER],
@@ -103,7 +104,7 @@ def attention_kernel(
                 (consume, (pipelines, outputs, staging, params.window, mods, 0, config)),
                 (consume, (pipelines, outputs, staging, params.window, mods, 1, config)),
                 (produce, (pipelines, source, config)),
-                (schedule, (pipelines, q, params, queue, config)),
+                (schedule, (pipelines, q, params, mods.lists, queue, config)),
             ],
             [4, config.producer_warps, 1],
             [MAIN, HELPER, _FEWEST_REGISTERS if config.producer_warps == 4 else HELPER],
@@ -115,7 +116,7 @@ def attention_kernel(
                 (consume, (pipelines, outputs, staging, params.window, mods, 1, config)),
                 (consume, (pipelines, outputs, staging, params.window, mods, 2, config)),
                 (produce, (pipelines, source, config)),
-                (schedule, (pipelines, q, params, queue, config)),
+                (schedule, (pipelines, q, params, mods.lists, queue, config)),
             ],
             [4, 4, 1, 1],
             [MAIN, MAIN, HELPER, HELPER],
@@ -147,12 +148,14 @@ def _hand_out(pipelines: Pipelines, q: Clipped, count: gl.tensor, tile: Tile, mo
 
 
 @gluon.jit
-def schedule(pipelines: Pipelines, q: Clipped, params: SchedulerParams, queue: gl.tensor, config: Config) -> None:
+def schedule(
+    pipelines: Pipelines, q: Clipped, params: SchedulerParams, lists: Lists, queue: gl.tensor, config: Config
+) -> None:
     pdl_wait()  # every other role waits for this one
     if config.splitkv:
         posted = _schedule_work_list(pipelines, q, params, queue)
     else:
-        posted = _schedule_tiles(pipelines, q, params, queue, config)
+        posted = _schedule_tiles(pipelines, q, params, lists, queue, config)
     zero = 0 * posted
     empty = Tile(*[zero for _ in (0,) * TILE_FIELDS])  # it ends the stream
     _hand_out(pipelines, q, posted, empty, (zero,) * (len(pipelines.tiles.buffers) - TILE_FIELDS))
@@ -174,13 +177,13 @@ def _schedule_work_list(pipelines: Pipelines, q: Clipped, params: SchedulerParam
 
 @gluon.jit
 def _schedule_tiles(
-    pipelines: Pipelines, q: Clipped, params: SchedulerParams, counter: gl.tensor, config: Config
+    pipelines: Pipelines, q: Clipped, params: SchedulerParams, lists: Lists, counter: gl.tensor, config: Config
 ) -> gl.tensor:
     # Trimming the first tile moves the others' diagonals. That is free only if they were off the key blocks anyway.
     GRAIN: gl.constexpr = config.block_m if config.block_m % config.block_n == 0 else ROWS
     item, posted = gl.program_id(0), 0
     while item < params.items:
-        tile = locate(params, item, config.block_m, config.block_n, GRAIN)
+        tile = locate(params, in_order(lists, item), config.block_m, config.block_n, GRAIN)
         if tile.row_end > 0:
             _hand_out(pipelines, q, posted, tile, ())
             # A tile claimed early is one that an idle SM cannot take.

@@ -32,7 +32,7 @@ from octile.kernels.attention.fwd_sm90.scores import (
     scores_of,
     update_row_sum,
 )
-from octile.kernels.attention.kv_blocks import key_at, kv_blocks, last_cursor
+from octile.kernels.attention.kv_blocks import KVBlocks, block_at, last_cursor, listed_blocks
 from octile.kernels.attention.mask import Window
 from octile.kernels.attention.score_mods import ScoreMods, tile_mods_of
 from octile.kernels.common.types import Tensor
@@ -88,7 +88,7 @@ def consume(
         )
         q = take_queries(pipelines, tiles, mods, tile, GROUP, config)
         queries = Queries(q, row, tile, tile_mods, window, buffer, outputs.out.packing)
-        blocks = kv_blocks(tile)
+        blocks = listed_blocks(mods.lists, tile)
         last = last_cursor(blocks, config.block_n)
         first = gl.where(row < tile.row_end, blocks.begin, last) if config.splitkv and GROUP > 0 else blocks.begin
 
@@ -96,16 +96,26 @@ def consume(
         previous, fresh = softmax, _fresh_softmax(pipelines, config)
         softmax = _Softmax(previous.p, previous.acc_scale, fresh.row_max, fresh.row_sum)
         if config.peels_first_step:
-            key = key_at(blocks, last)
             acc, softmax = _step(
-                pipelines, steps, acc, begun, softmax, queries, mods, key, last == first, tiles, GROUP, config
+                pipelines, steps, acc, begun, softmax, queries, mods, blocks, last, last == first, tiles, GROUP, config
             )
             steps, begun = steps + 1, False
             acc = _finish_previous(pipelines, outputs, staging, mods, tiles, acc, previous, out_scale, GROUP, config)
         for cursor in range(last - config.peels_first_step * config.block_n, first - 1, -config.block_n):
-            key = key_at(blocks, cursor)
             acc, softmax = _step(
-                pipelines, steps, acc, begun, softmax, queries, mods, key, cursor == first, tiles, GROUP, config
+                pipelines,
+                steps,
+                acc,
+                begun,
+                softmax,
+                queries,
+                mods,
+                blocks,
+                cursor,
+                cursor == first,
+                tiles,
+                GROUP,
+                config,
             )
             if not config.peels_first_step and cursor == last:
                 acc = _finish_previous(
@@ -144,7 +154,8 @@ def _step(
     softmax: _Softmax,
     queries: Queries,
     mods: ScoreMods,
-    key: gl.tensor,
+    blocks: KVBlocks,
+    cursor: gl.tensor,
     ends_tile: gl.tensor,
     tiles: gl.tensor,
     GROUP: gl.constexpr,
@@ -155,7 +166,8 @@ def _step(
     Until a tile's output has `begun`, `acc` holds anything, and P·V overwrites it.
     """
     # Issue both wgmmas.
-    started = prefetch_mods(queries, mods, key, config.block_n)
+    key, step = block_at(mods.lists, queries.tile, blocks, cursor, config.block_n)
+    started = prefetch_mods(queries, mods, step, key, config.block_n)
     k = consumer_wait(pipelines.k, count)
     if config.pingpong:
         pingpong_wait(GROUP)
@@ -166,13 +178,16 @@ def _step(
     if config.pingpong:
         pingpong_arrive(GROUP, config.groups)
 
+    # Unless a mod has prefetched, a list's entry is loaded only here, where the wgmmas hide the wait for it.
+    key, step = block_at(mods.lists, queries.tile, blocks, cursor, config.block_n)
+
     # Wait for Q·K alone, and run as much of the softmax under P·V as `overlapped_keys` says.
     s = warpgroup_mma_wait(len(acc), (s,))
     await_bias(mods.bias)
     consumer_release(pipelines.k, count)
     if config.held_chunks < len(k) and config.splitkv:  # with no room for a second Q, the next must start early
         also_release(pipelines.q[GROUP], tiles, ends_tile)
-    scores = scores_of(s, started, queries, mods, key)
+    scores = scores_of(s, started, queries, mods, step, key)
     if config.overlapped_keys == 0:
         pv = _wait_pv(pv, pipelines, count, config)
     exponents, acc_scale, row_max = exponents_of(scores, softmax.row_max, queries, mods)

@@ -33,11 +33,13 @@ from octile.kernels.attention.fwd_sm90.producer import (
     produce_gathered,
 )
 from octile.kernels.attention.fwd_sm90.transpose_v import transposed
+from octile.kernels.attention.kv_blocks import lists_of
 from octile.kernels.attention.paged_kv import in_whole_vectors, table_of
 from octile.kernels.attention.problem import Problem, has_column_major_v, longest_query, problem_of, route_of
 from octile.kernels.attention.scales import key_and_value_scales, varies
 from octile.kernels.attention.scheduler import SchedulerParams, scheduler_params, suits_encoder
 from octile.kernels.attention.score_mods import score_mods_of
+from octile.kernels.attention.tile_order import with_long_lists_first
 from octile.kernels.common.packed_gqa import MOST_PACKED, Packing, packing_of
 from octile.kernels.common.quant import quantizer_of
 from octile.kernels.common.strided import is_aligned, strided
@@ -98,11 +100,13 @@ def prepare(args: AttentionArgs, gpu: Gpu) -> list[Launch]:
     else:
         (args, source, _), first, temporaries = from_cache(args, problem, config, params, []), [], None
     mods = score_mods_of(args, gpu, (args.probs_scale or _FP8_UNIT) if config.promoted else None)
+    mods, ordering = with_long_lists_first(args, mods, params, config.block_m)
     q = clipped(args.q, ROWS.value, query_chunks(problem))
     arguments = q, source, outputs_of(args, problem, config), params, mods, Counters(1)
     return [
         *launches,
         *first,
+        *ordering,
         Launch(kernel, smaller(gpu.sms, params.items), arguments, note, keeps=(args.q, temporaries)),
     ]
 
@@ -127,7 +131,7 @@ def _suits_work_list(args: AttentionArgs, gpu: Gpu) -> bool:
         return False
     if args.pages is not None and not route.decodes:
         return True
-    if args.splits is not None or args.encoder:
+    if args.splits is not None or args.encoder or args.blocks is not None:
         return False
     if args.pages is None and (args.compute is not None or min(x.itemsize for x in (args.q, args.k, args.v)) == 1):
         return False
@@ -228,8 +232,9 @@ def in_reach(args: AttentionArgs) -> tuple[AttentionArgs, list[Launch], str]:
             args, launch = dequantize(args, name, wide, why)
             launches.append(launch)
     # A column's blocks must start on 16 bytes, and end only with the tensor.
-    if args.v.itemsize > 1 and has_column_major_v(args) and not (args.sees_whole_keys and is_aligned(args.v.mT)):
-        note = "v was copied: TMA reads it by columns only if they are aligned, with no k_seqs and no left window"
+    unclipped = args.sees_whole_keys and args.blocks is None
+    if args.v.itemsize > 1 and has_column_major_v(args) and not (unclipped and is_aligned(args.v.mT)):
+        note = "v was copied: TMA reads it by columns only if they are aligned, with no k_seqs, left window or blocks"
         return args._replace(v=args.v.new_empty(args.v.shape).copy_(args.v)), launches, note
     return args, launches, ""
 
@@ -248,7 +253,7 @@ def from_tensors(
     keys = clipped(k, config.block_n, query_chunks(problem))
     values = (column_major if config.column_major_v else clipped)(v, config.block_n, chunks(problem.v_dim))
     return (
-        KeysAndValues(keys, values, paging, params.window, Const(allocate_dense), Const(produce_dense)),
+        KeysAndValues(keys, values, paging, lists_of(args), params.window, Const(allocate_dense), Const(produce_dense)),
         launches,
         (k, v),
     )
@@ -290,6 +295,8 @@ def why_dequantize_v(args: AttentionArgs) -> str | None:
         return "q has 16 bits"
     if args.pages is not None:
         return "a cache is widened as it is read"
+    if args.blocks is not None:
+        return "TMA cannot clip a transposed V to the listed blocks"
     if args.v.dtype == torch.int8:
         return "int8 is too coarse for probabilities"
     if varies(args.scales.v, 2):
@@ -300,6 +307,8 @@ def why_dequantize_v(args: AttentionArgs) -> str | None:
 
 
 def _why_not_prefill(args: AttentionArgs) -> str | None:
+    if args.blocks is not None and args.blocks.size < _TILE_ROWS:
+        return f"blocks.size is {args.blocks.size}, and a tile's {_TILE_ROWS} queries must share their list"
     if args.int8_probs:
         return "int8 probabilities take two sweeps of the keys, and it makes one"
     if args.probs_scale is not None and (why := why_dequantize_v(args)):

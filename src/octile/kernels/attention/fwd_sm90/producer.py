@@ -19,7 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.attention.fwd_sm90.config import Config, Pipelines, tile_in
-from octile.kernels.attention.kv_blocks import KVBlocks, key_at, kv_blocks, last_cursor
+from octile.kernels.attention.kv_blocks import KVBlocks, Lists, block_at, key_at, kv_blocks, last_cursor, listed_blocks
 from octile.kernels.attention.mask import Window, origin
 from octile.kernels.attention.paged_kv import (
     PAGE,
@@ -69,6 +69,7 @@ class KeysAndValues(NamedTuple):
     k: Clipped  # [batch, KV heads, rows, dim]
     v: Clipped  # [batch, KV heads, rows, dim]
     paging: Maybe[Paging]  # only for an fp8 V that `transpose_v` has rewritten
+    lists: Maybe[Lists]
     window: Window
     allocator: Constexpr[Function]  # `allocate_dense`
     producer: Constexpr[Function]  # `produce_dense`
@@ -108,14 +109,16 @@ def produce_dense(pipelines: Pipelines, source: KeysAndValues, config: Config) -
     while more:
         tile = tile_in(consumer_wait(pipelines.tiles, tiles))
         k = place_of(source.k, tile.kv_batch, tile.kv_head, tile.k_start, tile.key_end)
-        blocks = kv_blocks(tile)
+        blocks = listed_blocks(source.lists, tile)
         last, asking = last_cursor(blocks, config.block_n), nearly_done(blocks, config.block_n)
         for cursor in range(last, blocks.begin - 1, -config.block_n):
-            key = key_at(blocks, cursor)
+            key, step = block_at(source.lists, tile, blocks, cursor, config.block_n)
+            if len(source.lists) > 0:
+                k = place_of(source.k, tile.kv_batch, tile.kv_head, tile.k_start, step.key_end)
             mbarrier.arrive(pipelines.tile_wanted, pred=cursor == asking)
             load_into(pipelines.k, steps, source.k, moved(k, key))
             load_into(pipelines.v, steps, source.v, previous_v)
-            previous_v = _place_of_values(source, tile, key)
+            previous_v = _place_of_values(source, step, key)
             steps += 1
         tiles += 1
         more = tile.row_end > 0

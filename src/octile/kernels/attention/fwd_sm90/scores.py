@@ -61,21 +61,22 @@ def init_softmax(KEYS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def prefetch_mods(queries: Queries, mods: ScoreMods, key: gl.tensor, KEYS: gl.constexpr) -> gl.tuple:
-    """Start to load a block's bias and K's per-token scales. `scores_of` takes the result."""
-    bias = start_bias(mods.bias, queries.bias_buffer, queries.tile, queries.row, key, KEYS)
-    return bias, of_keys(mods.k_scale, queries.tile, key, column_each(KEYS))
+def prefetch_mods(queries: Queries, mods: ScoreMods, tile: Tile, key: gl.tensor, KEYS: gl.constexpr) -> gl.tuple:
+    """Start to load a block's bias and K's per-token scales. `scores_of` takes the result.
+
+    Here and there, `tile` is that of the step, which a block-sparse list cuts short.
+    """
+    bias = start_bias(mods.bias, queries.bias_buffer, tile, queries.row, key, KEYS)
+    return bias, of_keys(mods.k_scale, tile, key, column_each(KEYS))
 
 
 @gluon.jit
-def scores_of(s: gl.tensor, started: gl.tuple, queries: Queries, mods: ScoreMods, key: gl.tensor) -> Scores:
+def scores_of(s: gl.tensor, started: gl.tuple, queries: Queries, mods: ScoreMods, tile: Tile, key: gl.tensor) -> Scores:
     (s,) = strips_of(s, s.shape[1])  # 8-bit products have the same layout by another name
     tokens = quotient(row_numbers(s), queries.packing.by_heads) if len(queries.packing) > 0 else row_numbers(s)
     block = Block(queries.row, key, tokens, column_numbers(s))
     bias, key_scales = take_bias(mods.bias, started[0], s), spread(started[1], s)
-    each, block_max = apply_score_mods(
-        s, key_scales, bias, mods, queries.window, queries.tile, queries.tile_mods, block
-    )
+    each, block_max = apply_score_mods(s, key_scales, bias, mods, queries.window, tile, queries.tile_mods, block)
     return Scores(each, block_max, key_scales, block)
 
 
