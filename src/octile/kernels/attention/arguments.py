@@ -120,7 +120,7 @@ class AttentionArgs(NamedTuple):
     pages: Pages | None = None
     splits: int | None = None
     hadamard: bool = False  # the cache holds transformed heads or, with no cache, `compute` transforms Q and K
-    # The rows of a latent cache. There is then one KV head, and of `pages` only the table and the sizes may be read.
+    # The rows of a latent cache. There is then one KV head, and of `pages` only the table and shapes may be read.
     latent: LatentTensors | None = None
     indices: torch.Tensor | None = None  # [batch, rows, n], only with `latent`: the keys that each row of q sees
     blocks: BlockLists | None = None  # never with `pages`

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from octile.kernels.attention.arguments import AttentionArgs
-from octile.kernels.attention.scheduler import Tile
+from octile.kernels.attention.scheduler import Tile, with_keys
 from octile.kernels.common.interpreter import as_mask
 from octile.kernels.common.strided import Strided, row_pointers, strided
 from octile.kernels.common.types import Constexpr, Int32, Maybe, Pointer
@@ -110,13 +110,12 @@ def block_at(lists: Lists, tile: Tile, blocks: KVBlocks, cursor: tl.tensor, BLOC
     if len(lists) == 0:
         return key_at(blocks, cursor), tile
     else:
-        number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end = tile
         cursor = tl.cast(cursor, tl.int32)  # the interpreter's loops count in Python's ints
         entry = (cursor // lists.size).to(tl.int64) * lists.indices.column
-        pointer = row_pointers(lists.indices, number, head, row // lists.size) + entry
+        pointer = row_pointers(lists.indices, tile.sequence, tile.head, tile.row // lists.size) + entry
         index = tl.load(pointer, as_mask(cursor < blocks.end), -1)
-        first = tl.minimum(tl.maximum(index, -1), key_end // lists.size + 1).to(tl.int32) * lists.size
+        first = tl.minimum(tl.maximum(index, -1), tile.key_end // lists.size + 1).to(tl.int32) * lists.size
         first += cursor % lists.size
-        key, key_end = tl.maximum(first, key), tl.minimum(first + BLOCK_N, key_end)
+        key, key_end = tl.maximum(first, tile.key), tl.minimum(first + BLOCK_N, tile.key_end)
         key, key_end = tl.where(key < key_end, key, 0), tl.where(key < key_end, key_end, 0)
-        return key, Tile(number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)
+        return key, with_keys(tile, key, key_end)

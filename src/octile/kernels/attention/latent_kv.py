@@ -11,8 +11,8 @@ import triton.language as tl
 
 from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.attention.mask import Window, diagonal_shift, end_key, first_key
-from octile.kernels.attention.paged_kv import PageTable, entries_of, rows_in, table_of
-from octile.kernels.attention.scheduler import Tile, query_spans, window_of
+from octile.kernels.attention.paged_kv import PageTable, pages_of, rows_in, table_of
+from octile.kernels.attention.scheduler import Tile, query_spans, window_of, with_keys
 from octile.kernels.common.sequences import Spans, span_of, spans_of
 from octile.kernels.common.strided import Strided, is_aligned, row_pointers, strided
 from octile.kernels.common.types import Constexpr, Float32, Maybe, Tensor
@@ -39,6 +39,7 @@ class LatentKV(NamedTuple):
     factor: Maybe[tuple[Float32]]  # a static scale that came as a number
     table: PageTable
     selection: Maybe[Selection]
+    selects: Constexpr[bool]  # there is a selection, whose `len` Triton 3.6 cannot take because it may hold a None
     width: Constexpr[int]
     group: Constexpr[int]  # codes that share a scale; 0 if it is static or absent
 
@@ -68,7 +69,8 @@ def latent_kv_of(args: AttentionArgs) -> LatentKV:
     if args.indices is not None:
         spans = query_spans(args), spans_of(args.k_seqs, args.k)
         selection = Selection._make((strided(args.indices[:, None]), *spans, window_of(args), Const(args.packed)))
-    return LatentKV._make((kv, rope or (), scales, factor, table_of(args), selection, Const(width), Const(group)))
+    constants = map(Const, (args.indices is not None, width, group))
+    return LatentKV._make((kv, rope or (), scales, factor, table_of(args), selection, *constants))
 
 
 def as_scheduled(args: AttentionArgs) -> AttentionArgs:
@@ -80,27 +82,27 @@ def as_scheduled(args: AttentionArgs) -> AttentionArgs:
 
 
 @triton.jit
-def visible_range(cache: LatentKV, tile: Tile) -> tl.tuple:
-    """The first position, and the end of those, that the tile may see. With `indices` the tile has one token."""
-    if len(cache.selection) == 0:
-        return tile.key, tile.key_end
+def by_positions(cache: LatentKV, tile: Tile) -> Tile:
+    """With `indices`, a tile's keys are entries of its one token's list. This has the positions that the token sees."""
+    if not cache.selects:
+        return tile
     else:
         q_length = span_of(cache.selection.q_spans, tile.sequence, cache.selection.packed)[1]
         k_length = span_of(cache.selection.k_spans, tile.sequence, cache.selection.packed)[1]
         diagonal = tile.row + diagonal_shift(cache.selection.window, q_length, k_length)
         first = tl.maximum(first_key(cache.selection.window, diagonal), 0)
-        return first, end_key(cache.selection.window, diagonal, k_length)
+        return with_keys(tile, first, end_key(cache.selection.window, diagonal, k_length))
 
 
 @triton.jit
-def find_rows(cache: LatentKV, tile: Tile, seen: tl.tuple, cursors: tl.tensor) -> Found:
-    """Look up the rows at some of a tile's keys, or entries of its list. `seen` is the tile's `visible_range`."""
+def find_rows(cache: LatentKV, tile: Tile, seen: Tile, cursors: tl.tensor) -> Found:
+    """Look up the rows at some of a tile's keys, or entries of its list. `seen` is the tile `by_positions`."""
     keys, visible = cursors, cursors < tile.key_end
-    if len(cache.selection) > 0:
+    if cache.selects:
         entries = row_pointers(cache.selection.indices, tile.batch, 0, tile.q_start + tile.row)
         named = tl.load(entries + cursors.to(tl.int64) * cache.selection.indices.column, visible, -1)
-        visible = (named >= seen[0]) & (named < seen[1])
-        keys = tl.where(visible, named, 0).to(tl.int32)
-    pages = tl.load(entries_of(cache.table, tile.sequence, keys), visible, -1)
-    offsets, present = rows_in(cache.table, tile, keys, pages)
+        visible = (named >= seen.key) & (named < seen.key_end)
+        keys = tl.where(visible, named, seen.key_end).to(tl.int32)
+    pages = pages_of(cache.table, seen, keys)
+    offsets, present = rows_in(cache.table, seen, keys, pages)
     return Found(pages, offsets, present, visible)

@@ -22,7 +22,7 @@ from octile.kernels.attention.bias import load_bias
 from octile.kernels.attention.dropout import apply_dropout
 from octile.kernels.attention.epilogue import Results, results_of, store_results
 from octile.kernels.attention.kv_blocks import key_at, kv_blocks
-from octile.kernels.attention.latent_kv import Found, LatentKV, as_scheduled, find_rows, latent_kv_of, visible_range
+from octile.kernels.attention.latent_kv import Found, LatentKV, as_scheduled, by_positions, find_rows, latent_kv_of
 from octile.kernels.attention.mask import Block, Window, mask_out
 from octile.kernels.attention.problem import Problem, problem_of
 from octile.kernels.attention.scheduler import SchedulerParams, Tile, locate, scheduler_params, with_head
@@ -136,7 +136,7 @@ def _mainloop(
         q_tail = _load_queries(operands.q, tile, tokens, config.v_dim, config.dim, config.padded_tail)
     acc = tl.zeros([config.block_m, config.padded_v_dim], tl.float32)
     row_max, row_sum = tl.full([config.block_m], -float("inf"), tl.float32), tl.zeros([config.block_m], tl.float32)
-    tile_mods, seen = tile_mods_of(mods, tile, tokens), visible_range(operands.cache, tile)
+    tile_mods, seen = tile_mods_of(mods, tile, tokens), by_positions(operands.cache, tile)
     blocks, row, offsets = kv_blocks(tile), tile.row & -16, tl.arange(0, config.block_n)
     for cursor in range(blocks.begin, blocks.end, config.block_n):
         block = Block(row, key_at(blocks, cursor), (tokens - row)[:, None], offsets[None, :])
@@ -147,7 +147,7 @@ def _mainloop(
             tail = _load_piece(operands.cache, found, config.v_dim, config.dim, config.padded_tail, q_value.dtype)
             s = tl.dot(q_tail, tail.T, s, input_precision="ieee")
         s, block_max = apply_score_mods(s, 1.0, load_bias(mods.bias, tile, block), mods, window, tile, tile_mods, block)
-        if len(operands.cache.selection) > 0:
+        if operands.cache.selects:
             s = mask_out(s, found.visible[None, :])
             block_max = tl.max(s, 1)
         exponents, acc_scale, row_max = to_exponents(s, block_max, row_max, 1.0, mods, tile_mods)

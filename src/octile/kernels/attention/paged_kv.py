@@ -52,13 +52,6 @@ def in_pages(pages: torch.Tensor) -> Strided:
 
 
 @triton.jit
-def entries_of(table: PageTable, sequence: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """A pointer to each key's page id."""
-    entries = sequence.to(tl.int64) * table.sequence + quotient(keys, table.by_page_size) * table.entry
-    return table.pointer + entries
-
-
-@triton.jit
 def pages_of(table: PageTable, tile: Tile, keys: tl.tensor) -> tl.tensor:
     """Load each key's page id. Entries past the tile's last key are never read.
 
@@ -67,7 +60,8 @@ def pages_of(table: PageTable, tile: Tile, keys: tl.tensor) -> tl.tensor:
     if len(table) == 0:
         return tile.kv_batch
     else:
-        return tl.load(entries_of(table, tile.sequence, keys), keys < tile.key_end, -1)
+        entries = tile.sequence.to(tl.int64) * table.sequence + quotient(keys, table.by_page_size) * table.entry
+        return tl.load(table.pointer + entries, keys < tile.key_end, -1)
 
 
 @triton.jit

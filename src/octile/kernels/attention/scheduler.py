@@ -135,6 +135,12 @@ def with_head(tile: Tile, head: tl.tensor) -> Tile:
 
 
 @triton.jit
+def with_keys(tile: Tile, key: tl.tensor, key_end: tl.tensor) -> Tile:
+    number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, _, _ = tile
+    return Tile(number, batch, head, kv_batch, kv_head, q_start, k_start, shift, row, row_end, key, key_end)
+
+
+@triton.jit
 def swizzle(
     index: tl.tensor,
     heads: tl.tensor,
