@@ -9,7 +9,7 @@ CHOSEN := not thorough
 ON_OTHER_TRITONS := -k "hopper or early_start"
 IN_OTHER_INTERPRETERS := tests/paged/test_paged_features.py tests/paged/test_paged_eight_bit.py \
 	tests/paged/test_cache_write.py tests/encoder/test_encoder_chains.py tests/attention8/test_8bit_compute.py \
-	tests/gemm/test_gemm_split_k.py tests/rows/test_rows_strides.py
+	tests/gemm/test_gemm_split_k.py tests/rows/test_rows_strides.py tests/latent/test_latent_indices.py
 ARCH ?= sm_90
 STRESS ?= random_cases sanitizers repeats
 JOBS ?= auto

@@ -8,7 +8,7 @@ from support.attention import attend, batched_qkv, check_attention, guarded_outp
 from support.blocks import check_blocks, random_blocks
 from support.eight_bit import INT8, MIXES, all_three, with_garbage
 from support.features import guarded_record, random_bias, random_sinks, random_slopes, random_tree
-from support.machine import DEVICE, HAS_GPU, INTERPRETED, slow_case
+from support.machine import DEVICE, HAS_GPU, INTERPRETED, slow_case, thorough_case
 from support.operators import assert_operator_passes_opcheck
 from support.quant import PER_ROW
 from support.refusals import assert_refused
@@ -23,8 +23,7 @@ both_sizes = pytest.mark.parametrize("size", [64, 128])
 
 
 @both_sizes
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("counted", [False, True])
+@pytest.mark.parametrize(("causal", "counted"), [(False, False), (True, True), thorough_case(False, True)])
 def test_lists_in_any_order(backend, size, causal, counted):
     qkv = batched_qkv(2 * size + 9, 3 * size + 30, heads=2, kv_heads=1)
     check_blocks(qkv, backend, random_blocks((1, 2, 3), 4, size, counted), causal=causal, into=True)

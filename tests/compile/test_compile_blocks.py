@@ -19,8 +19,9 @@ def attention(dim=128, size=128, counted=True, dtype=torch.bfloat16, **options):
     return partial(octile.attention, q, q, q, blocks=blocks, **options)
 
 
+@pytest.mark.thorough
 @each_gpu
-@pytest.mark.parametrize(("dim", "size"), [(128, 64), thorough_case(64, 128), thorough_case(512, 128)])
+@pytest.mark.parametrize(("dim", "size"), [(128, 64), (64, 128), (512, 128)])
 def test_portable(gpu, dim, size):
     binaries = compile_call(attention(dim, size, window=(300, 0), backend="portable"), gpu)
     assert [binary.entry for binary in binaries] == ["tile_order_kernel", "attention_kernel"]

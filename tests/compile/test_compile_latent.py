@@ -29,11 +29,12 @@ def write(form):
 
 WIDEST = Format(torch.int8, 640, rope=128, scales=4)
 CALLS = {
-    "decode": attention(Format(), 128, 1),
-    "sparse prefill in int8": attention(INT8, 64, 40, 9),
+    "sparse decode in int8": attention(INT8, 16, 1, 9),
     "write in int8": write(INT8),
 }
 MORE_CALLS = {
+    "decode": attention(Format(), 128, 1),
+    "sparse prefill in int8": attention(INT8, 64, 40, 9),
     "prefill": attention(
         Format(torch.bfloat16, 512), 16, 40, sinks=randn(16), window=(9, 0), quant=octile.Quant(torch.int8)
     ),
@@ -68,9 +69,16 @@ def test_rows_of_656_bytes_on_hopper():
 
 
 def test_hopper_declines_by_name_and_the_portable_kernel_runs():
-    found = octile.support(CALLS["decode"], arch="sm_90")
+    found = octile.support(MORE_CALLS["decode"], arch="sm_90")
     assert (found.backend, found.reason) == ("portable", "not hopper: it has no kernel for a LatentCache")
     assert found.kernels == ("latent_decode_portable_fp16_d576v512_32x32_paged_causal_lse", "decode_join")
+
+
+def test_the_parts_of_a_large_cache_of_656_byte_rows_do_not_count_as_overlapping():
+    codes, scale, rope = torch.empty(100_000, 64, 656, dtype=torch.uint8, device="meta").split((512, 16, 128), 2)
+    cache = octile.LatentCache(codes.view(VLLM.dtype), scale=scale.view(torch.float32), rope=rope.view(torch.bfloat16))
+    found = octile.support(cache.write, randn(3, 576).to("meta"), indices([0, 1, 2]).to("meta"), arch="sm_90")
+    assert found.backend == "portable", found.reason
 
 
 def test_e4m3_is_refused_before_sm_89():

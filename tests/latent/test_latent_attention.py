@@ -23,7 +23,7 @@ def test_formats(backend, form, splits):
     filled_latent(form, [37, 5]).check(form.random_q(2, 1, heads=8), backend, splits=splits, into=True)
 
 
-@pytest.mark.parametrize("heads", [1, 12, 16, 40, 128])
+@pytest.mark.parametrize("heads", [1, 12, thorough_case(16), 40, thorough_case(128)])
 @decode_and_prefill
 def test_heads(backend, heads, splits):
     filled_latent(SMALL, [33, 2]).check(SMALL.random_q(2, 2, heads=heads), backend, splits=splits, into=True)
@@ -42,7 +42,7 @@ def test_page_sizes(backend, page_size, index_dtype):
     filled_latent(SMALL_INT8, LENGTHS, page_size, index_dtype=index_dtype).check(SMALL.random_q(4, 1), backend)
 
 
-@pytest.mark.parametrize("queries", [4, 16, 21])
+@pytest.mark.parametrize("queries", [4, thorough_case(16), 21])
 def test_drafts_and_chunks(backend, queries):
     """Two of the sequences have fewer keys than queries."""
     filled_latent(SMALL, LENGTHS).check(SMALL.random_q(4, queries), backend)

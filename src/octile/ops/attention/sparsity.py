@@ -34,7 +34,6 @@ def checked_indices(indices: torch.Tensor, args: AttentionArgs) -> torch.Tensor:
 def checked_blocks(blocks: Blocks, args: AttentionArgs) -> BlockLists:
     """The lists have checked themselves. A packed call's longest sequence is known only from values."""
     (batches, heads, query_blocks, entries), size = blocks.indices.shape, fixed(blocks.size)
-    checks.check_int("blocks.size", size)
     shape = args.sequences, args.q.shape[1], query_blocks if args.packed else count_blocks(args.q.shape[2], size)
     if (batches != 1 and batches != shape[0]) or (heads != 1 and heads != shape[1]) or query_blocks != shape[2]:
         raise ValueError(
