@@ -4,7 +4,17 @@ from functools import partial
 
 import pytest
 import torch
-from offline import SM_80, SM_90, compile_call, each_gpu, launches_of
+from offline import (
+    SM_80,
+    SM_90,
+    assert_fast_loops,
+    compile_call,
+    compile_launch,
+    count,
+    each_gpu,
+    launches_of,
+    main_loops,
+)
 from support.latent import FORMATS, VLLM, Format
 from support.machine import thorough_case
 from support.rotary import random_rotary
@@ -68,10 +78,38 @@ def test_rows_of_656_bytes_on_hopper():
     assert compile_call(write(VLLM), SM_90)
 
 
-def test_hopper_declines_by_name_and_the_portable_kernel_runs():
-    found = octile.support(MORE_CALLS["decode"], arch="sm_90")
-    assert (found.backend, found.reason) == ("portable", "not hopper: it has no kernel for a LatentCache")
-    assert found.kernels == ("latent_decode_portable_fp16_d576v512_32x32_paged_causal_lse", "decode_join")
+BF16 = Format(torch.bfloat16)
+ON_HOPPER = {
+    "decode": attention(BF16, 128, 1),
+    "sparse prefill": attention(BF16, 128, 40, 2048),
+    "decode in e4m3": attention(VLLM, 16, 1),
+    "sparse prefill into codes": attention(VLLM, 64, 40, 99, quant=octile.Quant(torch.int8, group=512)),
+}
+
+
+@pytest.mark.parametrize("name", [name if name == "decode" else thorough_case(name) for name in ON_HOPPER])
+def test_hopper_main_loops(name):
+    (launch,) = (each for each in launches_of(ON_HOPPER[name], SM_90) if "latent" in each.kernel.name)
+    binary = compile_launch(launch, SM_90)
+    assert sorted(count(loop, "GMMA") for loop in assert_fast_loops(binary)) == [4, 40]  # the follower's, the leader's
+    (producer,) = main_loops(binary, "ARRIVES.LDGSTS")
+    assert count(producer, r"\bSTL") == 0
+    assert count(producer, r"LDG(STS)?\.E.*\.128") in (36, 20)  # all of a block's 16-byte vectors, in 16 bits or 8
+
+
+@pytest.mark.parametrize(
+    ("form", "words"),
+    [
+        (FORMATS["fp32"], "q is torch.float32"),
+        (FORMATS["e5m2 by row"], "a row has 288 values"),
+        (FORMATS["odd sizes"], "v_dim is 50"),
+        (Format(torch.int8, rope=64, scales=16), "groups are no multiple of 64"),
+    ],
+)
+def test_hopper_declines_by_name_and_the_portable_kernel_runs(form, words):
+    found = octile.support(attention(form, 16, 1), arch="sm_90")
+    assert found.backend == "portable"
+    assert words in found.reason
 
 
 def test_the_parts_of_a_large_cache_of_656_byte_rows_do_not_count_as_overlapping():

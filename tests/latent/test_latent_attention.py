@@ -3,7 +3,16 @@
 import pytest
 import torch
 from support.features import random_sinks, random_tree
-from support.latent import SMALL, SMALL_INT8, Format, both_widths, each_format, filled_latent, parts_by_slot
+from support.latent import (
+    NOT_ON_HOPPER,
+    SMALL,
+    SMALL_INT8,
+    Format,
+    both_widths,
+    each_format,
+    filled_latent,
+    parts_by_slot,
+)
 from support.machine import DEVICE, thorough_case
 from support.paged import packed_queries
 from support.paged_features import each_feature_set
@@ -20,6 +29,8 @@ decode_and_prefill = pytest.mark.parametrize("splits", [None, 1], ids=["decode",
 @each_format
 @decode_and_prefill
 def test_formats(backend, form, splits):
+    if backend == "hopper" and form in NOT_ON_HOPPER:
+        pytest.skip("the compile tests check that Hopper declines it")
     filled_latent(form, [37, 5]).check(form.random_q(2, 1, heads=8), backend, splits=splits, into=True)
 
 
@@ -80,10 +91,20 @@ def test_features(backend, features, splits):
     filled_latent(SMALL, [60, 7]).check(SMALL.random_q(2, 3, heads=2), backend, splits=splits, **options)
 
 
-@pytest.mark.parametrize("form", [PER_ROW, Form(group=32), Form(static="float")], ids=["row", "head", "static"])
+@pytest.mark.parametrize(
+    "form", [PER_ROW, Form(group=SMALL.v_dim), Form(static="float")], ids=["row", "head", "static"]
+)
 @decode_and_prefill
 def test_quant(backend, form, splits):
-    filled_latent(SMALL, LENGTHS).check(SMALL.random_q(4, 1, heads=3), backend, quant=form.quant(96), splits=splits)
+    filled_latent(SMALL, LENGTHS).check(
+        SMALL.random_q(4, 1, heads=3), backend, quant=form.quant(3 * SMALL.v_dim), splits=splits
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quant", [None, octile.Quant(torch.int8, group=SMALL.v_dim)], ids=["floats", "codes"])
+def test_more_tiles_than_programs(backend, quant):
+    filled_latent(SMALL, [200, 150]).check(SMALL.random_q(2, 150, heads=128), backend, quant=quant)
 
 
 def test_bhsd_and_top_left(backend):
@@ -99,9 +120,9 @@ def with_parts(cache, change):
 
 
 @pytest.mark.parametrize("change", [lambda x: misaligned(x, 1), lambda x: stored_as(x, (1, 2, 0))], ids=["odd", "psd"])
-def test_any_strides(backend, change):
+def test_any_strides(general_backend, change):
     paged = filled_latent(SMALL_INT8, [37, 5])
-    paged._replace(cache=with_parts(paged.cache, change)).check(misaligned(SMALL.random_q(2, 1), 3), backend)
+    paged._replace(cache=with_parts(paged.cache, change)).check(misaligned(SMALL.random_q(2, 1), 3), general_backend)
 
 
 def test_pages_past_a_32_bit_offset(backend, huge_buffer):
@@ -110,12 +131,14 @@ def test_pages_past_a_32_bit_offset(backend, huge_buffer):
     paged._replace(cache=far).check(SMALL.random_q(1, 1), backend)
 
 
-def test_the_value_is_the_first_part_of_the_key(backend):
+def test_the_value_is_the_first_part_of_the_key(general_backend):
     """The two keys differ only in the tail, by ln 3 in their logits."""
     rows = torch.tensor([[[4.0, 0.0, 0.0], [0.0, 8.0, 1.0]]], device=DEVICE)
     q = torch.tensor([[[[0.0, 0.0, 3.0]]]], device=DEVICE).clamp(min=1).log()
     cache = octile.LatentCache(rows, v_dim=2)
-    assert_near(octile.paged_attention(q, cache, indices([[0]]), indices([2]), scale=1.0, backend=backend), [1, 6])
+    assert_near(
+        octile.paged_attention(q, cache, indices([[0]]), indices([2]), scale=1.0, backend=general_backend), [1, 6]
+    )
 
 
 def test_unsplit_results_do_not_depend_on_the_batch(backend):

@@ -44,7 +44,7 @@ def test_heads_and_queries(backend, heads, queries, causal):
         {"window": (9, 0)},
         {"window": (4, 2), "causal": False, "align": "top_left"},
         {"softcap": 2.0, "scale": -0.3},
-        {"quant": PER_ROW.quant(128)},
+        {"quant": PER_ROW.quant(4 * SMALL.v_dim)},
     ],
     ids=["window", "top_left", "softcap", "quant"],
 )

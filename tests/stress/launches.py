@@ -153,7 +153,7 @@ def latent(backend, size, bad):
         cache, q = latent_cache(form, pages), form.random_q(40, heads=12)
         for values in [[79, 1, 0, 17], *bad * [BAD_INDICES, [16 * pages, -1, 80, -1]]]:  # as slots, and as positions
             options = {"rotary": octile.Rotary(randn(80, 32), randn(80, 32), indices(values)), "q": q[:4].clone()}
-            yield partial(octile.LatentCache.write, cache, randn(4, 576), indices(values), **options, backend=backend)
+            yield partial(octile.LatentCache.write, cache, randn(4, 576), indices(values), **options)
         for named in (None, random_lists((40,), 300 * size, 70), *bad * [indices([BAD_INDICES] * 40)]):
             options = {"q_seqs": sequences([0, 1, 3, 20, 40]), "indices": named, "causal": True, "backend": backend}
             attend = partial(octile.paged_attention, q, cache, return_lse=True, **options)
@@ -231,10 +231,11 @@ _ON_BOTH = {
     **{x.__name__: x for x in (prefill, prefill_features, prefill_in_8_bits, encoder, dense_decode, paged_turn, tree)},
     **{"paged_decode": partial(paged, 1), "paged_prefill": partial(paged, 150)},
     **{"gemm": gemm, "gemm_in_8_bits": gemm_in_8_bits, "experts": experts, "block_sparse": block_sparse},
+    "latent": latent,
 }
 FAMILIES = {
     **{f"{name}-{backend}": partial(x, backend) for backend in ("hopper", "portable") for name, x in _ON_BOTH.items()},
-    **{f"{x.__name__}-portable": partial(x, "portable") for x in (merge, cache, rows, latent)},
+    **{f"{x.__name__}-portable": partial(x, "portable") for x in (merge, cache, rows)},
 }
 
 

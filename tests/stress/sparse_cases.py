@@ -7,7 +7,7 @@ from support.attention import batched_qkv, ragged
 from support.blocks import check_blocks, random_blocks
 from support.draws import in_random_order, random_heads, random_length
 from support.features import random_sinks
-from support.latent import FORMATS, filled_latent, random_lists
+from support.latent import FORMATS, NOT_ON_HOPPER, filled_latent, random_lists
 from support.paged import packed_queries
 from support.quant import PER_ROW
 from support.rotary import random_rotary
@@ -33,12 +33,14 @@ def draw_options(rng, traits, heads):
 @family(
     {
         **OPTIONS,
-        "form": list(FORMATS.values()),
+        "form": [form for form in FORMATS.values() if form not in NOT_ON_HOPPER],
         "heads": [8, 16, 24, 128],
         "named": [False, True],
         "decodes": [True, False],
         "quant": now_and_then(PER_ROW),
     },
+    {"form": NOT_ON_HOPPER},
+    hopper=16,
     portable=11,
 )
 def latent_attention(rng, backend, traits):

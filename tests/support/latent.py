@@ -12,7 +12,7 @@ import octile
 from support.eight_bit import INT8
 from support.eight_bit_oracle import DEQUANTIZED, largest_logit
 from support.guards import POISON, Guarded, bits
-from support.machine import DEVICE, rounded_rightly_here
+from support.machine import DEVICE, HAS_GPU, rounded_rightly_here
 from support.paged import Filled, dealt_pages
 from support.quant_oracle import E4M3, E5M2, LARGEST_CODE
 from support.tensors import indices, randn
@@ -129,13 +129,10 @@ def filled_latent(form, lengths, page_size=16, *, kept=None, index_dtype=torch.i
     return FilledLatent(form, cache, table.to(index_dtype), indices(lengths, index_dtype), k, k[..., : form.v_dim])
 
 
-def skip_on_hopper(backend):
-    if backend == "hopper":
-        pytest.skip("Hopper has no kernel for a LatentCache")
-
-
-SMALL = Format(dim=48, v_dim=32)  # for tests that are about something else
-SMALL_INT8 = Format(INT8, 48, 32, rope=16, scales=2)
+# For tests that are about something else: the smallest that Hopper takes, or smaller still for the interpreter.
+_TAIL = 64 if HAS_GPU else 16
+SMALL = Format(dim=3 * _TAIL, v_dim=2 * _TAIL)
+SMALL_INT8 = Format(INT8, 3 * _TAIL, 2 * _TAIL, rope=_TAIL, scales=2)
 VLLM = Format(E4M3, rope=64, scales=4, q_dtype=torch.bfloat16, fused=True)
 FORMATS = {
     "fp16": Format(),
@@ -150,6 +147,7 @@ FORMATS = {
     "e5m2 by row": Format(E5M2, 288, 256, scales=1),
     "odd sizes": Format(INT8, 77, 50, rope=5, scales=3),
 }
+NOT_ON_HOPPER = [FORMATS[name] for name in ("fp32", "e5m2 by row", "odd sizes")]
 
 each_format = pytest.mark.parametrize("form", FORMATS.values(), ids=FORMATS)
 both_widths = pytest.mark.parametrize("form", [SMALL, SMALL_INT8], ids=["fp16", "int8"])

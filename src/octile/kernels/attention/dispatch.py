@@ -1,6 +1,7 @@
 """The launches that make up attention and `merge_attention` on a kernel back end."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from octile.kernels.attention import combine, decode_triton, fwd_triton, latent_triton, merge
@@ -29,9 +30,19 @@ class _Planners(NamedTuple):
     from_work_list: Callable[[AttentionArgs, Padding | None, Gpu], list[Launch]] = lambda args, padding, gpu: []
 
 
+def _latent_planner(backend: str) -> ModuleType:
+    if backend != "hopper":
+        return latent_triton
+
+    from octile.kernels.attention.latent_sm90 import plan  # Gluon code, as in `_planners`
+
+    return plan
+
+
 def _planners(args: AttentionArgs, backend: str) -> _Planners:
     if args.latent is not None:  # which never comes through `packed_attention`
-        return _Planners(latent_triton.prepare, fwd_triton.prepare_encoder, latent_triton.prepare_decode)
+        latent = _latent_planner(backend)
+        return _Planners(latent.prepare, fwd_triton.prepare_encoder, latent.prepare_decode)
     if backend != "hopper":
         return _Planners(fwd_triton.prepare, fwd_triton.prepare_encoder, decode_triton.prepare)
 
@@ -63,7 +74,8 @@ def why_not(args: AttentionArgs, backend: str) -> str | None:
     if backend != "hopper":
         return None
     if args.latent is not None:
-        return "it has no kernel for a LatentCache"
+        why: str | None = _latent_planner(backend).cannot_implement(args)
+        return why
 
     from octile.kernels.attention.fwd_sm90.plan import cannot_implement  # Gluon code, as in `_planners`
 

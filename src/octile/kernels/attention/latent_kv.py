@@ -10,14 +10,19 @@ import triton
 import triton.language as tl
 
 from octile.kernels.attention.arguments import AttentionArgs
+from octile.kernels.attention.epilogue import results_of
 from octile.kernels.attention.mask import Window, diagonal_shift, end_key, first_key
 from octile.kernels.attention.paged_kv import PageTable, pages_of, rows_in, table_of
-from octile.kernels.attention.scheduler import Tile, query_spans, window_of, with_keys
+from octile.kernels.attention.scheduler import Tile, query_spans, scheduler_params, window_of, with_keys
+from octile.kernels.attention.score_mods import score_mods_of
+from octile.kernels.attention.split_kv import gqa_tiling
 from octile.kernels.common.sequences import Spans, span_of, spans_of
 from octile.kernels.common.strided import Strided, is_aligned, row_pointers, strided
 from octile.kernels.common.types import Constexpr, Float32, Maybe, Tensor
 from octile.operands.sequences import Sequences
 from octile.runtime.arguments import Const
+from octile.runtime.gpu import Gpu
+from octile.runtime.kernel import Kernel, Launch
 
 
 class Selection(NamedTuple):
@@ -44,6 +49,11 @@ class LatentKV(NamedTuple):
     group: Constexpr[int]  # codes that share a scale; 0 if it is static or absent
 
 
+class Operands(NamedTuple):
+    q: Strided  # [batch, heads, rows, dim]
+    cache: LatentKV
+
+
 class Found(NamedTuple):
     """The rows of one step."""
 
@@ -53,7 +63,7 @@ class Found(NamedTuple):
     visible: Tensor  # [keys] bool: the entry names a key. Without `indices`, it is before the tile's end
 
 
-def latent_kv_of(args: AttentionArgs) -> LatentKV:
+def _latent_kv_of(args: AttentionArgs) -> LatentKV:
     cache = args.latent
     assert cache is not None
     kv, rope = (None if x is None else strided(x[:, None], is_aligned(x)) for x in (cache.kv, cache.rope))
@@ -71,6 +81,18 @@ def latent_kv_of(args: AttentionArgs) -> LatentKV:
         selection = Selection._make((strided(args.indices[:, None]), *spans, window_of(args), Const(args.packed)))
     constants = map(Const, (args.indices is not None, width, group))
     return LatentKV._make((kv, rope or (), scales, factor, table_of(args), selection, *constants))
+
+
+def operands_of(args: AttentionArgs) -> Operands:
+    return Operands._make((strided(args.q, is_aligned(args.q)), _latent_kv_of(args)))
+
+
+def prefill_launch(args: AttentionArgs, kernel: Kernel, gpu: Gpu) -> Launch:
+    """The launch of either back end's prefill kernel, with a program for each tile."""
+    tiling = gqa_tiling(args, kernel.config.block_m)
+    params = scheduler_params(as_scheduled(args)._replace(q=args.q[:, :1]), gpu, 1 << tiling.token_bits)
+    arguments = operands_of(args), results_of(args), params, tiling, args.q.shape[1], score_mods_of(args, gpu, None)
+    return Launch(kernel, params.items * tiling.head_tiles, arguments)
 
 
 def as_scheduled(args: AttentionArgs) -> AttentionArgs:

@@ -20,12 +20,21 @@ import triton.language as tl
 from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.attention.bias import load_bias
 from octile.kernels.attention.dropout import apply_dropout
-from octile.kernels.attention.epilogue import Results, results_of, store_results
+from octile.kernels.attention.epilogue import Results, store_results
 from octile.kernels.attention.kv_blocks import key_at, kv_blocks
-from octile.kernels.attention.latent_kv import Found, LatentKV, as_scheduled, by_positions, find_rows, latent_kv_of
+from octile.kernels.attention.latent_kv import (
+    Found,
+    LatentKV,
+    Operands,
+    as_scheduled,
+    by_positions,
+    find_rows,
+    operands_of,
+    prefill_launch,
+)
 from octile.kernels.attention.mask import Block, Window, mask_out
 from octile.kernels.attention.problem import Problem, problem_of
-from octile.kernels.attention.scheduler import SchedulerParams, Tile, locate, scheduler_params, with_head
+from octile.kernels.attention.scheduler import SchedulerParams, Tile, locate, with_head
 from octile.kernels.attention.score_mods import (
     ScoreMods,
     apply_score_mods,
@@ -40,7 +49,6 @@ from octile.kernels.attention.split_kv import (
     SplitKV,
     decode_launch,
     find_range,
-    gqa_tiling,
     has_more,
     next_split,
     pack_gqa,
@@ -49,7 +57,7 @@ from octile.kernels.attention.split_kv import (
     tile_rows,
 )
 from octile.kernels.common.pdl import pdl_wait
-from octile.kernels.common.strided import Strided, block_pointers, is_aligned, strided
+from octile.kernels.common.strided import Strided, block_pointers
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
 from octile.runtime.plans.slots import fixed
@@ -66,11 +74,6 @@ class Config(NamedTuple):
     padded_tail: int  # 0 if the value is the whole row
     ptx: bool
     pdl: bool
-
-
-class Operands(NamedTuple):
-    q: Strided  # [batch, heads, rows, dim]
-    cache: LatentKV
 
 
 @triton.constexpr_function
@@ -228,19 +231,11 @@ def _kernel_for(args: AttentionArgs, decodes: bool, gpu: Gpu) -> Kernel:
     return _choose(problem, decodes, tile_rows(args, _NARROWEST, rows) if decodes else rows, gpu)
 
 
-def _operands(args: AttentionArgs) -> Operands:
-    return Operands._make((strided(args.q, is_aligned(args.q)), latent_kv_of(args)))
-
-
 def prepare_decode(args: AttentionArgs, gpu: Gpu) -> Launch:
     kernel, mods = _kernel_for(args, True, gpu), score_mods_of(args, gpu, None)
     programs = gpu.sms * _WARPS_EACH // kernel.warps
-    return decode_launch(as_scheduled(args), kernel, programs, _operands(args), mods, gpu)
+    return decode_launch(as_scheduled(args), kernel, programs, operands_of(args), mods, gpu)
 
 
 def prepare(args: AttentionArgs, gpu: Gpu) -> list[Launch]:
-    kernel, heads = _kernel_for(args, False, gpu), args.q.shape[1]
-    tiling = gqa_tiling(args, kernel.config.block_m)
-    params = scheduler_params(as_scheduled(args)._replace(q=args.q[:, :1]), gpu, 1 << tiling.token_bits)
-    arguments = _operands(args), results_of(args), params, tiling, heads, score_mods_of(args, gpu, None)
-    return [Launch(kernel, params.items * tiling.head_tiles, arguments)]
+    return [prefill_launch(args, _kernel_for(args, False, gpu), gpu)]

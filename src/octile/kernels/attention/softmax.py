@@ -11,6 +11,7 @@ import math
 import triton
 import triton.language as tl
 
+LAZY_RESCALE = tl.constexpr(4)  # a RESCALE_THRESHOLD. `p` then reaches 2⁴ or e⁴, which fp16 holds with ease
 _LN_2 = tl.constexpr(math.log(2))
 _LOG2_E = tl.constexpr(math.log2(math.e))
 

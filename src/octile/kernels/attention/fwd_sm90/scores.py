@@ -12,6 +12,7 @@ from octile.kernels.attention.mask import Block, Window
 from octile.kernels.attention.scales import of_keys
 from octile.kernels.attention.scheduler import Tile
 from octile.kernels.attention.score_mods import ScoreMods, TileMods, apply_score_mods, to_exponents
+from octile.kernels.attention.softmax import LAZY_RESCALE
 from octile.kernels.common.fast_divmod import quotient
 from octile.kernels.common.packed_gqa import Packing
 from octile.kernels.common.types import Int32, Maybe, Smem, Tensor
@@ -27,8 +28,6 @@ from octile.kernels.sm90.wgmma import (
     times_rows,
     zero_result,
 )
-
-_RESCALE_THRESHOLD = gl.constexpr(4)  # `p` then reaches 2⁴ or e⁴, by the logits' base, which fp16 holds with ease
 
 
 class Queries(NamedTuple):
@@ -83,10 +82,8 @@ def scores_of(s: gl.tensor, started: gl.tuple, queries: Queries, mods: ScoreMods
 @gluon.jit
 def exponents_of(scores: Scores, row_max: gl.tensor, queries: Queries, mods: ScoreMods) -> gl.tuple:
     """Return the base-2 exponents of the block's P, `acc_scale` and the new `row_max`."""
-    RESCALE_THRESHOLD: gl.constexpr = _RESCALE_THRESHOLD if mods.factors.max_offset is None else 0
-    return to_exponents(
-        scores.each, scores.block_max, row_max, scores.key_scales, mods, queries.tile_mods, RESCALE_THRESHOLD
-    )
+    THRESHOLD: gl.constexpr = LAZY_RESCALE if mods.factors.max_offset is None else 0
+    return to_exponents(scores.each, scores.block_max, row_max, scores.key_scales, mods, queries.tile_mods, THRESHOLD)
 
 
 @gluon.jit
