@@ -10,6 +10,7 @@ from octile.bench.suites import (
     features,
     fused,
     gemm,
+    latent,
     launch,
     models,
     moe,
@@ -17,6 +18,7 @@ from octile.bench.suites import (
     prefill8,
     rows,
     serving,
+    sparse,
     transformers,
 )
 
@@ -28,6 +30,8 @@ _SUITES = (
     features.SUITE,
     decode.SUITE,
     serving.SUITE,
+    latent.SUITE,
+    sparse.SUITE,
     encoder.SUITE,
     gemm.SUITE,
     moe.SUITE,

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -55,6 +55,16 @@ def causal_flex(inputs: Inputs, cap: float | None, slopes: torch.Tensor | None) 
     q, k, v = (tensor.transpose(1, 2).contiguous() for tensor in (inputs.q, inputs.k, inputs.v))  # its own layout
     compiled: Callable[..., Any] = torch.compile(flex_attention, fullgraph=True, dynamic=False)
     return lambda: compiled(q, k, v, score_mod, block_mask).transpose(1, 2)
+
+
+def block_sparse_flex(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> Contender:
+    """Return a call of compiled FlexAttention on the blocks of `mask`. They are listed as full, so it masks nothing."""
+    counts, lists = mask.sum(3, dtype=torch.int32), (~mask).int().argsort(dim=3, stable=True).int()
+    size = q.shape[1] // mask.shape[2]
+    block_mask = BlockMask.from_kv_blocks(torch.zeros_like(counts), lists, counts, lists, size)
+    q, k, v = (tensor.transpose(1, 2).contiguous() for tensor in (q, k, v))
+    compiled: Callable[..., Any] = torch.compile(flex_attention, fullgraph=True, dynamic=False)
+    return lambda: compiled(q, k, v, block_mask=block_mask).transpose(1, 2)
 
 
 in_cudnn = functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION)
