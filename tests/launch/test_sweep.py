@@ -7,7 +7,7 @@ import octile
 from octile.runtime.gpu import NAMED
 from octile.runtime.offline import dry_run
 from octile.runtime.plans.slots import decide
-from octile.runtime.sweep import distinct_sizes, placeholder
+from octile.runtime.sweep import placeholder, sweep
 from octile.runtime.trace import launched_by
 
 HOPPER = NAMED["sm_90"]
@@ -28,7 +28,7 @@ def gemm(rows):
     ],
 )
 def test_a_size_is_kept_if_it_takes_a_new_path(calls, expected):
-    assert list(distinct_sizes(calls, range(1, 10), HOPPER)) == expected
+    assert list(sweep(calls, range(1, 10), HOPPER)) == expected
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
@@ -41,6 +41,6 @@ def test_the_sizes_that_are_kept_launch_every_kernel(arch):
             list(map(gemm, rows))
         return set(launched_by(planned.launches, gpu))
 
-    kept = list(distinct_sizes(gemm, sizes, gpu))
+    kept = sweep(gemm, sizes, gpu)
     assert 1 < len(kept) < len(sizes) / 4
-    assert kernels(kept) == kernels(sizes)
+    assert set().union(*kept.values()) == kernels(kept) == kernels(sizes)

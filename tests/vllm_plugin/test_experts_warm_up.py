@@ -67,8 +67,8 @@ def every_threshold(most):
     ],
 )
 def test_every_token_count_finds_its_kernels(shape, most, arch):
-    counts = warm_up.token_counts(shape, most, gpu := named_gpu(arch))
-    warmed = kernels(shape, counts, gpu)
+    counts = warm_up.swept_kernels(shape, most, gpu := named_gpu(arch))
+    warmed = set().union(*counts.values())
     assert warmed >= kernels(shape, every_threshold(most), gpu)
     assert len(warmed) > 5
     assert len(counts) < 200  # or the start would be slow

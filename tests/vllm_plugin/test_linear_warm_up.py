@@ -8,8 +8,8 @@ from support.machine import thorough_case
 
 from octile import Quantized, Quantized4
 from octile.checkpoints.scheme import Scheme
+from octile.compat.vllm import warm_up
 from octile.compat.vllm.linear_warm_up import LayerShape, WeightOnlyShape
-from octile.compat.vllm.warm_up import token_counts
 from octile.runtime.gpu import named_gpu
 from octile.runtime.offline import dry_run
 from octile.runtime.trace import kernels_in, trace
@@ -44,6 +44,14 @@ def kernels(shape, counts, gpu):
     return set(kernels_in(calls))
 
 
+def warmed_up(shape, most, gpu, monkeypatch):
+    loaded = set()
+    monkeypatch.setattr(warm_up, "installed", lambda device: gpu)
+    monkeypatch.setattr(warm_up, "preload", lambda launched, device: loaded.update(launched))
+    warm_up.warm_up_layer.__wrapped__(shape, most, torch.device("meta"))
+    return loaded
+
+
 @pytest.mark.parametrize(
     ("shape", "most", "arch"),
     [
@@ -62,9 +70,8 @@ def kernels(shape, counts, gpu):
         *(thorough_case(layer(FP8, weight), 16384, "sm_90") for weight in (QKV, OUT, GATE_UP, DOWN)),
     ],
 )
-def test_every_token_count_finds_its_kernels(shape, most, arch):
-    gpu = named_gpu(arch)
-    warmed = kernels(shape, token_counts(shape, most, gpu), gpu)
+def test_every_token_count_finds_its_kernels(shape, most, arch, monkeypatch):
+    warmed = warmed_up(shape, most, gpu := named_gpu(arch), monkeypatch)
     assert warmed == kernels(shape, range(1, most + 1), gpu)
     assert sum(kernel.name.startswith("gemm") for kernel, *_ in warmed) > 1
 
@@ -79,9 +86,10 @@ def test_hopper_runs_the_layers_and_sums_as_vllms_kernels_do(scheme, is_fast):
     "shape", [layer(FP8, GATE_UP), layer(STATIC, GATE_UP), layer(BLOCKS, OUT), weight_only(GATE_UP)]
 )
 def test_few_counts_are_planned(shape):
-    assert len(token_counts(shape, 16384, named_gpu("sm_90"))) < 100
+    assert len(warm_up.swept_kernels(shape, 16384, named_gpu("sm_90"))) < 100
 
 
-def test_a_trace_gets_counts_that_this_card_can_skip():
-    with trace():
-        assert set(token_counts(layer(FP8, OUT), 600, named_gpu("sm_90"))) >= set(range(16, 600, 16))
+def test_a_trace_gets_counts_that_this_card_can_skip(monkeypatch):
+    with trace() as calls:
+        warmed_up(layer(FP8, OUT), 600, named_gpu("sm_90"), monkeypatch)
+    assert sum(call.name.startswith("gemm") for call in calls) >= 600 // 16

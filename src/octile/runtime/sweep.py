@@ -1,7 +1,6 @@
-"""Finding, among many values of one size, the few at which some calls take a new path through their planners."""
+"""Finding the kernels that some calls launch at many values of one size, by planning only the few that differ."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,27 +10,30 @@ from octile.runtime.offline import dry_run
 from octile.runtime.plans.plan import Miss, Plan
 from octile.runtime.plans.slots import Draft, Formula, NotPlannableError, Slot, deferred, drafting
 from octile.runtime.plans.tensors import SlotTensor, Source, contiguous_strides, new_address
-from octile.runtime.trace import launched_by
+from octile.runtime.trace import Launched, launched_by
 
 _META = torch.device("meta")
 
 
-def distinct_sizes(calls: Callable[[int], object], sizes: Iterable[int], gpu: Gpu) -> Iterator[int]:
-    """Yield some of `sizes`, at which `calls(size)` launches every kernel that it does at any of them.
+def sweep(calls: Callable[[int], object], sizes: Iterable[int], gpu: Gpu) -> dict[int, tuple[Launched, ...]]:
+    """Return the kernels that `calls(size)` launches at some of `sizes`. It launches no others at the rest.
 
     `calls` is planned in a dry run, with a slot for the size. A later size that passes all of that plan's guards would
     choose the same kernels, and is skipped. `calls` takes its tensors from `placeholder`, and cannot be traced.
     """
     first_plan: dict[Any, Plan] = {}  # under None; each later one is under the `Miss` that leads to it
+    kernels = {}
     for size in sizes:
         plans = first_plan
         found: Any = None
         while (plan := plans.get(found)) is not None and type(found := plan.bind((size,))) is Miss:
             plans = plan.alternatives
         if plan is None:
-            with suppress(NotPlannableError):  # then this size stands for no other
-                plans[found] = _guards_of(calls, size, gpu)
-            yield size
+            try:
+                plans[found], kernels[size] = _guards_and_kernels(calls, size, gpu)
+            except NotPlannableError:  # then this size stands for no other
+                kernels[size] = _kernels(calls, size, gpu)
+    return kernels
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] | None = None) -> torch.Tensor:
@@ -55,14 +57,18 @@ class _SweepDraft(Draft):
         return example if is_address else super().derive(formula, example, per_call, is_pure)
 
 
-def _guards_of(calls: Callable[[int], object], size: int, gpu: Gpu) -> Plan:
+def _kernels(calls: Callable[[int], object], size: int, gpu: Gpu) -> tuple[Launched, ...]:
+    with dry_run(gpu) as planned:
+        calls(size)
+    return launched_by(planned.launches, gpu)
+
+
+def _guards_and_kernels(calls: Callable[[int], object], size: int, gpu: Gpu) -> tuple[Plan, tuple[Launched, ...]]:
     slot: Any = Slot("size", size)
     token = drafting.set(draft := _SweepDraft())
     try:
-        with dry_run(gpu) as planned:
-            calls(slot)
-        launched_by(planned.launches, gpu)  # for its guards: the arguments' kinds choose a binary too
+        kernels = _kernels(calls, slot, gpu)
     finally:
         drafting.reset(token)
     draft.effects = []
-    return Plan(draft, [slot], [], None)
+    return Plan(draft, [slot], [], None), kernels

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import nullcontext
 from functools import cache
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -11,11 +12,12 @@ import torch
 from octile.runtime.gpu import Gpu, installed
 from octile.runtime.launch.preload import preload
 from octile.runtime.offline import dry_run
-from octile.runtime.sweep import distinct_sizes, placeholder
-from octile.runtime.trace import Trace, is_tracing, launched_by, recording
+from octile.runtime.sweep import placeholder, sweep
+from octile.runtime.trace import Launched, Trace, is_tracing, launched_by, recording
 
+_TRACE_VARIABLE = "OCTILE_VLLM_TRACE"
 _TRACED_TOKEN_UNIT = 16
-_calls = Trace()  # of all this process's warm-ups, if `OCTILE_VLLM_TRACE` asks for them
+_calls = Trace()  # of all this process's warm-ups, if that variable asks for them
 
 
 def warm_up(calls: Callable[[], object], device: torch.device) -> None:
@@ -25,7 +27,7 @@ def warm_up(calls: Callable[[], object], device: torch.device) -> None:
     """
     if (gpu := installed(device)) is None:
         return
-    path = os.environ.get("OCTILE_VLLM_TRACE")
+    path = os.environ.get(_TRACE_VARIABLE)
     with dry_run(gpu) as planned, recording(_calls) if path else nullcontext():
         calls()
     if path and planned.launches:
@@ -57,10 +59,9 @@ def most_tokens(config: Any) -> int:
     return int(max(config.scheduler_config.max_num_batched_tokens, largest_graph))
 
 
-def token_counts(shape: Shape, most: int, gpu: Gpu) -> list[int]:
-    """Return counts that between them take every kernel that any count up to `most` takes."""
-    counts = _multiples(shape.token_unit, most)
-    return counts if is_tracing() else list(distinct_sizes(shape.rehearse, counts, gpu))  # a sweep cannot be traced
+def swept_kernels(shape: Shape, most: int, gpu: Gpu) -> dict[int, tuple[Launched, ...]]:
+    """Return, by a few counts of tokens, every kernel that any count up to `most` takes."""
+    return sweep(shape.rehearse, _multiples(shape.token_unit, most), gpu)
 
 
 def _multiples(unit: int, most: int) -> list[int]:
@@ -71,14 +72,15 @@ def _multiples(unit: int, most: int) -> list[int]:
 def warm_up_layer(shape: Shape, most: int, device: torch.device) -> None:
     if (gpu := installed(device)) is None:
         return
-    needed = token_counts(shape, most, gpu)
-
-    def calls() -> None:
-        # A trace's calls are planned again for other cards and by later releases, whose tiles change at other counts.
-        for tokens in sorted({*needed, *(_multiples(_TRACED_TOKEN_UNIT, most) if is_tracing() else ())}):
-            shape.rehearse(tokens)
-
-    warm_up(calls, device)
+    if is_tracing():  # a sweep cannot be traced
+        needed = set(_multiples(shape.token_unit, most))
+    elif os.environ.get(_TRACE_VARIABLE):
+        needed = set(swept_kernels(shape, most, gpu))
+    else:
+        return preload(chain.from_iterable(swept_kernels(shape, most, gpu).values()), device)
+    # A trace's calls are planned again for other cards and by later releases, whose tiles change at other counts.
+    counts = sorted(needed.union(_multiples(_TRACED_TOKEN_UNIT, most)))
+    warm_up(lambda: list(map(shape.rehearse, counts)), device)
 
 
 class _TensorShape(NamedTuple):
