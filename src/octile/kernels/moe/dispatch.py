@@ -72,7 +72,8 @@ def _sorted_chunks(args: MoeArgs, backend: str, gpu: Gpu) -> list[Launch]:
     gemms, lists = _gemms(args, backend, gpu, gather=order.tokens)
     for first, tokens in args.chunks():
         assignments = assignments_of(args, first, tokens)
-        launches += sort.prepare(assignments, counts, order, lists, args.quantize is not None and first == 0, gpu)
+        follows_quantize = args.quantize is not None and first == 0
+        launches += sort.prepare(assignments, counts, order, lists, gpu, follows_quantize=follows_quantize)
         launches += [*gemms, combine.prepare(args, assignments, order.rows, gpu)]
     return launches
 

@@ -5,7 +5,7 @@ and takes the last wave to be half full.
 """
 
 import math
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from operator import itemgetter
 from statistics import NormalDist
 
@@ -32,6 +32,10 @@ _MOST_REMEMBERED = 1 << 12
 
 
 class GroupedCostModel(CostModel):
+    @cached_property
+    def _by_height(self) -> list[tuple[Candidate, int, int, int, int, float, float, float]]:
+        return sorted(self._candidates, key=itemgetter(1))
+
     def can_run(self, n: int) -> bool:
         return any(self._programs(candidate, n) for candidate, *_ in self._candidates)
 
@@ -60,7 +64,7 @@ class GroupedCostModel(CostModel):
         busy, estimates = rows if longest == 1 else groups * (1 - (1 - 1 / groups) ** rows), {}
         streaming = (busy * n * self._value_bytes[1] + rows * self._value_bytes[0]) * k / self._gpu.sms / MEMORY
         enough = math.inf
-        for candidate, height, width, depth, _, step, crowding, epilogue in sorted(self._candidates, key=itemgetter(1)):
+        for candidate, height, width, depth, _, step, crowding, epilogue in self._by_height:
             if not (programs := self._programs(candidate, n)) or height > enough:
                 continue
             row_tiles = busy + groups * _further_tiles(rows / groups, height, longest)

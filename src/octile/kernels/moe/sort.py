@@ -134,8 +134,9 @@ def prepare(
     counts: torch.Tensor | None,
     order: Order,
     lists: tuple[TileList, ...],
-    follows_quantize: bool,
     gpu: Gpu,
+    *,
+    follows_quantize: bool,
 ) -> list[Launch]:
     """The launches that fill `order` and `lists`."""
     span = triton.cdiv(assignments.total, _MOST_SPANS * _PLACED.value) * _PLACED.value

@@ -38,7 +38,7 @@ _SHORTS = gl.constexpr((gl.int16, gl.int16))
 @gluon.constexpr_function
 def _power(exponent: int, dtype: gl.dtype) -> int:
     """The word that holds 2 to this power twice."""
-    return 0x00010001 * (127 + exponent << 7 if dtype.is_bf16() else 15 + exponent << 10)
+    return _BOTH.value * (127 + exponent << 7 if dtype.is_bf16() else 15 + exponent << 10)
 
 
 @gluon.constexpr_function

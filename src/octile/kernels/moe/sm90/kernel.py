@@ -23,11 +23,12 @@ from octile.kernels.gemm.scheduler import WorkTile
 from octile.kernels.gemm.sm90.config import Config, Operands, Pipelines, Ragged
 from octile.kernels.gemm.sm90.epilogue import Outputs
 from octile.kernels.gemm.sm90.kernel import load_step, run_roles
+from octile.kernels.gemm.sm90.tilings import SKINNY_TOKENS
 from octile.kernels.moe.scheduler import Cutting, Schedule, Waves, locate_work, waves_of
 from octile.kernels.sm90.gather import gather_rows, rows_to_gather
 from octile.kernels.sm90.mailbox import post
 
-_SKINNY, _TALL = gl.constexpr(64), gl.constexpr(128)  # rows
+_SKINNY, _TALL = gl.constexpr(SKINNY_TOKENS), gl.constexpr(128)  # rows
 _TILES_IN_FLIGHT = gl.constexpr(4)  # a narrow expert's tiles are two steps each, and the stages should stay full
 
 
