@@ -15,8 +15,11 @@ from offline import (
     launches_of,
     main_loops,
 )
+from support.attention import batched_qkv
 from support.latent import FORMATS, VLLM, Format
 from support.machine import thorough_case
+from support.paged import filled
+from support.paged_stores import Store
 from support.rotary import random_rotary
 from support.tensors import indices, randn
 
@@ -44,7 +47,7 @@ CALLS = {
 }
 MORE_CALLS = {
     "decode": attention(Format(), 128, 1),
-    "sparse prefill in int8": attention(INT8, 64, 40, 9),
+    "sparse prefill in int8": attention(INT8, 64, 400, 9),
     "prefill": attention(
         Format(torch.bfloat16, 512), 16, 40, sinks=randn(16), window=(9, 0), quant=octile.Quant(torch.int8)
     ),
@@ -81,9 +84,9 @@ def test_rows_of_656_bytes_on_hopper():
 BF16 = Format(torch.bfloat16)
 ON_HOPPER = {
     "decode": attention(BF16, 128, 1),
-    "sparse prefill": attention(BF16, 128, 40, 2048),
+    "sparse prefill": attention(BF16, 128, 400, 2048),
     "decode in e4m3": attention(VLLM, 16, 1),
-    "sparse prefill into codes": attention(VLLM, 64, 40, 99, quant=octile.Quant(torch.int8, group=512)),
+    "sparse prefill into codes": attention(VLLM, 64, 400, 99, quant=octile.Quant(torch.int8, group=512)),
 }
 
 
@@ -95,6 +98,41 @@ def test_hopper_main_loops(name):
     (producer,) = main_loops(binary, "ARRIVES.LDGSTS")
     assert count(producer, r"\bSTL") == 0
     assert count(producer, r"LDG(STS)?\.E.*\.128") in (36, 20)  # all of a block's 16-byte vectors, in 16 bits or 8
+
+
+def wide(store, queries=1, **options):
+    paged = filled(store._replace(dims=(512, 512)), [70])
+    return partial(paged.run, paged.store.random_q(1, queries), **options)
+
+
+WIDE = {
+    "dense": partial(octile.attention, *batched_qkv(100, 100, dim=512), causal=True),
+    "int8 pages": wide(Store(torch.int8, scales="hs")),
+}
+
+
+@pytest.mark.parametrize("name", ["dense", thorough_case("int8 pages")])
+def test_hopper_main_loops_with_heads_of_512(name):
+    (launch,) = (each for each in launches_of(WIDE[name], SM_90) if "wide" in each.kernel.name)
+    assert sorted(count(loop, "GMMA") for loop in assert_fast_loops(compile_launch(launch, SM_90))) == [4, 36]
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (wide(Store(hadamard=True)), "no hadamard"),
+        (wide(Store(torch.int8, scales="channel")), "no scales by channel"),
+        (wide(Store(layouts=("phdsx", "pshd"))), "no layout 'phdsx'"),
+        (wide(Store(layouts=("pshd", "phds"))), "contiguous"),
+        (partial(WIDE["dense"], compute=torch.int8), "no compute"),
+        (partial(WIDE["dense"], blocks=octile.Blocks(indices([[[[0]]]]))), "no blocks"),
+        (partial(octile.attention, *batched_qkv(9, 9, dim=512, v_dim=256)), "or 512 for both"),
+    ],
+)
+def test_what_hopper_declines_with_heads_of_512(call, words):
+    found = octile.support(call, arch="sm_90")
+    assert found.backend == "portable"
+    assert words in found.reason
 
 
 @pytest.mark.parametrize(

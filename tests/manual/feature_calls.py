@@ -122,7 +122,8 @@ CALLS = {
     "Attention in fp32": [attention(heads(FP32))],
     "Attention in fp64": [attention(heads(FP64))],
     "Heads that are multiples of 8, up to 256": [attention(heads(dim=dim)) for dim in (8, 72, 256)],
-    "Other heads, up to 512": [attention(heads(dim=dim)) for dim in (1, 60, 264, 512)],
+    "Heads of 512": [attention(heads(dim=512))],
+    "Other heads, up to 512": [attention(heads(dim=dim)) for dim in (1, 60, 264, 504)],
     "Grouped heads, and a V head of its own size": [attention(heads(), heads(count=2), heads(dim=32, count=2))],
     "A column-major V": [attention(v=empty(2, 4, 64, 300).permute(0, 3, 1, 2))],
     "Misaligned or strided heads, outside decode": [

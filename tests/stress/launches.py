@@ -164,6 +164,21 @@ def latent(backend, size, bad):
                 yield from (partial(attend, table.int(), indices(lengths), q_seqs=seqs) for seqs in bad_sequences(40))
 
 
+def heads_of_512(backend, size, bad):
+    qkv = batched_qkv(70 * size, 200 * size, batch=4, heads=6, kv_heads=2, dim=512)
+    for values in [[200 * size, 150, 0, 1], *bad * [BAD_INDICES]]:
+        yield partial(octile.attention, *qkv, k_seqs=sequences([0, 7, 0, 9], values), causal=True, backend=backend)
+    lengths = [300 * size, 0, 17, 90]
+    table, pages, _ = dealt_pages(lengths, 16)
+    codes, scale = randn(pages, 16, 2, 512).mul(30).to(INT8), torch.rand(2, 16 * pages, device=DEVICE) / 100
+    cache = octile.PagedCache(codes, codes.clone(), k_scale=scale, v_scale=scale.clone(), scale_layout="hs")
+    attend = partial(octile.paged_attention, randn(4, 2, 6, 512), cache, causal=True, backend=backend)
+    yield partial(attend, table.int(), indices(lengths))
+    if bad:
+        yield partial(attend, indices([*BAD_INDICES, pages])[table % 5], indices(lengths))
+        yield partial(attend, table.clamp(0, pages - 1).int(), indices(BAD_INDICES))
+
+
 def int8_matrix(rows, columns):
     return octile.Quantized(randn(rows, columns).mul(30).to(INT8), torch.rand(rows, 1, device=DEVICE) / 100)
 
@@ -231,7 +246,7 @@ _ON_BOTH = {
     **{x.__name__: x for x in (prefill, prefill_features, prefill_in_8_bits, encoder, dense_decode, paged_turn, tree)},
     **{"paged_decode": partial(paged, 1), "paged_prefill": partial(paged, 150)},
     **{"gemm": gemm, "gemm_in_8_bits": gemm_in_8_bits, "experts": experts, "block_sparse": block_sparse},
-    "latent": latent,
+    **{"latent": latent, "heads_of_512": heads_of_512},
 }
 FAMILIES = {
     **{f"{name}-{backend}": partial(x, backend) for backend in ("hopper", "portable") for name, x in _ON_BOTH.items()},

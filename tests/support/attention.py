@@ -51,8 +51,9 @@ def skip_if_unsupported(backend, dtype, *head_sizes):
     skip_if_inexact_here(dtype)
     if backend != "reference" and dtype == torch.float64:
         pytest.skip("only the reference takes fp64")
-    if backend == "hopper" and (dtype == torch.float32 or any(size % 8 or size > 256 for size in head_sizes)):
-        pytest.skip("the Hopper kernel takes 16-bit heads whose size is a multiple of 8, up to 256")
+    odd_heads = any(size % 8 or size > 256 for size in head_sizes) and set(head_sizes) != {512}
+    if backend == "hopper" and (dtype == torch.float32 or odd_heads):
+        pytest.skip("the Hopper kernels take 16-bit heads whose size is 512, or a multiple of 8 up to 256")
 
 
 def guarded_outputs(q, v, layout="bshd", dtype=None):

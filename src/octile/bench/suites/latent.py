@@ -1,11 +1,14 @@
-"""The latent suite: MLA's decode over 16-bit and 8-bit caches."""
+"""The latent suite: MLA's decode over 16-bit and 8-bit caches, and prefill with heads of 512."""
 
+import functools
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
+from octile.bench.harness import attention
 from octile.bench.harness.latent import Shape, latent_case
-from octile.bench.harness.suite import Group, Suite, Unit
+from octile.bench.harness.suite import Case, Group, Suite, Trial, Unit
 from octile.bench.peers import flash_mla
 
 _BATCHES = (64, 4_096), (8, 32_768)
@@ -18,10 +21,28 @@ _OTHERS = [
     Shape(40, 5_000, 16, queries=3),
     Shape(40, 5_000, 128, queries=2),
 ]
+_WIDE = [  # the heads of Gemma 4's global layers
+    attention.Shape((length,) * (16_384 // length), heads, heads // 8, 512, causal=True)
+    for heads in (32, 16)
+    for length in (1_024, 4_096, 16_384)
+]
 
 
 def _group(name: str, title: str, unit: Unit, shapes: Iterable[Shape]) -> Group:
     return Group(name, title, unit, [latent_case(shape, unit, flash_mla.DENSE) for shape in shapes])
+
+
+def _wide_case(shape: attention.Shape) -> Case:
+    """The peer takes each head as two of 256, which is as much arithmetic."""
+    halves = replace(shape, heads=2 * shape.heads, kv_heads=2 * shape.kv_heads, dim=shape.dim // 2)
+    case, name = attention.attention_case(shape, {}), "Octile at 256"
+
+    def prepare(device: torch.device) -> Trial:
+        narrow = attention.random_inputs(halves, device)
+        call, error = (functools.partial(each, narrow) for each in (attention.in_octile, attention.sampled_error))
+        return replace(case.prepare(device), peers={name: call}, peer_errors={name: error})
+
+    return replace(case, prepare=prepare)
 
 
 SUITE = Suite(
@@ -37,5 +58,6 @@ SUITE = Suite(
             (Shape(*batch, 16, dtype=dtype) for dtype in (torch.float8_e4m3fn, torch.int8) for batch in _BATCHES),
         ),
         _group("others", "bf16, other batches, heads and drafts", "GB/s", _OTHERS),
+        Group("heads-512", "Causal prefill with heads of 512 and a separate V", "TFLOP/s", [*map(_wide_case, _WIDE)]),
     ],
 )

@@ -17,6 +17,7 @@ from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Launch
 from octile.runtime.plans.slots import fixed
 
+_WIDE_HEAD = 512
 _ByHeads = TypeVar("_ByHeads", AttentionArgs, MergeArgs)
 
 
@@ -30,6 +31,11 @@ class _Planners(NamedTuple):
     from_work_list: Callable[[AttentionArgs, Padding | None, Gpu], list[Launch]] = lambda args, padding, gpu: []
 
 
+def _takes_latent_kernel(args: AttentionArgs, backend: str) -> bool:
+    """On Hopper, that is also the only kernel with room for heads of 512."""
+    return args.latent is not None or (backend == "hopper" and args.q.shape[3] == args.v.shape[3] == _WIDE_HEAD)
+
+
 def _latent_planner(backend: str) -> ModuleType:
     if backend != "hopper":
         return latent_triton
@@ -40,7 +46,7 @@ def _latent_planner(backend: str) -> ModuleType:
 
 
 def _planners(args: AttentionArgs, backend: str) -> _Planners:
-    if args.latent is not None:  # which never comes through `packed_attention`
+    if _takes_latent_kernel(args, backend):  # whose calls never suit the encoder's
         latent = _latent_planner(backend)
         return _Planners(latent.prepare, fwd_triton.prepare_encoder, latent.prepare_decode)
     if backend != "hopper":
@@ -73,7 +79,7 @@ def _head_by_head(args: _ByHeads, gpu: Gpu, written: Any = None) -> tuple[_ByHea
 def why_not(args: AttentionArgs, backend: str) -> str | None:
     if backend != "hopper":
         return None
-    if args.latent is not None:
+    if _takes_latent_kernel(args, backend):
         why: str | None = _latent_planner(backend).cannot_implement(args)
         return why
 

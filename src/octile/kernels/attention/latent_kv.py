@@ -1,5 +1,7 @@
 """A latent cache on the device: where its rows lie, and which of them `indices` names.
 
+Hopper's latent kernel also reads a separate K and V with heads of 512, each as such a cache with several heads.
+
 Nothing here creates a tensor, so a Gluon kernel can call it too.
 """
 
@@ -14,7 +16,7 @@ from octile.kernels.attention.epilogue import results_of
 from octile.kernels.attention.mask import Window, diagonal_shift, end_key, first_key
 from octile.kernels.attention.paged_kv import PageTable, pages_of, rows_in, table_of
 from octile.kernels.attention.scheduler import Tile, query_spans, scheduler_params, window_of, with_keys
-from octile.kernels.attention.score_mods import score_mods_of
+from octile.kernels.attention.score_mods import ScoreMods, score_mods_of
 from octile.kernels.attention.split_kv import gqa_tiling
 from octile.kernels.common.sequences import Spans, span_of, spans_of
 from octile.kernels.common.strided import Strided, is_aligned, row_pointers, strided
@@ -23,6 +25,7 @@ from octile.operands.sequences import Sequences
 from octile.runtime.arguments import Const
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
+from octile.runtime.plans.slots import fixed
 
 
 class Selection(NamedTuple):
@@ -38,11 +41,11 @@ class Selection(NamedTuple):
 class LatentKV(NamedTuple):
     """A row is `width` values of `kv`, times their scale if they are codes, and then those of `rope`."""
 
-    kv: Strided  # [pages, 1, page size, width]
+    kv: Strided  # [pages, KV heads, page size, width]
     rope: Maybe[Strided]  # [pages, 1, page size, dim - width]
-    scales: Maybe[Strided]  # [pages, 1, page size, width / group], any float. A static tensor has strides of 0
+    scales: Maybe[Strided]  # [pages, KV heads, page size, width / group], any float. A static one has strides of 0
     factor: Maybe[tuple[Float32]]  # a static scale that came as a number
-    table: PageTable
+    table: Maybe[PageTable]
     selection: Maybe[Selection]
     selects: Constexpr[bool]  # there is a selection, whose `len` Triton 3.6 cannot take because it may hold a None
     width: Constexpr[int]
@@ -52,6 +55,7 @@ class LatentKV(NamedTuple):
 class Operands(NamedTuple):
     q: Strided  # [batch, heads, rows, dim]
     cache: LatentKV
+    v_cache: Maybe[LatentKV]  # if V is separate. Its rows lie in the same pages, at the same offsets
 
 
 class Found(NamedTuple):
@@ -83,15 +87,38 @@ def _latent_kv_of(args: AttentionArgs) -> LatentKV:
     return LatentKV._make((kv, rope or (), scales, factor, table_of(args), selection, *constants))
 
 
+def stored_rows(args: AttentionArgs) -> list[torch.Tensor]:
+    """A separate K and V, each as `[batch or pages, heads, rows, dim]`."""
+    return [args.k, args.v] if args.pages is None else [args.pages.k[:, :, 0], args.pages.v[:, :, 0]]
+
+
+def _separate_kv_of(args: AttentionArgs) -> list[LatentKV]:
+    """Only scales by token are here. The score mods apply the static ones."""
+    by_token = (None, None) if args.pages is None else (args.pages.k_scale, args.pages.v_scale)
+    caches = []
+    for rows, scale in zip(stored_rows(args), by_token, strict=True):
+        scales, width = strided(scale) or (), rows.shape[3]
+        constants = map(Const, (False, width, 0 if scale is None else width))
+        caches.append(LatentKV._make((strided(rows, True), (), scales, (), table_of(args), (), *constants)))
+    return caches
+
+
 def operands_of(args: AttentionArgs) -> Operands:
-    return Operands._make((strided(args.q, is_aligned(args.q)), _latent_kv_of(args)))
+    caches = _separate_kv_of(args) if args.latent is None else (_latent_kv_of(args), ())
+    return Operands._make((strided(args.q, is_aligned(args.q)), *caches))
+
+
+def mods_of(args: AttentionArgs, gpu: Gpu) -> ScoreMods:
+    """The score mods of rows that have been dequantized as they were read."""
+    pages = args.pages and args.pages._replace(k_scale=None, v_scale=None)
+    return score_mods_of(args._replace(pages=pages), gpu, None)
 
 
 def prefill_launch(args: AttentionArgs, kernel: Kernel, gpu: Gpu) -> Launch:
     """The launch of either back end's prefill kernel, with a program for each tile."""
-    tiling = gqa_tiling(args, kernel.config.block_m)
-    params = scheduler_params(as_scheduled(args)._replace(q=args.q[:, :1]), gpu, 1 << tiling.token_bits)
-    arguments = operands_of(args), results_of(args), params, tiling, args.q.shape[1], score_mods_of(args, gpu, None)
+    tiling, kv_heads = gqa_tiling(args, kernel.config.block_m), fixed(args.k.shape[1])
+    params = scheduler_params(as_scheduled(args)._replace(q=args.q[:, :kv_heads]), gpu, 1 << tiling.token_bits)
+    arguments = operands_of(args), results_of(args), params, tiling, args.q.shape[1] // kv_heads, mods_of(args, gpu)
     return Launch(kernel, params.items * tiling.head_tiles, arguments)
 
 

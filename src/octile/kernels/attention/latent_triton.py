@@ -29,6 +29,7 @@ from octile.kernels.attention.latent_kv import (
     as_scheduled,
     by_positions,
     find_rows,
+    mods_of,
     operands_of,
     prefill_launch,
 )
@@ -39,7 +40,6 @@ from octile.kernels.attention.score_mods import (
     ScoreMods,
     apply_score_mods,
     finalize,
-    score_mods_of,
     tile_mods_of,
     to_exponents,
 )
@@ -232,7 +232,7 @@ def _kernel_for(args: AttentionArgs, decodes: bool, gpu: Gpu) -> Kernel:
 
 
 def prepare_decode(args: AttentionArgs, gpu: Gpu) -> Launch:
-    kernel, mods = _kernel_for(args, True, gpu), score_mods_of(args, gpu, None)
+    kernel, mods = _kernel_for(args, True, gpu), mods_of(args, gpu)
     programs = gpu.sms * _WARPS_EACH // kernel.warps
     return decode_launch(as_scheduled(args), kernel, programs, operands_of(args), mods, gpu)
 

@@ -94,6 +94,7 @@ def problem_of(args: AttentionArgs) -> Problem:
 
 FEW_QUERIES = 16
 _FEW_KEYS = 64  # they are one step of any kernel, and not worth the decode kernel's second launch
+_MOST_SPLIT_ROWS = 24_576  # of tokens × heads, under `indices`: about three tiles for each SM
 
 
 class Route(NamedTuple):
@@ -118,6 +119,9 @@ def longest_query(args: AttentionArgs) -> int:
 def route_of(args: AttentionArgs) -> Route:
     if args.splits is not None:
         return Route(args.splits > 1, args.splits == 1)
+    if args.indices is not None:  # every token is a tile's worth of work, whatever its sequence
+        few_rows = bool(args.q.shape[0] * args.q.shape[2] * larger(args.q.shape[1], 64) <= _MOST_SPLIT_ROWS)
+        return Route(few_rows, not few_rows)
     few_keys = args.pages is None and args.k.shape[2] <= _FEW_KEYS * (args.sequences if args.packed else 1)
     if few_keys or args.encoder or any(x is not None for x in (args.compute, args.probs_scale, args.blocks)):
         return Route(False, True)

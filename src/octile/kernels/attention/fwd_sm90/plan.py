@@ -275,7 +275,8 @@ def _why_not_operands(args: AttentionArgs) -> str | None:
         return f"{'q' if args.q.dtype == torch.float32 else 'v'} is torch.float32, and it takes 16 bits and 8"
     for name, tensor in (("q", args.q), ("v", args.v)):
         if tensor.shape[3] > WIDEST_HEAD or tensor.shape[3] % 8:
-            return f"{name}'s head size is {tensor.shape[3]}, and it takes multiples of 8 up to {WIDEST_HEAD}"
+            sizes = f"multiples of 8 up to {WIDEST_HEAD}, or 512 for both"
+            return f"{name}'s head size is {tensor.shape[3]}, and it takes {sizes}"
     for name, hook in zip(args.hooks._fields, args.hooks[:3], strict=False):
         if hook and (function := needs_layouts(hook.kernel)):
             return f"variant.{name} calls {function}, which would need a layout in a Gluon kernel"

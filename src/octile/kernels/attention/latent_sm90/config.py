@@ -21,6 +21,7 @@ class Config(NamedTuple):
     block_n: int
     dim: int
     padded_v_dim: int  # `v_dim` itself, under the name that the combine kernel reads
+    separate_v: bool
     decodes: bool  # under split-KV, and so into partials
     producer_registers: int
     follower_registers: int
@@ -28,7 +29,8 @@ class Config(NamedTuple):
 
 class Pipelines(NamedTuple):
     q: Pipeline  # one stage of [block_m, width] for each piece
-    kv: Pipeline  # two of [block_n, width] for each piece and, with `indices`, of [block_n]: which entries name a key
+    k: Pipeline  # two of [block_n, width] for each piece and, with `indices`, of [block_n]: which entries name a key
+    v: Pipeline  # the same pipeline. With a separate V, each has one of the two stages
     p: Pipeline  # one of [block_m, block_n], and of [block_m] factors for `acc`
     maxima: Maybe[Smem]  # [2 tiles × 2 halves, block_m], if a head has a dynamic scale
 
@@ -36,7 +38,7 @@ class Pipelines(NamedTuple):
 class Walk(NamedTuple):
     """Each role finds the CTA's tiles for itself."""
 
-    heads: Int32
+    heads_per_kv: Int32
     work_range: Maybe[WorkRange]  # if the kernel decodes
 
 
@@ -59,6 +61,7 @@ def next_tile(
     if config.decodes:
         return next_split(params, tiling, walk.work_range, progress, config.block_n)
     else:
-        tokens, head = 1 << tiling.token_bits, progress % tiling.head_tiles << tiling.head_bits
-        tile: Tile = with_head(locate(params, progress // tiling.head_tiles, tokens, config.block_n, tokens), head)
-        return Split(tile, True, 0), progress + gl.num_programs(0)
+        tokens = 1 << tiling.token_bits
+        tile: Tile = locate(params, progress // tiling.head_tiles, tokens, config.block_n, tokens)
+        head = tile.kv_head * walk.heads_per_kv + (progress % tiling.head_tiles << tiling.head_bits)
+        return Split(with_head(tile, head), True, 0), progress + gl.num_programs(0)

@@ -17,7 +17,7 @@ from octile.kernels.sm90.wgmma import column_numbers, row_magnitudes
 @gluon.jit
 def rows_of(x: gl.tensor, tiling: GqaTiling | SplitKV, walk: Walk, tile: Tile) -> gl.tuple:
     """`pack_gqa` for the rows of a fragment."""
-    return pack_gqa(walk.heads, tiling, tile, gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout)))
+    return pack_gqa(walk.heads_per_kv, tiling, tile, gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout)))
 
 
 @gluon.jit

@@ -9,6 +9,9 @@ computes the scores, and hands P and each row's rescaling to the follower throug
 
 Q and two blocks of keys fill shared memory. If a softmax ran under the previous P·V, both blocks would be in use, and
 none on its way.
+
+Heads of 512 with a separate V run here too. One stage then holds K and the other V, and each is refilled while the
+other is read.
 """
 
 from triton.experimental import gluon
@@ -50,7 +53,6 @@ from octile.kernels.sm90.pipeline import (
 from octile.kernels.sm90.tma import allocate_matrices
 from octile.kernels.sm90.wgmma import column_numbers, operand_layout, times_rows, times_rows_unless_ones, zero_result
 
-_STAGES = gl.constexpr(2)
 _VECTORS = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
@@ -62,7 +64,8 @@ def latent_decode_kernel(
     pdl_wait(LAUNCH_DEPENDENTS=False)
     lanes = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
     work_range, progress = find_range(params, split_kv, lanes, config.block_n)
-    _run_roles(pipelines, operands, partials, params, split_kv, Walk(params.heads, work_range), progress, mods, config)
+    walk = Walk(params.heads_per_kv, work_range)
+    _run_roles(pipelines, operands, partials, params, split_kv, walk, progress, mods, config)
 
 
 @gluon.jit
@@ -71,14 +74,14 @@ def latent_prefill_kernel(
     results: Results,
     params: SchedulerParams,
     tiling: GqaTiling,
-    heads: gl.tensor,
+    heads_per_kv: gl.tensor,
     mods: ScoreMods,
     config: Config,
 ) -> None:
-    """`params` numbers runs of tokens, as if there were one head."""
+    """`params` numbers runs of tokens, as if each KV head had one query head."""
     pipelines = _make_pipelines(operands, len(results.quantizer) > 0 and not results.quantizer.static, config)
     pdl_wait()
-    _run_roles(pipelines, operands, results, params, tiling, Walk(heads, ()), gl.program_id(0), mods, config)
+    _run_roles(pipelines, operands, results, params, tiling, Walk(heads_per_kv, ()), gl.program_id(0), mods, config)
 
 
 @gluon.jit
@@ -90,15 +93,28 @@ def _allocate_pieces(dtype: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexp
 
 
 @gluon.jit
+def _gathered(buffers: gl.tuple, CONSUMERS: gl.constexpr) -> Pipeline:
+    STAGES: gl.constexpr = buffers[0].shape[0]
+    return Pipeline(buffers, make_barriers(STAGES, ARRIVALS), make_barriers(STAGES, CONSUMERS))
+
+
+@gluon.jit
 def _make_pipelines(operands: Operands, FINDS_AMAX: gl.constexpr, config: Config) -> Pipelines:
     dtype: gl.constexpr = operands.q.pointer.dtype.element_ty
-    q, kv = _allocate_pieces(dtype, 1, config.block_m, config), _allocate_pieces(dtype, _STAGES, config.block_n, config)
-    if operands.cache.selects:
-        kv += (gl.allocate_shared_memory(gl.int32, [_STAGES, config.block_n], _VECTORS),)
+    if config.separate_v:
+        k = _gathered(_allocate_pieces(dtype, 1, config.block_n, config), 1)
+        v = _gathered(_allocate_pieces(dtype, 1, config.block_n, config), 2)
+    else:
+        rows = _allocate_pieces(dtype, 2, config.block_n, config)
+        if operands.cache.selects:
+            rows += (gl.allocate_shared_memory(gl.int32, [2, config.block_n], _VECTORS),)
+        k = _gathered(rows, 2)
+        v = k
     p = allocate_matrices(dtype, 1, config.block_m, config.block_n)
     return Pipelines(
-        Pipeline(q, make_barriers(1, ARRIVALS), make_barriers(1, 1)),
-        Pipeline(kv, make_barriers(_STAGES, ARRIVALS), make_barriers(_STAGES, 2)),
+        _gathered(_allocate_pieces(dtype, 1, config.block_m, config), 1),
+        k,
+        v,
         make_pipeline((p, gl.allocate_shared_memory(gl.float32, [1, config.block_m], _VECTORS)), 1),
         gl.allocate_shared_memory(gl.int32, [4, config.block_m], _VECTORS) if FINDS_AMAX else (),
     )
@@ -128,12 +144,12 @@ def _run_roles(
 
 
 @gluon.jit
-def _scores(q: gl.tuple, kv: gl.tuple, config: Config) -> gl.tensor:
+def _scores(q: gl.tuple, k: gl.tuple, config: Config) -> gl.tensor:
     # Q's stage is hidden from LLVM, which under Triton 3.8 would keep all 36 of its descriptors in registers.
     only = gl.inline_asm_elementwise("mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
     s = zero_result(config.block_n)
     for i in gl.static_range(len(q)):
-        s = warpgroup_mma(q[i].index(only), kv[i].permute((1, 0)), s, use_acc=i > 0, is_async=True)
+        s = warpgroup_mma(q[i].index(only), k[i].permute((1, 0)), s, use_acc=i > 0, is_async=True)
     return warpgroup_mma_wait(0, (s,))
 
 
@@ -173,23 +189,27 @@ def _lead(
             for cursor in range(blocks.begin, blocks.end, config.block_n):
                 block = Block(row, key_at(blocks, cursor), (tokens - row)[:, None], column_numbers(no_scores))
                 bias = load_bias(mods.bias, tile, block)
-                kv = consumer_wait(pipelines.kv, count)
-                s = _scores(q, kv, config)
+                k = consumer_wait(pipelines.k, count)
+                s = _scores(q, k, config)
+                if config.separate_v:
+                    consumer_release(pipelines.k, count)
                 s, block_max = apply_score_mods(s, 1.0, bias, mods, params.window, tile, tile_mods, block)
-                if len(kv) > len(q):
-                    s = mask_out(s, kv[-1].load(gl.SliceLayout(0, s.type.layout))[None, :] != 0)
+                if len(k) > len(q):
+                    s = mask_out(s, k[-1].load(gl.SliceLayout(0, s.type.layout))[None, :] != 0)
                     block_max = gl.max(s, 1)
                 exponents, acc_scale, row_max = to_exponents(s, block_max, row_max, 1.0, mods, tile_mods, LAZY_RESCALE)
                 p = gl.exp2(exponents)
                 row_sum = row_sum * acc_scale + gl.sum(p, 1)
                 rounded = apply_dropout(p, mods.dropout, tile_mods.stream, block).to(q[0].dtype)
                 _hand_over(pipelines.p, handed, rounded, acc_scale)
+                also_release(pipelines.q, tiles, cursor + config.block_n >= blocks.end)
+                v = consumer_wait(pipelines.v, count) if config.separate_v else k
                 operand = gl.convert_layout(rounded, operand_layout(HALF), assert_trivial=True)
-                pending = warpgroup_mma(operand, kv[0], times_rows_unless_ones(acc, acc_scale), is_async=True)
+                pending = warpgroup_mma(operand, v[0], times_rows_unless_ones(acc, acc_scale), is_async=True)
                 acc = warpgroup_mma_wait(0, (pending,))
-                consumer_release(pipelines.kv, count)
+                consumer_release(pipelines.v, count)
                 count, handed = count + 1, handed + 1
-            consumer_release(pipelines.q, tiles)
+            consumer_release(pipelines.q, tiles, blocks.begin >= blocks.end)
 
             if config.decodes:
                 store_softmax(outputs, params, walk.work_range, split, tile, tokens, real, row_max, row_sum)
@@ -220,11 +240,11 @@ def _follow(
         if split.tile.row_end > 0:
             acc, blocks = zero_result(config.padded_v_dim // 2), kv_blocks(split.tile)
             for _ in range(blocks.begin, blocks.end, config.block_n):
-                kv = consumer_wait(pipelines.kv, count)
+                v = consumer_wait(pipelines.v, count)
                 p, factors = consumer_wait(pipelines.p, taken)
                 acc = times_rows_unless_ones(acc, factors.load(gl.SliceLayout(1, acc.type.layout)))
-                acc = warpgroup_mma_wait(0, (warpgroup_mma(p, kv[1], acc, is_async=True),))
-                consumer_release(pipelines.kv, count)
+                acc = warpgroup_mma_wait(0, (warpgroup_mma(p, v[1], acc, is_async=True),))
+                consumer_release(pipelines.v, count)
                 also_release(pipelines.p, taken, True)
                 count, taken = count + 1, taken + 1
 

@@ -5,14 +5,15 @@ from functools import cache
 import torch
 
 from octile.kernels.attention.arguments import AttentionArgs
-from octile.kernels.attention.latent_kv import as_scheduled, operands_of, prefill_launch
+from octile.kernels.attention.latent_kv import as_scheduled, mods_of, operands_of, prefill_launch, stored_rows
 from octile.kernels.attention.latent_sm90.config import CHUNK, Config
 from octile.kernels.attention.latent_sm90.kernel import latent_decode_kernel, latent_prefill_kernel
 from octile.kernels.attention.problem import Problem, problem_of
-from octile.kernels.attention.score_mods import score_mods_of
+from octile.kernels.attention.scales import varies
 from octile.kernels.attention.split_kv import decode_launch
 from octile.kernels.common.strided import is_aligned
 from octile.kernels.sm90.wgmma import ROWS
+from octile.operands.latent_tensors import LatentTensors
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
 from octile.runtime.plans.slots import fixed, smaller
@@ -24,38 +25,62 @@ _REGISTERS = {2: (80, 192), 1: (136, 160)}  # of the producer and of the followe
 
 
 def cannot_implement(args: AttentionArgs) -> str | None:
-    cache, dim, v_dim = args.latent, fixed(args.q.shape[3]), fixed(args.v.shape[3])
-    assert cache is not None
-    width = fixed(cache.kv.shape[2])
-    groups = 1 if cache.group_scales is None else fixed(cache.group_scales.shape[2])
     if args.q.dtype not in (torch.half, torch.bfloat16):
         return f"q is {args.q.dtype}, and not fp16 or bf16"
+    return _why_not_separate(args) if args.latent is None else _why_not_latent(args, args.latent)
+
+
+def _why_not_separate(args: AttentionArgs) -> str | None:
+    refused = {
+        "compute": args.compute is not None,
+        "probs_scale": args.probs_scale is not None,
+        "blocks": args.blocks is not None,
+        "hadamard": args.hadamard,
+        "variant.query": args.hooks.query is not None,
+        "interleaved heads": args.panels is not None,
+        "layout 'phdsx'": args.pages is not None and args.pages.k.shape[2] * args.pages.v.shape[2] > 1,
+        "scales by channel": varies(args.scales.k, 3) or varies(args.scales.v, 3),
+        "8-bit k or v outside a cache": args.pages is None and not args.q.dtype == args.k.dtype == args.v.dtype,
+    }
+    if name := next((name for name, is_given in refused.items() if is_given), None):
+        return f"with heads of {args.q.shape[3]} it takes no {name}"
+    return _why_not_copied(args.q, *stored_rows(args))
+
+
+def _why_not_copied(*tensors: torch.Tensor | None) -> str | None:
+    if all(is_aligned(x) for x in tensors if x is not None):
+        return None
+    return "cp.async needs the rows of q, of the keys and of the values to be contiguous, and aligned to 16 bytes"
+
+
+def _why_not_latent(args: AttentionArgs, cache: LatentTensors) -> str | None:
+    dim, v_dim, width = fixed(args.q.shape[3]), fixed(args.v.shape[3]), fixed(cache.kv.shape[2])
+    groups = 1 if cache.group_scales is None else fixed(cache.group_scales.shape[2])
     if v_dim not in _V_DIMS or dim - v_dim not in (0, CHUNK.value):
         return f"a row has {dim} values and v_dim is {v_dim}, and not 128, 256 or 512 with 0 or {CHUNK.value} more"
     if width % (groups * CHUNK.value):
         return f"cache.kv's {'groups' if groups > 1 else 'rows'} are no multiple of {CHUNK.value} values"
     if cache.rope is not None and cache.rope.dtype != args.q.dtype:
         return f"cache.rope is {cache.rope.dtype}, and q is {args.q.dtype}"
-    if not all(is_aligned(x) for x in (args.q, cache.kv, cache.rope) if x is not None):
-        return "cp.async needs the rows of q and of the cache to be contiguous, and aligned to 16 bytes"
-    return None
+    return _why_not_copied(args.q, cache.kv, cache.rope)
 
 
 @cache
-def _choose(problem: Problem, decodes: bool, itemsize: int) -> Kernel:
-    config = Config(ROWS.value, _KEYS, problem.dim, problem.v_dim, decodes, *_REGISTERS[itemsize])
-    name = problem.kernel_name(f"latent_{'decode' if decodes else 'prefill'}_hopper", config.block_m, config.block_n)
+def _choose(problem: Problem, separate_v: bool, decodes: bool, itemsize: int) -> Kernel:
+    config = Config(ROWS.value, _KEYS, problem.dim, problem.v_dim, separate_v, decodes, *_REGISTERS[itemsize])
+    family = f"{'wide' if separate_v else 'latent'}_{'decode' if decodes else 'prefill'}_hopper"
+    name = problem.kernel_name(family, config.block_m, config.block_n)
     function = latent_decode_kernel if decodes else latent_prefill_kernel
     return Kernel(name, function, config, warps=4, registers=_LAUNCH_REGISTERS, pdl=True)
 
 
 def _kernel_for(args: AttentionArgs, decodes: bool) -> Kernel:
-    assert args.latent is not None
-    return _choose(problem_of(args), decodes, args.latent.kv.itemsize)
+    rows = args.k if args.latent is None else args.latent.kv
+    return _choose(problem_of(args), args.latent is None, decodes, rows.itemsize)
 
 
 def prepare_decode(args: AttentionArgs, gpu: Gpu) -> Launch:
-    kernel, mods = _kernel_for(args, True), score_mods_of(args, gpu, None)
+    kernel, mods = _kernel_for(args, True), mods_of(args, gpu)
     return decode_launch(as_scheduled(args), kernel, gpu.sms, operands_of(args), mods, gpu)
 
 
