@@ -85,7 +85,7 @@ BF16 = Format(torch.bfloat16)
 ON_HOPPER = {
     "decode": attention(BF16, 128, 1),
     "sparse prefill": attention(BF16, 128, 400, 2048),
-    "decode in e4m3": attention(VLLM, 16, 1),
+    "decode in e4m3": attention(VLLM, 128, 1),
     "sparse prefill into codes": attention(VLLM, 64, 400, 99, quant=octile.Quant(torch.int8, group=512)),
 }
 
@@ -98,6 +98,15 @@ def test_hopper_main_loops(name):
     (producer,) = main_loops(binary, "ARRIVES.LDGSTS")
     assert count(producer, r"\bSTL") == 0
     assert count(producer, r"LDG(STS)?\.E.*\.128") in (36, 20)  # all of a block's 16-byte vectors, in 16 bits or 8
+
+
+@pytest.mark.parametrize("form", [VLLM, thorough_case(INT8), thorough_case(FORMATS["e4m3 by number"])])
+def test_two_ctas_of_the_skinny_kernel_share_an_sm(form):
+    (launch,) = (each for each in launches_of(attention(form, 16, 1, 99), SM_90) if "latent" in each.kernel.name)
+    binary = compile_launch(launch, SM_90)
+    (loop,) = main_loops(binary)
+    assert (count(loop, "GMMA"), count(loop, r"\b(STL|LDL)")) == (68, 0)
+    assert 2 * (binary.shared_bytes + 1024) <= SM_90.shared_bytes + 1024  # the driver keeps 1 KiB for each CTA
 
 
 def wide(store, queries=1, **options):

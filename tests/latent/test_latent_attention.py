@@ -107,6 +107,13 @@ def test_more_tiles_than_programs(backend, quant):
     filled_latent(SMALL, [200, 150]).check(SMALL.random_q(2, 150, heads=128), backend, quant=quant)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("quant", [None, octile.Quant(torch.int8, group=SMALL.v_dim)], ids=["floats", "codes"])
+def test_whole_tiles_between_split_ones(backend, quant):
+    lengths = [number * 37 % 200 for number in range(400)]
+    filled_latent(SMALL, lengths).check(SMALL.random_q(400, 1, heads=70), backend, quant=quant, sinks=random_sinks(70))
+
+
 def test_bhsd_and_top_left(backend):
     paged, q = filled_latent(SMALL, [40, 9]), SMALL.random_q(2, 3)
     out, lse = paged.attend(q.transpose(1, 2), backend, layout="bhsd", align="top_left")

@@ -12,7 +12,7 @@ from support.paged import filled
 from support.paged_stores import FP16
 from support.refusals import assert_refused
 from support.rotary import random_rotary
-from support.tensors import indices, randn
+from support.tensors import indices, misaligned, randn
 
 import octile
 
@@ -69,15 +69,15 @@ NAMED = {"indices": indices([[[0]]])}
 @pytest.mark.parametrize(
     ("arguments", "mention"),
     [
-        ({"q": randn(1, 1, 4, 32)}, "rows have 48"),
-        ({"q": randn(1, 1, 4, 48, dtype=torch.float32)}, r"cache\.kv"),
-        ({"q": octile.Quantized(randn(1, 1, 4, 48).to(torch.int8), 0.5)}, "floats"),
+        ({"q": randn(1, 1, 4, 32)}, f"rows have {SMALL.dim}"),
+        ({"q": randn(1, 1, 4, SMALL.dim, dtype=torch.float32)}, r"cache\.kv"),
+        ({"q": octile.Quantized(randn(1, 1, 4, SMALL.dim).to(torch.int8), 0.5)}, "floats"),
         ({"lengths": indices([1, 1])}, "lengths"),
         ({"compute": torch.int8}, "compute"),
         ({"hadamard": True}, "hadamard"),
         ({"probs_scale": 0.5}, "probs_scale"),
         ({"blocks": octile.Blocks(indices([[[[0]]]]))}, "blocks"),
-        ({"backend": "hopper"}, "hopper"),
+        ({"backend": "hopper", "q": misaligned(SMALL.random_q(1, 1), 1)}, "hopper"),
         ({"indices": indices([[0]])}, "indices"),
         ({"indices": indices([[[0], [0]]])}, "indices"),
         ({"indices": randn(1, 1, 3)}, "indices"),
@@ -105,18 +105,18 @@ def test_hooks_that_cannot_run():
 @pytest.mark.parametrize(
     ("arguments", "mention"),
     [
-        ({"kv": randn(2, 1, 48)}, "kv"),
-        ({"kv": randn(2, 48).to(torch.int8)}, "kv"),
+        ({"kv": randn(2, 1, SMALL.dim)}, "kv"),
+        ({"kv": randn(2, SMALL.dim).to(torch.int8)}, "kv"),
         ({"slots": indices([0, 12])}, "slots"),
-        ({"q": randn(2, 4, 48)}, "rotary is None"),
-        ({"rotary": random_rotary(2, 50)}, r"rotary\.cos"),
+        ({"q": randn(2, 4, SMALL.dim)}, "rotary is None"),
+        ({"rotary": random_rotary(2, SMALL.dim + 2)}, r"rotary\.cos"),
         ({"rotary": random_rotary(2, 16), "q": randn(2, 4, 8)}, "q's"),
-        ({"rotary": random_rotary(2, 16), "q": randn(3, 4, 48)}, "q"),
+        ({"rotary": random_rotary(2, 16), "q": randn(3, 4, SMALL.dim)}, "q"),
     ],
 )
 def test_a_wrong_write_stores_nothing(arguments, mention):
     cache, _ = SMALL_INT8.poisoned(3, 4)
-    assert_refused(cache.write, {"kv": randn(2, 48), "slots": indices([0, 1])} | arguments, mention)
+    assert_refused(cache.write, {"kv": randn(2, SMALL.dim), "slots": indices([0, 1])} | arguments, mention)
     assert all(is_poison(part).all() for part in parts_by_slot(cache))
 
 
@@ -158,7 +158,7 @@ def test_unchecked_lengths_stay_inside_the_table(backend, named):
 @pytest.mark.usefixtures("_never_checked")
 def test_unchecked_bad_slots_are_skipped(general_backend):
     cache, parts = SMALL_INT8.poisoned(3, 4)
-    cache.write(randn(4, 48), indices([-2, 12, 2**32 + 1, -(2**63)], torch.int64), backend=general_backend)
+    cache.write(randn(4, cache.dim), indices([-2, 12, 2**32 + 1, -(2**63)], torch.int64), backend=general_backend)
     for part in parts:
         part.assert_guards_intact()
         assert (bits(part.tensor) == -1).all()

@@ -56,10 +56,11 @@ def test_options_still_apply(backend, options, splits):
 
 
 @pytest.mark.parametrize("into", [False, True])
-def test_a_mixed_batch_with_gaps(backend, into):
+@decode_and_prefill
+def test_a_mixed_batch_with_gaps(backend, into, splits):
     q, q_seqs = packed_queries(SMALL, [1, 18, 0, 3], [2, 0, 1, 3])
     named = stored_as(random_lists((len(q),), 50, 20, torch.int64), (1, 0))
-    filled_latent(SMALL, [50, 33, 9, 0]).check(q, backend, q_seqs=q_seqs, indices=named, into=into)
+    filled_latent(SMALL, [50, 33, 9, 0]).check(q, backend, q_seqs=q_seqs, indices=named, into=into, splits=splits)
 
 
 def test_left_padded_queries(backend):

@@ -81,7 +81,7 @@ def test_q_may_have_a_size_of_its_own(general_backend):
 
 @pytest.mark.parametrize("change", [lambda x: misaligned(x, 1), lambda x: stored_as(x, (1, 0))], ids=["odd", "columns"])
 def test_any_strides_and_int64_slots(general_backend, change):
-    kv, rotary = change(randn(TOKENS, 48, dtype=torch.float32)), random_rotary(TOKENS, 16)
+    kv, rotary = change(randn(TOKENS, SMALL_INT8.dim, dtype=torch.float32)), random_rotary(TOKENS, 16)
     check_write(SMALL_INT8, general_backend, 1, kv=kv, rotary=rotary, index_dtype=torch.int64)
 
 
@@ -100,7 +100,7 @@ def test_a_zero_group_and_rounding(general_backend):
 
 def test_no_tokens(general_backend):
     cache, _ = SMALL.poisoned(2, 4)
-    cache.write(randn(0, 48), indices([]), backend=general_backend)
+    cache.write(randn(0, SMALL.dim), indices([]), backend=general_backend)
     assert is_poison(cache.kv).all()
 
 

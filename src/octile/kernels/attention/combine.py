@@ -102,10 +102,16 @@ def _whole(
 
 @triton.jit
 def _combine_splits(
-    partials: Partials, params: SchedulerParams, mods: ScoreMods, tile: Tile, head_bits: tl.tensor, config: Config
+    partials: Partials,
+    params: SchedulerParams,
+    mods: ScoreMods,
+    tile: Tile,
+    first: tl.tensor,
+    last: tl.tensor,
+    head_bits: tl.tensor,
+    config: Config,
 ) -> tl.tuple:
-    workers = workers_at(partials, params, tile, tile.row, 0)
-    first, last = tl.load(workers + FIRST_WORKER), tl.load(workers + LAST_WORKER)
+    """`first` and `last` are the workers that hold the tile."""
     ahead, rows_per_head = tl.arange(0, config.rows) >> head_bits, tl.cast(config.rows, tl.int32) >> head_bits
     acc = tl.zeros([config.rows, partials.width], tl.float32)
     row_max, row_sum = tl.full([config.rows], -float("inf"), tl.float32), tl.zeros([config.rows], tl.float32)
@@ -141,9 +147,14 @@ def combine_kernel(
         pdl_wait()
     for token in range(item % parts, sequence.q_length, parts):
         tile, rows = tile_at(params, sequence, heads, token, 1, 1), token + 0 * heads
-        acc, row_max, row_sum = _combine_splits(partials, params, mods, tile, head_bits, config)
-        row_sum, lse = finalize(row_max, row_sum, mods, tile, rows)
-        store_results(results, acc, row_sum, lse, mods, tile, rows, config.v_dim, config.ptx)
+        workers = workers_at(partials, params, tile, token, 0)
+        first_worker, last_worker = tl.load(workers + FIRST_WORKER), tl.load(workers + LAST_WORKER)
+        if not partials.only_of_splits or first_worker < last_worker:
+            acc, row_max, row_sum = _combine_splits(
+                partials, params, mods, tile, first_worker, last_worker, head_bits, config
+            )
+            row_sum, lse = finalize(row_max, row_sum, mods, tile, rows)
+            store_results(results, acc, row_sum, lse, mods, tile, rows, config.v_dim, config.ptx)
 
 
 @cache

@@ -131,6 +131,15 @@ def as_scheduled(args: AttentionArgs) -> AttentionArgs:
 
 
 @triton.jit
+def static_scale_of(cache: LatentKV) -> tl.tensor:
+    """The scale that all codes share, or 1 if there is none."""
+    if len(cache.scales) > 0 and not cache.group:
+        return tl.load(cache.scales.pointer).to(tl.float32)
+    else:
+        return cache.factor[0] if len(cache.factor) > 0 else tl.cast(1, tl.float32)
+
+
+@triton.jit
 def by_positions(cache: LatentKV, tile: Tile) -> Tile:
     """With `indices`, a tile's keys are entries of its one token's list. This has the positions that the token sees."""
     if not cache.selects:

@@ -32,6 +32,7 @@ from octile.kernels.attention.latent_kv import (
     mods_of,
     operands_of,
     prefill_launch,
+    static_scale_of,
 )
 from octile.kernels.attention.mask import Block, Window, mask_out
 from octile.kernels.attention.problem import Problem, problem_of
@@ -97,10 +98,8 @@ def _load_kv(cache: LatentKV, found: Found, START: tl.constexpr, STOP: tl.conste
         firsts = START + tl.arange(0, WIDTH // RUN) * RUN
         scales = _load_part(cache.scales, found, firsts // cache.group, firsts < STOP).to(tl.float32)
         x = (x.to(tl.float32).reshape(x.shape[0], WIDTH // RUN, RUN) * scales[:, :, None]).reshape(x.shape)
-    elif len(cache.scales) > 0:
-        x = x.to(tl.float32) * tl.load(cache.scales.pointer).to(tl.float32)
-    elif len(cache.factor) > 0:
-        x = x.to(tl.float32) * cache.factor[0]
+    elif x.dtype.primitive_bitwidth == 8:
+        x = x.to(tl.float32) * static_scale_of(cache)
     return x
 
 

@@ -235,19 +235,27 @@ def pack_gqa(heads_per_kv: tl.tensor, tiling: GqaTiling | SplitKV, tile: Tile, o
 # The fields after a record's `acc`. The last two are kept in worker 0's record, and say which workers have one.
 ROW_MAX, ROW_SUM, FIRST_WORKER, LAST_WORKER = map(tl.constexpr, range(4))
 RECORD_FIELDS = tl.constexpr(4)
+_WIDEST_RECORD = 512
 _NO_KEYS = tl.constexpr(0xFF800000)  # a `row_max` of −inf and a `row_sum` of 0, as one int64
 
 
 class Partials(NamedTuple):
-    records: Pointer  # [records, heads, width + 4] fp32
+    records: Pointer  # [records, heads, record_size(width)] fp32
     tokens: Int32  # in a tile
     width: Constexpr[int]  # of `acc`
+    only_of_splits: Constexpr[bool] = Const(False)  # the decode kernel itself stores a tile that one worker has whole
+
+
+@triton.constexpr_function
+def record_size(width: int) -> int:
+    """The widest records begin on a sector of 32 bytes, which L2 takes whole. They are most of their call's stores."""
+    return width + RECORD_FIELDS.value * (2 if width == _WIDEST_RECORD else 1)
 
 
 def partials_of(args: AttentionArgs, split_kv: SplitKV, width: int) -> Partials:
     batches, heads, rows, _ = args.q.shape
     tokens = smaller(1 << split_kv.token_bits, rows)
-    shape = batches * rows + split_kv.count * tokens, heads, width + RECORD_FIELDS.value
+    shape = batches * rows + split_kv.count * tokens, heads, record_size(width)
     return Partials(Aligned(args.q.new_empty(shape, dtype=torch.float32), VECTOR_BYTES), tokens, Const(width))
 
 
@@ -261,7 +269,7 @@ def record_of(
         + token
         + tl.cast(worker, tl.int64) * partials.tokens
     )
-    return partials.records + (row * params.heads + head) * (partials.width + RECORD_FIELDS)
+    return partials.records + (row * params.heads + head) * record_size(partials.width)
 
 
 @triton.jit
@@ -305,7 +313,7 @@ def store_softmax(
 
 @triton.jit
 def worker_stride(partials: Partials, params: SchedulerParams) -> tl.tensor:
-    return tl.cast(partials.tokens, tl.int64) * params.heads * (partials.width + RECORD_FIELDS)
+    return tl.cast(partials.tokens, tl.int64) * params.heads * record_size(partials.width)
 
 
 @triton.jit
@@ -331,7 +339,14 @@ class Decoding(NamedTuple):
 
 
 def decode_launch(
-    args: AttentionArgs, kernel: Kernel, programs: int, operands: Any, mods: ScoreMods, gpu: Gpu
+    args: AttentionArgs,
+    kernel: Kernel,
+    programs: int,
+    operands: Any,
+    mods: ScoreMods,
+    gpu: Gpu,
+    *,
+    stores_whole_tiles: bool = False,
 ) -> Launch:
     """Build a decode kernel's launch. `programs` is the number of CTAs that would fill the GPU."""
     params = scheduler_params(args, gpu, kernel.config.block_m)
@@ -339,4 +354,5 @@ def decode_launch(
         params = params._replace(q_spans=params.q_spans._replace(longest=query_limit(args)))
     split_kv, programs = split_kv_of(args, kernel.config.block_m, kernel.config.block_n, programs)
     partials = partials_of(args, split_kv, kernel.config.padded_v_dim)
+    partials = partials._replace(only_of_splits=Const(stores_whole_tiles))
     return Launch(kernel, programs, (operands, *Decoding(params._replace(items=0), split_kv, partials, mods)))

@@ -21,8 +21,8 @@ from octile.kernels.attention.decode_sm90.mma import (
     by_column,
     first_rows,
     for_codes,
-    fp16_unit,
     hadamard_rows,
+    in_fp16_range,
     mma_pv,
     mma_qk,
     operand_layout,
@@ -167,7 +167,8 @@ def _attend(
         p = apply_dropout(p, mods.dropout, tile_mods.stream, block)
         if len(mods.v_scale) > 0 and mods.v_scale.by_token:
             p *= token_scales(stages.v_scales, stage, mods.v_scale, layout)
-            p, acc_scale, reach, unit = _in_range(p, acc_scale, reach, unit)
+            inverse, acc_scale, reach, unit = in_fp16_range(gl.max(gl.abs(p), 1), acc_scale, reach, unit)
+            p *= inverse[:, None]
         acc = mma_pv(acc, acc_scale, p, stages.v.index(stage))
         stage = gl.where(stage == config.stages - 1, 0, stage + 1)
 
@@ -175,18 +176,6 @@ def _attend(
     first_acc, units, stored = by_column(records), by_column(unit), by_column(real)
     for part in gl.static_range(PARTS):
         store_in_l2(first_acc + PARTS * row_numbers(acc[part]) + part, acc[part] * units, stored)
-
-
-@gluon.jit
-def _in_range(p: gl.tensor, acc_scale: gl.tensor, reach: gl.tensor, unit: gl.tensor) -> gl.tuple:
-    """Rescale a `p` that carries V's per-token scales into fp16's range. Each row keeps `acc` in a `unit` of its own.
-
-    Returns `p`, `acc_scale`, each row's largest `p` so far, and the new unit.
-    """
-    reach = gl.maximum(reach * acc_scale, gl.max(gl.abs(p), 1))
-    new_unit = fp16_unit(reach)
-    inverse = 1.0 / new_unit
-    return p * inverse[:, None], acc_scale * unit * inverse, reach, new_unit
 
 
 # --- Tile choices and the launch.

@@ -65,15 +65,24 @@ def _parting(dtype: gl.dtype) -> str:
 
 
 @gluon.jit
+def pairs_in(codes: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    WIDTH: gl.constexpr = codes.shape[1] // 2
+    return reinterpreted(codes, gl.int16, [codes.shape[0], WIDTH], buffer_layout(WIDTH, 16))
+
+
+@gluon.jit
+def parted(pairs: gl.tensor, dtype: gl.constexpr) -> gl.tuple:
+    """The first and the second codes of some pairs, in fp16."""
+    return gl.inline_asm_elementwise(_parting(dtype), "=r,=r,r", [pairs], (gl.float16, gl.float16), True, 2)
+
+
+@gluon.jit
 def _transposed_operands(buffer: gl.shared_memory_descriptor, layout: gl.constexpr) -> gl.tuple:
     if parts_of(buffer.dtype, buffer.layout) == 1:
         values = buffer.permute((1, 0)).load(layout)
         return (values if values.dtype.primitive_bitwidth == 16 else upcast(values, gl.float16, True),)
     else:
-        WIDTH: gl.constexpr = buffer.shape[1] // 2
-        pairs = reinterpreted(buffer, gl.int16, [buffer.shape[0], WIDTH], buffer_layout(WIDTH, 16))
-        codes = pairs.permute((1, 0)).load(layout)
-        return gl.inline_asm_elementwise(_parting(buffer.dtype), "=r,=r,r", [codes], (gl.float16, gl.float16), True, 2)
+        return parted(pairs_in(buffer).permute((1, 0)).load(layout), buffer.dtype)
 
 
 @gluon.jit
@@ -81,6 +90,19 @@ def fp16_unit(largest: gl.tensor) -> gl.tensor:
     """A power of two, in units of which `largest` lies near the top of fp16's range."""
     bounded = gl.minimum(gl.maximum(largest, 2.0**-100), 2.0**127)
     return (bounded.to(gl.int32, bitcast=True) & 0x7F800000).to(gl.float32, bitcast=True) / _FP16_TOP
+
+
+@gluon.jit
+def in_fp16_range(largest: gl.tensor, acc_scale: gl.tensor, reach: gl.tensor, unit: gl.tensor) -> gl.tuple:
+    """Bring a `p` that carries V's per-token scales into fp16's range. Each row keeps `acc` in a `unit` of its own.
+
+    `largest` is each row's amax in this block, and `reach` in those before. Returns the factor for `p`, and the new
+    `acc_scale`, `reach` and `unit`.
+    """
+    reach = gl.maximum(reach * acc_scale, largest)
+    new_unit = fp16_unit(reach)
+    inverse = 1.0 / new_unit
+    return inverse, acc_scale * unit * inverse, reach, new_unit
 
 
 @gluon.jit

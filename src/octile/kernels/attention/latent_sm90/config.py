@@ -1,4 +1,4 @@
-"""What the three roles of Hopper's latent kernel share: its configuration, its pipelines and its walk over the tiles.
+"""What the three roles of Hopper's latent kernel share: its configuration, pipelines, walk over the tiles and copies.
 
 A row is held in pieces: the left and the right half of its value, and the tail that only the key has.
 """
@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from octile.kernels.attention.scheduler import SchedulerParams, Tile, locate, with_head
 from octile.kernels.attention.split_kv import GqaTiling, Progress, Split, SplitKV, WorkRange, has_more, next_split
+from octile.kernels.common.strided import VECTOR_BYTES
 from octile.kernels.common.types import Int32, Maybe, Smem
 from octile.kernels.sm90.pipeline import Pipeline
 
@@ -65,3 +66,28 @@ def next_tile(
         tile: Tile = locate(params, progress // tiling.head_tiles, tokens, config.block_n, tokens)
         head = tile.kv_head * walk.heads_per_kv + (progress % tiling.head_tiles << tiling.head_bits)
         return Split(with_head(tile, head), True, 0), progress + gl.num_programs(0)
+
+
+@gluon.constexpr_function
+def copy_layout(dtype: gl.dtype, cache_dtype: gl.dtype) -> gl.BlockedLayout:
+    """Whatever the dtype, a thread has the rows that it has in a chunk of the cache's."""
+    across = CHUNK.value * cache_dtype.primitive_bitwidth // 8 // VECTOR_BYTES
+    return gl.BlockedLayout([1, VECTOR_BYTES * 8 // dtype.primitive_bitwidth], [32 // across, across], [4, 1], [1, 0])
+
+
+@gluon.jit
+def columns_at(
+    rows: gl.tensor, present: gl.tensor, FIRST: gl.constexpr, WIDTH: gl.constexpr, cache_dtype: gl.constexpr
+) -> gl.tuple:
+    """Pointers to some columns of the rows that begin at `rows`, and their mask."""
+    layout: gl.constexpr = copy_layout(rows.dtype.element_ty, cache_dtype)
+    rows = gl.convert_layout(rows, gl.SliceLayout(1, layout), assert_trivial=True)
+    present = gl.convert_layout(present, gl.SliceLayout(1, layout), assert_trivial=True)
+    pointers = rows[:, None] + FIRST + gl.arange(0, WIDTH, gl.SliceLayout(0, layout))[None, :]
+    return gl.multiple_of(pointers, [16, 16]), present[:, None]
+
+
+@gluon.jit
+def opaque_zero() -> gl.tensor:
+    """An index that LLVM cannot hoist. It would keep each wgmma's descriptor of a fixed buffer in registers."""
+    return gl.inline_asm_elementwise("mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)

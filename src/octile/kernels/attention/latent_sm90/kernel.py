@@ -5,7 +5,7 @@ computes the scores, and hands P and each row's rescaling to the follower throug
 
     producer   rows₁                           │ rows₂                           │
     leader     Q·K₀ │ softmax₀ │ P₀·V₀, left   │ Q·K₁ │ softmax₁ │ P₁·V₁, left   │
-    follower                   │ P₀·V₀, right  │                 │ P₁·V₁, right  │
+    follower                      │ P₀·V₀, right  │                 │ P₁·V₁, right  │
 
 Q and two blocks of keys fill shared memory. If a softmax ran under the previous P·V, both blocks would be in use, and
 none on its way.
@@ -23,8 +23,15 @@ from octile.kernels.attention.dropout import apply_dropout
 from octile.kernels.attention.epilogue import Results
 from octile.kernels.attention.kv_blocks import key_at, kv_blocks
 from octile.kernels.attention.latent_kv import Operands
-from octile.kernels.attention.latent_sm90.config import Config, Pipelines, Walk, has_tile, next_tile
-from octile.kernels.attention.latent_sm90.epilogue import rows_of, store_lse, store_output, store_partials
+from octile.kernels.attention.latent_sm90.config import Config, Pipelines, Walk, has_tile, next_tile, opaque_zero
+from octile.kernels.attention.latent_sm90.epilogue import (
+    Outputs,
+    is_split,
+    rows_of,
+    store_lse,
+    store_output,
+    store_partials,
+)
 from octile.kernels.attention.latent_sm90.producer import ARRIVALS, produce
 from octile.kernels.attention.mask import Block, mask_out
 from octile.kernels.attention.scheduler import SchedulerParams
@@ -51,21 +58,33 @@ from octile.kernels.sm90.pipeline import (
     retire,
 )
 from octile.kernels.sm90.tma import allocate_matrices
-from octile.kernels.sm90.wgmma import column_numbers, operand_layout, times_rows, times_rows_unless_ones, zero_result
+from octile.kernels.sm90.wgmma import (
+    column_numbers,
+    operand_layout,
+    thread_sums,
+    times_rows,
+    times_rows_unless_ones,
+    zero_result,
+)
 
 _VECTORS = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
 @gluon.jit
 def latent_decode_kernel(
-    operands: Operands, params: SchedulerParams, split_kv: SplitKV, partials: Partials, mods: ScoreMods, config: Config
+    tensors: gl.tuple,  # `Operands` and `Results`
+    params: SchedulerParams,
+    split_kv: SplitKV,
+    partials: Partials,
+    mods: ScoreMods,
+    config: Config,
 ) -> None:
-    pipelines = _make_pipelines(operands, False, config)
+    pipelines = _make_pipelines(*tensors, config)
     pdl_wait(LAUNCH_DEPENDENTS=False)
     lanes = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
     work_range, progress = find_range(params, split_kv, lanes, config.block_n)
     walk = Walk(params.heads_per_kv, work_range)
-    _run_roles(pipelines, operands, partials, params, split_kv, walk, progress, mods, config)
+    _run_roles(pipelines, tensors[0], Outputs(tensors[1], partials), params, split_kv, walk, progress, mods, config)
 
 
 @gluon.jit
@@ -79,9 +98,10 @@ def latent_prefill_kernel(
     config: Config,
 ) -> None:
     """`params` numbers runs of tokens, as if each KV head had one query head."""
-    pipelines = _make_pipelines(operands, len(results.quantizer) > 0 and not results.quantizer.static, config)
+    pipelines = _make_pipelines(operands, results, config)
     pdl_wait()
-    _run_roles(pipelines, operands, results, params, tiling, Walk(heads_per_kv, ()), gl.program_id(0), mods, config)
+    walk = Walk(heads_per_kv, ())
+    _run_roles(pipelines, operands, Outputs(results, ()), params, tiling, walk, gl.program_id(0), mods, config)
 
 
 @gluon.jit
@@ -99,7 +119,8 @@ def _gathered(buffers: gl.tuple, CONSUMERS: gl.constexpr) -> Pipeline:
 
 
 @gluon.jit
-def _make_pipelines(operands: Operands, FINDS_AMAX: gl.constexpr, config: Config) -> Pipelines:
+def _make_pipelines(operands: Operands, results: Results, config: Config) -> Pipelines:
+    FINDS_AMAX: gl.constexpr = len(results.quantizer) > 0 and not results.quantizer.static
     dtype: gl.constexpr = operands.q.pointer.dtype.element_ty
     if config.separate_v:
         k = _gathered(_allocate_pieces(dtype, 1, config.block_n, config), 1)
@@ -124,7 +145,7 @@ def _make_pipelines(operands: Operands, FINDS_AMAX: gl.constexpr, config: Config
 def _run_roles(
     pipelines: Pipelines,
     operands: Operands,
-    outputs: Partials | Results,
+    outputs: Outputs,
     params: SchedulerParams,
     tiling: GqaTiling | SplitKV,
     walk: Walk,
@@ -145,9 +166,7 @@ def _run_roles(
 
 @gluon.jit
 def _scores(q: gl.tuple, k: gl.tuple, config: Config) -> gl.tensor:
-    # Q's stage is hidden from LLVM, which under Triton 3.8 would keep all 36 of its descriptors in registers.
-    only = gl.inline_asm_elementwise("mov.u32 $0, 0;", "=r", [], gl.int32, False, 1)
-    s = zero_result(config.block_n)
+    s, only = zero_result(config.block_n), opaque_zero()
     for i in gl.static_range(len(q)):
         s = warpgroup_mma(q[i].index(only), k[i].permute((1, 0)), s, use_acc=i > 0, is_async=True)
     return warpgroup_mma_wait(0, (s,))
@@ -167,7 +186,7 @@ def _hand_over(pipeline: Pipeline, count: gl.tensor, p: gl.tensor, factors: gl.t
 @gluon.jit
 def _lead(
     pipelines: Pipelines,
-    outputs: Partials | Results,
+    outputs: Outputs,
     params: SchedulerParams,
     tiling: GqaTiling | SplitKV,
     walk: Walk,
@@ -183,8 +202,8 @@ def _lead(
         if split.tile.row_end > 0:
             tile, tokens, real = rows_of(no_scores, tiling, walk, split.tile)
             tile_mods, row, blocks = tile_mods_of(mods, tile, tokens), tile.row & -16, kv_blocks(tile)
-            acc, row_sum = zero_result(HALF), gl.zeros_like(tokens).to(gl.float32)
-            row_max = row_sum - float("inf")
+            acc, sums = zero_result(HALF), thread_sums(no_scores)
+            row_max = gl.zeros_like(tokens).to(gl.float32) - float("inf")
             consumer_wait(pipelines.q, tiles)
             for cursor in range(blocks.begin, blocks.end, config.block_n):
                 block = Block(row, key_at(blocks, cursor), (tokens - row)[:, None], column_numbers(no_scores))
@@ -199,35 +218,38 @@ def _lead(
                     block_max = gl.max(s, 1)
                 exponents, acc_scale, row_max = to_exponents(s, block_max, row_max, 1.0, mods, tile_mods, LAZY_RESCALE)
                 p = gl.exp2(exponents)
-                row_sum = row_sum * acc_scale + gl.sum(p, 1)
                 rounded = apply_dropout(p, mods.dropout, tile_mods.stream, block).to(q[0].dtype)
-                _hand_over(pipelines.p, handed, rounded, acc_scale)
-                also_release(pipelines.q, tiles, cursor + config.block_n >= blocks.end)
                 v = consumer_wait(pipelines.v, count) if config.separate_v else k
                 operand = gl.convert_layout(rounded, operand_layout(HALF), assert_trivial=True)
                 pending = warpgroup_mma(operand, v[0], times_rows_unless_ones(acc, acc_scale), is_async=True)
+                _hand_over(pipelines.p, handed, rounded, acc_scale)
+                also_release(pipelines.q, tiles, cursor + config.block_n >= blocks.end)
+                sums = times_rows(sums, acc_scale) + thread_sums(p)
                 acc = warpgroup_mma_wait(0, (pending,))
                 consumer_release(pipelines.v, count)
                 count, handed = count + 1, handed + 1
             consumer_release(pipelines.q, tiles, blocks.begin >= blocks.end)
 
-            if config.decodes:
-                store_softmax(outputs, params, walk.work_range, split, tile, tokens, real, row_max, row_sum)
-                store_partials(outputs, acc, params, tiling, walk, split.tile, 0)
+            row_sum = gl.convert_layout(gl.sum(sums, 1), row_max.type.layout, assert_trivial=True)
+            if config.decodes:  # which also tells the combine kernel whether the tile is split
+                store_softmax(outputs.partials, params, walk.work_range, split, tile, tokens, real, row_max, row_sum)
+            if config.decodes and is_split(split, walk):
+                store_partials(outputs.partials, acc, params, tiling, walk, split.tile, 0)
             else:
                 row_sum, lse = finalize(row_max, row_sum, mods, tile, tokens)
                 factors = normalizer(output_divisor(row_sum, mods, tile))
                 _hand_over(pipelines.p, handed, None, factors)
                 handed += 1
-                store_output(outputs, times_rows(acc, factors), pipelines.maxima, tiles, tiling, walk, split.tile, 0)
-                store_lse(outputs, lse, tile, tokens, real)
+                out = times_rows(acc, factors)
+                store_output(outputs.results, out, pipelines.maxima, tiles, tiling, walk, split.tile, 0)
+                store_lse(outputs.results, lse, tile, tokens, real)
             tiles += 1
 
 
 @gluon.jit
 def _follow(
     pipelines: Pipelines,
-    outputs: Partials | Results,
+    outputs: Outputs,
     params: SchedulerParams,
     tiling: GqaTiling | SplitKV,
     walk: Walk,
@@ -248,12 +270,12 @@ def _follow(
                 also_release(pipelines.p, taken, True)
                 count, taken = count + 1, taken + 1
 
-            if config.decodes:
-                store_partials(outputs, acc, params, tiling, walk, split.tile, 1)
+            if config.decodes and is_split(split, walk):
+                store_partials(outputs.partials, acc, params, tiling, walk, split.tile, 1)
             else:
                 out = times_rows(acc, consumer_wait(pipelines.p, taken)[1].load(gl.SliceLayout(1, acc.type.layout)))
                 consumer_release(pipelines.p, taken)
                 taken += 1
-                store_output(outputs, out, pipelines.maxima, tiles, tiling, walk, split.tile, 1)
+                store_output(outputs.results, out, pipelines.maxima, tiles, tiling, walk, split.tile, 1)
             tiles += 1
     retire()

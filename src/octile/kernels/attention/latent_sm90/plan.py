@@ -5,10 +5,12 @@ from functools import cache
 import torch
 
 from octile.kernels.attention.arguments import AttentionArgs
+from octile.kernels.attention.epilogue import results_of
 from octile.kernels.attention.latent_kv import as_scheduled, mods_of, operands_of, prefill_launch, stored_rows
+from octile.kernels.attention.latent_sm90 import skinny
 from octile.kernels.attention.latent_sm90.config import CHUNK, Config
 from octile.kernels.attention.latent_sm90.kernel import latent_decode_kernel, latent_prefill_kernel
-from octile.kernels.attention.problem import Problem, problem_of
+from octile.kernels.attention.problem import Problem, most_queries, problem_of
 from octile.kernels.attention.scales import varies
 from octile.kernels.attention.split_kv import decode_launch
 from octile.kernels.common.strided import is_aligned
@@ -20,6 +22,8 @@ from octile.runtime.plans.slots import fixed, smaller
 
 _V_DIMS = 128, 256, 512
 _KEYS = 64
+_SKINNY_ROWS, _MOST_SKINNY_ROWS = 16, 32  # of tokens × heads: in a tile, and in a sequence
+_SKINNY_EACH = 2  # CTAs on an SM
 _LAUNCH_REGISTERS = 168  # an SM's, over three warpgroups. The leader gets what the other two leave
 _REGISTERS = {2: (80, 192), 1: (136, 160)}  # of the producer and of the follower, by the bytes in one of `kv`'s values
 
@@ -79,9 +83,29 @@ def _kernel_for(args: AttentionArgs, decodes: bool) -> Kernel:
     return _choose(problem_of(args), args.latent is None, decodes, rows.itemsize)
 
 
+def _suits_skinny(args: AttentionArgs) -> bool:
+    """Whether a decode has few rows, over codes that hold the whole value and whose strips each have one scale."""
+    cache, strip = args.latent, skinny.STRIP.value
+    if cache is None or cache.kv.itemsize > 1 or (width := fixed(cache.kv.shape[2])) < args.v.shape[3]:
+        return False
+    groups = 1 if cache.group_scales is None else fixed(cache.group_scales.shape[2])
+    rows = args.q.shape[1] * (most_queries(args) if args.indices is None else 1)
+    return (groups == 1 or width % (groups * strip) == 0) and bool(rows <= _MOST_SKINNY_ROWS)
+
+
+@cache
+def _skinny(problem: Problem) -> Kernel:
+    config = skinny.Config(_SKINNY_ROWS, _KEYS, problem.dim, problem.v_dim)
+    name = problem.kernel_name("latent_decode_hopper", config.block_m, config.block_n)
+    return Kernel(name, skinny.skinny_latent_kernel, config, warps=4, pdl=True)
+
+
 def prepare_decode(args: AttentionArgs, gpu: Gpu) -> Launch:
-    kernel, mods = _kernel_for(args, True), mods_of(args, gpu)
-    return decode_launch(as_scheduled(args), kernel, gpu.sms, operands_of(args), mods, gpu)
+    scheduled, operands, mods = as_scheduled(args), operands_of(args), mods_of(args, gpu)
+    if _suits_skinny(args):
+        return decode_launch(scheduled, _skinny(problem_of(args)), _SKINNY_EACH * gpu.sms, operands, mods, gpu)
+    tensors = operands, results_of(args)
+    return decode_launch(scheduled, _kernel_for(args, True), gpu.sms, tensors, mods, gpu, stores_whole_tiles=True)
 
 
 def prepare(args: AttentionArgs, gpu: Gpu) -> list[Launch]:

@@ -11,11 +11,20 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from octile.kernels.attention.kv_blocks import key_at, kv_blocks
-from octile.kernels.attention.latent_kv import Found, LatentKV, Operands, by_positions, find_rows
-from octile.kernels.attention.latent_sm90.config import CHUNK, Config, Pipelines, Walk, has_tile, next_tile
+from octile.kernels.attention.latent_kv import Found, LatentKV, Operands, by_positions, find_rows, static_scale_of
+from octile.kernels.attention.latent_sm90.config import (
+    CHUNK,
+    Config,
+    Pipelines,
+    Walk,
+    columns_at,
+    copy_layout,
+    has_tile,
+    next_tile,
+)
 from octile.kernels.attention.scheduler import SchedulerParams, Tile
 from octile.kernels.attention.split_kv import GqaTiling, Progress, SplitKV, pack_gqa
-from octile.kernels.common.strided import VECTOR_BYTES, Strided, row_pointers
+from octile.kernels.common.strided import Strided, row_pointers
 from octile.kernels.common.types import Tensor
 from octile.kernels.sm90.dequantize import dequantized
 from octile.kernels.sm90.pipeline import Pipeline, producer_acquire, producer_commit, retire
@@ -23,23 +32,6 @@ from octile.kernels.sm90.renames import copy_async
 
 ARRIVALS = gl.constexpr(129)  # at a `full` barrier: each thread's copies, and then all their stores
 _CODES_IN_A_WORD = gl.constexpr(4)
-
-
-@gluon.constexpr_function
-def _layout(dtype: gl.dtype, cache_dtype: gl.dtype) -> gl.BlockedLayout:
-    """Whatever the dtype, a thread has the rows that it has in a chunk of the cache's."""
-    across = CHUNK.value * cache_dtype.primitive_bitwidth // 8 // VECTOR_BYTES
-    return gl.BlockedLayout([1, VECTOR_BYTES * 8 // dtype.primitive_bitwidth], [32 // across, across], [4, 1], [1, 0])
-
-
-@gluon.jit
-def _chunk_at(rows: gl.tensor, present: gl.tensor, COLUMN: gl.constexpr, cache_dtype: gl.constexpr) -> gl.tuple:
-    """Pointers to a chunk of the rows that begin at `rows`, and their mask."""
-    layout: gl.constexpr = _layout(rows.dtype.element_ty, cache_dtype)
-    rows = gl.convert_layout(rows, gl.SliceLayout(1, layout), assert_trivial=True)
-    present = gl.convert_layout(present, gl.SliceLayout(1, layout), assert_trivial=True)
-    pointers = rows[:, None] + COLUMN + gl.arange(0, CHUNK, gl.SliceLayout(0, layout))[None, :]
-    return gl.multiple_of(pointers, [16, 16]), present[:, None]
 
 
 @gluon.jit
@@ -59,7 +51,7 @@ def _copy(
 ) -> None:
     """Start to copy the rows that begin at `rows` into columns FIRST to END. An absent one arrives as zeros."""
     for column in gl.static_range(FIRST, END, CHUNK):
-        copy_async(_room_for(pieces, column), *_chunk_at(rows, present, column - FIRST, cache_dtype))
+        copy_async(_room_for(pieces, column), *columns_at(rows, present, column - FIRST, CHUNK, cache_dtype))
 
 
 @gluon.jit
@@ -116,16 +108,14 @@ def _load_scales(cache: LatentKV, tile: Tile, found: Found) -> gl.tuple:
         for group in gl.static_range(cache.width // cache.group):
             scales += (gl.load(rows + group * cache.scales.column, found.present, 0.0).to(gl.float32)[:, None],)
         return scales
-    elif len(cache.scales) > 0:
-        return (gl.load(cache.scales.pointer).to(gl.float32),)
     else:
-        return cache.factor
+        return (static_scale_of(cache),) if len(cache.scales) + len(cache.factor) > 0 else ()
 
 
 @gluon.jit
 def _load_chunk(rows: gl.tensor, found: Found, COLUMN: gl.constexpr) -> gl.tensor:
     """As 32-bit words: a loop would carry each byte in a register of its own."""
-    layout: gl.constexpr = gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0])  # `_layout`'s bytes
+    layout: gl.constexpr = gl.BlockedLayout([1, 4], [8, 4], [4, 1], [1, 0])  # `copy_layout`'s bytes
     words = gl.convert_layout((rows + COLUMN).to(gl.pointer_type(gl.int32)), gl.SliceLayout(1, layout), True)[:, None]
     words += gl.arange(0, CHUNK // _CODES_IN_A_WORD, gl.SliceLayout(0, layout))[None, :]
     present = gl.convert_layout(found.present, gl.SliceLayout(1, layout), assert_trivial=True)[:, None]
@@ -136,7 +126,7 @@ def _load_chunk(rows: gl.tensor, found: Found, COLUMN: gl.constexpr) -> gl.tenso
 def _codes_in(words: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
     """The reverse. Each word is repeated for its four bytes, and then stands for them."""
     repeated = gl.join(gl.join(words, words), gl.join(words, words)).reshape([words.shape[0], CHUNK])
-    repeated = gl.convert_layout(repeated, _layout(dtype, dtype), assert_trivial=True)
+    repeated = gl.convert_layout(repeated, copy_layout(dtype, dtype), assert_trivial=True)
     codes = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [repeated], gl.int8, True, _CODES_IN_A_WORD)
     return codes.to(dtype, bitcast=True)
 
@@ -215,7 +205,7 @@ def produce(
     config: Config,
 ) -> None:
     dtype: gl.constexpr = operands.cache.kv.pointer.dtype.element_ty
-    offsets = gl.arange(0, config.block_n, gl.SliceLayout(1, _layout(dtype, dtype)))  # of keys, and of Q's rows
+    offsets = gl.arange(0, config.block_n, gl.SliceLayout(1, copy_layout(dtype, dtype)))  # of keys, and of Q's rows
     tiles, count = 0, 0
     while has_tile(params, tiling, walk, progress, config):
         split, progress = next_tile(params, tiling, walk, progress, config)
