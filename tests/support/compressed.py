@@ -60,6 +60,7 @@ WEIGHT_ONLY = {
 }
 
 
+@torch.compiler.set_stance("force_eager")  # the package would compile its rounding to fp4 with a C++ compiler
 def save_weight_only(model, weights_by_target, folder, ignored=()):
     """Write a checkpoint, and the package's own decompression of it to its `floats`."""
     groups = {
