@@ -7,7 +7,7 @@ a name is imported when a user chooses that name.
 from importlib import import_module
 from typing import Any
 
-BACKEND = "octile.compat.vllm.backend.OctileBackend"
+BACKEND = "octile.compat.vllm.backend.Chooser"
 # Each value of `--quantization`, and its class in `octile.compat.vllm.quantization`.
 QUANTIZATIONS = {"octile": "OctileConfig", "octile_int8": "OctileInt8Config", "octile_16bit": "Octile16BitConfig"}
 

@@ -62,7 +62,7 @@ def save_fp8(folder, *, blocks=False, static=False, ignored=(), **model_options)
     """Write a checkpoint whose `quant_method` is `"fp8"`."""
     saved(new_model(**model_options), folder)
     tensors = load_file(folder / "model.safetensors")
-    for layer in [name.removesuffix(".weight") for name in tensors if name.endswith("_proj.weight")]:
+    for layer in [name.removesuffix(".weight") for name in tensors if name.endswith(("_proj.weight", "_mqa.weight"))]:
         if layer not in ignored:
             weight = tensors[f"{layer}.weight"]
             scale = weight_bounds(weight, (0, 0) if blocks else (1,)) / 448
@@ -147,7 +147,7 @@ def expected(folder, texts, *, at_load=None, ranks=1, cuts_experts=True, round_i
             group = BLOCK if scale.ndim == 2 and scale.shape[1] > 1 else group
         if ".experts." in layer and layer.endswith("down_proj"):
             group = BLOCK
-        if round_inputs:
+        if round_inputs and not layer.endswith("kv_b_proj"):  # which Octile's MLA multiplies by in floats
             rounding = partial(
                 _rounded, dtype=at_load or stored.dtype, group=group, scale=_static_scale(tensors, layer)
             )

@@ -3,13 +3,9 @@
 An engine takes a minute to start, so those of all the chosen tests start together. Run this file without xdist.
 """
 
-import os
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 from support.machine import needs_hopper
 from vllm_plugin import tiny
-from vllm_plugin.engines import isolated
 
 pytestmark = pytest.mark.gpu
 SIZES = {"cudagraph_capture_sizes": [4, 8, 32, 128]}  # the largest pads the second turn, which is a mixed step
@@ -33,25 +29,6 @@ def against_flash_attention(dtype, cache):
 
 def on(function, model, **options):
     return pytest.mark.parametrize("engines", [[(function, model, options)]], ids=[model])
-
-
-@pytest.fixture(scope="module")
-def started(request, llama, bert):
-    """Return the future of each engine, by its description."""
-    items = [item for item in request.session.items if item.module is request.module]
-    engines = {repr(each): each for item in items for each in item.callspec.params["engines"]}
-    folders = {"llama": llama, "bert": bert}
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        yield {
-            key: pool.submit(isolated, function, folders[model], **options)
-            for key, (function, model, options) in engines.items()
-        }
-        pool.shutdown(cancel_futures=True)
-
-
-@pytest.fixture
-def results(started, engines):
-    return [started[repr(each)].result() for each in engines]
 
 
 @needs_hopper

@@ -38,6 +38,8 @@ CASES = {
     "other blocks": (FP8 | {"weight_block_size": [64, 64]}, {}, r"^Fp8LinearMethod .*weight_block_size is \[64, 64\]"),
     "rounded scales": (FP8 | {"scale_fmt": "ue8m0"}, {}, "^Fp8LinearMethod .*scale_fmt is 'ue8m0'"),
     "latent attention": (FP8, {"name": "kv_b_proj"}, "^Fp8LinearMethod Octile leaves kv_b_proj to vLLM"),
+    "our latent attention": (FP8, {"name": "kv_b_proj", "attention_backend": "CUSTOM"}, "^OctileDequantizedMethod$"),
+    "our latent attention in floats": (None, {"name": "kv_b_proj", "attention_backend": "CUSTOM"}, "^Unquantized"),
     "AWQ": (AWQ | ALL_AWQ, {}, WEIGHT_ONLY),
     "AWQ for GEMV": (AWQ | ALL_AWQ | {"version": "gemv"}, {}, "version is 'gemv', and Octile supports only"),
     "GPTQ": (GPTQ | ALL_GPTQ, {}, WEIGHT_ONLY),

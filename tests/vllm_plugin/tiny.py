@@ -75,7 +75,7 @@ def prompts(seed=0):
 # --- In vLLM. These run inside `isolated`.
 
 
-def _start(folder, architecture, model_class, **options):
+def start(folder, architecture, model_class, **options):
     """Return an engine in which a kernel that was not loaded at start-up raises."""
     from vllm import ModelRegistry
     from vllm.v1.worker import gpu_worker
@@ -111,7 +111,7 @@ def start_llama(folder, layers=PLAIN, **options):
     llama.Attention = with_options
     try:
         options |= {"skip_tokenizer_init": True, "max_logprobs": VOCABULARY, "enable_prefix_caching": True}
-        return _start(folder, "LlamaForCausalLM", llama.LlamaForCausalLM, **options)
+        return start(folder, "LlamaForCausalLM", llama.LlamaForCausalLM, **options)
     finally:
         llama.Attention = plain
 
@@ -145,14 +145,21 @@ def llama_answers(folder, forced=False, **options):
     return ask(start_llama(folder, **options), forced)
 
 
+def drafting(folder, drafts):
+    """Return the options with which a model drafts for itself."""
+    config = {"method": "draft_model", "model": str(folder), "num_speculative_tokens": drafts}
+    return {"speculative_config": config | {"attention_backend": "CUSTOM"}, "disable_log_stats": False}
+
+
+def accepted_drafts(llm):
+    (accepted,) = (each.value for each in llm.get_metrics() if each.name == "vllm:spec_decode_num_accepted_tokens")
+    return accepted
+
+
 def speculated_answers(folder, **options):
     """Return the answers of a model that drafts for itself, and how many drafts were accepted."""
-    drafting = {"method": "draft_model", "model": str(folder), "num_speculative_tokens": 3}
-    drafting["attention_backend"] = "CUSTOM"
-    llm = start_llama(folder, speculative_config=drafting, disable_log_stats=False, **options)
-    answers = ask(llm)
-    (accepted,) = (each.value for each in llm.get_metrics() if each.name == "vllm:spec_decode_num_accepted_tokens")
-    return answers, accepted
+    llm = start_llama(folder, **drafting(folder, 3), **options)
+    return ask(llm), accepted_drafts(llm)
 
 
 def bert_embeddings(folder, **options):
@@ -160,7 +167,7 @@ def bert_embeddings(folder, **options):
     from vllm.model_executor.models.bert import BertEmbeddingModel
 
     pooling = {"runner": "pooling", "pooler_config": PoolerConfig(seq_pooling_type="MEAN")}
-    llm = _start(folder, "BertModel", BertEmbeddingModel, max_num_batched_tokens=LONGEST, **pooling | options)
+    llm = start(folder, "BertModel", BertEmbeddingModel, max_num_batched_tokens=LONGEST, **pooling | options)
     results = llm.embed([{"prompt_token_ids": prompt} for prompt in prompts()], use_tqdm=False)
     return torch.tensor([result.outputs.embedding for result in results])
 
@@ -186,11 +193,15 @@ def _attention(module, q, k, v, mask, scaling, **_):
 
 @torch.no_grad()
 def log_prob_error(answers, folder, layers=PLAIN):
-    """Return the mean error of the log-probabilities, in the request where that is largest."""
     transformers.AttentionInterface.register("with_options", _attention)
     model = transformers.LlamaForCausalLM.from_pretrained(folder, attn_implementation="with_options")
     for layer, options in zip(model.to(DEVICE, torch.float32).model.layers, layers, strict=True):
         layer.self_attn.options = options
+    return error_against(answers, model)
+
+
+def error_against(answers, model):
+    """Return the mean error of the log-probabilities, in the request where that is largest."""
     logits = [model(torch.tensor([tokens[:-1]], device=DEVICE)).logits[0, -NEW_TOKENS:] for tokens in answers.tokens]
     return (answers.log_probs - torch.stack(logits).log_softmax(-1).cpu()).abs().mean((1, 2)).max().item()
 

@@ -12,6 +12,7 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 from octile.compat.vllm.kv_cache import FORMATS
 from octile.compat.vllm.refusals import check_layer_options
 from octile.compat.vllm.steps import Limits, Step, sweep
+from octile.compat.vllm.warm_up import on_meta
 from octile.ops.attention.api import attention, paged_attention
 from octile.ops.paged_cache import PagedCache
 
@@ -112,10 +113,10 @@ class OctileAttention(AttentionImpl):
     def rehearse(self, layer: Any, limits: Limits) -> None:
         """Make, on the meta device, calls that need every kernel which this layer can."""
         twin, form = copy(self), FORMATS[self.kv_cache_dtype]
-        twin._options = {name: _on_meta(value) for name, value in self._options.items()}
+        twin._options = {name: on_meta(value) for name, value in self._options.items()}
         shape = limits.pages, self.num_kv_heads, limits.page_size, form.width(self.head_size)
         kv_cache: Any = torch.empty(shape, dtype=form.codes or layer.dtype, device="meta")
-        kv_cache._octile_views = form.wrap(kv_cache, _on_meta(layer._k_scale), _on_meta(layer._v_scale))
+        kv_cache._octile_views = form.wrap(kv_cache, on_meta(layer._k_scale), on_meta(layer._v_scale))
         q, k, v, out = (
             torch.empty(limits.tokens, heads, self.head_size, dtype=layer.dtype, device="meta")
             for heads in (self.num_heads, self.num_kv_heads, self.num_kv_heads, self.num_heads)
@@ -130,7 +131,3 @@ class OctileAttention(AttentionImpl):
         if self._is_encoder or isinstance(layer, PrefillPrefixLMAttention):
             return (False,)
         return (True, False) if self._may_look_ahead else (True,)
-
-
-def _on_meta(value: Any) -> Any:
-    return torch.empty_like(value, device="meta") if isinstance(value, torch.Tensor) else value

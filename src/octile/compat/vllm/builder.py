@@ -26,15 +26,12 @@ class StepBuilder(AttentionMetadataBuilder):
         layers = [vllm_config.compilation_config.static_forward_context[name] for name in layer_names]
         for layer in layers:
             check_head_sizes(layer)
-        limits = _limits(vllm_config, kv_cache_spec.block_size)
+        limits = limits_of(vllm_config, kv_cache_spec.block_size)
         one_of_each_kind = {layer.impl.kind(layer): layer for layer in layers}.values()
         warm_up(lambda: [layer.impl.rehearse(layer, limits) for layer in one_of_each_kind], device)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
-        batch = common_attn_metadata
-        queries = Sequences(batch.query_start_loc, max_length=int(batch.max_query_len))
-        count = batch.query_start_loc.shape[0] - 1
-        return Step(queries, batch.block_table_tensor[:count], batch.seq_lens[:count], batch.causal)
+        return step_of(common_attn_metadata)
 
     def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> Step:
         step: Step = super().build_for_cudagraph_capture(common_attn_metadata)
@@ -47,6 +44,13 @@ class StepBuilder(AttentionMetadataBuilder):
         """A `Step` derives nothing from the buffers that a draft advances, so it is already up to date."""
 
 
-def _limits(config: Any, page_size: int) -> Limits:
+def step_of(batch: Any) -> Step:
+    """Return the step that vLLM's `CommonAttentionMetadata` describes."""
+    queries = Sequences(batch.query_start_loc, max_length=int(batch.max_query_len))
+    count = batch.query_start_loc.shape[0] - 1
+    return Step(queries, batch.block_table_tensor[:count], batch.seq_lens[:count], batch.causal)
+
+
+def limits_of(config: Any, page_size: int) -> Limits:
     keys = config.model_config.max_model_len + _TABLE_PADDING + config.cache_config.block_size
     return Limits(most_tokens(config), config.scheduler_config.max_num_seqs, count_blocks(keys, page_size), page_size)

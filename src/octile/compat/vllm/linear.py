@@ -6,7 +6,12 @@ import torch
 from torch import Tensor
 from vllm.config import VllmConfig
 from vllm.model_executor import parameter as parameters
-from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear, register_weight_loader_v2_supported_method
+from vllm.model_executor.layers.linear import (
+    LinearBase,
+    RowParallelLinear,
+    UnquantizedLinearMethod,
+    register_weight_loader_v2_supported_method,
+)
 from vllm.model_executor.model_loader.reload.layerwise import initialize_online_processing
 from vllm.model_executor.utils import replace_parameter
 
@@ -15,6 +20,7 @@ from octile.compat.vllm import linear_ops
 from octile.compat.vllm.linear_base import LinearMethod, adds_bias
 from octile.compat.vllm.linear_warm_up import LayerShape
 from octile.compat.vllm.parameters import loaded, unread
+from octile.operands.quantized import Quantized
 from octile.operands.scale_grid import count_blocks
 
 
@@ -84,6 +90,16 @@ class OctileLinearMethod(_EightBitMethod):
         if self._scheme.static_input:  # the matrices share one input, and the largest scale clips none of it
             replace_parameter(layer, "input_scale", _loaded_scale(layer, "input_scale").max())
         self._finish(layer, layer.weight.data, scale)
+
+
+@register_weight_loader_v2_supported_method
+class OctileDequantizedMethod(OctileLinearMethod):
+    """MLA's `kv_b_proj`, whose weight attention multiplies by in floats. It becomes a layer of floats once loaded."""
+
+    def _finish(self, layer: LinearBase, codes: Tensor, scale: Tensor) -> None:
+        weight = Quantized(codes, scale, (BLOCK, BLOCK) if self._scheme.strategy == "block" else None)
+        replace_parameter(layer, "weight", weight.dequantize(layer.params_dtype))
+        layer.quant_method = UnquantizedLinearMethod()
 
 
 def _check_whole_blocks(layer: LinearBase) -> None:

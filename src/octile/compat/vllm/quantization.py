@@ -26,6 +26,7 @@ from vllm.model_executor.layers.quantization.online.base import OnlineQuantizati
 from vllm.model_executor.layers.quantization.utils.gptq_utils import is_layer_gptq_quantized
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from octile.checkpoints.awq import awq_scheme
 from octile.checkpoints.compressed_tensors import SMOOTHED_FORMAT, check_group, group_scheme, weight_only_scheme
@@ -34,7 +35,7 @@ from octile.checkpoints.gptq import gptq_scheme
 from octile.checkpoints.scheme import FORMATS, Scheme, check_option
 from octile.checkpoints.weight_only import WeightOnlyScheme
 from octile.compat.vllm import experts
-from octile.compat.vllm.linear import OctileAtLoadLinearMethod, OctileLinearMethod
+from octile.compat.vllm.linear import OctileAtLoadLinearMethod, OctileDequantizedMethod, OctileLinearMethod
 from octile.compat.vllm.releases import RELEASE
 from octile.compat.vllm.weight_only import OctileWeightOnlyLinearMethod
 
@@ -57,7 +58,7 @@ class _OctileLayers:
             if isinstance(scheme, WeightOnlyScheme):
                 return OctileWeightOnlyLinearMethod(scheme, config)
             if scheme is not None:
-                return self._linear_method(scheme, config)
+                return (self._latent_method if _is_latent(prefix) else self._linear_method)(scheme, config)
         elif isinstance(layer, RoutedExperts):
             _check_engine(config := get_current_vllm_config())
             try:
@@ -77,7 +78,7 @@ class _OctileLayers:
         except ValueError as refusal:
             reason = str(refusal)
         else:
-            if scheme is None or not prefix.endswith("kv_b_proj"):
+            if scheme is None or not _is_latent(prefix) or (weight_only is None and _attends_on_octile()):
                 return scheme
             reason = "latent attention reads its weight directly"
         _warn_of_leaving(prefix.rpartition(".")[2], reason)
@@ -96,6 +97,10 @@ class _OctileLayers:
 
     def _linear_method(self, scheme: Scheme, config: VllmConfig) -> Any:
         return OctileLinearMethod(scheme, config, self._scale_name(scheme))
+
+    def _latent_method(self, scheme: Scheme, config: VllmConfig) -> Any:
+        """Octile's MLA never calls `kv_b_proj`. Left to vLLM, it would have DeepGEMM compile kernels at start-up."""
+        return OctileDequantizedMethod(scheme, config, self._scale_name(scheme))
 
     def _scale_name(self, scheme: Scheme) -> str:
         """Return what the checkpoint calls the scale of an 8-bit weight."""
@@ -119,6 +124,14 @@ class _OctileLayers:
         if others:
             raise ValueError("the matrices of one expert are quantized in different ways")
         return scheme
+
+
+def _is_latent(prefix: str) -> bool:
+    return prefix.endswith("kv_b_proj")
+
+
+def _attends_on_octile() -> bool:
+    return get_current_vllm_config().attention_config.backend is AttentionBackendEnum.CUSTOM
 
 
 def _warn_of_leaving(kind: str, reason: str) -> None:
@@ -264,6 +277,9 @@ class _AtLoad(_OctileLayers, OnlineQuantizationConfig):
 
     def _linear_method(self, scheme: Scheme, config: VllmConfig) -> Any:
         return OctileAtLoadLinearMethod(scheme, config)
+
+    def _latent_method(self, scheme: Scheme, config: VllmConfig) -> Any:
+        return UnquantizedLinearMethod()
 
     def _experts_method(self, layer: RoutedExperts, prefix: str, config: VllmConfig) -> Any:
         if (scheme := self._scheme(layer, prefix)) is None:

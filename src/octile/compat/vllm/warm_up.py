@@ -35,6 +35,10 @@ def warm_up(calls: Callable[[], object], device: torch.device) -> None:
     preload(launched_by(planned.launches, gpu), device)
 
 
+def on_meta(value: Any) -> Any:
+    return torch.empty_like(value, device="meta") if isinstance(value, torch.Tensor) else value
+
+
 def _rank() -> int:
     return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
 
