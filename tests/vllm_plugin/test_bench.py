@@ -14,7 +14,7 @@ from vllm_plugin.engines import environment, isolated
 from octile.bench import read_report
 from octile.bench.engines.process import Engine
 from octile.bench.engines.workloads import Workload
-from octile.bench.suites.vllm import BF16, BLOCK_FP8, FP8, GPT_OSS, INT8, LLAMA, MXFP4, QWEN3_MOE, matches_of
+from octile.bench.suites.vllm import BF16, BLOCK_FP8, DEEPSEEK, FP8, GPT_OSS, INT8, LLAMA, MXFP4, QWEN3_MOE, matches_of
 from octile.cli import _bench, _bench_vllm, app
 
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -69,8 +69,9 @@ def test_both_workloads_are_checked_timed_and_profiled(tmp_path):
     [
         (tiny(QWEN3_MOE, num_experts=16, moe_intermediate_size=128), BLOCK_FP8),
         (tiny(GPT_OSS, num_local_experts=8), MXFP4),
+        (tiny(DEEPSEEK, n_routed_experts=32, num_key_value_heads=2, q_lora_rank=128), BLOCK_FP8),
     ],
-    ids=["qwen3moe", "gptoss"],
+    ids=["qwen3moe", "gptoss", "deepseek"],
 )
 def test_octiles_side_of_a_mixture_answers(tmp_path, model, pairing):
     """Stock vLLM has no kernels for these experts without a GPU."""

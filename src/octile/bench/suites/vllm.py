@@ -146,6 +146,53 @@ GPT_OSS = Model(
     # rounding sends to another expert changes all later layers, and bf16 differs from fp32 by 0.6.
     gains={"qkv_proj.weight": 0.5**0.5, "router.weight": 2, "w2_weight": 0.25},
 )
+_RANKS = 8
+# What one rank holds under tensor parallelism. Of the model's 61 layers, all but three have experts.
+DEEPSEEK = Model(
+    "deepseek",
+    f"{_LAYERS} layers of DeepSeek-V3, as one rank of {_RANKS}",
+    {
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "model_type": "deepseek_v3",
+        "num_hidden_layers": _LAYERS,
+        "hidden_size": 7_168,
+        "first_k_dense_replace": 0,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 2_048 // _RANKS,
+        "n_group": 8,
+        "topk_group": 4,
+        "topk_method": "noaux_tc",
+        "scoring_func": "sigmoid",
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+        "num_attention_heads": 128 // _RANKS,
+        "num_key_value_heads": 128 // _RANKS,
+        "q_lora_rank": 1_536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "vocab_size": 129_280 // _RANKS,
+        "max_position_embeddings": 163_840,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 10_000.0,
+            "factor": 40.0,
+            "original_max_position_embeddings": 4_096,
+            "beta_fast": 32.0,
+            "beta_slow": 1.0,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+        "dtype": "bfloat16",
+    },
+    layer_parameters=7_168 * (2_112 + 2_048 + 257 * 3 * 256) + 1_536 * 3_072 + 512 * 4_096,
+    layer_cache_values=512 + 64,
+    # A token's experts have nearly equal weights, so one that rounding exchanges would change their sum by half.
+    gains={"w2_weight": 0.25},
+)
 
 
 def matches_of(model: Model, pairings: Sequence[Pairing], workloads: Sequence[Workload] = WORKLOADS) -> Iterator[Match]:
@@ -166,4 +213,5 @@ MATCHES = [
     *matches_of(LLAMA, [BF16, FP8, INT8, INT4]),
     *matches_of(QWEN3_MOE, [BLOCK_FP8], [CHAT]),
     *matches_of(GPT_OSS, [MXFP4], [CHAT]),
+    *matches_of(DEEPSEEK, [BLOCK_FP8], [CHAT]),
 ]
