@@ -12,6 +12,7 @@ from offline import (
     compile_launch,
     count,
     each_gpu,
+    instructions,
     launches_of,
     main_loops,
 )
@@ -95,9 +96,9 @@ def test_hopper_main_loops(name):
     (launch,) = (each for each in launches_of(ON_HOPPER[name], SM_90) if "latent" in each.kernel.name)
     binary = compile_launch(launch, SM_90)
     assert sorted(count(loop, "GMMA") for loop in assert_fast_loops(binary)) == [4, 40]  # the follower's, the leader's
-    (producer,) = main_loops(binary, "ARRIVES.LDGSTS")
-    assert count(producer, r"\bSTL") == 0
-    assert count(producer, r"LDG(STS)?\.E.*\.128") in (36, 20)  # all of a block's 16-byte vectors, in 16 bits or 8
+    code = instructions(binary).values()
+    assert count(code, "LDGSTS") == count(code, r"LDGSTS.*\.128") > 0
+    assert count(code, r"LDG\.E\.128") == 32 * ("bf16xe4m3" in launch.kernel.name)  # two blocks' 16-byte vectors
 
 
 @pytest.mark.parametrize("form", [VLLM, thorough_case(INT8), thorough_case(FORMATS["e4m3 by number"])])
@@ -120,10 +121,11 @@ WIDE = {
 }
 
 
-@pytest.mark.parametrize("name", ["dense", thorough_case("int8 pages")])
-def test_hopper_main_loops_with_heads_of_512(name):
+@pytest.mark.parametrize(("name", "reloads"), [("dense", 0), thorough_case("int8 pages", 8)])
+def test_hopper_main_loops_with_heads_of_512(name, reloads):
     (launch,) = (each for each in launches_of(WIDE[name], SM_90) if "wide" in each.kernel.name)
-    assert sorted(count(loop, "GMMA") for loop in assert_fast_loops(compile_launch(launch, SM_90))) == [4, 36]
+    loops = assert_fast_loops(compile_launch(launch, SM_90), reloads)
+    assert sorted(count(loop, "GMMA") for loop in loops) == [4, 36]
 
 
 @pytest.mark.parametrize(

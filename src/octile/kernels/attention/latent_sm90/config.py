@@ -24,7 +24,7 @@ class Config(NamedTuple):
     padded_v_dim: int  # `v_dim` itself, under the name that the combine kernel reads
     separate_v: bool
     decodes: bool  # under split-KV, and so into partials
-    producer_registers: int
+    leader_registers: int
     follower_registers: int
 
 

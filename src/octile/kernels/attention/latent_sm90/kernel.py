@@ -153,14 +153,18 @@ def _run_roles(
     mods: ScoreMods,
     config: Config,
 ) -> None:
+    """The producer comes first, because it goes on in the warps that ran `find_range`.
+
+    Under Triton 3.8, ptxas takes those to have diverged, and would keep no wgmma's descriptor in a uniform register.
+    """
     gl.warp_specialize(
         [
+            (produce, (pipelines, operands, params, tiling, walk, progress, config)),
             (_lead, (pipelines, outputs, params, tiling, walk, progress, mods, config)),
             (_follow, (pipelines, outputs, params, tiling, walk, progress, config)),
-            (produce, (pipelines, operands, params, tiling, walk, progress, config)),
         ],
         [4, 4],
-        [config.follower_registers, config.producer_registers],
+        [config.leader_registers, config.follower_registers],
     )
 
 
@@ -244,6 +248,7 @@ def _lead(
                 store_output(outputs.results, out, pipelines.maxima, tiles, tiling, walk, split.tile, 0)
                 store_lse(outputs.results, lse, tile, tokens, real)
             tiles += 1
+    retire()
 
 
 @gluon.jit

@@ -24,8 +24,8 @@ _V_DIMS = 128, 256, 512
 _KEYS = 64
 _SKINNY_ROWS, _MOST_SKINNY_ROWS = 16, 32  # of tokens × heads: in a tile, and in a sequence
 _SKINNY_EACH = 2  # CTAs on an SM
-_LAUNCH_REGISTERS = 168  # an SM's, over three warpgroups. The leader gets what the other two leave
-_REGISTERS = {2: (80, 192), 1: (136, 160)}  # of the producer and of the follower, by the bytes in one of `kv`'s values
+_LAUNCH_REGISTERS = 168  # an SM's, over three warpgroups. The producer gets what the other two leave
+_REGISTERS = {2: (232, 192), 1: (208, 160)}  # of the leader and of the follower, by the bytes in one of `kv`'s values
 
 
 def cannot_implement(args: AttentionArgs) -> str | None:

@@ -27,7 +27,7 @@ from octile.kernels.attention.split_kv import GqaTiling, Progress, SplitKV, pack
 from octile.kernels.common.strided import Strided, row_pointers
 from octile.kernels.common.types import Tensor
 from octile.kernels.sm90.dequantize import dequantized
-from octile.kernels.sm90.pipeline import Pipeline, producer_acquire, producer_commit, retire
+from octile.kernels.sm90.pipeline import Pipeline, producer_acquire, producer_commit
 from octile.kernels.sm90.renames import copy_async
 
 ARRIVALS = gl.constexpr(129)  # at a `full` barrier: each thread's copies, and then all their stores
@@ -217,4 +217,3 @@ def produce(
             _commit(pipelines.q, tiles, full)
             count = _produce_keys(pipelines, count, operands.cache, operands.v_cache, split.tile, offsets, config)
             tiles += 1
-    retire()
