@@ -90,7 +90,9 @@ def _suits_skinny(args: AttentionArgs) -> bool:
         return False
     groups = 1 if cache.group_scales is None else fixed(cache.group_scales.shape[2])
     rows = args.q.shape[1] * (most_queries(args) if args.indices is None else 1)
-    return (groups == 1 or width % (groups * strip) == 0) and bool(rows <= _MOST_SKINNY_ROWS)
+    parts = (part for part in (cache.kv, cache.rope, cache.group_scales) if part is not None)
+    is_near = all(stride < 2**32 for part in parts for stride in part.stride()[:2])
+    return (groups == 1 or width % (groups * strip) == 0) and bool(rows <= _MOST_SKINNY_ROWS) and is_near
 
 
 @cache

@@ -40,15 +40,17 @@ from octile.kernels.attention.split_kv import (
     store_softmax,
 )
 from octile.kernels.common.pdl import pdl_wait
-from octile.kernels.common.strided import row_pointers
+from octile.kernels.common.strided import Strided, row_pointers
 from octile.kernels.common.types import Maybe, Smem
 from octile.kernels.sm90.gather import start_scales
-from octile.kernels.sm90.renames import barrier, copy_async
+from octile.kernels.sm90.renames import barrier, copy_async, reinterpreted
 from octile.kernels.sm90.tma import allocate_matrices
 from octile.kernels.sm90.wgmma import column_numbers, operand_layout, row_numbers, times_rows, zero_result
 
 STRIP = gl.constexpr(128)
 _STAGES = gl.constexpr(2)
+_ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
+_BY_SCALE = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))  # with the rows of the other copies
 
 
 class Config(NamedTuple):
@@ -61,11 +63,11 @@ class Config(NamedTuple):
 class _Buffers(NamedTuple):
     codes: tuple[Smem, ...]  # [stages, block_n, STRIP] for each strip. A tail of codes is one of half that width
     rope: Maybe[Smem]  # [stages, block_n, 64]
-    scales: tuple[Smem, ...]  # [stages, block_n] fp32 for each group; none if the scale is static
+    scales: Maybe[Smem]  # [stages, groups, block_n] fp32, unless the scale is static
     visible: Maybe[Smem]  # [stages, block_n] int32, with `indices`
     q: tuple[Smem, ...]  # [2 parts, block_m, half its width] fp16 for each strip
     q_rope: Maybe[Smem]  # [1, block_m, 64]
-    p: Smem  # [groups or 1, block_m, block_n] fp16
+    p: tuple[Smem, ...]  # [1, block_m, block_n] fp16 for each group, or just one
     factors: Smem  # [block_m] fp32, for `acc`
 
 
@@ -80,11 +82,11 @@ def _allocate(operands: Operands, cache: LatentKV, config: Config) -> _Buffers:
     return _Buffers(
         codes,
         allocate_matrices(dtype, _STAGES, config.block_n, ROPE) if ROPE else (),
-        [gl.allocate_shared_memory(gl.float32, [_STAGES, config.block_n], PLAIN) for _ in (0,) * GROUPS],
+        gl.allocate_shared_memory(gl.float32, [_STAGES, GROUPS, config.block_n], _ROW_MAJOR) if GROUPS else (),
         gl.allocate_shared_memory(gl.int32, [_STAGES, config.block_n], PLAIN) if cache.selects else (),
         [allocate_matrices(gl.float16, 2, config.block_m, strip.shape[2] // 2) for strip in codes],
         allocate_matrices(dtype, 1, config.block_m, ROPE) if ROPE else (),
-        allocate_matrices(gl.float16, max(GROUPS, 1), config.block_m, config.block_n),
+        [allocate_matrices(gl.float16, 1, config.block_m, config.block_n) for _ in (0,) * max(GROUPS, 1)],
         gl.allocate_shared_memory(gl.float32, [config.block_m], PLAIN),
     )
 
@@ -96,18 +98,26 @@ def _allocate_strip(cache: LatentKV, WIDTH: gl.constexpr, config: Config) -> gl.
 
 
 @gluon.jit
+def _rows(part: Strided, found: Found) -> gl.tensor:
+    """`row_pointers` for strides of 32 bits, which take a third of the instructions."""
+    page = found.pages.to(gl.uint32).to(gl.uint64) * gl.cast(part.batch, gl.uint32)
+    return part.pointer + (page + found.offsets.to(gl.uint32).to(gl.uint64) * gl.cast(part.row, gl.uint32))
+
+
+@gluon.jit
 def _start_block(buffers: _Buffers, stage: gl.tensor, cache: LatentKV, found: Found) -> None:
-    dtype: gl.constexpr = cache.kv.pointer.dtype.element_ty
-    rows = row_pointers(cache.kv, found.pages, 0, found.offsets)
+    rows = _rows(cache.kv, found)
     for i in gl.static_range(len(buffers.codes)):
         strip = buffers.codes[i].index(stage)
-        copy_async(strip, *columns_at(rows, found.present, i * STRIP, strip.shape[1], dtype))
+        copy_async(strip, *columns_at(rows, found.present, i * STRIP, strip.shape[1], gl.float16))
     if len(cache.rope) > 0:
-        rope = row_pointers(cache.rope, found.pages, 0, found.offsets)
-        copy_async(buffers.rope.index(stage), *columns_at(rope, found.present, 0, CHUNK, dtype))
-    for group in gl.static_range(len(buffers.scales)):
-        scales = row_pointers(cache.scales, found.pages, 0, found.offsets) + group * cache.scales.column
-        start_scales(buffers.scales[group].index(stage), scales, found.present)
+        rope = _rows(cache.rope, found)
+        copy_async(buffers.rope.index(stage), *columns_at(rope, found.present, 0, CHUNK, gl.float16))
+    if cache.group:
+        found = Found(*[gl.convert_layout(x, gl.SliceLayout(1, _BY_SCALE), assert_trivial=True) for x in found])
+        groups = gl.arange(0, buffers.scales.shape[1], gl.SliceLayout(0, _BY_SCALE))[None, :] * cache.scales.column
+        scales = _rows(cache.scales, found)[:, None] + groups
+        start_scales(buffers.scales.index(stage).permute((1, 0)), scales, found.present[:, None])
     if cache.selects:
         buffers.visible.index(stage).store(found.visible.to(gl.int32))
     async_copy.commit_group()
@@ -144,16 +154,31 @@ def _group_of(strip: int, group: int) -> int:
 
 
 @gluon.jit
+def _scales_of(buffers: _Buffers, stage: gl.tensor, GROUP: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
+    GROUPS: gl.constexpr = buffers.scales.shape[1]
+    vectors = reinterpreted(buffers.scales, gl.float32, [_STAGES * GROUPS, buffers.scales.shape[2]], PLAIN)
+    return vectors.index(stage * GROUPS + GROUP).load(layout)
+
+
+@gluon.jit
+def _load_pairs(buffers: _Buffers, stage: gl.tensor, NUMBER: gl.constexpr, AS_VALUES: gl.constexpr) -> gl.tensor:
+    """A strip as wgmma's A. Each is loaded a strip early, because no other warp would hide the wait for it."""
+    pairs = pairs_in(buffers.codes[NUMBER].index(stage))
+    return (pairs.permute((1, 0)) if AS_VALUES else pairs).load(operand_layout(buffers.factors.shape[0]))
+
+
+@gluon.jit
 def _transposed_scores(buffers: _Buffers, stage: gl.tensor, cache: LatentKV, static: gl.tensor) -> gl.tensor:
     """`[keys, rows]`, in Q's units. Each strip is upcast under the wgmmas of the one before."""
-    ROWS: gl.constexpr = buffers.p.shape[1]
+    ROWS: gl.constexpr = buffers.factors.shape[0]
+    pairs = _load_pairs(buffers, stage, 0, False)
     total, scale, pending = zero_result(ROWS), 1.0, zero_result(ROWS)
     if len(cache.rope) > 0:
         q_rope = buffers.q_rope.index(opaque_zero()).permute((1, 0))
         pending = warpgroup_mma(buffers.rope.index(stage), q_rope, pending, use_acc=False, is_async=True)
     for i in gl.static_range(len(buffers.codes)):
-        strip = buffers.codes[i].index(stage)
-        parts = parted(pairs_in(strip).load(operand_layout(ROWS)), strip.dtype)
+        following = _load_pairs(buffers, stage, i + 1, False) if i + 1 < len(buffers.codes) else pairs
+        parts, pairs = parted(pairs, buffers.codes[i].dtype), following
         if i > 0 or len(cache.rope) > 0:
             total += warpgroup_mma_wait(0, (pending,)) * scale
         pending = zero_result(ROWS)
@@ -161,8 +186,7 @@ def _transposed_scores(buffers: _Buffers, stage: gl.tensor, cache: LatentKV, sta
             q = buffers.q[i].index(opaque_zero() + part).permute((1, 0))
             pending = warpgroup_mma(parts[part], q, pending, use_acc=part > 0, is_async=True)
         if cache.group:
-            scales = buffers.scales[_group_of(i, cache.group)].index(stage)
-            scale = scales.load(gl.SliceLayout(1, total.type.layout))[:, None]
+            scale = _scales_of(buffers, stage, _group_of(i, cache.group), gl.SliceLayout(1, total.type.layout))[:, None]
         else:
             scale = static
     return total + warpgroup_mma_wait(0, (pending,)) * scale
@@ -173,13 +197,15 @@ def _stage_scaled(
     buffers: _Buffers, stage: gl.tensor, p: gl.tensor, acc_scale: gl.tensor, reach: gl.tensor, unit: gl.tensor
 ) -> gl.tuple:
     """Put `p` in shared memory once for each group, times its scales. Returns what `in_fp16_range` changes."""
-    scaled = [p * each.index(stage).load(gl.SliceLayout(0, p.type.layout))[None, :] for each in buffers.scales]
+    scaled: gl.tuple = ()
+    for group in gl.static_range(len(buffers.p)):
+        scaled += (p * _scales_of(buffers, stage, group, gl.SliceLayout(0, p.type.layout))[None, :],)
     largest = gl.abs(scaled[0])
     for group in gl.static_range(1, len(scaled)):
         largest = gl.maximum(largest, gl.abs(scaled[group]))
     inverse, acc_scale, reach, unit = in_fp16_range(gl.max(largest, 1), acc_scale, reach, unit)
     for group in gl.static_range(len(scaled)):
-        buffers.p.index(group).store((scaled[group] * inverse[:, None]).to(gl.float16))
+        buffers.p[group].index(0).store((scaled[group] * inverse[:, None]).to(gl.float16))
     return acc_scale, reach, unit
 
 
@@ -192,14 +218,16 @@ def _by_column(buffers: _Buffers, factors: gl.tensor, acc: gl.tensor) -> gl.tens
 
 
 @gluon.jit
-def _add_values(buffers: _Buffers, stage: gl.tensor, cache: LatentKV, acc: gl.tuple, factors: gl.tensor) -> gl.tuple:
-    """`acc` has an entry for each part of each strip of the value."""
+def _add_values(
+    buffers: _Buffers, stage: gl.tensor, cache: LatentKV, pairs: gl.tensor, acc: gl.tuple, factors: gl.tensor
+) -> gl.tuple:
+    """`acc` has an entry for each part of each strip of the value. `pairs` is the first strip."""
     done: gl.tuple = ()
     pending: gl.tuple = ()
     for i in gl.static_range(len(acc) // 2):
-        strip = buffers.codes[i].index(stage)
-        p = buffers.p.index(opaque_zero() + _group_of(i, cache.group)).permute((1, 0))
-        parts = parted(pairs_in(strip).permute((1, 0)).load(operand_layout(p.shape[1])), strip.dtype)
+        following = _load_pairs(buffers, stage, i + 1, True) if i + 1 < len(acc) // 2 else pairs
+        parts, pairs = parted(pairs, buffers.codes[i].dtype), following
+        p = buffers.p[_group_of(i, cache.group)].index(opaque_zero()).permute((1, 0))
         even, odd = acc[2 * i] * factors, acc[2 * i + 1] * factors
         done += _awaited(pending)
         pending = warpgroup_mma(parts[0], p, even, is_async=True), warpgroup_mma(parts[1], p, odd, is_async=True)
@@ -224,8 +252,10 @@ def _attend(
     config: Config,
 ) -> None:
     """The main loop over one split's keys. It ends by storing the split's partials."""
-    layout: gl.constexpr = copy_layout(gl.float16, gl.float16)  # Q's, and the softmax's: a row lies within a warp
-    offsets = gl.arange(0, config.block_n, gl.SliceLayout(1, copy_layout(gl.int8, gl.int8)))
+    layout: gl.constexpr = copy_layout(
+        gl.float16, gl.float16
+    )  # of the copies and the softmax: a row is in eight threads
+    offsets = gl.arange(0, config.block_n, gl.SliceLayout(1, layout))
     blocks, seen = kv_blocks(split.tile), by_positions(operands.cache, split.tile)
     first = find_rows(operands.cache, split.tile, seen, key_at(blocks, blocks.begin) + offsets)
     found = find_rows(operands.cache, split.tile, seen, key_at(blocks, blocks.begin + config.block_n) + offsets)
@@ -240,8 +270,8 @@ def _attend(
     q_unit, static = _stage_queries(buffers, queries, real, operands.cache), static_scale_of(operands.cache)
     tile_mods, row = tile_mods_of(mods, tile, tokens), tile.row & -16
     acc = [zero_result(config.block_m) for _ in (0,) * (2 * config.padded_v_dim // STRIP)]
-    row_sum = gl.zeros_like(tokens).to(gl.float32)
-    row_max, reach, unit, stage = row_sum - float("inf"), row_sum, row_sum + static, 0
+    sums, reach = gl.zeros([config.block_m, config.block_n], gl.float32, layout), gl.zeros_like(q_unit)
+    row_max, unit, stage = reach - float("inf"), reach + static, 0
     for cursor in range(blocks.begin, blocks.end, config.block_n):
         barrier()
         _start_block(buffers, 1 - stage, operands.cache, found)
@@ -251,6 +281,7 @@ def _attend(
 
         s = _transposed_scores(buffers, stage, operands.cache, static)
         s = gl.convert_layout(s.permute(1, 0), layout) * q_unit[:, None]
+        values = _load_pairs(buffers, stage, 0, True)
         block = Block(row, key_at(blocks, cursor), (tokens - row)[:, None], column_numbers(s))
         bias = load_bias(mods.bias, tile, block)
         s, block_max = apply_score_mods(s, 1.0, bias, mods, params.window, tile, tile_mods, block)
@@ -259,16 +290,16 @@ def _attend(
             block_max = gl.max(s, 1)
         exponents, acc_scale, row_max = to_exponents(s, block_max, row_max, 1.0, mods, tile_mods)
         p = gl.exp2(exponents)
-        row_sum = row_sum * acc_scale + gl.sum(p, 1)
+        sums = sums * acc_scale[:, None] + p
         p = apply_dropout(p, mods.dropout, tile_mods.stream, block)
         if operands.cache.group:
             acc_scale, reach, unit = _stage_scaled(buffers, stage, p, acc_scale, reach, unit)
         else:
-            buffers.p.index(0).store(p.to(gl.float16))
-        acc = _add_values(buffers, stage, operands.cache, acc, _by_column(buffers, acc_scale, acc[0]))
+            buffers.p[0].index(0).store(p.to(gl.float16))
+        acc = _add_values(buffers, stage, operands.cache, values, acc, _by_column(buffers, acc_scale, acc[0]))
         stage = 1 - stage
 
-    store_softmax(partials, params, work_range, split, tile, tokens, real, row_max, row_sum)
+    store_softmax(partials, params, work_range, split, tile, tokens, real, row_max, gl.sum(sums, 1))
     _store_partials(partials, acc, _by_column(buffers, unit, acc[0]), params, split_kv, work_range, split.tile)
 
 
@@ -285,8 +316,10 @@ def _store_partials(
     rows = gl.arange(0, units.shape[1], gl.SliceLayout(0, units.type.layout))
     tile, tokens, real = pack_gqa(params.heads, split_kv, whole, rows)
     records = record_of(partials, params, tile, tokens, tile.head, work_range.worker)[None, :]
-    for i in gl.static_range(len(acc)):
-        store_in_l2(records + i // 2 * STRIP + 2 * row_numbers(acc[i]) + i % 2, acc[i] * units, real[None, :])
+    for i in gl.static_range(len(acc) // 2):
+        parts = acc[2 * i] * units, acc[2 * i + 1] * units
+        pairs = gl.inline_asm_elementwise("mov.b64 $0, {$1, $2};", "=l,r,r", parts, gl.int64, True, 1)
+        store_in_l2((records + i * STRIP).to(gl.pointer_type(gl.int64)) + row_numbers(pairs), pairs, real[None, :])
 
 
 @gluon.jit
