@@ -28,6 +28,7 @@ _E2M1_SPREAD = 2.9  # likewise
 _E8M0_BIAS = 127
 _LEAST_MEMORY = 0.01  # the cache's size is given in bytes, so this only keeps vLLM from claiming the whole card
 _LONGEST_NAME = 200
+_FORCING_BIAS = 100.0  # logits have a spread near 1
 
 
 @torch.no_grad()
@@ -167,7 +168,10 @@ class Worker:
 
         engine = self._llm.llm_engine
         greedy = {"temperature": 0, "max_tokens": new_tokens, "ignore_eos": True, "detokenize": False}
-        forcing = [{"allowed_token_ids": [token], "logprobs": 0} for token in forced] if forced else [{}] * len(prompts)
+        # vLLM 0.26 mixes up requests' `allowed_token_ids` when it reorders a batch, as it does for MLA.
+        forcing = [{"logit_bias": {token: _FORCING_BIAS}, "logprobs": 0} for token in forced or ()] or [{}] * len(
+            prompts
+        )
         samplings = [SamplingParams(output_kind=RequestOutputKind.DELTA, **greedy, **each) for each in forcing]
         first_token: dict[int, float] = {}
         outputs: list[list[Any]] = [[] for _ in prompts]

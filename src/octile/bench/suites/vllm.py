@@ -190,8 +190,11 @@ DEEPSEEK = Model(
     },
     layer_parameters=7_168 * (2_112 + 2_048 + 257 * 3 * 256) + 1_536 * 3_072 + 512 * 4_096,
     layer_cache_values=512 + 64,
-    # A token's experts have nearly equal weights, so one that rounding exchanges would change their sum by half.
-    gains={"w2_weight": 0.25},
+    # At start-up, stock vLLM has nvcc compile DeepGEMM's kernels one by one, for each size of graph and each matrix.
+    options={"compilation_config": {"cudagraph_capture_sizes": list(range(16, CHAT.requests + 1, 16))}},
+    # YaRN widens the scores. And a token's experts have nearly equal weights, so one that rounding exchanges would
+    # change their sum by half. Even so, rounding explains about 0.16 in a narrow model on a CPU.
+    gains={"q_b_proj.weight": 0.7, "w2_weight": 0.25},
 )
 
 
@@ -213,5 +216,5 @@ MATCHES = [
     *matches_of(LLAMA, [BF16, FP8, INT8, INT4]),
     *matches_of(QWEN3_MOE, [BLOCK_FP8], [CHAT]),
     *matches_of(GPT_OSS, [MXFP4], [CHAT]),
-    *matches_of(DEEPSEEK, [BLOCK_FP8], [CHAT]),
+    *matches_of(DEEPSEEK, [BLOCK_FP8._replace(tolerance=FP8.tolerance)], [CHAT]),
 ]
