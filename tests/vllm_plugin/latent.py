@@ -15,7 +15,7 @@ _SMALL_SIZES = {"kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 
 HEADS = 16 if HAS_GPU else 4
 # So few pages are expanded at once that the longest prompt takes three turns. vLLM's workspace would take it in one.
 SEVERAL_TURNS = {"workspace": 0, "max_num_batched_tokens": 1024 if HAS_GPU else 20}
-FP8_ERROR = 0.1  # in a log-probability, with an 8-bit cache
+FP8_ERROR = 0.06 if HAS_GPU else 0.1  # in a log-probability, with an 8-bit cache
 TOP_K = 768 if HAS_GPU else 24  # some prompts are longer, and some shorter
 _PRIME = 4099  # above any position
 

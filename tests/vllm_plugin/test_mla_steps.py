@@ -100,13 +100,17 @@ class Model:
         padding = [0] * min(generator.randrange(3), self.sequences - len(queries))
         return queries + padding, keys + padding
 
-    def forward(self, queries, keys, table, q, rows, drafts=0):
-        """Call vLLM's layer. With `drafts`, the host overestimates the lengths of those that could be decoding."""
+    def batch(self, queries, keys, table, tokens, drafts=0):
+        """With `drafts`, the host overestimates the lengths of the sequences that could be decoding."""
         starts, lengths = (torch.tensor(x, dtype=torch.int32) for x in ([0, *accumulate(queries)], keys))
         bounds = lengths + drafts * ((starts.diff() <= 4) & (lengths > 4))
         batch = SimpleNamespace(query_start_loc=starts, query_start_loc_cpu=starts, seq_lens=lengths, causal=True)
-        batch.seq_lens_cpu_upper_bound, batch.block_table_tensor = bounds.clamp_max(self.keys), table
-        batch.max_query_len, batch.num_actual_tokens = max(queries), len(q)
+        batch.seq_lens_cpu_upper_bound, batch.block_table_tensor = bounds, table
+        batch.max_query_len, batch.num_actual_tokens = max(queries), tokens
+        return batch
+
+    def forward(self, queries, keys, table, q, rows, drafts=0):
+        batch = self.batch(queries, keys, table, len(q), drafts)
         out = q.new_empty(len(q), self.layer.num_heads * self.layer.v_head_dim)
         parts = rows[:, :LATENT], rows[:, None, LATENT:]
         return self.layer.forward_impl(q, *parts, self.layer.kv_cache, self.builder.build(0, batch), out)
@@ -162,6 +166,16 @@ def test_any_step_equals_the_oracle(cache, dtype, most, top_k):
             expected.append(oracle(layer, q[end - count : end], rows, is_seen))
         out = model.forward(queries, keys, table, q, torch.cat(own_rows), drafts=generator.choice([0, 3]))
         assert ((out - torch.cat(expected)).norm(dim=1) / torch.cat(expected).norm(dim=1)).max() < most, (queries, keys)
+
+
+def test_a_draft_models_added_token_may_open_a_page():
+    model = Model("small")
+    model.config.speculative_config.max_num_new_slots_for_drafting = 1
+    model.start()
+    batch = model.batch([20], [2 * PAGE + 1], torch.arange(model.width)[None], 20)
+    batch.seq_lens_cpu_upper_bound -= 1
+    (group,) = model.builder.build_for_drafting(batch, 0).expanded
+    assert [keys.pages.tolist() for keys in group.keys] == [[0, 1, 2]]
 
 
 # --- The warm-up.

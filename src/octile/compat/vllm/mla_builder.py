@@ -40,14 +40,21 @@ class LatentStepBuilder(AttentionMetadataBuilder):
         warm_up(lambda: [impl.rehearse(latent_sweep(limits, self._rules), limits) for impl in impls], device)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> LatentStep:
-        batch, step = common_attn_metadata, step_of(common_attn_metadata)
+        return self._build(common_attn_metadata, 0)
+
+    def build_for_drafting(self, common_attn_metadata: Any, draft_index: int) -> LatentStep:
+        """Only vLLM 0.26 calls this. It lengthens a draft model's sequences, but not the host's bounds on them."""
+        return self._build(common_attn_metadata, self.vllm_config.speculative_config.max_num_new_slots_for_drafting)
+
+    def _build(self, batch: Any, uncounted_keys: int) -> LatentStep:
+        step = step_of(batch)
         if step.causal is not True:  # start-up refuses all that is known to ask for this
             raise NotImplementedError("Octile's MLA back end is causal")
         if batch.max_query_len <= self._rules.few_queries:
             return all_absorbed(step, batch.num_actual_tokens)
-        count = len(step.lengths)
-        starts, most_keys = batch.query_start_loc_cpu[: count + 1], batch.seq_lens_cpu_upper_bound[:count]
-        divided = divide(step, starts.tolist(), most_keys.tolist(), self._rules)
+        count, room = len(step.lengths), step.page_table.shape[1] * self._rules.page_size
+        most_keys = [min(keys + uncounted_keys, room) for keys in batch.seq_lens_cpu_upper_bound[:count].tolist()]
+        divided = divide(step, batch.query_start_loc_cpu[: count + 1].tolist(), most_keys, self._rules)
         divided.prefill = self._route if divided.expanded else None
         return divided
 
