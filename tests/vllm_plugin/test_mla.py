@@ -22,6 +22,11 @@ def test_speculative_decoding(deepseek_v2):
     assert "accepted drafts" in paths
 
 
+def test_two_ranks(deepseek):
+    answers, _ = isolated(latent.answers, deepseek, **quantized.TWO_RANKS)
+    assert latent.log_prob_error(answers, deepseek) < FLOAT_ERROR
+
+
 def test_fp8_cache(deepseek_v2):
     answers, _ = isolated(latent.answers, deepseek_v2, kv_cache_dtype="fp8")
     assert FLOAT_ERROR < latent.log_prob_error(answers, deepseek_v2) < latent.FP8_ERROR
