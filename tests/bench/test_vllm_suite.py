@@ -17,7 +17,7 @@ from octile.bench import read_report
 from octile.bench.engines import race, worker
 from octile.bench.engines.matches import disagreement
 from octile.bench.engines.process import Engine, EngineError
-from octile.bench.suites.vllm import BF16, FP8, INT8, LLAMA, MATCHES, WORKLOADS, matches_of
+from octile.bench.suites.vllm import BF16, DEEPSEEK, FP8, INT8, LLAMA, MATCHES, WORKLOADS, matches_of
 from octile.cli import _bench, _bench_vllm, app
 
 CHAT, AGENT = WORKLOADS
@@ -46,7 +46,8 @@ def test_each_turn_is_the_same_work_on_other_tokens():
 @pytest.mark.parametrize("match", MATCHES, ids=lambda match: match.name)
 def test_the_sides_differ_only_in_octiles_flags(match):
     assert match.stock.config == match.ours.config
-    assert set(match.stock.options) == {"kv_cache_dtype", "kv_cache_memory_bytes"}
+    fewer_graphs = {"compilation_config"} if match.stock.model is DEEPSEEK else set()  # the manual says so
+    assert set(match.stock.options) == {"kv_cache_dtype", "kv_cache_memory_bytes", *fewer_graphs}
     flags = {"attention_backend": "CUSTOM"}
     if not match.name.endswith("bf16"):
         flags["quantization"] = "octile"
@@ -57,11 +58,12 @@ def test_the_sides_differ_only_in_octiles_flags(match):
     head = config.get("head_dim", 128)
     row_bytes = 2 * head if match.ours.cache.dtype == "auto" else head + 4
     tokens = max((match.workload or CHAT).cache_tokens, config["max_position_embeddings"])
-    assert match.ours.cache_bytes > tokens * 8 * 2 * config["num_key_value_heads"] * row_bytes
+    token_bytes = 2 * 576 if "kv_lora_rank" in config else 2 * config["num_key_value_heads"] * row_bytes
+    assert match.ours.cache_bytes > tokens * 8 * token_bytes
 
 
 @pytest.mark.parametrize(
-    ("free_bytes", "sizes"), [(H200_BYTES, [5, 5, 1]), (H100_BYTES, [2, 3, 2, 3, 1]), (0, [1] * 11)]
+    ("free_bytes", "sizes"), [(H200_BYTES, [5, 5, 3]), (H100_BYTES, [2, 3, 2, 3, 3]), (0, [1] * 13)]
 )
 def test_engines_start_together_where_they_fit(free_bytes, sizes):
     assert list(map(len, race.waves(SETUPS, free_bytes))) == sizes
