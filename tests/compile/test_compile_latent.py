@@ -110,6 +110,24 @@ def test_two_ctas_of_the_skinny_kernel_share_an_sm(form):
     assert 2 * (binary.shared_bytes + 1024) <= SM_90.shared_bytes + 1024  # the driver keeps 1 KiB for each CTA
 
 
+@pytest.mark.parametrize(
+    ("sequences", "queries", "keys", "entries", "kernels"),
+    [
+        (900, 2, 4096, 0, ["decode"]),
+        (2, 50, 4096, 0, ["decode"]),
+        (2, 50, 64, 0, ["prefill"]),
+        (20, 50, 4096, 0, ["prefill"]),
+        (2, 50, 4096, 9, ["decode"]),
+        (900, 1, 4096, 9, ["prefill"]),
+    ],
+)
+def test_keys_are_split_if_whole_tiles_would_leave_sms_idle(sequences, queries, keys, entries, kernels):
+    named = {"indices": indices([[[0] * entries] * queries] * sequences)} if entries else {}
+    arguments = BF16.poisoned(2, 64)[0], indices([[0] * (keys // 64)] * sequences), indices([9] * sequences)
+    call = partial(octile.paged_attention, BF16.random_q(sequences, queries, heads=16), *arguments, **named)
+    assert [each.kernel.name.split("_")[1] for each in launches_of(call, SM_90) if not each.kernel.helper] == kernels
+
+
 def wide(store, queries=1, **options):
     paged = filled(store._replace(dims=(512, 512)), [70])
     return partial(paged.run, paged.store.random_q(1, queries), **options)

@@ -30,7 +30,7 @@ STORES = {
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (16, 2), (6, 2), (72, 1)])
-@pytest.mark.parametrize(("queries", "keys"), [(1, 700), (5, 333), (140, 270), (270, 140), (3, 0)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 700), (5, 333), (70, 900), (140, 270), (270, 140), (3, 0)])
 def test_dense(gpu_backend, heads, kv_heads, queries, keys):
     qkv = batched_qkv(queries, keys, batch=2, heads=heads, kv_heads=kv_heads, dim=DIM)
     check_attention(*qkv, gpu_backend, causal=True)
@@ -53,13 +53,15 @@ def test_packed(gpu_backend):
 
 
 @pytest.mark.parametrize("store", STORES.values(), ids=STORES)
-@pytest.mark.parametrize("queries", [1, CHUNK])
-def test_stores(gpu_backend, store, queries):
-    filled(store, LENGTHS, page_size=5).check(store.random_q(len(LENGTHS), queries), gpu_backend)
+@pytest.mark.parametrize(("queries", "splits"), [(1, None), (CHUNK, None), (CHUNK, 1)])
+def test_stores(gpu_backend, store, queries, splits):
+    filled(store, [*LENGTHS, 400], page_size=5).check(store.random_q(5, queries), gpu_backend, splits=splits)
 
 
-def test_a_mixed_batch(gpu_backend):
-    paged, q, q_seqs = mixed_batch(FP16, gaps=[2, 0, 1, 0, 3, 0], heads=6)
+@pytest.mark.parametrize("max_length", [None, 20])
+def test_a_mixed_batch(gpu_backend, max_length):
+    """Under the hint, which is too low, all of it goes to the decode kernel."""
+    paged, q, q_seqs = mixed_batch(FP16, gaps=[2, 0, 1, 0, 3, 0], heads=6, max_length=max_length)
     paged.check(q, gpu_backend, q_seqs=q_seqs, into=True)
 
 

@@ -54,9 +54,10 @@ def test_page_sizes(backend, page_size, index_dtype):
 
 
 @pytest.mark.parametrize("queries", [4, thorough_case(16), 21])
-def test_drafts_and_chunks(backend, queries):
+@pytest.mark.parametrize("splits", [None, thorough_case(1)])
+def test_drafts_and_chunks(backend, queries, splits):
     """Two of the sequences have fewer keys than queries."""
-    filled_latent(SMALL, LENGTHS).check(SMALL.random_q(4, queries), backend)
+    filled_latent(SMALL, LENGTHS).check(SMALL.random_q(4, queries), backend, splits=splits)
 
 
 @decode_and_prefill

@@ -169,9 +169,8 @@ class Worker:
         engine = self._llm.llm_engine
         greedy = {"temperature": 0, "max_tokens": new_tokens, "ignore_eos": True, "detokenize": False}
         # vLLM 0.26 mixes up requests' `allowed_token_ids` when it reorders a batch, as it does for MLA.
-        forcing = [{"logit_bias": {token: _FORCING_BIAS}, "logprobs": 0} for token in forced or ()] or [{}] * len(
-            prompts
-        )
+        forcing = [{"logit_bias": {token: _FORCING_BIAS}, "logprobs": 0} for token in forced or ()]
+        forcing = forcing or [{}] * len(prompts)
         samplings = [SamplingParams(output_kind=RequestOutputKind.DELTA, **greedy, **each) for each in forcing]
         first_token: dict[int, float] = {}
         outputs: list[list[Any]] = [[] for _ in prompts]

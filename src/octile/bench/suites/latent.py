@@ -20,6 +20,10 @@ _OTHERS = [
     Shape(40, 5_000, 64),
     Shape(40, 5_000, 16, queries=3),
     Shape(40, 5_000, 128, queries=2),
+    Shape(250, 1_000, 128),
+    Shape(2, 30_000, 16, queries=50),
+    Shape(40, 5_000, 32, dtype=torch.float8_e4m3fn),
+    Shape(40, 5_000, 128, dtype=torch.float8_e4m3fn),
 ]
 _WIDE = [  # the heads of Gemma 4's global layers
     attention.Shape((length,) * (16_384 // length), heads, heads // 8, 512, causal=True)
@@ -39,7 +43,7 @@ def _wide_case(shape: attention.Shape) -> Case:
 
     def prepare(device: torch.device) -> Trial:
         narrow = attention.random_inputs(halves, device)
-        call, error = (functools.partial(each, narrow) for each in (attention.in_octile, attention.sampled_error))
+        call, error = functools.partial(attention.in_octile, narrow), functools.partial(attention.sampled_error, narrow)
         return replace(case.prepare(device), peers={name: call}, peer_errors={name: error})
 
     return replace(case, prepare=prepare)
@@ -57,7 +61,7 @@ SUITE = Suite(
             "GB/s",
             (Shape(*batch, 16, dtype=dtype) for dtype in (torch.float8_e4m3fn, torch.int8) for batch in _BATCHES),
         ),
-        _group("others", "bf16, other batches, heads and drafts", "GB/s", _OTHERS),
+        _group("others", "Other batches, heads and numbers of queries", "GB/s", _OTHERS),
         Group("heads-512", "Causal prefill with heads of 512 and a separate V", "TFLOP/s", [*map(_wide_case, _WIDE)]),
     ],
 )

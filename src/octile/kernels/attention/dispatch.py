@@ -9,7 +9,7 @@ from octile.kernels.attention.arguments import AttentionArgs, MergeArgs
 from octile.kernels.attention.convert import dequantize, dequantized_dtype, in_8_bits
 from octile.kernels.attention.dropout import prepare_record
 from octile.kernels.attention.epilogue import Padding, padding_of, prepare_padding
-from octile.kernels.attention.problem import FEW_QUERIES, route_of
+from octile.kernels.attention.problem import FEW_QUERIES, has_wide_heads, route_of
 from octile.kernels.attention.scales import varies
 from octile.kernels.attention.scheduler import can_fill_padding, query_spans, suits_encoder
 from octile.kernels.common.second_pass import two_passes
@@ -17,7 +17,6 @@ from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Launch
 from octile.runtime.plans.slots import fixed
 
-_WIDE_HEAD = 512
 _ByHeads = TypeVar("_ByHeads", AttentionArgs, MergeArgs)
 
 
@@ -33,7 +32,7 @@ class _Planners(NamedTuple):
 
 def _takes_latent_kernel(args: AttentionArgs, backend: str) -> bool:
     """On Hopper, that is also the only kernel with room for heads of 512."""
-    return args.latent is not None or (backend == "hopper" and args.q.shape[3] == args.v.shape[3] == _WIDE_HEAD)
+    return has_wide_heads(args) if backend == "hopper" else args.latent is not None
 
 
 def _latent_planner(backend: str) -> ModuleType:

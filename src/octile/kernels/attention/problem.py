@@ -94,7 +94,9 @@ def problem_of(args: AttentionArgs) -> Problem:
 
 FEW_QUERIES = 16
 _FEW_KEYS = 64  # they are one step of any kernel, and not worth the decode kernel's second launch
-_MOST_SPLIT_ROWS = 24_576  # of tokens × heads, under `indices`: about three tiles for each SM
+_WIDE_HEAD, _WIDE_ROWS = 512, 64  # the latter are the tokens × heads in a tile of such heads
+_FEW_TILES, _FEW_SPARSE_TILES = 192, 384  # up to which whole tiles would leave many SMs idle. Stream-K pads causal ones
+_KEYS_FOR_A_TURN = 4  # for each query
 
 
 class Route(NamedTuple):
@@ -116,16 +118,29 @@ def longest_query(args: AttentionArgs) -> int:
     return smaller(_hint(args) or (1 if rows <= args.sequences else rows), rows)
 
 
+def has_wide_heads(args: AttentionArgs) -> bool:
+    """Whether Hopper would run the call in its latent kernel."""
+    return args.latent is not None or bool(args.q.shape[3] == args.v.shape[3] == _WIDE_HEAD)
+
+
+def _has_few_tiles(args: AttentionArgs, rows_each: int, most: int) -> bool:
+    """Every sequence counts as the longest, as it does in the combine kernel's grid."""
+    return bool(args.sequences * longest_query(args) * rows_each <= most * _WIDE_ROWS)
+
+
 def route_of(args: AttentionArgs) -> Route:
     if args.splits is not None:
         return Route(args.splits > 1, args.splits == 1)
-    if args.indices is not None:  # every token is a tile's worth of work, whatever its sequence
-        few_rows = bool(args.q.shape[0] * args.q.shape[2] * larger(args.q.shape[1], 64) <= _MOST_SPLIT_ROWS)
-        return Route(few_rows, not few_rows)
+    if args.indices is not None:  # every token is as much work, whatever its sequence
+        splits = _has_few_tiles(args, larger(args.q.shape[1], _WIDE_ROWS), _FEW_SPARSE_TILES)
+        return Route(splits, not splits)
     few_keys = args.pages is None and args.k.shape[2] <= _FEW_KEYS * (args.sequences if args.packed else 1)
     if few_keys or args.encoder or any(x is not None for x in (args.compute, args.probs_scale, args.blocks)):
         return Route(False, True)
     if longest_query(args) <= FEW_QUERIES:
+        return Route(True, False)
+    is_turn = has_wide_heads(args) and args.k.shape[2] >= _KEYS_FOR_A_TURN * longest_query(args)
+    if is_turn and _has_few_tiles(args, args.q.shape[1], _FEW_TILES):  # their prefill kernels never split keys
         return Route(True, False)
     return Route(args.packed and args.pages is not None, True)
 

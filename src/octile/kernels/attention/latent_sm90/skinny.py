@@ -9,6 +9,7 @@ A strip is 128 codes of every row. As in the decode kernel, it is read as 16-bit
 odd one. There are no roles: two CTAs share an SM, and each keeps a block in flight while it computes the one before.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from triton.experimental import gluon
@@ -65,9 +66,9 @@ class _Buffers(NamedTuple):
     rope: Maybe[Smem]  # [stages, block_n, 64]
     scales: Maybe[Smem]  # [stages, groups, block_n] fp32, unless the scale is static
     visible: Maybe[Smem]  # [stages, block_n] int32, with `indices`
-    q: tuple[Smem, ...]  # [2 parts, block_m, half its width] fp16 for each strip
+    q: Sequence[Smem]  # [2 parts, block_m, half its width] fp16 for each strip
     q_rope: Maybe[Smem]  # [1, block_m, 64]
-    p: tuple[Smem, ...]  # [1, block_m, block_n] fp16 for each group, or just one
+    p: Sequence[Smem]  # [1, block_m, block_n] fp16 for each group, or just one
     factors: Smem  # [block_m] fp32, for `acc`
 
 
