@@ -3,8 +3,8 @@
 A batch is cut into three runs of sequences, any of which may be empty:
 
 1. Those with few queries are *absorbed*: Q has taken in K's up-projection, and the decode kernel reads the cache.
-2. Longer ones that need `indices` are absorbed too. They have a call of their own, because the decode kernel's scratch
-   memory grows with all the rows of its Q.
+2. Longer ones that need `indices` are absorbed too. They have a call of their own, so that the first run's keys can
+   still be split.
 3. The rest are *expanded*: their keys and values are projected up for each head, and a score then costs under a third.
 
 vLLM sorts a batch so that short queries come first. Any other order gives the same result, more slowly.
@@ -13,7 +13,7 @@ vLLM sorts a batch so that short queries come first. Any other order gives the s
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -23,6 +23,8 @@ from octile.compat.vllm.steps import Limits, Step, sweep
 from octile.kernels.attention.problem import FEW_QUERIES
 from octile.operands.scale_grid import count_blocks
 from octile.operands.sequences import Sequences
+
+_SOME_SEQUENCES = 32  # under `indices`, the fewest and the most both miss the kernel that combines few splits
 
 
 class Absorbed(NamedTuple):
@@ -150,7 +152,10 @@ def latent_sweep(limits: Limits, rules: Rules) -> Iterator[LatentStep]:
 
     The number of keys that are expanded only passes thresholds, so its extremes are enough.
     """
-    for rows, step in sweep(limits, causal=True):
+    steps = sweep(limits, causal=True)
+    if rules.longest_expanded < math.inf and limits.sequences > _SOME_SEQUENCES:
+        steps = chain(steps, sweep(limits._replace(sequences=_SOME_SEQUENCES), causal=True))
+    for rows, step in steps:
         longest = step.queries.max_length or 0
         if longest <= rules.few_queries:
             yield all_absorbed(step, rows)
