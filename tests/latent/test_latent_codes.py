@@ -9,6 +9,7 @@ from support.paged import packed_queries
 from support.paged_features import each_feature_set
 from support.quant_oracle import E5M2
 from support.tensors import spread_over
+from support.tolerance import assert_same_bits
 
 import octile
 
@@ -71,4 +72,11 @@ def test_a_bf16_query_and_rows_may_lie_outside_the_range_of_fp16(gpu_backend, fa
     usual = paged.run(q, backend=gpu_backend)
     paged.cache.scale.mul_(factor)
     paged.cache.rope.mul_(factor)
-    torch.testing.assert_close(paged.run(q / factor, backend=gpu_backend) / factor, usual, rtol=2**-7, atol=1e-6)
+    assert_same_bits(paged.run(q / factor, backend=gpu_backend) / factor, usual)
+
+
+def test_results_repeat_when_rows_of_the_combine_kernel_share_a_head(gpu_backend):
+    paged, q = filled_latent(VLLM, LENGTHS), VLLM.random_q(5, 1, heads=16)
+    first = paged.run(q, out_dtype=torch.float32, backend=gpu_backend)
+    for _ in range(50):
+        assert_same_bits(paged.run(q, out_dtype=torch.float32, backend=gpu_backend), first)

@@ -151,9 +151,6 @@ def latent(backend, size, bad):
     table, pages, _ = dealt_pages(lengths, 16)
     for form in (FORMATS["fp16"], VLLM):
         cache, q = latent_cache(form, pages), form.random_q(40, heads=12)
-        for values in [[79, 1, 0, 17], *bad * [BAD_INDICES, [16 * pages, -1, 80, -1]]]:  # as slots, and as positions
-            options = {"rotary": octile.Rotary(randn(80, 32), randn(80, 32), indices(values)), "q": q[:4].clone()}
-            yield partial(octile.LatentCache.write, cache, randn(4, 576), indices(values), **options)
         for named in (None, random_lists((40,), 300 * size, 70), *bad * [indices([BAD_INDICES] * 40)]):
             options = {"q_seqs": sequences([0, 1, 3, 20, 40]), "indices": named, "causal": True, "backend": backend}
             attend = partial(octile.paged_attention, q, cache, return_lse=True, **options)
@@ -162,6 +159,13 @@ def latent(backend, size, bad):
                 yield partial(attend, indices([*BAD_INDICES, pages])[table % 5], indices(lengths))
                 yield partial(attend, table.clamp(0, pages - 1).int(), indices(BAD_INDICES))
                 yield from (partial(attend, table.int(), indices(lengths), q_seqs=seqs) for seqs in bad_sequences(40))
+
+
+def latent_write(backend, size, bad):
+    for form in (FORMATS["fp16"], VLLM):
+        for values in [[79, 1, 0, 17], *bad * [BAD_INDICES, [80, -1, 80, -1]]]:  # as slots, and as positions
+            options = {"rotary": octile.Rotary(randn(80, 32), randn(80, 32), indices(values)), "q": form.random_q(4)}
+            yield partial(octile.LatentCache.write, latent_cache(form, 5), randn(4, 576), indices(values), **options)
 
 
 def heads_of_512(backend, size, bad):
@@ -250,7 +254,7 @@ _ON_BOTH = {
 }
 FAMILIES = {
     **{f"{name}-{backend}": partial(x, backend) for backend in ("hopper", "portable") for name, x in _ON_BOTH.items()},
-    **{f"{x.__name__}-portable": partial(x, "portable") for x in (merge, cache, rows)},
+    **{f"{x.__name__}-portable": partial(x, "portable") for x in (merge, cache, latent_write, rows)},
 }
 
 

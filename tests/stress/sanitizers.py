@@ -20,6 +20,7 @@ SANITIZER = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer
 OUR_KERNELS = "^[a-z][a-z0-9_]*_kernel$"  # PyTorch's and cuBLAS's names are mangled, or end otherwise
 FOUND_ERRORS = 86
 HAND_OVERS = set(product(("attention_kernel", "gemm_kernel", "grouped_gemm_kernel"), ("kernel.py", "mailbox.py")))
+HAND_OVERS |= set(product(("latent_decode_kernel", "latent_prefill_kernel"), ("kernel.py",)))
 TIMEOUT = 180  # seconds, which include compiling
 FIRST_PORT, PORTS_EACH = 49_152, 10
 
@@ -55,13 +56,14 @@ def sanitize(tool, *module):
 
 
 def only_hand_overs_race(report):
-    """Whether each racing write is one of the three that docs/testing.md explains."""
+    """Whether each racing write is one of those that docs/testing.md explains."""
     from octile.kernels.sm90.gather import start_scales
 
     lines, first = inspect.getsourcelines(start_scales.fn)
     scales = {("attention_kernel", "gather.py", str(first + line)) for line in range(len(lines))}
     writes = set(re.findall(r"Write access at (\w+)\S* in ([\w.]+):(\d+)", report))
-    return bool(writes) and {write[:2] for write in writes - scales} <= HAND_OVERS
+    overwrites_a_reduction = re.search(r"Read access at \S+ in standard\.py", report)
+    return bool(writes) and {write[:2] for write in writes - scales} <= HAND_OVERS and not overwrites_a_reduction
 
 
 def test_memcheck_reports_a_stray_read():

@@ -137,11 +137,13 @@ def combine_kernel(
 ) -> None:
     """`parts` CTAs divide a sequence's tokens among them, each with `2**head_bits` heads.
 
-    Rows that share a head end up storing the same values.
+    Only the first of a head's rows stores it. The others add in another order, so they may differ in the last bit.
     """
     groups = (params.heads - 1 >> head_bits) + 1
     item, first = tl.program_id(0) // groups, tl.program_id(0) % groups << head_bits
-    heads = tl.minimum(first + (tl.arange(0, config.rows) & (1 << head_bits) - 1), params.heads - 1)
+    offsets = tl.arange(0, config.rows)
+    heads = tl.minimum(first + (offsets & (1 << head_bits) - 1), params.heads - 1)
+    stores = (offsets >> head_bits == 0) & (first + offsets < params.heads)
     sequence = sequence_of(params, item // parts)  # the decode kernel has already waited for whatever wrote this
     if config.pdl:
         pdl_wait()
@@ -154,7 +156,8 @@ def combine_kernel(
                 partials, params, mods, tile, first_worker, last_worker, head_bits, config
             )
             row_sum, lse = finalize(row_max, row_sum, mods, tile, rows)
-            store_results(results, acc, row_sum, lse, mods, tile, rows, config.v_dim, config.ptx)
+            stored = tl.where(stores, rows, tile.row_end)
+            store_results(results, acc, row_sum, lse, mods, tile, stored, config.v_dim, config.ptx)
 
 
 @cache

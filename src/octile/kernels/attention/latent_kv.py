@@ -155,12 +155,22 @@ def by_positions(cache: LatentKV, tile: Tile) -> Tile:
 @triton.jit
 def find_rows(cache: LatentKV, tile: Tile, seen: Tile, cursors: tl.tensor) -> Found:
     """Look up the rows at some of a tile's keys, or entries of its list. `seen` is the tile `by_positions`."""
+    return rows_at(cache, seen, *find_pages(cache, tile, seen, cursors))
+
+
+@triton.jit
+def find_pages(cache: LatentKV, tile: Tile, seen: Tile, cursors: tl.tensor) -> tl.tuple:
+    """The first half of `find_rows`, which a kernel can start a step early. `rows_at` waits for its last load."""
     keys, visible = cursors, cursors < tile.key_end
     if cache.selects:
         entries = row_pointers(cache.selection.indices, tile.batch, 0, tile.q_start + tile.row)
         named = tl.load(entries + cursors.to(tl.int64) * cache.selection.indices.column, visible, -1)
         visible = (named >= seen.key) & (named < seen.key_end)
         keys = tl.where(visible, named, seen.key_end).to(tl.int32)
-    pages = pages_of(cache.table, seen, keys)
+    return keys, pages_of(cache.table, seen, keys), visible
+
+
+@triton.jit
+def rows_at(cache: LatentKV, seen: Tile, keys: tl.tensor, pages: tl.tensor, visible: tl.tensor) -> Found:
     offsets, present = rows_in(cache.table, seen, keys, pages)
     return Found(pages, offsets, present, visible)

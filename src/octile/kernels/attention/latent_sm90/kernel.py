@@ -57,6 +57,7 @@ from octile.kernels.sm90.pipeline import (
     producer_commit,
     retire,
 )
+from octile.kernels.sm90.renames import barrier
 from octile.kernels.sm90.tma import allocate_matrices
 from octile.kernels.sm90.wgmma import (
     column_numbers,
@@ -83,6 +84,7 @@ def latent_decode_kernel(
     pdl_wait(LAUNCH_DEPENDENTS=False)
     lanes = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
     work_range, progress = find_range(params, split_kv, lanes, config.block_n)
+    barrier()  # Triton 3.6 hands the roles their arguments in the memory of that last reduction, and does not wait
     walk = Walk(params.heads_per_kv, work_range)
     _run_roles(pipelines, tensors[0], Outputs(tensors[1], partials), params, split_kv, walk, progress, mods, config)
 

@@ -22,7 +22,16 @@ from octile.kernels.attention.decode_sm90.mma import buffer_layout, fp16_unit, i
 from octile.kernels.attention.decode_sm90.pipeline import PLAIN
 from octile.kernels.attention.dropout import apply_dropout
 from octile.kernels.attention.kv_blocks import key_at, kv_blocks
-from octile.kernels.attention.latent_kv import Found, LatentKV, Operands, by_positions, find_rows, static_scale_of
+from octile.kernels.attention.latent_kv import (
+    Found,
+    LatentKV,
+    Operands,
+    by_positions,
+    find_pages,
+    find_rows,
+    rows_at,
+    static_scale_of,
+)
 from octile.kernels.attention.latent_sm90.config import CHUNK, columns_at, copy_layout, opaque_zero
 from octile.kernels.attention.mask import Block, mask_out
 from octile.kernels.attention.scheduler import SchedulerParams, Tile
@@ -259,7 +268,7 @@ def _attend(
     offsets = gl.arange(0, config.block_n, gl.SliceLayout(1, layout))
     blocks, seen = kv_blocks(split.tile), by_positions(operands.cache, split.tile)
     first = find_rows(operands.cache, split.tile, seen, key_at(blocks, blocks.begin) + offsets)
-    found = find_rows(operands.cache, split.tile, seen, key_at(blocks, blocks.begin + config.block_n) + offsets)
+    ahead = find_pages(operands.cache, split.tile, seen, key_at(blocks, blocks.begin + config.block_n) + offsets)
     async_copy.wait_group(0)  # the last split's copies past its end still write their zeros
     barrier()
     _start_block(buffers, 0, operands.cache, first)
@@ -275,8 +284,8 @@ def _attend(
     row_max, unit, stage = reach - float("inf"), reach + static, 0
     for cursor in range(blocks.begin, blocks.end, config.block_n):
         barrier()
-        _start_block(buffers, 1 - stage, operands.cache, found)
-        found = find_rows(operands.cache, split.tile, seen, key_at(blocks, cursor + 2 * config.block_n) + offsets)
+        _start_block(buffers, 1 - stage, operands.cache, rows_at(operands.cache, seen, *ahead))
+        ahead = find_pages(operands.cache, split.tile, seen, key_at(blocks, cursor + 2 * config.block_n) + offsets)
         async_copy.wait_group(1)
         barrier()
 
