@@ -1,4 +1,4 @@
-"""Decode over 8-bit codes. On Hopper, up to 32 rows of tokens and heads have a kernel of their own."""
+"""Decode over 8-bit codes. On Hopper, up to 16 rows of tokens and heads have a kernel of their own."""
 
 import pytest
 import torch
@@ -29,7 +29,7 @@ def test_formats(gpu_backend, form, heads):
     filled_latent(form, LENGTHS, page_size=5).check(form.random_q(5, 1, heads=heads), gpu_backend, into=True)
 
 
-@pytest.mark.parametrize(("heads", "queries"), [(1, 1), (3, 7), (8, 4), (16, 2), (24, 1), (32, 1)])
+@pytest.mark.parametrize(("heads", "queries"), [(1, 1), (3, 5), (8, 2), (16, 2), (24, 1)])
 @pytest.mark.parametrize("named", [False, True])
 def test_rows(gpu_backend, heads, queries, named):
     options = {"indices": random_lists((5, queries), 700, 150)} if named else {}
@@ -55,7 +55,7 @@ def test_a_mixed_batch_with_gaps(gpu_backend):
 
 def test_a_tree_of_drafts(gpu_backend):
     paged = filled_latent(ONE_STRIP, [17, 130])
-    paged.check(ONE_STRIP.random_q(2, 5), gpu_backend, causal=False, tree=random_tree(2, 5, 5))
+    paged.check(ONE_STRIP.random_q(2, 5, heads=3), gpu_backend, causal=False, tree=random_tree(2, 5, 5))
 
 
 @each_feature_set

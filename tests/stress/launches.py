@@ -241,6 +241,9 @@ def experts(backend, size, bad):
         if bad:
             arguments["experts"].view(-1)[:3] = indices(BAD_INDICES[1:])
         yield partial(octile.moe, **arguments, inputs=inputs, backend=backend)
+    gate = octile.Gated(interleaved=True, limit=7.0, alpha=1.702, shift=1.0)  # as in gpt-oss
+    biases = {"gate_up_bias": randn(4, 320, dtype=torch.bfloat16), "down_bias": randn(4, 256, dtype=torch.bfloat16)}
+    yield partial(octile.moe, **layer(128, 4, 2, 256, 160, "mxfp4", torch.bfloat16, gate), **biases, backend=backend)
     a, b = randn(100, 72), randn(4, 72, 48)
     for groups in [sequences([3, 3, 40, 41, 90], [0, 35, 1, 17]), *bad * list(bad_sequences(100))]:
         yield partial(octile.grouped_gemm, a, b, groups, quant=PER_ROW.quant(48), backend=backend)

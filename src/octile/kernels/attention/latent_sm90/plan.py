@@ -22,7 +22,7 @@ from octile.runtime.plans.slots import fixed, smaller
 
 _V_DIMS = 128, 256, 512
 _KEYS = 64
-_SKINNY_ROWS, _MOST_SKINNY_ROWS = 16, 32  # of tokens × heads: in a tile, and in a sequence
+_SKINNY_ROWS = 16  # of tokens × heads. Two such tiles take longer than one of 64 rows
 _SKINNY_EACH = 2  # CTAs on an SM
 _LAUNCH_REGISTERS = 168  # an SM's, over three warpgroups. The producer gets what the other two leave
 _REGISTERS = {2: (232, 192), 1: (208, 160)}  # of the leader and of the follower, by the bytes in one of `kv`'s values
@@ -92,7 +92,7 @@ def _suits_skinny(args: AttentionArgs) -> bool:
     rows = args.q.shape[1] * (most_queries(args) if args.indices is None else 1)
     parts = (part for part in (cache.kv, cache.rope, cache.group_scales) if part is not None)
     is_near = all(stride < 2**32 for part in parts for stride in part.stride()[:2])
-    return (groups == 1 or width % (groups * strip) == 0) and bool(rows <= _MOST_SKINNY_ROWS) and is_near
+    return (groups == 1 or width % (groups * strip) == 0) and bool(rows <= _SKINNY_ROWS) and is_near
 
 
 @cache

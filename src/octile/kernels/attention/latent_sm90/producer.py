@@ -11,7 +11,16 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from octile.kernels.attention.kv_blocks import key_at, kv_blocks
-from octile.kernels.attention.latent_kv import Found, LatentKV, Operands, by_positions, find_rows, static_scale_of
+from octile.kernels.attention.latent_kv import (
+    Found,
+    LatentKV,
+    Operands,
+    by_positions,
+    find_pages,
+    find_rows,
+    rows_at,
+    static_scale_of,
+)
 from octile.kernels.attention.latent_sm90.config import (
     CHUNK,
     Config,
@@ -178,19 +187,24 @@ def _produce_keys(
     CODES: gl.constexpr = keys.kv.pointer.dtype.element_ty.primitive_bitwidth == 8
     blocks, seen = kv_blocks(tile), by_positions(keys, tile)
     found = find_rows(keys, tile, seen, key_at(blocks, blocks.begin) + offsets)
-    held = _hold(keys, tile, found) if CODES else ()
-    for cursor in range(blocks.begin, blocks.end, config.block_n):
-        if not CODES:
+    if CODES:
+        ahead = find_pages(keys, tile, seen, key_at(blocks, blocks.begin + config.block_n) + offsets)
+        held = _hold(keys, tile, found)
+        for cursor in range(blocks.begin, blocks.end, config.block_n):
+            following = rows_at(keys, seen, *ahead)
+            ahead = find_pages(keys, tile, seen, key_at(blocks, cursor + 2 * config.block_n) + offsets)
+            if config.separate_v:
+                held = _dequantize_block(pipelines.k, count, keys, tile, found, held, values, found)
+                held = _dequantize_block(pipelines.v, count, values, tile, found, held, keys, following)
+            else:
+                held = _dequantize_block(pipelines.k, count, keys, tile, found, held, keys, following)
+            found, count = following, count + 1
+    else:
+        for cursor in range(blocks.begin, blocks.end, config.block_n):
             _copy_block(pipelines.k, count, keys, tile, found)
             if config.separate_v:
                 _copy_block(pipelines.v, count, values, tile, found)
-        following = find_rows(keys, tile, seen, key_at(blocks, cursor + config.block_n) + offsets)
-        if CODES and config.separate_v:
-            held = _dequantize_block(pipelines.k, count, keys, tile, found, held, values, found)
-            held = _dequantize_block(pipelines.v, count, values, tile, found, held, keys, following)
-        elif CODES:
-            held = _dequantize_block(pipelines.k, count, keys, tile, found, held, keys, following)
-        found, count = following, count + 1
+            found, count = find_rows(keys, tile, seen, key_at(blocks, cursor + config.block_n) + offsets), count + 1
     return count
 
 
