@@ -4,6 +4,8 @@ from functools import partial
 
 import pytest
 import torch
+import triton
+import triton.language as tl
 from offline import (
     SM_80,
     SM_90,
@@ -177,6 +179,18 @@ def test_hopper_declines_by_name_and_the_portable_kernel_runs(form, words):
     found = octile.support(attention(form, 16, 1), arch="sm_90")
     assert found.backend == "portable"
     assert words in found.reason
+
+
+@triton.jit
+def _with_a_new_tensor(s, b, h, i, j):
+    return s + tl.zeros(s.shape, tl.float32)
+
+
+@pytest.mark.parametrize("call", [WIDE["dense"], attention(BF16, 16, 1)], ids=["heads of 512", "latent"])
+def test_a_hook_that_needs_a_layout_runs_on_the_portable_kernel(call):
+    found = octile.support(call, variant=octile.Variant(score=_with_a_new_tensor), arch="sm_90")
+    assert found.backend == "portable"
+    assert "tl.zeros" in found.reason
 
 
 def test_the_parts_of_a_large_cache_of_656_byte_rows_do_not_count_as_overlapping():

@@ -58,6 +58,17 @@ def test_stores(gpu_backend, store, queries, splits):
     filled(store, [*LENGTHS, 400], page_size=5).check(store.random_q(5, queries), gpu_backend, splits=splits)
 
 
+@pytest.mark.parametrize("dtypes", [(INT8, E4M3), (E4M3, E5M2)], ids=str)
+def test_k_and_v_in_different_codes(gpu_backend, dtypes):
+    def in_the_same_pages(dtype):
+        torch.manual_seed(0)
+        return filled(FP16._replace(dtype=dtype, scales="phs"), LENGTHS)
+
+    keys, values = map(in_the_same_pages, dtypes)
+    cache = keys.store.wrap(keys.cache.k, values.cache.v, keys.cache.k_scale, values.cache.v_scale)
+    keys._replace(cache=cache, v=values.v).check(FP16.random_q(len(LENGTHS), 2), gpu_backend)
+
+
 @pytest.mark.parametrize("max_length", [None, 20])
 def test_a_mixed_batch(gpu_backend, max_length):
     """Under the hint, which is too low, all of it goes to the decode kernel."""

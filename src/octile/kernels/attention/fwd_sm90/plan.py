@@ -277,6 +277,10 @@ def _why_not_operands(args: AttentionArgs) -> str | None:
         if tensor.shape[3] > WIDEST_HEAD or tensor.shape[3] % 8:
             sizes = f"multiples of 8 up to {WIDEST_HEAD}, or 512 for both"
             return f"{name}'s head size is {tensor.shape[3]}, and it takes {sizes}"
+    return why_not_hooks(args)
+
+
+def why_not_hooks(args: AttentionArgs) -> str | None:
     for name, hook in zip(args.hooks._fields, args.hooks[:3], strict=False):
         if hook and (function := needs_layouts(hook.kernel)):
             return f"variant.{name} calls {function}, which would need a layout in a Gluon kernel"

@@ -6,6 +6,7 @@ import torch
 
 from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.attention.epilogue import results_of
+from octile.kernels.attention.fwd_sm90.plan import why_not_hooks
 from octile.kernels.attention.latent_kv import as_scheduled, mods_of, operands_of, prefill_launch, stored_rows
 from octile.kernels.attention.latent_sm90 import skinny
 from octile.kernels.attention.latent_sm90.config import CHUNK, Config
@@ -31,7 +32,8 @@ _REGISTERS = {2: (232, 192), 1: (208, 160)}  # of the leader and of the follower
 def cannot_implement(args: AttentionArgs) -> str | None:
     if args.q.dtype not in (torch.half, torch.bfloat16):
         return f"q is {args.q.dtype}, and not fp16 or bf16"
-    return _why_not_separate(args) if args.latent is None else _why_not_latent(args, args.latent)
+    why = _why_not_separate(args) if args.latent is None else _why_not_latent(args, args.latent)
+    return why or why_not_hooks(args)
 
 
 def _why_not_separate(args: AttentionArgs) -> str | None:

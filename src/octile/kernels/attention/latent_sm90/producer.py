@@ -165,7 +165,7 @@ def _dequantize_block(
     codes: gl.tuple = ()
     for i in gl.static_range(len(held.codes)):
         scale = (held.scales[i * len(held.scales) // len(held.codes)],) if len(held.scales) > 0 else ()
-        loaded = _codes_in(held.codes[i], next_rows.dtype.element_ty)
+        loaded = _codes_in(held.codes[i], cache.kv.pointer.dtype.element_ty)
         _room_for(pieces, i * CHUNK).store(dequantized(loaded, scale, pieces[0].dtype, True))
         codes += (_load_chunk(next_rows, next_found, i * CHUNK),)
     fence_async_shared()
