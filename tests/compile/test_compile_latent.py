@@ -99,7 +99,7 @@ def test_hopper_main_loops(name):
     binary = compile_launch(launch, SM_90)
     assert sorted(count(loop, "GMMA") for loop in assert_fast_loops(binary)) == [4, 40]  # the follower's, the leader's
     code = instructions(binary).values()
-    assert count(code, "LDGSTS") == count(code, r"LDGSTS.*\.128") > 0
+    assert count(code, r"LDGSTS\.") == count(code, r"LDGSTS.*\.128") > 0
     assert count(code, r"LDG\.E\.128") == 32 * ("bf16xe4m3" in launch.kernel.name)  # two blocks' 16-byte vectors
 
 
