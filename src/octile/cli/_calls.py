@@ -12,6 +12,7 @@ import torch
 
 import octile
 from octile.operands.quantized4 import from_state
+from octile.ops.attention import backward
 from octile.ops.core.backends import format_obstacle
 from octile.runtime.calls import Hook, Operand, PublicCall, TensorSpec
 from octile.runtime.gpu import Gpu
@@ -25,6 +26,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "packed_attention": octile.packed_attention,
     "paged_attention": octile.paged_attention,
     "merge_attention": octile.merge_attention,
+    "attention_backward": lambda **arguments: backward.DENSE(arguments),
+    "packed_attention_backward": lambda **arguments: backward.PACKED(arguments),
     "PagedCache.write": lambda cache, **arguments: octile.PagedCache.write(cache, **arguments),
     "LatentCache.write": lambda cache, **arguments: octile.LatentCache.write(cache, **arguments),
     "rotate": octile.rotate,

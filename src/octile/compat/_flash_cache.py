@@ -10,6 +10,7 @@ from octile import PagedCache, Rotary, Sequences, attention, paged_attention, ro
 from octile.compat._flash_calls import Window, check_axes, check_indices, score_options
 from octile.compat._scalars import flag, integer
 from octile.operands import checks
+from octile.ops.core.gradients import forward_only
 
 
 def flash_attn_with_kvcache(
@@ -87,6 +88,7 @@ def flash_attn_with_kvcache(
             rotary = rotary_at(positions.flatten())
         cache.pages.write(k.flatten(0, 1), v.flatten(0, 1), cache.slots(positions).flatten(), rotary=rotary)
         used = used + new
+    q = forward_only("flash_attn_with_kvcache", q, (k, v, k_cache, v_cache))  # a cache forgets where its keys came from
     return cache.reader(q, padding, used)(**options, splits=splits or None, return_lse=return_lse)
 
 

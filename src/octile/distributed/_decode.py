@@ -13,6 +13,7 @@ from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
 from octile.ops.attention.api import paged_attention
 from octile.ops.attention.merge import merge_attention
+from octile.ops.core.gradients import forward_only
 from octile.ops.paged_cache import PagedCache
 
 _EACH_RANK = ("layout", "causal", "scale", "softcap", "splits", "out_dtype", "backend")
@@ -94,7 +95,8 @@ def merge_ranks(
         checks.check_type("lse", lse, torch.Tensor, "a tensor")
         terms.shared = {"out's dtype": out.dtype, "out's shape": list(out.shape), "layout": layout}
         terms.shared |= {"lse's dtype": lse.dtype, "lse's shape": list(lse.shape)}
-    outs, lses = zip(*gather((out, lse), group), strict=True)
+    own = out, forward_only("merge_ranks", lse, (out,))  # no gradient comes back from the other ranks
+    outs, lses = zip(*gather(own, group), strict=True)
     with _agreement_if_checking(out.device, group):
         return merge_attention(outs, lses, **options)
 

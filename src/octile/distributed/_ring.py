@@ -6,7 +6,7 @@ queries. Either is half a block with no mask, so every rank does the same work a
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from octile.operands.quantized import EIGHT_BIT, Quantized
 from octile.ops.attention.api import attention
 from octile.ops.attention.layouts import lse_shape
 from octile.ops.attention.merge import merge_attention
+from octile.ops.core.gradients import forward_only
 from octile.ops.rows.api import quantize
 
 _EACH_STEP = ("scale", "softcap", "compute", "splits", "out_dtype", "backend")
@@ -80,6 +81,8 @@ def ring_attention(
         check_options("ring_attention", options, _OPTIONS)
         shard = _Shard(q, options.get("layout", "bshd"), options.get("causal", False), options)
         shard.check(k, v)
+        # No gradient travels round the ring, so this rank's own part would pass for the whole.
+        shard = replace(shard, q=forward_only("ring_attention", q, (k, v)))
         offered = _for_transfer(k, v, transfer_dtype, options.get("backend"))
         shard.rehearse((k, v), offered)
         terms.tokens = k.shape[shard.axis]

@@ -17,6 +17,8 @@ INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 _Tensors = TypeVar("_Tensors")
 WRITTEN = "written"
 Written = Annotated[_Tensors, WRITTEN]  # marks an argument whose tensors an operation writes
+FOR_BACKWARD = "for backward"
+ForBackward = Annotated[bool, FOR_BACKWARD]  # marks a flag that only a backward pass reads
 
 
 def listing(options: Collection[Any]) -> str:

@@ -182,6 +182,29 @@ class AttentionArgs(NamedTuple):
         return shape[1:] if self.packed else shape
 
 
+class BackwardArgs(NamedTuple):
+    """A call's backward pass. Each gradient is a view like that of the tensor that it belongs to."""
+
+    forward: AttentionArgs  # of floats, with its `out` and `lse` filled
+    d_out: torch.Tensor
+    d_lse: torch.Tensor | None
+    dq: torch.Tensor
+    dk: torch.Tensor  # with q's batch entries, even if k has fewer
+    dv: torch.Tensor
+    # These two are fp32, or fp64 for fp64 operands. They start at zero, and are None unless they are wanted.
+    d_bias: torch.Tensor | None  # 4-D, with an axis of 1 wherever the bias is broadcast
+    d_sinks: torch.Tensor | None  # like the LSE: each row's term of its head's sum
+    deterministic: bool = False
+
+    @property
+    def d_bias_by_score(self) -> torch.Tensor:
+        """`d_bias`, broadcast as the bias is."""
+        assert self.d_bias is not None
+        assert self.forward.scores.bias is not None
+        sizes = zip(self.d_bias.shape, self.forward.scores.bias.shape, strict=True)
+        return self.d_bias.expand([full if own == 1 else own for own, full in sizes])
+
+
 class MergeArgs(NamedTuple):
     """Outputs are `[batch, heads, rows, dim]` views, and LSEs `[batch, heads, rows]`."""
 

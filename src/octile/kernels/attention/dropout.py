@@ -98,7 +98,7 @@ def _eight_bytes(stream: Stream, block: Block, span: tl.tensor, residue: tl.tens
 def random_bytes(dropout: Dropout, stream: Stream, block: Block) -> tl.tensor:
     """Each score's random byte, as the top byte of a uint32, where it can be compared without clearing the others."""
     spans_on, byte = block.columns >> 6, (block.columns >> 3 & 7).to(tl.uint32)
-    if dropout.from_key_0 and block.columns.shape[1] >= _SPAN:
+    if dropout.from_key_0 and block.columns.numel >= _SPAN:
         drawn = _eight_bytes(stream, block, (block.key >> 6) + spans_on, block.columns & 7)
     else:  # a thread's eight keys straddle two draws
         first = block.key + (block.columns & 7)
@@ -116,6 +116,18 @@ def apply_dropout(p: tl.tensor, dropout: Dropout, stream: Stream, block: Block) 
         largest_kept = tl.cast(dropout.threshold, tl.uint32) << 24 | 0xFFFFFF
         p = tl.where(random_bytes(dropout, stream, block) <= largest_kept, p, 0.0)
     return p
+
+
+@triton.jit
+def dropout_derivative(d_p: tl.tensor, dropout: Dropout, stream: Stream, block: Block) -> tl.tensor:
+    """From the gradient of the dropped and scaled `p` to that of `p`."""
+    return apply_dropout(d_p, dropout, stream, block) * kept_factor(dropout)
+
+
+@triton.jit
+def kept_factor(dropout: Dropout) -> tl.tensor:
+    """What the elements that are kept are scaled up by."""
+    return 1.0 / dropout.kept if len(dropout) > 0 else 1.0
 
 
 # --- The kernel that records the random bytes. They depend on position alone, so the main loops are spared the stores.

@@ -86,13 +86,13 @@ class Operands(NamedTuple):
 
 
 @triton.jit
-def _load(pointers: tl.tensor, in_rows: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+def load_block(pointers: tl.tensor, in_rows: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     """Load a block, with zeros for rows outside the sequence, which may hold NaN, and for columns past the head."""
     return tl.load(pointers, in_rows[:, None] & (tl.arange(0, pointers.shape[1]) < DIM)[None, :], 0.0)
 
 
 @triton.jit
-def _load_keys(
+def load_keys(
     tensor: Strided,
     table: PageTable,
     tile: Tile,
@@ -104,18 +104,18 @@ def _load_keys(
     keys, columns = tl.arange(0, KEYS), tl.arange(0, WIDTH)
     if len(table) == 0:  # only a scalar then changes from step to step
         first_block = block_pointers(tensor, tile.kv_batch, tile.kv_head, tile.k_start + keys, columns)
-        return _load(first_block + tl.cast(key, tl.int64) * tensor.row, key + keys < tile.key_end, DIM)
+        return load_block(first_block + tl.cast(key, tl.int64) * tensor.row, key + keys < tile.key_end, DIM)
     else:
         pages = pages_of(table, tile, key + keys)
         rows, present = rows_in(table, tile, key + keys, pages)
-        return _load(block_pointers(tensor, pages, tile.kv_head, rows, columns), present, DIM)
+        return load_block(block_pointers(tensor, pages, tile.kv_head, rows, columns), present, DIM)
 
 
 @triton.jit
 def load_queries(q: Strided, mods: ScoreMods, tile: Tile, rows: tl.tensor, config: Config) -> tl.tensor:
     dims = tl.arange(0, config.padded_dim)
     pointers = block_pointers(q, tile.batch, tile.head, tile.q_start + rows, dims)
-    queries = _load(pointers, rows < tile.row_end, config.dim)
+    queries = load_block(pointers, rows < tile.row_end, config.dim)
     queries = hook_query(queries, mods.variant, tile, rows[:, None], dims[None, :], config.dim)
     if len(mods.hadamard) > 0:
         queries = hadamard(queries.to(tl.float32), dims[None, :], mods.hadamard.dim).to(queries.dtype)
@@ -136,7 +136,7 @@ def _softmax_step(
 ) -> tl.tuple:
     """Compute one block's `s` and its softmax. Returns `p`, `acc_scale` and the new `row_max`."""
     bias, key_scales = load_bias(mods.bias, tile, block), of_keys(mods.k_scale, tile, block.key, block.columns)
-    keys = _load_keys(operands.k, operands.table, tile, block.key, config.block_n, config.dim, config.padded_dim)
+    keys = load_keys(operands.k, operands.table, tile, block.key, config.block_n, config.dim, config.padded_dim)
     if len(mods.k_scale) > 0 and mods.k_scale.by_channel:
         keys = keys.to(tl.float32) * of_channels(mods.k_scale, tile, tl.arange(0, keys.shape[1])[None, :], config.dim)
     s = tl.dot(queries, upcast(keys, queries.dtype, config.ptx).T, input_precision="ieee")
@@ -149,7 +149,7 @@ def _softmax_step(
 def _mma_pv(
     acc: tl.tensor, p: tl.tensor, operands: Operands, mods: ScoreMods, tile: Tile, key: tl.tensor, config: Config
 ) -> tl.tensor:
-    values = _load_keys(operands.v, operands.table, tile, key, config.block_n, config.v_dim, config.padded_v_dim)
+    values = load_keys(operands.v, operands.table, tile, key, config.block_n, config.v_dim, config.padded_v_dim)
     if mods.factors.max_offset is not None:
         p = p.to(values.dtype)
     else:
@@ -222,7 +222,7 @@ def _integer_output(
         block = Block(tile.row, key, tl.arange(0, config.block_m)[:, None], tl.arange(0, config.block_n)[None, :])
         p, _, _ = _softmax_step(queries, operands, row_max, mods, window, step, tile_mods, block, config)
         p = apply_dropout(p, mods.dropout, tile_mods.stream, block)
-        values = _load_keys(operands.v, operands.table, step, key, config.block_n, config.v_dim, config.padded_v_dim)
+        values = load_keys(operands.v, operands.table, step, key, config.block_n, config.v_dim, config.padded_v_dim)
         acc = tl.dot(converted(p * factors[:, None], tl.int8), values, acc, out_dtype=tl.int32)
     return acc.to(tl.float32)
 
@@ -263,7 +263,7 @@ def encoder_kernel(
 # --- Tile choices and launches.
 
 
-class _Tiling(NamedTuple):
+class Tiling(NamedTuple):
     block_m: int
     block_n: int
     warps: int
@@ -271,15 +271,15 @@ class _Tiling(NamedTuple):
 
 
 # For heads of up to 64, 128, 256 and 512. Those for other NVIDIA GPUs fit in the 99 KB of sm_86, sm_89 and sm_120.
-_SM_90 = _Tiling(64, 64, 4, 3), _Tiling(128, 128, 8, 3), _Tiling(128, 64, 8, 2), _Tiling(64, 32, 8, 2)
-_OTHER_NVIDIA = _Tiling(128, 64, 4, 3), _Tiling(128, 64, 8, 2), _Tiling(64, 32, 8, 2), _Tiling(32, 16, 8, 2)
-_AMD = _Tiling(128, 64, 4, 1), _Tiling(128, 64, 4, 1), _Tiling(64, 32, 4, 1), _Tiling(32, 16, 4, 1)
-_FP32 = _Tiling(32, 32, 4, 1), _Tiling(32, 32, 8, 1), _Tiling(32, 16, 8, 1), _Tiling(16, 16, 8, 1)  # no tensor cores
-_ENCODER = _Tiling(TILE_ROWS, 64, 4, 2)
+_SM_90 = Tiling(64, 64, 4, 3), Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 2), Tiling(64, 32, 8, 2)
+_OTHER_NVIDIA = Tiling(128, 64, 4, 3), Tiling(128, 64, 8, 2), Tiling(64, 32, 8, 2), Tiling(32, 16, 8, 2)
+_AMD = Tiling(128, 64, 4, 1), Tiling(128, 64, 4, 1), Tiling(64, 32, 4, 1), Tiling(32, 16, 4, 1)
+_FP32 = Tiling(32, 32, 4, 1), Tiling(32, 32, 8, 1), Tiling(32, 16, 8, 1), Tiling(16, 16, 8, 1)  # no tensor cores
+_ENCODER = Tiling(TILE_ROWS, 64, 4, 2)
 _NARROWEST = 16  # that `dot` takes, and twice that in 8 bits
 
 
-def _tiling(problem: Problem, width: int, encoder: bool, gpu: Gpu) -> _Tiling:
+def _tiling(problem: Problem, width: int, encoder: bool, gpu: Gpu) -> Tiling:
     if torch.float32 in problem.dtypes:
         return _FP32[(width // 128).bit_length()]
     by_gpu = _AMD if gpu.platform == "hip" else _SM_90 if gpu.arch == 90 else _OTHER_NVIDIA

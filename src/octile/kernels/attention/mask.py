@@ -13,12 +13,19 @@ class Block(NamedTuple):
 
     The corner stays apart from the offsets, because those are nearly constants: the compiler knows them for each
     register, but for a few bits that name the thread.
+
+    The backward pass also has transposed blocks, in which `rows` lies along the second axis and `columns` the first.
     """
 
     row: Int32  # a multiple of 16
     key: Int32
     rows: Tensor  # [rows, 1] int32, from 0 up
     columns: Tensor  # [1, keys] int32, from 0 up
+
+
+@triton.jit
+def transposed(block: Block) -> Block:
+    return Block(block.row, block.key, block.rows.T, block.columns.T)
 
 
 @triton.jit
@@ -87,12 +94,24 @@ def keys_to_visit(
 
 
 @triton.jit
+def rows_to_visit(
+    window: Window, shift: tl.tensor, key: tl.tensor, key_end: tl.tensor, q_length: tl.tensor, BLOCK_M: tl.constexpr
+) -> tl.tuple:
+    """The first row and the end of the rows that see any of the keys. The first is rounded down to a block."""
+    begin = 0 * key if window.right is None else tl.maximum(key - shift - window.right, 0) // BLOCK_M * BLOCK_M
+    end = q_length if window.left is None else tl.minimum(key_end - shift + window.left, q_length)
+    return begin, tl.where(key < key_end, tl.maximum(end, begin), begin)
+
+
+@triton.jit
 def in_window(window: Window, block: Block, shift: tl.tensor, k_length: tl.tensor) -> tl.tensor:
     diagonals = block.row + shift + block.rows
     of_register, of_thread = split_keys(block)
     end = end_key(window, diagonals, k_length) - of_thread
     if window.left is None:
         return of_register < end
+    elif block.columns.shape[1] == 1:  # transposed, a thread has many rows and too few keys to share each row's bits
+        return (of_register < end) & (of_register >= first_key(window, diagonals) - of_thread)
     else:  # a bit for each score takes half the instructions of two comparisons, and narrow windows mask every block
         tl.static_assert(block.columns.shape[1] <= 128)
         bits = _registers_before(end) & ~_registers_before(first_key(window, diagonals) - of_thread)
@@ -116,7 +135,7 @@ def mask_out(s: tl.tensor, visible: tl.tensor) -> tl.tensor:
 @triton.jit
 def needs_mask(window: Window, block: Block, shift: tl.tensor, k_length: tl.tensor) -> tl.tensor:
     """Whether any row of a block cannot see one of its keys."""
-    cut = block.key + block.columns.shape[1] > end_key(window, block.row + shift, k_length)
+    cut = block.key + block.columns.numel > end_key(window, block.row + shift, k_length)
     if window.left is not None:
-        cut |= block.key < first_key(window, block.row + shift + block.rows.shape[0] - 1)
+        cut |= block.key < first_key(window, block.row + shift + block.rows.numel - 1)
     return cut

@@ -74,7 +74,6 @@ def window_of(args: AttentionArgs) -> Window:
 def scheduler_params(args: AttentionArgs, gpu: Gpu, block_m: int, pack: int = 1) -> SchedulerParams:
     """For tiles of `block_m` tokens times `pack` heads."""
     (batches, heads, rows, dim), (kv_batches, kv_heads, _, v_dim) = args.q.shape, args.v.shape
-    slots = rows // block_m + args.sequences if args.packed else batches * triton.cdiv(rows, block_m)
     keys_in_l2 = int(gpu.l2_bytes * _L2_SHARE) // ((dim + v_dim) * args.k.itemsize)
     return SchedulerParams(
         Const(args.packed),
@@ -87,8 +86,13 @@ def scheduler_params(args: AttentionArgs, gpu: Gpu, block_m: int, pack: int = 1)
         heads // kv_heads,
         batches // kv_batches,
         0 if args.right is None else keys_in_l2,
-        slots * (heads // pack) if args.sequences else 0,
+        _count_tiles(args, rows, block_m, heads // pack),
     )
+
+
+def _count_tiles(args: AttentionArgs, rows: int, block: int, heads: int) -> int:
+    slots = rows // block + args.sequences if args.packed else args.q.shape[0] * triton.cdiv(rows, block)
+    return slots * heads if args.sequences else 0
 
 
 @triton.jit
@@ -194,6 +198,33 @@ def locate(
 
 def query_spans(args: AttentionArgs) -> Spans:
     return spans_of(args.q_seqs, args.q, args.skip_short)
+
+
+# --- The backward pass's scheduler, whose work tile is some keys of one KV head.
+
+
+def key_scheduler_params(args: AttentionArgs, params: SchedulerParams, block_n: int) -> SchedulerParams:
+    """`params` with the keys in the place of the queries. A section keeps its Q and dO in L2."""
+    _, kv_heads, keys, _ = args.k.shape
+    return params._replace(
+        q_spans=params.k_spans,
+        k_spans=params.q_spans,
+        heads=kv_heads,
+        heads_per_kv=1,
+        keys_in_section=params.keys_in_section // params.heads_per_kv,
+        items=_count_tiles(args, keys, block_n, kv_heads),
+    )
+
+
+@triton.jit
+def locate_keys(params: SchedulerParams, by_keys: SchedulerParams, item: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
+    """The sequence, the KV head and the first key of the tile numbered `item`. A spare one begins past the last key.
+
+    Under a causal mask the first keys take longest, so the order of a sequence's tiles is reversed.
+    """
+    tile = locate(by_keys, item, BLOCK_N, BLOCK_N, BLOCK_N)
+    sequence = sequence_of(params, tile.sequence)
+    return sequence, tile.head, (tl.cdiv(sequence.k_length, BLOCK_N) - 1) * BLOCK_N - tile.row
 
 
 # --- The encoder kernels' static scheduler, for short sequences: `parts` CTAs for each head of each sequence.

@@ -8,6 +8,9 @@ The softmax scale and Q's and K's scales are folded into the FMA before `exp2`, 
 To add an option of `ScoreOptions`, give `ScoreMods` a field of the same name, fill it in `score_mods_of`, and use it in
 `apply_score_mods`. Nothing is folded for an option until it is listed in a call of `ScoreOptions.only`, so it sees
 natural logits.
+
+The backward kernels compute the scores again with the same functions. A mod that adds to `s` or hides a score needs no
+more. One that changes `s` in any other way has its derivative beside it, as `apply_scaling` does.
 """
 
 import math
@@ -21,7 +24,7 @@ from octile.kernels.attention.arguments import AttentionArgs, Hooks
 from octile.kernels.attention.bias import ByScore, as_fp32, by_score
 from octile.kernels.attention.dropout import Dropout, Stream, dropout_of, stream_of
 from octile.kernels.attention.kv_blocks import Lists, lists_of
-from octile.kernels.attention.mask import Block, Window, in_window, mask_out, needs_mask, split_keys
+from octile.kernels.attention.mask import Block, Window, in_window, mask_out, needs_mask, split_keys, transposed
 from octile.kernels.attention.scales import Scale, key_and_value_scales, of_kv_head, of_rows, scale_of, varies
 from octile.kernels.attention.scheduler import Tile
 from octile.kernels.attention.softmax import add_sink, as_column, log_sum_exp, natural, softmax_step
@@ -88,6 +91,15 @@ def apply_scaling(s: tl.tensor, scaling: Scaling) -> tl.tensor:
     return s
 
 
+@triton.jit
+def scaling_derivative(d_scores: tl.tensor, s: tl.tensor, scaling: Scaling) -> tl.tensor:
+    """From the scores' gradient to that of `s`, but for the softmax scale, which multiplies dQ and dK at the end."""
+    if scaling.tanh is not None:
+        tanh = scaling.tanh(s * scaling.first)  # the compiler shares it with `apply_scaling`
+        d_scores *= 1 - tanh * tanh
+    return d_scores
+
+
 # --- A number for each head, or for each head of each sequence: ALiBi's slopes, and the sinks.
 
 
@@ -144,7 +156,7 @@ def _apply_tree(s: tl.tensor, tree: Tree, tile: Tile, block: Block) -> tl.tensor
     starts = tree.pointer + tile.batch.to(tl.int64) * tree.batch + rows.to(tl.int64) * tree.row
     readable = tl.where((queries >= 0) & (queries < tile.row_end), tree.drafts, 0)
     of_register, of_thread = split_keys(block)
-    end = tl.minimum(block.key + block.columns.shape[1], tile.key_end) - tile.shift
+    end = tl.minimum(block.key + block.columns.numel, tile.key_end) - tile.shift
     for first in range(tl.maximum(block.key - tile.shift, 0), end, _DRAFTS_AT_ONCE):
         hidden = 0 * queries
         for i in tl.static_range(_DRAFTS_AT_ONCE):
@@ -315,7 +327,7 @@ def _apply_window(
         block_max = tl.max(s, 1)
     cut = needs_mask(window, block, tile.shift, tile.key_end)
     if len(mods.tree) > 0:
-        cut |= block.key + block.columns.shape[1] > tile.shift
+        cut |= block.key + block.columns.numel > tile.shift
     if cut | tile_mods.any_negative:
         if mods.factors.folded:
             s *= as_column(tl.where(tile_mods.row_scales < 0, -1.0, 1.0))
@@ -354,7 +366,10 @@ def apply_score_mods(
         of_register, of_thread = split_keys(block)
         ahead = of_register.to(tl.float32) + (of_thread - (block.row + tile.shift + block.rows)).to(tl.float32)
         s -= as_column(tile_mods.slope) * tl.abs(ahead)
-    s = hook_scores(s, mods.variant, tile, block)
+    if block.columns.shape[1] == 1 and mods.variant.mask is not None:  # a hook is promised rows along the first axis
+        s = hook_scores(s.T, mods.variant, tile, transposed(block)).T
+    else:
+        s = hook_scores(s, mods.variant, tile, block)
     if len(mods.bias) > 0 and mods.bias.is_mask:
         s = mask_out(s, bias != 0)
     return _apply_window(s, mods, window, tile, tile_mods, block)

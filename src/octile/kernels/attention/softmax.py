@@ -88,6 +88,24 @@ def log_sum_exp(row_max: tl.tensor, row_sum: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def in_softmax_units(lse: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """The inverse of `natural`."""
+    return lse if factor is None else lse * _LOG2_E
+
+
+@triton.jit
+def final_exponents(s: tl.tensor, lse: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """The base-2 exponents of the normalized `p`, from an LSE that is `in_softmax_units`."""
+    return (s - lse) * _LOG2_E if factor is None else s * factor - lse
+
+
+@triton.jit
+def sink_share(sink: tl.tensor, lse: tl.tensor) -> tl.tensor:
+    """A sink's probability. Times −delta it is the sink's gradient, because it has no value."""
+    return _exp(sink - lse)
+
+
+@triton.jit
 def add_sink(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor) -> tl.tuple:
     """Add an attention sink: one more logit, which has no value. Returns the new `row_sum` and the LSE.
 

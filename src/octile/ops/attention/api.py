@@ -12,8 +12,10 @@ from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
 from octile.operands.sequences import Sequences
 from octile.operands.variant import Variant
+from octile.ops.attention import gradients
 from octile.ops.attention.call import DenseCall, LatentCall, PackedCall, PagedCall
 from octile.ops.attention.plan import prepare
+from octile.ops.core.gradients import no_formula
 from octile.ops.core.operation import Operation
 from octile.ops.core.plan_cache import planned
 from octile.ops.core.quant import produce
@@ -25,10 +27,10 @@ from octile.runtime.plans.slots import NotPlannableError, drafting
 _Tensor = torch.Tensor
 _Operand = torch.Tensor | Quantized
 _Cache = PagedCache | LatentCache
-_DENSE = Operation("attention", DenseCall, prepare, results=3)
-_PACKED = Operation("packed_attention", PackedCall, prepare, results=3)
+_DENSE = Operation("attention", DenseCall, prepare, results=3, formula=gradients.DENSE)
+_PACKED = Operation("packed_attention", PackedCall, prepare, results=3, formula=gradients.PACKED)
 _PAGED = Operation("paged_attention", PagedCall, prepare, results=3)
-_LATENT = Operation("latent_attention", LatentCall, prepare, results=3)
+_LATENT = Operation("latent_attention", LatentCall, prepare, results=3, formula=no_formula("paged_attention"))
 
 
 class _Options(TypedDict, total=False):
@@ -62,7 +64,11 @@ class _PagedOptions(_Options, total=False):
     indices: _Tensor | None
 
 
-class _DenseOptions(_Options, total=False):
+class _PackedOptions(_Options, total=False):
+    deterministic: bool
+
+
+class _DenseOptions(_PackedOptions, total=False):
     q_seqs: Sequences | None
     k_seqs: Sequences | None
     blocks: Blocks | None
@@ -155,9 +161,11 @@ def attention(q: _Operand, k: _Operand, v: _Operand, **options: Any) -> Any:
         return_lse: Also return each row's log-sum-exp: fp32, `[B, H, Sq]` or `[H, tokens]`.
         lse_out: Receives the log-sum-exp.
         backend: `"hopper"`, `"portable"` or `"reference"`; by default the fastest that can run.
+        deterministic: The gradients have the same bits every time, as under `torch.use_deterministic_algorithms`.
 
     Returns:
-        The output, or `(output, lse)`. A row that sees no key gives 0 and −inf, or its sink's logit.
+        The output, or `(output, lse)`. A row that sees no key gives 0 and −inf, or its sink's logit. Both are
+        differentiable in float q, k, v, `bias` and `sinks`.
 
     >>> q, k, v = torch.randn(3, 2, 100, 8, 64)
     >>> attention(q, k, v, causal=True).shape
@@ -175,7 +183,7 @@ def packed_attention(
     *,
     quant: None = None,
     return_lse: Literal[False] = False,
-    **options: Unpack[_Options],
+    **options: Unpack[_PackedOptions],
 ) -> _Tensor: ...
 @overload
 def packed_attention(
@@ -184,7 +192,7 @@ def packed_attention(
     *,
     quant: None = None,
     return_lse: Literal[True],
-    **options: Unpack[_Options],
+    **options: Unpack[_PackedOptions],
 ) -> tuple[_Tensor, _Tensor]: ...
 @overload
 def packed_attention(
@@ -193,7 +201,7 @@ def packed_attention(
     *,
     quant: Quant,
     return_lse: Literal[False] = False,
-    **options: Unpack[_Options],
+    **options: Unpack[_PackedOptions],
 ) -> Quantized: ...
 @overload
 def packed_attention(
@@ -202,7 +210,7 @@ def packed_attention(
     *,
     quant: Quant,
     return_lse: Literal[True],
-    **options: Unpack[_Options],
+    **options: Unpack[_PackedOptions],
 ) -> tuple[Quantized, _Tensor]: ...
 @overload
 def packed_attention(
@@ -211,7 +219,7 @@ def packed_attention(
     *,
     quant: Quant | None = None,
     return_lse: bool = False,
-    **options: Unpack[_Options],
+    **options: Unpack[_PackedOptions],
 ) -> Any: ...
 @planned
 @_PACKED.public(positional=2)
@@ -311,8 +319,8 @@ def paged_attention(q: _Operand, cache: _Cache, page_table: _Tensor, lengths: _T
         indices: `[B, Sq, n]` or packed `[tokens, n]`, int32 or int64: the positions t of the only keys that each query
             sees, each at most once. A negative one, or one past the sequence's keys, names none. It needs a
             `LatentCache`.
-        **options: Those of `attention`, other than `k_seqs`, `blocks`, `compute` and `hadamard`. A bias's columns are
-            the positions t.
+        **options: Those of `attention`, other than `k_seqs`, `blocks`, `compute`, `hadamard` and `deterministic`. A
+            bias's columns are the positions t.
 
     Returns:
         As `attention` does.
@@ -333,8 +341,20 @@ def _attend(operation: Operation[Any], q: _Operand, arguments: dict[str, Any]) -
         arguments["return_lse"] = True
     if isinstance(arguments.get("dropout"), Dropout) and isinstance(q, (torch.Tensor, Quantized)):
         arguments["dropout"] = _seeded(arguments["dropout"], q.device)
+    if operation.name in ("attention", "packed_attention") and gradients.will_be_needed(arguments):
+        arguments = _for_backward(operation, arguments)
     out, lse = produce(operation, arguments)
     return out if not return_lse else (out, lse if arguments.get("lse_out") is None else arguments["lse_out"])
+
+
+def _for_backward(operation: Operation[Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """The backward pass reads the LSE. An operator that writes has none, so a call of its own fills a record."""
+    dropout = arguments.get("dropout")
+    if isinstance(dropout, Dropout) and dropout.record is not None:
+        with torch.no_grad():
+            operation(arguments)
+        arguments = {**arguments, "dropout": Dropout(dropout.p, dropout.seed, dropout.offset)}
+    return {**arguments, "return_lse": True}
 
 
 def _seeded(dropout: Dropout, device: torch.device) -> Dropout | None:

@@ -9,7 +9,7 @@ from octile.kernels.attention.arguments import PANEL_WIDTH, AttentionArgs, Pages
 from octile.kernels.attention.score_options import ScoreOptions
 from octile.operands import checks
 from octile.operands.blocks import Blocks
-from octile.operands.checks import Written, one_of
+from octile.operands.checks import ForBackward, Written, one_of
 from octile.operands.dropout import Dropout
 from octile.operands.latent_tensors import LatentTensors
 from octile.operands.limits import MAX_HEAD_DIM, MAX_LATENT_TAIL, MAX_ROWS, MAX_SCALE
@@ -35,6 +35,9 @@ _FUSED_LAYOUTS = {
     "th3d": ((4,), -2, "[T, H, 3, D]"),
     INTERLEAVED: ((5,), -5, "[3, H, D / 32, T, 32]"),
 }
+FusedLayout = Annotated[str, one_of(*_FUSED_LAYOUTS)]
+Align = Annotated[str, one_of("bottom_right", "top_left")]
+SkipShort = Annotated[int, partial(checks.check_int, least=0)]
 
 
 class Options(NamedTuple):
@@ -44,11 +47,11 @@ class Options(NamedTuple):
     causal: bool = False
     return_lse: bool = False
     window: tuple[int | None, int | None] | None = None
-    align: Annotated[str, one_of("bottom_right", "top_left")] = "bottom_right"
+    align: Align = "bottom_right"
     scores: ScoreOptions = ScoreOptions()
     variant: Variant | None = None
     dropout: Dropout | None = None
-    skip_short: Annotated[int, partial(checks.check_int, least=0)] = 0
+    skip_short: SkipShort = 0
     splits: Annotated[int | None, checks.check_positive] = None
     compute: torch.dtype | None = None
     hadamard: bool = False
@@ -83,6 +86,7 @@ class DenseCall(NamedTuple):
     k_seqs: Sequences | None = None
     blocks: Blocks | None = None
     options: Options = Options()
+    deterministic: ForBackward = False
 
     def inputs(self) -> Inputs:
         q, k, v = operands = [features.operand_of(name, value) for name, value in zip("qkv", self[:3], strict=True)]
@@ -103,8 +107,9 @@ class DenseCall(NamedTuple):
 class PackedCall(NamedTuple):
     qkv: torch.Tensor | Quantized
     seqs: Sequences | None = None
-    layout: Annotated[str, one_of(*_FUSED_LAYOUTS)] = "t3hd"
+    layout: FusedLayout = "t3hd"
     options: Options = Options()
+    deterministic: ForBackward = False
 
     def inputs(self) -> Inputs:
         qkv, (ranks, axis, described) = features.operand_of("qkv", self.qkv), _FUSED_LAYOUTS[self.layout]

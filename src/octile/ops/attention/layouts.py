@@ -56,6 +56,11 @@ def as_bhs(lse: torch.Tensor) -> torch.Tensor:
     return lse.unsqueeze(0) if lse.ndim == 2 else lse
 
 
+def sum_by_head(rows: torch.Tensor, sinks: torch.Tensor) -> torch.Tensor:
+    """The sinks' gradient, from a term for each row in the shape of an LSE."""
+    return as_bhs(rows).sum((0, 2)).to(sinks.dtype)
+
+
 def lse_shape(out: torch.Tensor, layout: str) -> tuple[int, ...]:
     if out.ndim == 3:
         return out.shape[1], out.shape[0]

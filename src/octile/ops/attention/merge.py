@@ -14,8 +14,10 @@ from octile.operands import checks
 from octile.operands.quant import Quant
 from octile.operands.quantized import Quantized
 from octile.ops.attention import layouts
-from octile.ops.attention.layouts import as_bhs, as_bhsd, lse_shape
+from octile.ops.attention.layouts import as_bhs, as_bhsd, lse_shape, sum_by_head
+from octile.ops.attention.reference import exp_below
 from octile.ops.core.backends import Backend, choose_memory_bound
+from octile.ops.core.gradients import Formula, Keywords
 from octile.ops.core.operation import Operation, Prepared
 from octile.ops.core.plan_cache import planned
 from octile.ops.core.quant import Output, output_of, produce
@@ -23,7 +25,8 @@ from octile.ops.core.reference import fill_zero_scales, quantize_heads
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Launch
 
-_Parts = Sequence[torch.Tensor] | torch.Tensor
+_Tensors = Sequence[torch.Tensor]
+_Parts = _Tensors | torch.Tensor
 
 
 class MergeCall(NamedTuple):
@@ -80,23 +83,58 @@ def _run(call: MergeCall, output: Output, lse: torch.Tensor) -> None:
     choice.run("merge", parts[0].dtype, partial(_reference, args), launches)
 
 
+def _with_sinks(outs: _Tensors, lses: _Tensors, sinks: torch.Tensor | None) -> tuple[_Tensors, _Tensors]:
+    """The parts, of which a sink is one more, with no value. An empty part has an LSE of −inf."""
+    lses = [lse.masked_fill(lse == math.inf, -math.inf) for lse in lses]
+    if sinks is None:
+        return outs, lses
+    return [*outs, outs[0].new_zeros(())], [*lses, sinks[:, None].expand_as(lses[0])]
+
+
+def _softmax(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each part's share, and the merged LSE. If all parts are empty, those are 0 and −inf."""
+    row_max = logits.amax(0)
+    weights = exp_below(logits, row_max)
+    row_sum = weights.sum(0)
+    return weights / row_sum.masked_fill(row_sum == 0, 1), row_max + row_sum.log()
+
+
 def _reference(args: MergeArgs) -> None:
-    outs, lses = args.outs, [lse.masked_fill(lse == math.inf, -math.inf) for lse in args.lses]
-    if args.sinks is not None:  # a sink is one more part, with no value
-        outs, lses = (*outs, outs[0].new_zeros(())), [*lses, args.sinks[:, None].expand_as(args.lse)]
-    logits = torch.stack([lse.double() for lse in lses], -1)
-    row_max = logits.amax(-1, keepdim=True)
-    weights = (logits - row_max.masked_fill(row_max == -math.inf, 0)).exp()
-    row_sum = weights.sum(-1, keepdim=True)
+    outs, lses = _with_sinks(args.outs, args.lses, args.sinks)
+    shares, merged_lse = _softmax(torch.stack([lse.double() for lse in lses]))
     out = torch.zeros_like(outs[0], dtype=torch.promote_types(outs[0].dtype, torch.float32))
-    shares = (weights / row_sum.masked_fill(row_sum == 0, 1)).to(out.dtype).split(1, -1)
-    for part, lse, share in zip(outs, lses, shares, strict=True):
-        out += share * part.masked_fill(lse[..., None] == -math.inf, 0)  # an empty part may hold anything
+    for part, lse, share in zip(outs, lses, shares.to(out.dtype), strict=True):
+        out += share[..., None] * part.masked_fill(lse[..., None] == -math.inf, 0)  # an empty part may hold anything
     args.out.copy_(out if args.quant is None else quantize_heads(out, args.quant, args.out.dtype, slice(None)))
-    args.lse.copy_((row_max + row_sum.log()).squeeze(-1))
+    args.lse.copy_(merged_lse)
 
 
-_MERGE = Operation("merge_attention", MergeCall, _prepare, results=3)
+def _backward(keywords: Keywords, results: _Tensors, gradients: Sequence[Any]) -> dict[str, Any]:
+    """It is elementwise but for one short sum, so PyTorch's own operators serve every back end."""
+    parts, sinks, (d_out, _, d_lse) = keywords["outs"], keywords.get("sinks"), gradients
+    wide = torch.promote_types(parts[0].dtype, torch.float32)
+    outs, lses = _with_sinks(parts, keywords["lses"], sinks)
+    logits = torch.stack([lse.to(wide) for lse in lses])
+    shares, empty = _softmax(logits)[0], logits == -math.inf
+
+    def flipped(rows: torch.Tensor) -> torch.Tensor:
+        """Between the order of an LSE's axes and that of an output's."""
+        return rows if parts[0].ndim == 4 and keywords.get("layout") == "bhsd" else rows.mT
+
+    d_out = torch.zeros_like(parts[0], dtype=wide) if d_out is None else d_out.to(wide)
+    d_shares = flipped(torch.stack([(d_out * out).sum(-1) for out in outs])).masked_fill(empty, 0)
+    delta = (shares * d_shares).sum(0) - (0 if d_lse is None else d_lse)
+    d_logits = (shares * (d_shares - delta)).masked_fill(empty, 0)
+    d_outs = [
+        (flipped(shares[index])[..., None] * d_out).masked_fill(flipped(empty[index])[..., None], 0).to(part.dtype)
+        for index, part in enumerate(parts)
+    ]
+    found: dict[str, Any] = {"outs": d_outs, "lses": list(d_logits[: len(parts)].float())}
+    return found if sinks is None else found | {"sinks": sum_by_head(d_logits[-1], sinks)}
+
+
+_FORMULA = Formula(_backward, lambda keywords: None if keywords.get("quant") is None else "quant")
+_MERGE = Operation("merge_attention", MergeCall, _prepare, results=3, formula=_FORMULA)
 
 
 class _Options(TypedDict, total=False):
@@ -131,7 +169,7 @@ def merge_attention(outs: _Parts, lses: _Parts, **options: Any) -> Any:
         backend: As for `attention`.
 
     Returns:
-        `(output, lse)`.
+        `(output, lse)`. Both are differentiable in the parts and `sinks`.
 
     >>> from octile import attention
     >>> q, k, v = torch.randn(3, 1, 10, 2, 32)

@@ -94,9 +94,13 @@ def _run(inputs: Inputs, options: Options, args: AttentionArgs, output: Output, 
     choice.run("attention", args.q.dtype, partial(reference.attention, args, fill_padding), launches)
 
 
+def fp64_obstacle(args: AttentionArgs) -> str | None:
+    return "only the reference takes fp64" if torch.float64 in (args.q.dtype, args.v.dtype, args.out.dtype) else None
+
+
 def _why_not(args: AttentionArgs, backend: str) -> str | None:
-    if torch.float64 in (args.q.dtype, args.v.dtype, args.out.dtype):
-        return "only the reference takes fp64"
+    if obstacle := fp64_obstacle(args):
+        return obstacle
 
     from octile.kernels.attention import dispatch  # only now, because it needs Triton
 

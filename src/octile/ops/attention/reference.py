@@ -24,7 +24,7 @@ from octile.ops.core.reference import fill_zero_scales, hadamard, quantize_heads
 _BLOCK = 512
 
 
-def _check_references(args: AttentionArgs) -> None:
+def check_references(args: AttentionArgs) -> None:
     for name, hook in (("query", args.hooks.query), ("score", args.hooks.score), ("mask", args.hooks.mask)):
         if hook is not None and hook.twin is None:
             raise ValueError(
@@ -35,20 +35,20 @@ def _check_references(args: AttentionArgs) -> None:
 
 def attention(args: AttentionArgs, fill_padding: bool = False) -> None:
     """Write the rows of `args.out` and `args.lse` that belong to a sequence, and with `fill_padding` the others."""
-    _check_references(args)
+    check_references(args)
     if args.panels is not None:
         _attention_on_copies(args, args.panels, fill_padding)
         return
     if fill_padding:
         _fill_padding(args)
-    for block in _query_blocks(args):
+    for block in query_blocks(args):
         with torch.autocast(args.q.device.type, enabled=False):
-            out, lse = _attend(block)
+            out, row_max, row_sum = attend(block)
         if args.quant is not None:
             out = quantize_heads(out, args.quant, args.out.dtype, block.batch, block.rows)
         args.out[block.batch, :, block.rows] = out
         if args.lse is not None:
-            args.lse[block.batch, :, block.rows] = lse
+            args.lse[block.batch, :, block.rows] = (row_max.double() + row_sum.double().log()).squeeze(-1)
 
 
 def _attention_on_copies(args: AttentionArgs, panels: Panels, fill_padding: bool) -> None:
@@ -65,7 +65,7 @@ def _fill_padding(args: AttentionArgs) -> None:
         args.lse.fill_(-math.inf)
 
 
-def _query_blocks(args: AttentionArgs) -> Iterator[Block]:
+def query_blocks(args: AttentionArgs) -> Iterator[Block]:
     """Each run of queries, with all the keys in its band."""
     q_spans = spans(args.q_seqs, args.sequences, args.q.shape[2], args.packed)
     k_spans = spans(args.k_seqs, args.sequences, args.k.shape[2], args.packed_keys)
@@ -95,7 +95,7 @@ def _runs(positions: range, length: int) -> Iterator[range]:
     return (positions[first : first + length] for first in range(0, len(positions), length))
 
 
-def _key_blocks(whole: Block) -> Iterator[Block]:
+def key_blocks(whole: Block) -> Iterator[Block]:
     """With `blocks`, each is listed whole or not at all. So what an unlisted one holds never meets a probability."""
     args, keys = whole.args, whole.keys
     if args.blocks is None:
@@ -109,8 +109,11 @@ def _key_blocks(whole: Block) -> Iterator[Block]:
             yield whole._replace(keys=range(max(first, keys.start), min(first + size, keys.stop)), listed=listed)
 
 
-def _attend(whole: Block) -> tuple[torch.Tensor, torch.Tensor]:
-    """An online softmax. Merging blocks by their LSEs would not do: beside a huge bias, an LSE loses the sum."""
+def attend(whole: Block) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """An online softmax. Returns the output, `row_max` and `row_sum`.
+
+    Merging blocks by their LSEs would not do: beside a huge bias, an LSE loses the sum.
+    """
     args, q = whole.args, load_queries(whole)
     out = q.new_zeros(*q.shape[:2], args.v.shape[3])
     row_max, row_sum = q.new_full((*q.shape[:2], 1), -math.inf), q.new_ones(*q.shape[:2], 1)
@@ -120,27 +123,27 @@ def _attend(whole: Block) -> tuple[torch.Tensor, torch.Tensor]:
     for block, scores in _logits_by_block(whole, q):
         block_max = scores.amax(-1, keepdim=True)
         old_max, row_max, key_max = row_max, row_max.maximum(block_max), key_max.maximum(block_max)
-        weights, acc_scale = _exp_below(scores, row_max), _exp_below(old_max, row_max)
+        weights, acc_scale = exp_below(scores, row_max), exp_below(old_max, row_max)
         row_sum = row_sum * acc_scale + weights.sum(-1, keepdim=True)
         if args.int8_probs:
             continue
         if args.probs_scale is not None:
-            unit = args.probs_scale * _exp_below(key_max, row_max)
-            weights = probability_codes(args, _exp_below(scores, key_max)) * unit
-        values = _grouped_product(drop(block, weights), block.real_values("v"))
+            unit = args.probs_scale * exp_below(key_max, row_max)
+            weights = probability_codes(args, exp_below(scores, key_max)) * unit
+        values = grouped_product(drop(block, weights), block.real_values("v"))
         out = out * acc_scale + values.masked_fill(block_max == -math.inf, 0)  # whatever the unseen values hold
     divisor = row_sum.masked_fill(row_sum == 0, 1)
     out = _integer_product(whole, q, row_max, divisor) if args.int8_probs else out / divisor
     out = out * (args.scales.v_factor / (1 if args.dropout is None else 1 - args.dropout.p))
     out = hadamard(out) if args.hadamard_cache else out
-    return out, (row_max.double() + row_sum.double().log()).squeeze(-1)
+    return out, row_max, row_sum
 
 
 def _logits_by_block(whole: Block, q: torch.Tensor) -> Iterator[tuple[Block, torch.Tensor]]:
     mean, rounded_q = key_mean(whole), as_computed(whole.args, transformed(whole.args, q))
-    for block in _key_blocks(whole):
-        products = _grouped_product(rounded_q, load_keys(block, mean).mT)
-        yield block, logits(block, products if mean is None else products + _grouped_product(q, mean.mT))
+    for block in key_blocks(whole):
+        products = grouped_product(rounded_q, load_keys(block, mean).mT)
+        yield block, logits(block, products if mean is None else products + grouped_product(q, mean.mT))
 
 
 def _integer_product(whole: Block, q: torch.Tensor, row_max: torch.Tensor, row_sum: torch.Tensor) -> torch.Tensor:
@@ -149,8 +152,8 @@ def _integer_product(whole: Block, q: torch.Tensor, row_max: torch.Tensor, row_s
     assert args.probs_scale is not None
     sums = q.new_zeros(*q.shape[:2], args.v.shape[3], dtype=torch.float64)  # whole numbers, which fp64 holds exactly
     for block, scores in _logits_by_block(whole, q):
-        codes = probability_codes(args, _exp_below(scores, row_max) / row_sum)
-        sums += _grouped_product(drop(block, codes).double(), block.read("v", torch.float64))
+        codes = probability_codes(args, exp_below(scores, row_max) / row_sum)
+        sums += grouped_product(drop(block, codes).double(), block.read("v", torch.float64))
     out = sums.to(q.dtype) * args.probs_scale
     if args.scales.v is not None and whole.keys:
         scale = whole.key_rows(args.scales.v)[:, :1].to(q.dtype).repeat_interleave(len(q) // args.v.shape[1], 0)
@@ -158,12 +161,12 @@ def _integer_product(whole: Block, q: torch.Tensor, row_max: torch.Tensor, row_s
     return out.masked_fill(row_sum.isnan(), math.nan)  # which no code can hold
 
 
-def _exp_below(logit: torch.Tensor, row_max: torch.Tensor) -> torch.Tensor:
+def exp_below(logit: torch.Tensor, row_max: torch.Tensor) -> torch.Tensor:
     """Until a row has seen a key its maximum is −inf, and −inf − −inf is NaN."""
     return (logit - row_max.masked_fill(row_max == -math.inf, 0)).exp()
 
 
-def _grouped_product(by_head: torch.Tensor, by_kv_head: torch.Tensor) -> torch.Tensor:
+def grouped_product(by_head: torch.Tensor, by_kv_head: torch.Tensor) -> torch.Tensor:
     """`[heads, rows, n] @ [kv_heads, n, m]`, where consecutive heads share a matrix."""
     grouped = by_head.reshape(len(by_kv_head), -1, by_head.shape[2])
     return (grouped @ by_kv_head.to(by_head.dtype)).view(*by_head.shape[:2], -1)

@@ -118,6 +118,13 @@ def logits(block: Block, products: torch.Tensor) -> torch.Tensor:
     return scores.where(_visible(block, scores.shape), -math.inf)
 
 
+def logits_derivative(args: AttentionArgs, products: torch.Tensor) -> torch.Tensor | float:
+    """That of `logits` by q·k, where a key is visible. Only the scale and the soft cap act on q·k."""
+    if args.scores.softcap is None:
+        return args.scale
+    return args.scale * (1 - (args.scale * products / args.scores.softcap).tanh().square())
+
+
 def drop(block: Block, weights: torch.Tensor) -> torch.Tensor:
     """The weights, unscaled, with the dropped ones at 0. This also writes the block's part of the record."""
     dropout = block.args.dropout

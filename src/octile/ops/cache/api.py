@@ -58,4 +58,4 @@ def _write(
     """A cache holds values and no history, so only q joins autograd's graph."""
     operation({**others, "q": q, "rotary": rotary}, read_only)
     if q is not None and rotary is not None:
-        tie_written([q], (rotary.cos, rotary.sin))
+        tie_written("a cache's write", [q], (rotary.cos, rotary.sin))

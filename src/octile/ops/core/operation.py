@@ -41,8 +41,7 @@ class Operation(Generic[_Call]):
         prepare: Checks a call and allocates its results. It reads no values, so it serves as the fake too.
         results: How many it returns. With none, there is no functional operator.
         in_place: Names the tensors of a call that are one of its written ones, element for element.
-        backward: Takes a call, its results and their gradients, and returns the inputs' gradients by name. Without
-            it, a backward pass raises.
+        formula: Its gradients. Without it, and through a call that writes to a caller's tensor, a backward pass raises.
     """
 
     def __init__(
@@ -52,13 +51,15 @@ class Operation(Generic[_Call]):
         prepare: Callable[[_Call], Prepared],
         results: int,
         in_place: Callable[[_Call], tuple[str, ...]] = lambda call: (),
-        backward: gradients.Backward | None = None,
+        formula: gradients.Formula | None = None,
     ) -> None:
         self.name, self.schema = name, Schema(name, declaration)
-        self._prepare, self._results, self._in_place, self._backward = prepare, results, in_place, backward
+        self._prepare, self._results, self._in_place = prepare, results, in_place
+        self._formula = formula or gradients.no_formula(name)
+        self._name_if_writing = name if formula is None else f"{name} into a caller's out or lse_out"
         if results:
             self._functional = self._define(name, writes=False)
-            gradients.register(self._functional, self.schema, backward)
+            gradients.register(self._functional, self.schema, self._formula)
         if self.schema.written:
             self._mutating = self._define(f"{name}.out" if results else name, writes=True)
 
@@ -78,13 +79,13 @@ class Operation(Generic[_Call]):
         if not torch.compiler.is_compiling() and drafting.get() is not None:  # the plan will stand in for the operator
             results = self._execute(flat)
             if not written:
-                return gradients.tie_in_plan(results, flat, has_formula=self._backward is not None)
+                return gradients.tie_in_plan(results, flat, self._formula.obstacle(arguments))
         elif not written:
             return _as_tuple(self._functional(*flat[self.schema.written :]))
         else:
-            results = _as_tuple(self._mutating(*flat))
+            results = _as_tuple(self._mutating(*flat[: self.schema.for_forward]))
         if self._results:
-            gradients.tie_written([*written, *results], flat[self.schema.written :])
+            gradients.tie_written(self._name_if_writing, [*written, *results], flat[self.schema.written :])
         return results
 
     def _define(self, name: str, writes: bool) -> Any:

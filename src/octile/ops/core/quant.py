@@ -38,10 +38,10 @@ def produce(operation: Operation[Any], arguments: Mapping[str, Any]) -> tuple[An
         scale = quant.scale.reshape(()) if quant.scale.ndim else quant.scale
     if out is not None and receives_scale:
         out.scale.detach().copy_(scale.detach())
-        tie_written([out.scale], inputs)
+        tie_written("quant", [out.scale], inputs)
     elif out is None and isinstance(quant.scale, torch.Tensor) and needs_gradients(inputs):
         scale = scale.clone()  # int8 codes carry no gradient, so a backward pass can only come through the scale
-        tie_written([scale], inputs)
+        tie_written("quant", [scale], inputs)
     return Quantized(values, scale) if out is None else out, *others
 
 

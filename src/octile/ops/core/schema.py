@@ -13,7 +13,8 @@ strings and lists, so each field becomes one or more optional parameters:
 | A `Sequence` of tensors and ints | A list of each, and a string that gives their order |
 | `Any`, which is a hook. In a union it comes last | Its key |
 
-`Annotated` adds checks, such as `one_of(...)`, and `Written` marks the tensors that the operation writes.
+`Annotated` adds checks, such as `one_of(...)`, and `Written` marks the tensors that the operation writes. An operator
+that writes has no backward pass, so it leaves out the flags that are `ForBackward`.
 """
 
 import dataclasses
@@ -48,6 +49,8 @@ class Parameter:
     kind: str  # in the schema
     is_written: bool = False
     position: int = -1
+    is_for_backward: bool = False
+    is_hook: bool = False
 
 
 @dataclasses.dataclass
@@ -103,6 +106,7 @@ class _Plain(_Form):
 class _Hook(_Form):
     def __init__(self, name: str, scope: _Scope) -> None:
         self.name, self.types, self.wanted, self.parameters = name, (object,), "", [scope.parameter(name, "str")]
+        self.parameters[0].is_hook = True
 
     def flatten(self, value: Any, flat: list[Any], read_only: tuple[str, ...]) -> None:
         flat[self.parameters[0].position] = hook_key(self.name, value)
@@ -184,6 +188,8 @@ class _Field:
         self.checks = tuple(note for note in notes if callable(note))
         self.forms = [_form(name, member, scope) for member in members if member is not NoneType]
         self.parameters = [parameter for form in self.forms for parameter in form.parameters]
+        if checks.FOR_BACKWARD in notes:
+            self.parameters[0].is_for_backward = True
 
     def flatten(self, value: Any, flat: list[Any], read_only: tuple[str, ...]) -> None:
         if value is None and self.is_optional:
@@ -239,15 +245,18 @@ class Schema:
         self._fields = {name: _Field(name, annotation, scope) for name, annotation, _ in _keywords(declaration)}
         self.defaults = {name: default for name, _, default in _keywords(declaration)}
         parameters = scope.parameters.values()
-        self.parameters = sorted(parameters, key=lambda parameter: not parameter.is_written)
+        self.parameters = sorted(
+            parameters, key=lambda parameter: (not parameter.is_written, parameter.is_for_backward)
+        )
         for position, parameter in enumerate(self.parameters):
             parameter.position = position
         self.length, self.written = len(parameters), sum(parameter.is_written for parameter in parameters)
+        self.for_forward = sum(not parameter.is_for_backward for parameter in parameters)
 
     def text(self, writes: bool) -> str:
         """As `torch.library` takes it. PyTorch leaves off the trailing Nones, so they cost a call nothing."""
         declared, taken = [], set()
-        parameters = self.parameters[0 if writes else self.written :]
+        parameters = self.parameters[: self.for_forward] if writes else self.parameters[self.written :]
         # The dispatcher does not look inside an optional list, so a list that is an argument itself is required.
         required = [each.position for each in parameters if each.kind == "Tensor[]" and each.name in self._fields]
         for parameter in parameters:
@@ -285,7 +294,15 @@ class Schema:
 
     def unflatten(self, flat: Sequence[Any]) -> Any:
         """An instance of the declaration."""
-        return _grouped(self._declaration, self.defaults | self.keywords(flat))
+        return self.declared(self.keywords(flat))
+
+    def declared(self, keywords: Mapping[str, Any]) -> Any:
+        """An instance of the declaration, from checked keywords. It ignores those that it does not have."""
+        return _grouped(self._declaration, {**self.defaults, **keywords})
+
+    def hooks(self, flat: Sequence[Any]) -> list[Any]:
+        """The functions for which a call's keys stand."""
+        return [find_hook(each.name, key) for each in self.parameters if each.is_hook and (key := flat[each.position])]
 
     def tensors(self, flat: Sequence[Any], written: bool) -> dict[str, torch.Tensor]:
         """Those that a call writes, or those that it only reads, by the names that the caller knows."""
