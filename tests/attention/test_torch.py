@@ -134,18 +134,16 @@ def test_autocast_does_not_lower_the_precision_inside(backend, device):
         assert_same_bits(attend(*qkv, backend), expected)
 
 
-def merged_with_itself(q, k, v, into):
+def merged_with_itself(q, k, v):
     out, lse = octile.attention(q.detach(), k.detach(), v.detach(), return_lse=True)
     outs = [out, out + v[:, :1] * 0]
-    return octile.merge_attention(outs, [lse, lse], out=torch.empty_like(out) if into else None)[0]
+    return octile.merge_attention(outs, [lse, lse], out=torch.empty_like(out))[0]
 
 
 DIFFERENTIATED = {
-    "attention": lambda q, k, v: octile.attention(q, k, v),
-    "lse": lambda q, k, v: octile.attention(q, k, v, return_lse=True)[1],
+    "lse into lse_out": lambda q, k, v: octile.attention(q, k, v, lse_out=q.new_empty(1, 2, 9, dtype=torch.float32)),
     "attention into out": lambda q, k, v: octile.attention(q, k, v, out=torch.empty_like(q)),
-    "merge": lambda q, k, v: merged_with_itself(q, k, v, into=False),
-    "merge into out": lambda q, k, v: merged_with_itself(q, k, v, into=True),
+    "merge into out": merged_with_itself,
 }
 
 

@@ -112,8 +112,7 @@ def test_compile_merge_with_sinks():
     assert_same_as_eager(compiled(function), function, *parts, random_sinks(4))
 
 
-@pytest.mark.parametrize("into", [False, True], ids=["functional", "out"])
-@pytest.mark.parametrize("name", ["bias", "alibi", "sinks"])
+@pytest.mark.parametrize(("name", "into"), [("alibi", False), ("bias", True), ("alibi", True), ("sinks", True)])
 def test_learned_terms_run_forward_and_backward_raises(name, into):
     qkv, options = batched_qkv(9, 32, batch=3), terms(3, 9, 32) | {"softcap": 5.0}
     expected, _ = attend(*qkv, None, **options)

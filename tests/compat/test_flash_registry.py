@@ -85,9 +85,7 @@ def test_pytorchs_sdpa_runs_octile(calls):
 
 
 @pytest.mark.usefixtures("calls")
-def test_gradients_and_weights_are_refused():
-    q = randn(2, 4, 48, 64).requires_grad_()
-    with pytest.raises(RuntimeError, match="forward-only"):
-        flash(q, q, q, is_causal=True)[0].sum().backward()
+def test_weights_are_refused():
+    q = randn(2, 4, 48, 64)
     with pytest.raises(ValueError, match="return_debug_mask"):
         flash(q, q, q, return_debug_mask=True)

@@ -39,7 +39,7 @@ def test_smollm2_generates_eager_attentions_text():
     assert "Paris" in names["tokenizer"].decode(names["tokens"][0])
 
 
-@pytest.mark.parametrize("name", ["flash_attn", "sdpa", "transformers"])
+@pytest.mark.parametrize("name", ["flash_attn", "flash_attn_interface", "bert_padding", "sdpa", "transformers"])
 def test_docstrings_and_page_run(name):
     if name == "transformers":
         pytest.importorskip(name)
@@ -50,5 +50,6 @@ def test_docstrings_and_page_run(name):
         examples.globs.update(vars(module))
         failed, tried = doctest.DocTestRunner().run(examples)
         assert (failed, tried > 0) == (0, True)
-    page = (ROOT / "docs" / f"{name.replace('_', '-')}.md").read_text(encoding="utf-8")
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    if name not in ("flash_attn_interface", "bert_padding"):  # flash-attn's page covers them
+        page = (ROOT / "docs" / f"{name.replace('_', '-')}.md").read_text(encoding="utf-8")
+        exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})

@@ -14,6 +14,7 @@ from support.tracing import assert_same_as_eager, compiled
 import octile
 from octile.operands.checks import Written
 from octile.ops.attention import api, merge
+from octile.ops.core.gradients import Formula
 from octile.ops.core.operation import Operation, Prepared
 from octile.ops.gemm import api as gemm_api
 from octile.ops.moe import api as moe_api
@@ -38,10 +39,10 @@ def prepare(call):
 
 
 def backward(call, results, gradients):
-    return {"x": gradients[0] * call.gain, "gain": (gradients[0] * call.x).sum()}
+    return {"x": gradients[0] * call["gain"], "gain": (gradients[0] * call["x"]).sum()}
 
 
-AFFINE = Operation("_test_affine", AffineCall, prepare, results=1, backward=backward)
+AFFINE = Operation("_test_affine", AffineCall, prepare, results=1, formula=Formula(backward))
 
 
 def affine(x, gain, **options):
@@ -86,7 +87,7 @@ def test_its_checks_name_the_argument():
     ("function", "typed"),
     [
         (octile.attention, api._DenseOptions),
-        (octile.packed_attention, api._Options),
+        (octile.packed_attention, api._PackedOptions),
         (octile.paged_attention, api._PagedOptions),
         (octile.merge_attention, merge._Options),
         (octile.gemm, gemm_api._Options),

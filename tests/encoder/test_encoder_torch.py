@@ -4,7 +4,7 @@ import pytest
 import torch
 from support.attention import back_to_back
 from support.eight_bit import INT8
-from support.encoder import FP16, INT8_BY_TOKEN, Encoder, hinted, in_layout
+from support.encoder import INT8_BY_TOKEN, Encoder, hinted, in_layout
 from support.operators import assert_operator_passes_opcheck
 from support.quant import PER_ROW, tensors_of
 from support.tracing import assert_same_as_eager, compiled
@@ -48,10 +48,3 @@ def test_compile_any_lengths(layout):
     assert_same_as_eager(fast, function, *arguments(encoder, [5, 9, 0, 7]))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_as_eager(fast, function, *arguments(encoder, [70, 1, 33, 4, 4, 9]))
-
-
-def test_backward_raises():
-    qkv, seqs = arguments(FP16, [5, 9])
-    out = octile.packed_attention(qkv.requires_grad_(), seqs, backend="reference")
-    with pytest.raises(RuntimeError, match="forward-only"):
-        out.sum().backward()

@@ -225,7 +225,10 @@ def test_packed_attention(backend, layout):
     options = {"causal": True, "sinks": random_sinks(2), "bias": random_bias(50 if layout == "batched" else 104)}
 
     def attend(q, k, v, **learned):
-        fused, named = torch.stack((q, k, v), -2 if layout == "th3d" else -3), {"batched": "t3hd", "one sequence": "t3hd"}
+        fused, named = (
+            torch.stack((q, k, v), -2 if layout == "th3d" else -3),
+            {"batched": "t3hd", "one sequence": "t3hd"},
+        )
         if layout == "interleaved":
             fused = fused.unflatten(-1, (2, 32)).movedim(0, -2).contiguous()
         more = {"layout": named.get(layout, layout), "return_lse": True, "backend": backend}

@@ -11,6 +11,7 @@ from support.eight_bit import INT8, MIXES, check_eight_bit
 from support.encoder import E4M3_BY_HEAD, FP16, HINTS, INT8_BY_TOKEN, TENSORRT, Encoder, hinted
 from support.feature_draws import FORMS, Traits, draw_call, draw_features
 from support.features import random_sinks
+from support.gradients import check_gradients
 from support.guards import Guarded
 from support.oracle import as_bhsd, per_row
 from support.paged import filled, packed_queries
@@ -67,6 +68,18 @@ def attention(rng, backend, traits):
     if traits.misaligned:
         qkv = [misaligned(x, rng.randint(1, 3)) for x in qkv]
     check_attention(*qkv, backend, **options)
+
+
+@family(
+    {**DENSE, "hooks": now_and_then(("mask",), off=()), "decodes": [False], "dims": DIMS, "dtype": [HALF, BF16] * 3},
+    portable_only={"dims": [(21, 68)], "dtype": [torch.float32]},
+    hopper=7,
+    portable=7,
+)
+def backward(rng, backend, traits):
+    qkv, options = dense_call(rng, traits, traits.dims, traits.dtype)
+    del options["splits"]
+    check_gradients(qkv, backend, through=("out", "lse"), deterministic=rng.random() < 0.5, **options)
 
 
 @family({**DENSE, "mix": list(MIXES.values())}, hopper=9, portable=7)
@@ -179,4 +192,12 @@ def merge_attention(rng, backend, traits):
         out.assert_guards_intact()
 
 
-FAMILIES = [attention, attention_in_8_bits, quantizing_attention, packed_attention, paged_attention, merge_attention]
+FAMILIES = [
+    attention,
+    backward,
+    attention_in_8_bits,
+    quantizing_attention,
+    packed_attention,
+    paged_attention,
+    merge_attention,
+]

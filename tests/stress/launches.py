@@ -13,6 +13,7 @@ from support.blocks import random_blocks
 from support.eight_bit import INT8, MIXES
 from support.encoder import HINTS, TENSORRT, hinted, in_layout
 from support.features import random_sinks, random_slopes, random_tree
+from support.gradients import backward_call
 from support.latent import FORMATS, VLLM, parts_by_slot, random_lists
 from support.machine import DEVICE
 from support.moe import layer
@@ -53,6 +54,27 @@ def prefill_features(backend, size, bad):
     attend = partial(attend, window=(200, 9), dropout=octile.Dropout(0.2, 7, record=record), return_lse=True)
     for start, length in [(5, keys - 5), *bad * [(-9, MOST), (keys + 1, 9), (9, keys)]]:
         yield partial(attend, k_seqs=sequences([start], [length]))
+
+
+def backward(backend, size, bad):
+    lengths, heads = [150 * size, 0, 270 * size, 33], 2 * size
+    qkv, _ = ragged(lengths, lengths, heads=heads, kv_heads=size, dim=128)
+    good = sequences(back_to_back(lengths).starts.tolist(), lengths)
+    spans = [(good, good)]
+    for seqs in bad_sequences(len(qkv[0])) if bad else ():
+        spans += (seqs, good), (good, seqs)
+    for q_seqs, k_seqs in spans:
+        yield backward_call(*qkv, q_seqs=q_seqs, k_seqs=k_seqs, causal=True, deterministic=True, backend=backend)
+
+    queries, keys = 140 * size, 270 * size
+    blocks = random_blocks((2, 1, -(-queries // 128)), -(-keys // 128))
+    if bad:
+        blocks.indices[0, 0, 0, :4], blocks.counts[1] = indices(BAD_INDICES), MOST
+    terms = {"bias": randn(queries, keys), "sinks": random_sinks(heads), "wants_bias": True, "wants_sinks": True}
+    terms |= {"window": (200, 9), "dropout": octile.Dropout(0.2, 7), "blocks": blocks, "deterministic": True}
+    for start, length in [(5, keys - 5), *bad * [(-9, MOST), (keys + 1, 9)]]:
+        k_seqs = sequences([start, 0], [length, keys])
+        yield backward_call(*batched_qkv(queries, keys, batch=2, heads=heads), k_seqs=k_seqs, **terms, backend=backend)
 
 
 def prefill_in_8_bits(backend, size, bad):
@@ -253,7 +275,7 @@ _ON_BOTH = {
     **{x.__name__: x for x in (prefill, prefill_features, prefill_in_8_bits, encoder, dense_decode, paged_turn, tree)},
     **{"paged_decode": partial(paged, 1), "paged_prefill": partial(paged, 150)},
     **{"gemm": gemm, "gemm_in_8_bits": gemm_in_8_bits, "experts": experts, "block_sparse": block_sparse},
-    **{"latent": latent, "heads_of_512": heads_of_512},
+    **{"latent": latent, "heads_of_512": heads_of_512, "backward": backward},
 }
 FAMILIES = {
     **{f"{name}-{backend}": partial(x, backend) for backend in ("hopper", "portable") for name, x in _ON_BOTH.items()},

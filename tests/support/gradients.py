@@ -1,10 +1,12 @@
 """Attention's gradients by autograd through its definition, and how close Octile's must be."""
 
 import math
+from functools import partial
 
 import torch
 
 import octile
+from octile.ops.attention import backward
 from support.blocks import scores_in_blocks
 from support.guards import poisoned_allocations
 from support.oracle import as_bhsd, each_sequence, hide_drafts, scores_and_band
@@ -72,7 +74,9 @@ def gradients_of(function, tensors, upstream):
     if not any(x.requires_grad for x, _ in pairs):
         return {name: torch.zeros_like(x) for name, x in leaves.items()}
     results, given = zip(*pairs, strict=True)
-    return dict(zip(leaves, torch.autograd.grad(results, list(leaves.values()), given, materialize_grads=True), strict=True))
+    return dict(
+        zip(leaves, torch.autograd.grad(results, list(leaves.values()), given, materialize_grads=True), strict=True)
+    )
 
 
 def assert_gradients_close(actual, exact, plain, dtype):
@@ -125,7 +129,7 @@ def assert_attention_gradients(actual, qkv, upstream, **options):
 
 
 def check_gradients(qkv, backend, *, through=("out",), deterministic=False, **options):
-    """Poisoned allocations show an unwritten row. They also ask for repeatable bits, which a learned bias must be tried without."""
+    """Poisoned allocations show an unwritten row. They ask for repeatable bits too, so a bias may go without."""
     upstream = random_upstream(qkv[0], qkv[2], options.get("layout", "bshd"), through)
     if "bias" in learned_among(options) and not deterministic:
         actual = octile_gradients(qkv, backend, upstream, **options)
@@ -134,3 +138,14 @@ def check_gradients(qkv, backend, *, through=("out",), deterministic=False, **op
             actual = octile_gradients(qkv, backend, upstream, deterministic=deterministic, **options)
     assert_attention_gradients(actual, qkv, upstream, **options)
     return actual
+
+
+def backward_call(q, k, v, **options):
+    """The backward operator, as autograd would call it, on random results. No forward pass runs."""
+    d_out, d_lse = random_upstream(q, v, through=("out", "lse"))
+    saved = {"output": torch.randn_like(d_out), "lse": d_lse.abs() + 5, "d_output": d_out}
+    return partial(backward_operator, q=q, k=k, v=v, **saved, **options)
+
+
+def backward_operator(**arguments):
+    return backward.DENSE(arguments)

@@ -5,6 +5,7 @@ A suite is a module in `suites/` that builds a `Suite` of cases; listing it here
 
 from octile.bench.harness.report import Report, read_report
 from octile.bench.suites import (
+    backward,
     decode,
     encoder,
     features,
@@ -28,6 +29,7 @@ _SUITES = (
     prefill.SUITE,
     prefill8.SUITE,
     features.SUITE,
+    backward.SUITE,
     decode.SUITE,
     serving.SUITE,
     latent.SUITE,

@@ -66,7 +66,8 @@ def flash_attn_with_kvcache(
     return_lse = flag("return_softmax_lse", return_softmax_lse)
     splits = integer("num_splits", num_splits)
     checks.check_int("num_splits", splits, least=0)
-    cache = _Cache(q.shape[0], k_cache, v_cache, cache_batch_idx, block_table)
+    cache = Cache(q.shape[0], k_cache, v_cache, cache_batch_idx, block_table)
+    pages = PagedCache(k_cache, v_cache)
     _check_companions(k=k, v=v, rotary_cos=rotary_cos, rotary_sin=rotary_sin, cache_seqlens=cache_seqlens)
     for name, tensor in (("k", k), ("v", v)):
         if tensor is not None:
@@ -74,9 +75,7 @@ def flash_attn_with_kvcache(
             checks.check_shape(name, tensor, (q.shape[0], (tensor if k is None else k).shape[1], *tensor.shape[2:]))
     new = 0 if k is None else k.shape[1]
     used = cache.used(cache_seqlens, new)
-    padding = (
-        None if cache_leftpad is None else cache.per_sequence("cache_leftpad", cache_leftpad, used, "cache_seqlens")
-    )
+    padding = cache.padding(cache_leftpad, used)
 
     if k is not None and v is not None:
         positions, rotary = _run_from(used, new), None
@@ -86,7 +85,7 @@ def flash_attn_with_kvcache(
             q_positions = _run_from(used, q.shape[1]) if in_order else used[:, None].expand(q.shape[:2])
             q = rotate(q.flatten(0, 1), rotary_at(q_positions.flatten())).view(q.shape)
             rotary = rotary_at(positions.flatten())
-        cache.pages.write(k.flatten(0, 1), v.flatten(0, 1), cache.slots(positions).flatten(), rotary=rotary)
+        pages.write(k.flatten(0, 1), v.flatten(0, 1), cache.slots(positions).flatten(), rotary=rotary)
         used = used + new
     q = forward_only("flash_attn_with_kvcache", q, (k, v, k_cache, v_cache))  # a cache forgets where its keys came from
     return cache.reader(q, padding, used)(**options, splits=splits or None, return_lse=return_lse)
@@ -107,21 +106,24 @@ def _run_from(first: torch.Tensor, count: int) -> torch.Tensor:
     return first[:, None] if count == 1 else first[:, None] + torch.arange(count, device=first.device)
 
 
-class _Cache:
+class Cache:
     """Where each sequence's positions lie."""
 
-    def __init__(self, batch: int, k: torch.Tensor, v: torch.Tensor, entries: Any, blocks: Any) -> None:
+    def __init__(
+        self, batch: int, k: torch.Tensor, v: torch.Tensor, entries: Any, blocks: Any, table: str = "block_table"
+    ) -> None:
+        """`table` is the caller's name for `blocks`."""
         check_axes("k_cache", k, "entries", "capacity", "Hk", "D")
         check_axes("v_cache", v, "entries", "capacity", "Hk", "D")
         if entries is not None and blocks is not None:
-            raise ValueError("cache_batch_idx conflicts with block_table; pass block_table[cache_batch_idx] instead")
-        self.batch, self.pages, self.page_size = batch, PagedCache(k, v), k.shape[1]
+            raise ValueError(f"cache_batch_idx conflicts with {table}; pass {table}[cache_batch_idx] instead")
+        self.batch, self.k, self.v, self.page_size = batch, k, v, k.shape[1]
         self.table: torch.Tensor | None = blocks
         if entries is not None:
             self.table = self.per_sequence("cache_batch_idx", entries, k.shape[0] - 1, "k_cache's last entry")[:, None]
         elif blocks is not None:
-            check_indices("block_table", blocks, "B", "width")
-            checks.check_shape("block_table", blocks, (batch, blocks.shape[1]))
+            check_indices(table, blocks, "B", "width")
+            checks.check_shape(table, blocks, (batch, blocks.shape[1]))
         elif k.shape[0] < batch:
             raise ValueError(f"k_cache has {k.shape[0]} entries but q has {batch}; share them with cache_batch_idx")
         self.capacity = self.page_size * (1 if self.table is None else self.table.shape[1])
@@ -135,12 +137,17 @@ class _Cache:
         positions = integer(name, positions)
         if not 0 <= positions <= most:
             raise ValueError(f"{name} is {positions}, but must be from 0 to {most}: {why}")
-        return self.pages.k.new_full((self.batch,), positions, dtype=torch.int32)
+        return self.k.new_full((self.batch,), positions, dtype=torch.int32)
+
+    def padding(self, cache_leftpad: torch.Tensor | None, used: torch.Tensor) -> torch.Tensor | None:
+        if cache_leftpad is None:
+            return None
+        return self.per_sequence("cache_leftpad", cache_leftpad, used, "cache_seqlens")
 
     def per_sequence(self, name: str, values: torch.Tensor, most: int | torch.Tensor, why: str) -> torch.Tensor:
         check_indices(name, values, "B")
         checks.check_shape(name, values, (self.batch,))
-        checks.check_same_device({"k_cache": self.pages.k, name: values})
+        checks.check_same_device({"k_cache": self.k, name: values})
         readable = not torch.compiler.is_compiling() and checks.checks_values(values.device)
         if readable and ((values < 0) | (values > most)).any():
             limit = most.tolist() if isinstance(most, torch.Tensor) else most
@@ -158,12 +165,16 @@ class _Cache:
 
     def reader(self, q: torch.Tensor, padding: torch.Tensor | None, used: torch.Tensor) -> Callable[..., Any]:
         """Attention to the positions from `padding` up to `used`, waiting for its options."""
-        k, v = self.pages.k, self.pages.v
         lengths = used if padding is None else used - padding
         if self.table is None:
-            return partial(attention, q, k[: self.batch], v[: self.batch], k_seqs=Sequences(padding, lengths))
-        if padding is None:
-            return partial(paged_attention, q, self.pages, self.table, lengths)
-        # A paged sequence starts with a page. Pages of one token let it start anywhere.
-        tokens = PagedCache(k.flatten(0, 1)[:, None], v.flatten(0, 1)[:, None])
-        return partial(paged_attention, q, tokens, self.slots(_run_from(padding, self.capacity)), lengths)
+            return partial(attention, q, self.k[: self.batch], self.v[: self.batch], k_seqs=Sequences(padding, lengths))
+        k, v, table = self.as_pages(padding)
+        return partial(paged_attention, q, PagedCache(k, v), table, lengths)
+
+    def as_pages(self, padding: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """K's pages, V's pages, and the table of each sequence's positions from `padding` on."""
+        if padding is not None:  # a paged sequence starts with a page, and pages of one token let it start anywhere
+            slots = self.slots(_run_from(padding, self.capacity))
+            return self.k.flatten(0, 1)[:, None], self.v.flatten(0, 1)[:, None], slots
+        table = torch.arange(self.batch, device=self.k.device)[:, None] if self.table is None else self.table
+        return self.k, self.v, table

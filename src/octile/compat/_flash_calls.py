@@ -44,11 +44,12 @@ class Tail(NamedTuple):
     deterministic: bool
     return_attn_probs: bool
 
-    def run(self, attend: Callable[..., Any], q: torch.Tensor, scores: tuple[Any, ...]) -> Any:
+    def run(self, attend: Callable[..., Any], q: torch.Tensor, scores: tuple[Any, ...], paged: bool = False) -> Any:
         """`scores` is the shape of a dropout record."""
         p = number_or_off("dropout_p", self.dropout_p)
         options = score_options(self.softmax_scale, self.causal, self.window_size, self.softcap, self.alibi_slopes)
-        flag("deterministic", self.deterministic)
+        if flag("deterministic", self.deterministic) and not paged:  # a cache has no gradient
+            options["deterministic"] = True
         if not flag("return_attn_probs", self.return_attn_probs):
             return attend(**options, dropout=Dropout(p) if p else None)
         if p and scores[-1] is None:
@@ -104,7 +105,8 @@ def varlen(
     block_table: torch.Tensor | None = None,
 ) -> Any:
     check_axes("q", q, "Tq", "H", "D")
-    return tail.run(bound(q, k, v, q_seqs, k_seqs, block_table), q, (q.shape[1], q.shape[0], k_seqs.max_length))
+    scores = q.shape[1], q.shape[0], k_seqs.max_length
+    return tail.run(bound(q, k, v, q_seqs, k_seqs, block_table), q, scores, paged=block_table is not None)
 
 
 def bound(

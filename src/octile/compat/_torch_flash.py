@@ -1,11 +1,12 @@
 """Octile in place of the operators behind PyTorch's flash attention."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from octile import Dropout, Sequences
 from octile.compat._flash_calls import bound
+from octile.ops.attention import backward
 
 
 class Overrides:
@@ -43,6 +44,7 @@ def _forward_into(
     alibi_slopes: torch.Tensor | None = None,
     block_table: torch.Tensor | None = None,
     num_splits: int | None = None,
+    seed: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Tensors are `[B, S, H, D]` or packed, and the diagonal ends at the last key. Returns the LSE."""
     if return_debug_mask:
@@ -56,7 +58,7 @@ def _forward_into(
             causal=is_causal,
             window=(window_size_left, window_size_right),
             alibi=alibi_slopes,
-            dropout=Dropout(dropout_p) if dropout_p else None,
+            dropout=Dropout(dropout_p, seed) if dropout_p else None,
             splits=num_splits or None,
             out=out,
             lse_out=lse,
@@ -64,9 +66,26 @@ def _forward_into(
     return lse
 
 
-def _forward(query: torch.Tensor, *arguments: Any, **options: Any) -> tuple[torch.Tensor, ...]:
+def _forward(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    cum_seq_q: torch.Tensor | None,
+    cum_seq_k: torch.Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    *flags: bool,
+    **options: Any,
+) -> tuple[torch.Tensor, ...]:
+    """The results after the LSE are the generator's state, an unused offset and the debug mask."""
     out = torch.empty_like(query)  # Inductor counts on these strides
-    return out, _forward_into(out, query, *arguments, **options), *_unused_results(query)
+    state = query.new_empty(2, dtype=torch.int64)
+    seed = state.random_()[0] if dropout_p else None
+    lse = _forward_into(
+        out, query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, *flags, **options, seed=seed
+    )
+    return out, lse, state.view(torch.uint64), query.new_empty((), dtype=torch.uint64), query.new_empty(0)
 
 
 def _forward_by_heads(
@@ -79,20 +98,58 @@ def _forward_by_heads(
     *,
     scale: float | None = None,
 ) -> tuple[Any, ...]:
-    out, longest = torch.empty_like(query), (query.shape[2], key.shape[2])
-    o, q, k, v = (x.transpose(1, 2) for x in (out, query, key, value))
-    lse = _forward_into(o, q, k, v, None, None, *longest, dropout_p, is_causal, return_debug_mask, scale=scale)
-    return out, lse, None, None, *longest, *_unused_results(query)
+    longest, (q, k, v) = (query.shape[2], key.shape[2]), (x.transpose(1, 2) for x in (query, key, value))
+    out, lse, *others = _forward(q, k, v, None, None, *longest, dropout_p, is_causal, return_debug_mask, scale=scale)
+    return out.transpose(1, 2), lse, None, None, *longest, *others
 
 
-def _unused_results(query: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """The generator's state and offset, which only a backward pass would read, and the debug mask."""
-    return query.new_empty(2, dtype=torch.uint64), query.new_empty((), dtype=torch.uint64), query.new_empty(0)
+def _backward(
+    grad_out: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    out: torch.Tensor,
+    logsumexp: torch.Tensor,
+    cum_seq_q: torch.Tensor | None,
+    cum_seq_k: torch.Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    rng_state: torch.Tensor,
+    unused: torch.Tensor,
+    *,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+) -> tuple[torch.Tensor, ...]:
+    arguments: dict[str, Any] = {
+        "q": query,
+        "k": key,
+        "v": value,
+        "output": out,
+        "lse": logsumexp,
+        "d_output": grad_out,
+    }
+    arguments |= {"scale": scale, "causal": is_causal, "window": (window_size_left, window_size_right)}
+    if cum_seq_q is not None:
+        arguments |= {"q_seqs": Sequences(cum_seq_q), "k_seqs": Sequences(cum_seq_k)}
+    if dropout_p:
+        arguments["dropout"] = Dropout(dropout_p, rng_state.view(torch.int64)[0])
+    with torch.no_grad():
+        gradients = backward.DENSE(arguments)[:3]
+    return tuple(map(_laid_out_like, gradients, (query, key, value)))
 
 
-def _backward(*_: Any, **__: Any) -> NoReturn:
-    """PyTorch's own would draw other dropout than the forward pass did, and be wrong in silence."""
-    raise RuntimeError("Octile is forward-only: call torch.nn.attention.restore_flash_attention_impl() before training")
+def _laid_out_like(gradient: torch.Tensor, operand: torch.Tensor) -> torch.Tensor:
+    """Inductor counts on the strides of `empty_like`."""
+    same = torch.empty_like(operand, device="meta").stride() == gradient.stride()
+    return gradient if same else torch.empty_like(operand).copy_(gradient)
+
+
+def _backward_by_heads(*arguments: Any, scale: float | None = None) -> tuple[torch.Tensor, ...]:
+    by_token = [*(x.transpose(1, 2) for x in arguments[:5]), *arguments[5:]]
+    return tuple(x.transpose(1, 2) for x in _backward(*by_token, scale=scale))
 
 
 _OPERATORS = {
@@ -100,5 +157,5 @@ _OPERATORS = {
     "_flash_attention_forward_no_dropout_inplace": _forward_into,
     "_scaled_dot_product_flash_attention": _forward_by_heads,
     "_flash_attention_backward": _backward,
-    "_scaled_dot_product_flash_attention_backward": _backward,
+    "_scaled_dot_product_flash_attention_backward": _backward_by_heads,
 }

@@ -1,6 +1,6 @@
-"""flash-attn 2's functions, with its argument order, defaults and results. They are forward-only.
+"""flash-attn 2's functions, with its argument order, defaults and results.
 
-All but `flash_attn_with_kvcache` end in the same options:
+All but `flash_attn_with_kvcache` are differentiable, and end in the same options:
 
     dropout_p: The share of weights to drop.
     softmax_scale: `D ** -0.5` by default.
@@ -8,7 +8,7 @@ All but `flash_attn_with_kvcache` end in the same options:
     window_size: `(left, right)`; −1 is unlimited.
     softcap: 0 or less is off.
     alibi_slopes: `[H]` or `[B, H]`.
-    deterministic: Either value will do: results are always repeatable.
+    deterministic: The gradients have the same bits every time, as the results always do.
     return_attn_probs: Return `(out, lse, record)`. The record is empty without dropout; see `octile.Dropout`.
 """
 

@@ -1,4 +1,4 @@
-"""PyTorch's `scaled_dot_product_attention` on Octile, and Octile as PyTorch's flash attention. Forward-only."""
+"""PyTorch's `scaled_dot_product_attention` on Octile, and Octile as PyTorch's flash attention."""
 
 import math
 from typing import Any
@@ -72,7 +72,7 @@ def scaled_dot_product_attention(
         options = {"causal": True, "align": align}
     elif attn_mask is not None:
         check_broadcasts("attn_mask", attn_mask.shape, (*outer, q.shape[2], k.shape[2]), "[..., H, Sq, Sk] =")
-        options["bias"] = attn_mask if attn_mask.ndim <= 3 else _one_batch_axis(attn_mask, outer[:-1])
+        options["bias"] = _as_bias(attn_mask, outer[:-1])
     if dropout_p and dropout_p != 1:
         options["dropout"] = Dropout(dropout_p)
 
@@ -117,6 +117,13 @@ def _one_batch_axis(x: torch.Tensor, batch: tuple[int, ...]) -> torch.Tensor:
     """It is a copy only if no one stride can step through the batch."""
     last = (1, *x.shape)[-3:]
     return x.expand(*batch, *last).reshape(math.prod(batch), *last)
+
+
+def _as_bias(mask: torch.Tensor, batch: tuple[int, ...]) -> torch.Tensor:
+    """One that the whole batch shares is not expanded, or its gradient would be."""
+    if mask.ndim <= 3:
+        return mask
+    return mask.reshape(mask.shape[-3:]) if math.prod(mask.shape[:-3]) == 1 else _one_batch_axis(mask, batch)
 
 
 def _with_heads(x: torch.Tensor, heads: int) -> torch.Tensor:

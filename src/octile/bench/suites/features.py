@@ -45,7 +45,7 @@ def _standard_slopes(q: torch.Tensor) -> _Options:
     return {"alibi": torch.exp2(-8 * torch.arange(1, heads + 1, device=q.device) / heads)}
 
 
-def _dense_bias(q: torch.Tensor) -> _Options:
+def dense_bias(q: torch.Tensor) -> _Options:
     _, length, heads, _ = q.shape
     return {"bias": torch.randn(1, heads, length, length, dtype=q.dtype, device=q.device)}
 
@@ -60,7 +60,7 @@ _NONE = _Feature("", lambda q: {})
 # Scores of deviation 1 stay so far below the cap that a kernel without it would pass the check.
 _SOFTCAP = _Feature(f"cap {_CAP:g}", lambda q: {"softcap": _CAP}, score_deviation=4.0)
 _ALIBI = _Feature("ALiBi", _standard_slopes)
-_BIAS = _Feature("bias", _dense_bias)
+_BIAS = _Feature("bias", dense_bias)
 _PADDING = _Feature("padding", _key_padding)
 _DROPPING = _Feature(f"dropout {_DROPOUT:g}", lambda q: {"dropout": Dropout(_DROPOUT, seed=1)})
 

@@ -25,17 +25,17 @@ def _group(name: str, title: str, shapes: list[Shape], peers: Peers, backend: st
     return Group(name, title, "TFLOP/s", [attention_case(shape, peers, backend, optional) for shape in shapes])
 
 
-_STANDARD = batches(1_024, 4_096, 16_384)
-_RAGGED = Shape(tuple(random.Random(0).choices(range(100, 4_001), k=16)), heads=32, kv_heads=8, dim=128, causal=True)
+STANDARD = batches(1_024, 4_096, 16_384)
+RAGGED = Shape(tuple(random.Random(0).choices(range(100, 4_001), k=16)), heads=32, kv_heads=8, dim=128, causal=True)
 
 SUITE = Suite(
     "prefill",
     "Race attention over long sequences against cuDNN, varlen_attn and FlashAttention-2 and -3.",
     [
-        _group("standard", "Lengths of 1k, 4k and 16k", _STANDARD, CUDNN),
+        _group("standard", "Lengths of 1k, 4k and 16k", STANDARD, CUDNN),
         _group("uneven", "Lengths that are no multiple of a tile", batches(1_000, 3_000, 10_000), CUDNN),
         _group("grouped", "Grouped heads", batches(4_096, heads=(32, 8)), CUDNN),
-        _group("ragged", "Packed sequences of mixed lengths", [_RAGGED], VARLEN),
-        _group("portable", "The portable kernel", _STANDARD, FLASH_ATTENTION_2, backend="portable"),
+        _group("ragged", "Packed sequences of mixed lengths", [RAGGED], VARLEN),
+        _group("portable", "The portable kernel", STANDARD, FLASH_ATTENTION_2, backend="portable"),
     ],
 )

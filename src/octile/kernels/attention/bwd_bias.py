@@ -8,29 +8,28 @@ sequences that share its columns, in order.
 from functools import cache
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from octile.kernels.attention.arguments import BackwardArgs
-from octile.kernels.attention.bias import ByScore, by_score, elements_of
+from octile.kernels.attention.bias import ByScore, by_score, elements_of, load_bias
 from octile.kernels.attention.bwd_triton import (
     Config,
     Operands,
-    RowTerms,
     backward_problem,
     kernel_of,
     key_tile_mods,
     load_key_tile,
-    load_row_terms,
     load_rows,
     operands_of,
-    softmax_backward,
+    probabilities,
+    scores_gradient,
+    walk_of,
 )
-from octile.kernels.attention.fwd_triton import Tiling, padded_dims
-from octile.kernels.attention.mask import Block, Window
+from octile.kernels.attention.mask import Block
 from octile.kernels.attention.problem import Problem
 from octile.kernels.attention.q_blocks import Readers, query_blocks, readers_of, row_at
+from octile.kernels.attention.row_terms import RowTerms, load_delta, load_lse
 from octile.kernels.attention.scheduler import SchedulerParams, Tile, scheduler_params, sequence_of, tile_at
 from octile.kernels.attention.score_mods import ScoreMods, tile_mods_of
 from octile.kernels.common.types import Constexpr, Int32
@@ -72,7 +71,7 @@ def _add_key_tile(
     shares: Shares,
     readers: Readers,
     mods: ScoreMods,
-    window: Window,
+    params: SchedulerParams,
     tile: Tile,
     key: tl.tensor,
     is_own: tl.tensor,
@@ -81,15 +80,19 @@ def _add_key_tile(
     k, v = load_key_tile(operands, tile, key, config)
     offsets = tl.arange(0, config.block_m)
     tile_mods = tile_mods_of(mods, tile, offsets)
-    blocks = query_blocks(readers, window, tile, key, config.block_m, config.block_n)
+    blocks = query_blocks(readers, params.window, tile, key, config.block_m, config.block_n)
     for cursor in range(blocks.begin, blocks.end, config.block_m):
         row = row_at(readers, tile, blocks, cursor)
         block = Block(row, key, offsets[:, None], tl.arange(0, config.block_n)[None, :])
         q = load_rows(operands.q, tile, row, config.block_m, config.dim, config.padded_dim)
-        s = tl.dot(q, k.T, input_precision="ieee")
+        bias, s = load_bias(mods.bias, tile, block), tl.dot(q, k.T, input_precision="ieee")
         d_out = load_rows(operands.d_out, tile, row, config.block_m, config.v_dim, config.padded_v_dim)
-        d_p, row_terms = tl.dot(d_out, v.T, input_precision="ieee"), load_row_terms(terms, tile, row + offsets, 1)
-        _, d_scores = softmax_backward(s, d_p, row_terms, mods, window, tile, tile_mods, block)
+        d_p = tl.dot(d_out, v.T, input_precision="ieee")
+        lse, excess = load_lse(terms, params, tile, block, len(readers) > 0)
+        p = probabilities(s, bias, lse, excess, mods, params.window, tile, tile_mods, block)
+        d_scores = scores_gradient(
+            p, d_p, load_delta(terms, params, tile, block, len(readers) > 0), mods, tile_mods, block
+        )
         _add(d_bias, tl.where(is_own[None, :], d_scores, 0.0), shares, tile, block)
 
 
@@ -117,21 +120,19 @@ def bias_kernel(
             for key in range(tl.maximum(first, 0) // config.block_n * config.block_n, end, config.block_n):
                 keys = key + tl.arange(0, config.block_n)
                 is_own = (keys >= first) & (keys < end)
-                _add_key_tile(operands, terms, d_bias, shares, readers, mods, params.window, tile, key, is_own, config)
+                _add_key_tile(operands, terms, d_bias, shares, readers, mods, params, tile, key, is_own, config)
 
 
 @cache
-def _choose(problem: Problem) -> Kernel:
-    """K and V stay in shared memory, beside one block of Q or dO."""
-    row_bytes = max(padded_dims(problem)) * problem.dtypes[0].itemsize
-    size = 16 if row_bytes > 512 else 32 if row_bytes > 256 or torch.float32 in problem.dtypes else 64
-    return kernel_of("backward_bias", bias_kernel, Tiling(size, size, 8, 1), problem, helper=True)
+def _choose(problem: Problem, gpu: Gpu) -> Kernel:
+    """The tiles of the kernel for dK and dV. The barrier leaves nothing for more stages to overlap."""
+    return kernel_of("bias", bias_kernel, walk_of(problem, gpu, holds_keys=True)._replace(stages=1), problem)
 
 
 def prepare(args: BackwardArgs, terms: RowTerms, gpu: Gpu) -> list[Launch]:
     if args.d_bias is None:
         return []
-    call, kernel, d_bias = args.forward, _choose(backward_problem(args)), args.d_bias_by_score
+    call, kernel, d_bias = args.forward, _choose(backward_problem(args), gpu), args.d_bias_by_score
     one_entry, one_head, one_row, one_column = (bool(size == 1) for size in args.d_bias.shape)
     shared_by_sequences = one_row if call.packed else one_entry  # packed sequences have rows of their own
     sequences = larger(call.sequences, 1) if args.deterministic and shared_by_sequences else 1

@@ -24,11 +24,12 @@ from octile.kernels.attention.arguments import BackwardArgs
 from octile.kernels.attention.bias import load_bias
 from octile.kernels.attention.dropout import apply_dropout, dropout_derivative, kept_factor
 from octile.kernels.attention.epilogue import store_head
-from octile.kernels.attention.fwd_triton import Tiling, load_block, load_keys, padded_dims
+from octile.kernels.attention.fwd_triton import load_block, load_keys, padded_dims
 from octile.kernels.attention.kv_blocks import block_at, in_order, listed_blocks
 from octile.kernels.attention.mask import Block, Window
 from octile.kernels.attention.problem import Problem, problem_of
 from octile.kernels.attention.q_blocks import Readers, query_blocks, readers_of, row_at
+from octile.kernels.attention.row_terms import RowTerms, load_delta, load_lse, store_term
 from octile.kernels.attention.scheduler import (
     SchedulerParams,
     Tile,
@@ -42,10 +43,10 @@ from octile.kernels.attention.scheduler import (
 from octile.kernels.attention.score_mods import (
     ScoreMods,
     TileMods,
-    apply_score_mods,
     load_by_head,
     scaling_derivative,
     score_mods_of,
+    scores_again,
     tile_mods_of,
 )
 from octile.kernels.attention.softmax import final_exponents, in_softmax_units, sink_share
@@ -81,18 +82,6 @@ class Forward(NamedTuple):
     d_lse: Maybe[Strided]  # the same
 
 
-class RowTerms(NamedTuple):
-    """What a row's p and dS depend on beside its scores. Each is `[batch, heads, rows]` fp32.
-
-    Beside a huge bias, such as a whole row of the lowest float, the LSE has lost the row's sum to rounding. So with a
-    float bias the first kernel sums p again, and `excess` is the base-2 logarithm of that sum.
-    """
-
-    lse: Strided  # `in_softmax_units`. It is +inf for a row that sees no key, whose p is then 0
-    delta: Strided
-    excess: Maybe[Strided]
-
-
 @triton.jit
 def load_rows(
     tensor: Strided, tile: Tile, row: tl.tensor, ROWS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr
@@ -123,35 +112,28 @@ def _load_by_row(tensor: Strided, tile: Tile, rows: tl.tensor, other: tl.constex
 
 
 @triton.jit
-def _store_by_row(tensor: Strided, tile: Tile, rows: tl.tensor, values: tl.tensor) -> None:
-    tl.store(row_pointers(tensor, tile.batch, tile.head, tile.q_start + rows), values, rows < tile.row_end)
-
-
-@triton.jit
-def load_row_terms(terms: RowTerms, tile: Tile, rows: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
-    """The terms of some rows, with a new axis along which the keys lie. Rows past the sequence get a p of 0."""
-    lse = tl.expand_dims(_load_by_row(terms.lse, tile, rows, float("inf")), AXIS)
-    delta = tl.expand_dims(_load_by_row(terms.delta, tile, rows, 0.0), AXIS)
-    excess = tl.expand_dims(_load_by_row(terms.excess, tile, rows, 0.0), AXIS) if len(terms.excess) > 0 else 0.0
-    return lse, delta, excess
-
-
-@triton.jit
-def softmax_backward(
+def probabilities(
     s: tl.tensor,
-    d_p: tl.tensor,
-    row_terms: tl.tuple,
+    bias: tl.tensor,
+    lse: tl.tensor,
+    excess: tl.tensor,
     mods: ScoreMods,
     window: Window,
     tile: Tile,
     tile_mods: TileMods,
     block: Block,
-) -> tl.tuple:
-    """From a block's Q·K and dO·V to its `p`, before dropout, and the gradient of its scores."""
-    lse, delta, excess = row_terms
-    scores, _ = apply_score_mods(s, 1.0, load_bias(mods.bias, tile, block), mods, window, tile, tile_mods, block)
-    p = tl.exp2(final_exponents(scores, lse, mods.scaling.last) - excess)
-    return p, p * (dropout_derivative(d_p, mods.dropout, tile_mods.stream, block) - delta)
+) -> tl.tensor:
+    """From a block's Q·K to its `p`, before dropout."""
+    scores = scores_again(s, bias, mods, window, tile, tile_mods, block)
+    return tl.exp2(final_exponents(scores, lse, mods.scaling.last) - excess)
+
+
+@triton.jit
+def scores_gradient(
+    p: tl.tensor, d_p: tl.tensor, delta: tl.tensor, mods: ScoreMods, tile_mods: TileMods, block: Block
+) -> tl.tensor:
+    """dS, from a block's dO·V."""
+    return p * (dropout_derivative(d_p, mods.dropout, tile_mods.stream, block) - delta)
 
 
 # --- dQ.
@@ -189,8 +171,8 @@ def dq_kernel(
     d_out = load_rows(operands.d_out, tile, tile.row, config.block_m, config.v_dim, config.padded_v_dim)
     natural_lse, delta = _lse_and_delta(forward, d_out, tile, rows, config)
     lse, tile_mods = in_softmax_units(natural_lse, mods.scaling.last), tile_mods_of(mods, tile, rows)
-    _store_by_row(terms.lse, tile, rows, lse)
-    _store_by_row(terms.delta, tile, rows, delta)
+    store_term(terms.lse, params, tile, lse)
+    store_term(terms.delta, params, tile, delta)
 
     acc, row_sum = tl.zeros([config.block_m, config.padded_dim], tl.float32), tl.zeros([config.block_m], tl.float32)
     blocks = listed_blocks(mods.lists, tile)
@@ -199,9 +181,10 @@ def dq_kernel(
         block = Block(tile.row, key, offsets[:, None], tl.arange(0, config.block_n)[None, :])
         k = load_keys(operands.k, (), step, key, config.block_n, config.dim, config.padded_dim)
         v = load_keys(operands.v, (), step, key, config.block_n, config.v_dim, config.padded_v_dim)
-        s, d_p = tl.dot(q, k.T, input_precision="ieee"), tl.dot(d_out, v.T, input_precision="ieee")
-        row_terms = lse[:, None], delta[:, None], 0.0
-        p, d_scores = softmax_backward(s, d_p, row_terms, mods, params.window, step, tile_mods, block)
+        bias, s = load_bias(mods.bias, step, block), tl.dot(q, k.T, input_precision="ieee")
+        p = probabilities(s, bias, lse[:, None], 0.0, mods, params.window, step, tile_mods, block)
+        d_p = tl.dot(d_out, v.T, input_precision="ieee")
+        d_scores = scores_gradient(p, d_p, delta[:, None], mods, tile_mods, block)
         acc = tl.dot(scaling_derivative(d_scores, s, mods.scaling).to(k.dtype), k, acc, input_precision="ieee")
         if len(terms.excess) > 0:
             row_sum += tl.sum(p, 1)
@@ -211,10 +194,12 @@ def dq_kernel(
     )
     if len(terms.excess) > 0:
         row_sum = tl.where(row_sum + of_sink == 0, 1.0, row_sum + of_sink)
-        _store_by_row(terms.excess, tile, rows, tl.log2(row_sum))
+        store_term(terms.excess, params, tile, tl.log2(row_sum))
         acc, of_sink = acc * (1.0 / row_sum)[:, None], of_sink / row_sum
     if len(d_sinks) > 0:
-        _store_by_row(d_sinks, tile, rows, -of_sink * delta)
+        tl.store(
+            row_pointers(d_sinks, tile.batch, tile.head, tile.q_start + rows), -of_sink * delta, rows < tile.row_end
+        )
     store_head(dq, (), acc * scale, tile.batch, tile.head, tile.q_start + rows, rows < tile.row_end, config.dim, False)
 
 
@@ -252,11 +237,14 @@ def dkv_kernel(
             block = Block(row, key, offsets[None, :], columns[:, None])
             q = load_rows(operands.q, tile, row, config.block_m, config.dim, config.padded_dim)
             d_out = load_rows(operands.d_out, tile, row, config.block_m, config.v_dim, config.padded_v_dim)
-            row_terms = load_row_terms(terms, tile, row + offsets, 0)
-            s, d_p = tl.dot(k, q.T, input_precision="ieee"), tl.dot(v, d_out.T, input_precision="ieee")
-            p, d_scores = softmax_backward(s, d_p, row_terms, mods, params.window, tile, tile_mods, block)
-            p = apply_dropout(p, mods.dropout, tile_mods.stream, block)
-            v_acc = tl.dot(p.to(q.dtype), d_out, v_acc, input_precision="ieee")
+            bias, s = load_bias(mods.bias, tile, block), tl.dot(k, q.T, input_precision="ieee")
+            lse, excess = load_lse(terms, params, tile, block, len(readers) > 0)
+            p = probabilities(s, bias, lse, excess, mods, params.window, tile, tile_mods, block)
+            dropped = apply_dropout(p, mods.dropout, tile_mods.stream, block)
+            v_acc = tl.dot(dropped.to(q.dtype), d_out, v_acc, input_precision="ieee")
+            d_p = tl.dot(v, d_out.T, input_precision="ieee")
+            delta = load_delta(terms, params, tile, block, len(readers) > 0)
+            d_scores = scores_gradient(p, d_p, delta, mods, tile_mods, block)
             k_acc = tl.dot(scaling_derivative(d_scores, s, mods.scaling).to(q.dtype), q, k_acc, input_precision="ieee")
 
     rows, in_rows = sequence.k_start + key + columns, key + columns < sequence.k_length
@@ -267,34 +255,23 @@ def dkv_kernel(
 # --- Tile choices and launches.
 
 
-class _Tilings(NamedTuple):
-    dq: Tiling
-    dkv: Tiling
+class Walk(NamedTuple):
+    """A tiling of either kernel: a CTA holds `tile` queries or keys, and takes `step` of the others at a time."""
+
+    tile: int
+    step: int
+    warps: int
+    stages: int
 
 
-# For heads of up to 64, 128, 256 and 512. Those for other NVIDIA GPUs fit in the 99 KB of sm_86, sm_89 and sm_120.
-_SM_90 = (
-    _Tilings(Tiling(64, 64, 4, 3), Tiling(64, 64, 4, 3)),
-    _Tilings(Tiling(128, 64, 8, 3), Tiling(64, 128, 8, 3)),
-    _Tilings(Tiling(128, 32, 8, 2), Tiling(32, 64, 8, 2)),
-    _Tilings(Tiling(32, 16, 8, 2), Tiling(16, 32, 8, 2)),
-)
-_OTHER_NVIDIA = (
-    _Tilings(Tiling(128, 32, 4, 3), Tiling(32, 128, 4, 3)),
-    _Tilings(Tiling(128, 32, 8, 2), Tiling(32, 128, 8, 2)),
-    _Tilings(Tiling(64, 16, 8, 2), Tiling(16, 64, 8, 2)),
-    _Tilings(Tiling(16, 16, 8, 1), Tiling(16, 16, 8, 1)),
-)
-_AMD = (
-    _Tilings(Tiling(128, 32, 4, 1), Tiling(32, 128, 4, 1)),
-    _Tilings(Tiling(64, 32, 4, 1), Tiling(32, 64, 4, 1)),
-    _Tilings(Tiling(32, 16, 4, 1), Tiling(16, 32, 4, 1)),
-    _Tilings(Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)),
-)
-_FP32 = tuple(
-    _Tilings(Tiling(size, size, warps, 1), Tiling(size, size, warps, 1)) for size, warps in ((32, 8), (32, 8), (16, 8))
-)
+# For heads of up to 64, 128, 256 and 512. Registers limit them: the second kernel holds two sums as wide as a head.
+_SM_90 = Walk(64, 64, 4, 3), Walk(128, 64, 8, 3), Walk(64, 32, 8, 3), Walk(32, 16, 8, 3)
+_OTHER_NVIDIA = Walk(128, 32, 4, 3), Walk(128, 32, 8, 3), Walk(64, 16, 8, 3), Walk(16, 16, 8, 3)
+_AMD = Walk(128, 32, 4, 1), Walk(64, 32, 4, 1), Walk(32, 16, 4, 1), Walk(16, 16, 4, 1)
+_FP32 = Walk(32, 32, 8, 1), Walk(32, 16, 8, 1), Walk(16, 16, 8, 1)  # no tensor cores
 _WIDEST_FP32 = 256
+_NARROWEST = 16  # that `dot` takes
+_SPARE_BYTES = 2 << 10  # of shared memory, for the rows' terms
 
 
 def cannot_implement(args: BackwardArgs) -> str | None:
@@ -303,25 +280,38 @@ def cannot_implement(args: BackwardArgs) -> str | None:
     return None
 
 
-def _tilings(problem: Problem, gpu: Gpu) -> _Tilings:
+def _shared_bytes(walk: Walk, problem: Problem, gpu: Gpu) -> int:
+    """A bound. A wgmma reads its stage in place, so it needs one more buffer, and Triton gives a bias stages too."""
+    row_bytes = sum(padded_dims(problem)) * problem.dtypes[0].itemsize
+    buffers, by_score = max(walk.stages - (gpu.arch != 90), 1), walk.tile * walk.step * problem.bytes_by_score
+    return walk.tile * row_bytes + buffers * (walk.step * row_bytes + by_score) + _SPARE_BYTES
+
+
+def walk_of(problem: Problem, gpu: Gpu, holds_keys: bool) -> Walk:
     by_gpu = _AMD if gpu.platform == "hip" else _SM_90 if gpu.arch == 90 else _OTHER_NVIDIA
-    return (_FP32 if torch.float32 in problem.dtypes else by_gpu)[(max(padded_dims(problem)) // 128).bit_length()]
+    walk = (_FP32 if torch.float32 in problem.dtypes else by_gpu)[(max(padded_dims(problem)) // 128).bit_length()]
+    if problem.block_size and walk.tile > problem.block_size:
+        walk = walk._replace(tile=problem.block_size, warps=4)
+    has_mods = problem.bytes_by_score or problem.dropout or set(problem.score_flags) - {"sinks"}
+    is_full = gpu.arch != 90 or (holds_keys and walk.warps > 4)  # it has no registers left for them
+    if (has_mods and is_full) or problem.bytes_by_score > 4:
+        walk = walk._replace(step=max(walk.step // 2, _NARROWEST))
+    while walk.stages > 1 and _shared_bytes(walk, problem, gpu) > gpu.shared_bytes:
+        walk = walk._replace(stages=walk.stages - 1)
+    return walk
 
 
-def kernel_of(family: str, function: triton.JITFunction, tiling: Tiling, problem: Problem, helper: bool) -> Kernel:
-    block_m, block_n = (min(size, problem.block_size or size) for size in tiling[:2])
+def kernel_of(family: str, function: triton.JITFunction, walk: Walk, problem: Problem) -> Kernel:
+    block_m, block_n = (walk.tile, walk.step) if function is dq_kernel else (walk.step, walk.tile)
     config = Config(block_m, block_n, problem.dim, problem.v_dim, *padded_dims(problem))
-    name = problem.kernel_name(f"{family}_portable", block_m, block_n)
-    return Kernel(name, function, config, tiling.warps, tiling.stages, helper=helper)
+    name = problem.kernel_name(f"backward_{family}_portable", block_m, block_n)
+    return Kernel(name, function, config, walk.warps, walk.stages, helper=function is not dkv_kernel)
 
 
 @cache
 def _choose(problem: Problem, gpu: Gpu) -> tuple[Kernel, Kernel]:
-    tilings = _tilings(problem, gpu)
-    return (
-        kernel_of("backward_dq", dq_kernel, tilings.dq, problem, helper=True),
-        kernel_of("backward_dkv", dkv_kernel, tilings.dkv, problem, helper=False),
-    )
+    by_queries, by_keys = (walk_of(problem, gpu, holds_keys) for holds_keys in (False, True))
+    return kernel_of("dq", dq_kernel, by_queries, problem), kernel_of("dkv", dkv_kernel, by_keys, problem)
 
 
 def backward_problem(args: BackwardArgs) -> Problem:
@@ -336,15 +326,6 @@ def _by_rows(tensor: torch.Tensor) -> Strided:
 
 def operands_of(args: BackwardArgs) -> Operands:
     return Operands(*map(_by_rows, (*args.forward[:3], args.d_out)))
-
-
-def new_row_terms(args: BackwardArgs) -> RowTerms:
-    def new() -> Strided:
-        described = strided(args.dq.new_empty(args.dq.shape[:3], dtype=torch.float32))
-        assert described is not None
-        return described._replace(row=Const(1))
-
-    return RowTerms(new(), new(), new() if "bias" in args.forward.scores.flags else ())
 
 
 def key_tile_mods(args: BackwardArgs, gpu: Gpu) -> ScoreMods:

@@ -10,6 +10,7 @@ from octile.kernels.attention.convert import dequantize, dequantized_dtype, in_8
 from octile.kernels.attention.dropout import prepare_record
 from octile.kernels.attention.epilogue import Padding, padding_of, prepare_padding
 from octile.kernels.attention.problem import FEW_QUERIES, has_wide_heads, route_of
+from octile.kernels.attention.row_terms import new_row_terms
 from octile.kernels.attention.scales import varies
 from octile.kernels.attention.scheduler import can_fill_padding, query_spans, suits_encoder
 from octile.kernels.common.second_pass import two_passes
@@ -143,7 +144,7 @@ def for_backward(args: BackwardArgs, backend: str, gpu: Gpu) -> list[Launch]:
     assert planner is not None
     if d_out.dtype != forward.q.dtype or not is_aligned(d_out):  # that of a sum is one value, with strides of 0
         args = args._replace(d_out=padded_like(d_out, forward.q.dtype).copy_(d_out))
-    rows = bwd_triton.new_row_terms(args)
+    rows = new_row_terms(forward)
     main = planner.prepare(args, rows, gpu)
     return [*_zero_padding(args), *main, *bwd_bias.prepare(args, rows, gpu)]
 

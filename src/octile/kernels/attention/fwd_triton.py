@@ -263,7 +263,7 @@ def encoder_kernel(
 # --- Tile choices and launches.
 
 
-class Tiling(NamedTuple):
+class _Tiling(NamedTuple):
     block_m: int
     block_n: int
     warps: int
@@ -271,15 +271,15 @@ class Tiling(NamedTuple):
 
 
 # For heads of up to 64, 128, 256 and 512. Those for other NVIDIA GPUs fit in the 99 KB of sm_86, sm_89 and sm_120.
-_SM_90 = Tiling(64, 64, 4, 3), Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 2), Tiling(64, 32, 8, 2)
-_OTHER_NVIDIA = Tiling(128, 64, 4, 3), Tiling(128, 64, 8, 2), Tiling(64, 32, 8, 2), Tiling(32, 16, 8, 2)
-_AMD = Tiling(128, 64, 4, 1), Tiling(128, 64, 4, 1), Tiling(64, 32, 4, 1), Tiling(32, 16, 4, 1)
-_FP32 = Tiling(32, 32, 4, 1), Tiling(32, 32, 8, 1), Tiling(32, 16, 8, 1), Tiling(16, 16, 8, 1)  # no tensor cores
-_ENCODER = Tiling(TILE_ROWS, 64, 4, 2)
+_SM_90 = _Tiling(64, 64, 4, 3), _Tiling(128, 128, 8, 3), _Tiling(128, 64, 8, 2), _Tiling(64, 32, 8, 2)
+_OTHER_NVIDIA = _Tiling(128, 64, 4, 3), _Tiling(128, 64, 8, 2), _Tiling(64, 32, 8, 2), _Tiling(32, 16, 8, 2)
+_AMD = _Tiling(128, 64, 4, 1), _Tiling(128, 64, 4, 1), _Tiling(64, 32, 4, 1), _Tiling(32, 16, 4, 1)
+_FP32 = _Tiling(32, 32, 4, 1), _Tiling(32, 32, 8, 1), _Tiling(32, 16, 8, 1), _Tiling(16, 16, 8, 1)  # no tensor cores
+_ENCODER = _Tiling(TILE_ROWS, 64, 4, 2)
 _NARROWEST = 16  # that `dot` takes, and twice that in 8 bits
 
 
-def _tiling(problem: Problem, width: int, encoder: bool, gpu: Gpu) -> Tiling:
+def _tiling(problem: Problem, width: int, encoder: bool, gpu: Gpu) -> _Tiling:
     if torch.float32 in problem.dtypes:
         return _FP32[(width // 128).bit_length()]
     by_gpu = _AMD if gpu.platform == "hip" else _SM_90 if gpu.arch == 90 else _OTHER_NVIDIA

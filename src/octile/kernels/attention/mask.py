@@ -110,8 +110,6 @@ def in_window(window: Window, block: Block, shift: tl.tensor, k_length: tl.tenso
     end = end_key(window, diagonals, k_length) - of_thread
     if window.left is None:
         return of_register < end
-    elif block.columns.shape[1] == 1:  # transposed, a thread has many rows and too few keys to share each row's bits
-        return (of_register < end) & (of_register >= first_key(window, diagonals) - of_thread)
     else:  # a bit for each score takes half the instructions of two comparisons, and narrow windows mask every block
         tl.static_assert(block.columns.shape[1] <= 128)
         bits = _registers_before(end) & ~_registers_before(first_key(window, diagonals) - of_thread)
@@ -133,9 +131,24 @@ def mask_out(s: tl.tensor, visible: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def mask_by_key(s: tl.tensor, window: Window, block: Block, shift: tl.tensor) -> tl.tensor:
+    """Apply the window to a transposed block, where the rows are what `split_keys` would split.
+
+    Keys past the sequence are left in: each key has sums of its own, and theirs are never stored.
+    """
+    of_register, of_thread = block.rows & ~6, block.row + shift + (block.rows & 6)
+    level = block.key + block.columns - of_thread
+    if window.right is not None:
+        s = mask_out(s, of_register >= level - window.right)
+    if window.left is not None:
+        s = mask_out(s, of_register <= level + window.left)
+    return s
+
+
+@triton.jit
 def needs_mask(window: Window, block: Block, shift: tl.tensor, k_length: tl.tensor) -> tl.tensor:
     """Whether any row of a block cannot see one of its keys."""
-    cut = block.key + block.columns.numel > end_key(window, block.row + shift, k_length)
+    cut = block.key + block.columns.shape[1] > end_key(window, block.row + shift, k_length)
     if window.left is not None:
-        cut |= block.key < first_key(window, block.row + shift + block.rows.numel - 1)
+        cut |= block.key < first_key(window, block.row + shift + block.rows.shape[0] - 1)
     return cut

@@ -6,7 +6,7 @@
 The softmax scale and Q's and K's scales are folded into the FMA before `exp2`, unless a mod needs real scores first.
 
 To add an option of `ScoreOptions`, give `ScoreMods` a field of the same name, fill it in `score_mods_of`, and use it in
-`apply_score_mods`. Nothing is folded for an option until it is listed in a call of `ScoreOptions.only`, so it sees
+`_before_window`. Nothing is folded for an option until it is listed in a call of `ScoreOptions.only`, so it sees
 natural logits.
 
 The backward kernels compute the scores again with the same functions. A mod that adds to `s` or hides a score needs no
@@ -24,7 +24,16 @@ from octile.kernels.attention.arguments import AttentionArgs, Hooks
 from octile.kernels.attention.bias import ByScore, as_fp32, by_score
 from octile.kernels.attention.dropout import Dropout, Stream, dropout_of, stream_of
 from octile.kernels.attention.kv_blocks import Lists, lists_of
-from octile.kernels.attention.mask import Block, Window, in_window, mask_out, needs_mask, split_keys, transposed
+from octile.kernels.attention.mask import (
+    Block,
+    Window,
+    in_window,
+    mask_by_key,
+    mask_out,
+    needs_mask,
+    split_keys,
+    transposed,
+)
 from octile.kernels.attention.scales import Scale, key_and_value_scales, of_kv_head, of_rows, scale_of, varies
 from octile.kernels.attention.scheduler import Tile
 from octile.kernels.attention.softmax import add_sink, as_column, log_sum_exp, natural, softmax_step
@@ -327,7 +336,7 @@ def _apply_window(
         block_max = tl.max(s, 1)
     cut = needs_mask(window, block, tile.shift, tile.key_end)
     if len(mods.tree) > 0:
-        cut |= block.key + block.columns.numel > tile.shift
+        cut |= block.key + block.columns.shape[1] > tile.shift
     if cut | tile_mods.any_negative:
         if mods.factors.folded:
             s *= as_column(tl.where(tile_mods.row_scales < 0, -1.0, 1.0))
@@ -340,20 +349,9 @@ def _apply_window(
 
 
 @triton.jit
-def apply_score_mods(
-    s: tl.tensor,
-    key_scales: tl.tensor,
-    bias: tl.tensor,
-    mods: ScoreMods,
-    window: Window,
-    tile: Tile,
-    tile_mods: TileMods,
-    block: Block,
-) -> tl.tuple:
-    """Turn a block's Q·K into scores.
-
-    Returns them and each row's maximum. The caller prefetches `key_scales` and `bias`.
-    """
+def _before_window(
+    s: tl.tensor, key_scales: tl.tensor, bias: tl.tensor, mods: ScoreMods, tile: Tile, tile_mods: TileMods, block: Block
+) -> tl.tensor:
     s = s.to(tl.float32)
     if not mods.factors.folded_page:
         s *= key_scales
@@ -372,7 +370,43 @@ def apply_score_mods(
         s = hook_scores(s, mods.variant, tile, block)
     if len(mods.bias) > 0 and mods.bias.is_mask:
         s = mask_out(s, bias != 0)
+    return s
+
+
+@triton.jit
+def apply_score_mods(
+    s: tl.tensor,
+    key_scales: tl.tensor,
+    bias: tl.tensor,
+    mods: ScoreMods,
+    window: Window,
+    tile: Tile,
+    tile_mods: TileMods,
+    block: Block,
+) -> tl.tuple:
+    """Turn a block's Q·K into scores.
+
+    Returns them and each row's maximum. The caller prefetches `key_scales` and `bias`.
+    """
+    s = _before_window(s, key_scales, bias, mods, tile, tile_mods, block)
     return _apply_window(s, mods, window, tile, tile_mods, block)
+
+
+@triton.jit
+def scores_again(
+    s: tl.tensor, bias: tl.tensor, mods: ScoreMods, window: Window, tile: Tile, tile_mods: TileMods, block: Block
+) -> tl.tensor:
+    """`apply_score_mods` for the backward pass, whose operands have no scales and whose blocks may be transposed.
+
+    It masks every block. Across a branch Triton would not see that Q·K feeds the next product, and with `mma.sync` it
+    would send each block from one to the other through shared memory.
+    """
+    s = _before_window(s, 1.0, bias, mods, tile, tile_mods, block)
+    if block.columns.shape[1] == 1:
+        s = mask_by_key(s, window, block, tile.shift)
+    else:
+        s = mask_out(s, in_window(window, block, tile.shift, tile.key_end))
+    return _apply_tree(s, mods.tree, tile, block) if len(mods.tree) > 0 else s
 
 
 @triton.jit

@@ -1,0 +1,79 @@
+"""The backward kernels compile for each GPU, and keep their main loops in registers."""
+
+import pytest
+import torch
+from offline import SM_80, SM_90, compile_call, count, each_gpu, main_loops
+from support.gradients import backward_call
+from support.hooks import random_variant
+from support.machine import DEVICE, thorough_case
+
+import octile
+
+LONG = 256  # no length is compiled in
+
+
+def features(name):
+    def zeros(*shape, dtype=torch.float32):
+        return torch.zeros(shape, dtype=dtype, device=DEVICE)
+
+    learned = {"sinks": zeros(2), "wants_sinks": True, "wants_bias": True, "d_lse": zeros(1, 2, LONG)}
+    blocks = octile.Blocks(
+        zeros(1, 1, LONG // 64, 2, dtype=torch.int32), zeros(1, 1, LONG // 64, dtype=torch.int32), 64
+    )
+    seqs = octile.Sequences(zeros(3, dtype=torch.int32))
+    return {
+        "plain": {},
+        "causal": {"causal": True},
+        "packed": {"causal": True, "q_seqs": seqs, "k_seqs": seqs},
+        "window": {"window": (100, 7)},
+        "softcap": {"causal": True, "softcap": 30.0},
+        "alibi": {"causal": True, "alibi": zeros(2)},
+        "dropout": {"causal": True, "dropout": octile.Dropout(0.1, seed=1)},
+        "bias": {"bias": zeros(LONG, LONG, dtype=torch.bfloat16)},
+        "mask": {"bias": zeros(LONG, LONG, dtype=torch.bool)},
+        "learned": {"bias": zeros(LONG, LONG), **learned},
+        "learned by key": {"bias": zeros(LONG), "blocks": blocks, "dropout": octile.Dropout(0.1, seed=1), **learned},
+        "learned by row": {"bias": zeros(LONG, 1), "tree": zeros(LONG, LONG, dtype=torch.bool), **learned},
+        "hook": {"bias": zeros(LONG, LONG, dtype=torch.float64), "variant": random_variant(1, ("mask",)), **learned},
+    }[name]
+
+
+def binaries_of(gpu, dtype, dim, name, v_dim=None):
+    rows = (LONG,) if name == "packed" else (1, LONG)
+    q, v = (torch.empty(*rows, 2, size, dtype=dtype, device=DEVICE) for size in (dim, v_dim or dim))
+    return compile_call(backward_call(q, q, v, backend="portable", **features(name)), gpu)
+
+
+@pytest.mark.parametrize("gpu", [SM_80, SM_90], ids=lambda gpu: gpu.label)
+@pytest.mark.parametrize("dim", [thorough_case(64), 128])
+@pytest.mark.parametrize(
+    "name",
+    ["causal", *map(thorough_case, ("plain", "packed", "window", "softcap", "alibi", "dropout", "bias", "mask"))],
+)
+def test_the_main_loops_do_not_spill(gpu, dim, name):
+    for binary in binaries_of(gpu, torch.bfloat16, dim, name)[-2:]:
+        (loop,) = main_loops(binary, "MMA")
+        assert count(loop, r"\b(STL|LDL)") == 0, f"{binary.entry} spills"
+        assert name == "bias" or count(loop, r"\bSTS") == 0, f"{binary.entry} sends a block through shared memory"
+
+
+@each_gpu
+@pytest.mark.parametrize(
+    ("dtype", "dim", "v_dim", "name"),
+    [
+        (torch.float16, 40, 40, "learned by key"),
+        thorough_case(torch.float16, 64, 64, "learned by row"),
+        thorough_case(torch.bfloat16, 128, 128, "learned"),
+        thorough_case(torch.float16, 128, 128, "hook"),
+        thorough_case(torch.bfloat16, 192, 128, "causal"),
+        thorough_case(torch.float16, 256, 256, "learned"),
+        thorough_case(torch.bfloat16, 512, 512, "learned"),
+        thorough_case(torch.float32, 30, 30, "causal"),
+        thorough_case(torch.float32, 256, 256, "learned"),
+    ],
+    ids=str,
+)
+def test_each_kernel_fits(gpu, dtype, dim, v_dim, name):
+    entries = [binary.entry for binary in binaries_of(gpu, dtype, dim, name, v_dim)]
+    assert {"dq_kernel", "dkv_kernel"} <= set(entries)
+    assert ("bias_kernel" in entries) == ("wants_bias" in features(name))
