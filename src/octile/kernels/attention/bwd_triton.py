@@ -294,7 +294,8 @@ def walk_of(problem: Problem, gpu: Gpu, holds_keys: bool) -> Walk:
         walk = walk._replace(tile=problem.block_size, warps=4)
     has_mods = problem.bytes_by_score or problem.dropout or set(problem.score_flags) - {"sinks"}
     is_full = gpu.arch != 90 or (holds_keys and walk.warps > 4)  # it has no registers left for them
-    if (has_mods and is_full) or problem.bytes_by_score > 4:
+    serializes = "mask" in problem.score_flags and walk.warps > 4  # ptxas would wait for each wgmma of a long step
+    if (has_mods and is_full) or serializes or problem.bytes_by_score > 4:
         walk = walk._replace(step=max(walk.step // 2, _NARROWEST))
     while walk.stages > 1 and _shared_bytes(walk, problem, gpu) > gpu.shared_bytes:
         walk = walk._replace(stages=walk.stages - 1)
