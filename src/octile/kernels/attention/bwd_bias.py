@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from octile.kernels.attention.arguments import BackwardArgs
-from octile.kernels.attention.bias import ByScore, by_score, elements_of, load_bias
+from octile.kernels.attention.bias import ByScore, by_score, elements_of
 from octile.kernels.attention.bwd_triton import (
     Config,
     Operands,
@@ -85,11 +85,11 @@ def _add_key_tile(
         row = row_at(readers, tile, blocks, cursor)
         block = Block(row, key, offsets[:, None], tl.arange(0, config.block_n)[None, :])
         q = load_rows(operands.q, tile, row, config.block_m, config.dim, config.padded_dim)
-        bias, s = load_bias(mods.bias, tile, block), tl.dot(q, k.T, input_precision="ieee")
+        s = tl.dot(q, k.T, input_precision="ieee")
         d_out = load_rows(operands.d_out, tile, row, config.block_m, config.v_dim, config.padded_v_dim)
         d_p = tl.dot(d_out, v.T, input_precision="ieee")
         lse, excess = load_lse(terms, params, tile, block, len(readers) > 0)
-        p = probabilities(s, bias, lse, excess, mods, params.window, tile, tile_mods, block)
+        p = probabilities(s, lse, excess, mods, params.window, tile, tile_mods, block)
         d_scores = scores_gradient(
             p, d_p, load_delta(terms, params, tile, block, len(readers) > 0), mods, tile_mods, block
         )

@@ -114,7 +114,6 @@ def _load_by_row(tensor: Strided, tile: Tile, rows: tl.tensor, other: tl.constex
 @triton.jit
 def probabilities(
     s: tl.tensor,
-    bias: tl.tensor,
     lse: tl.tensor,
     excess: tl.tensor,
     mods: ScoreMods,
@@ -124,7 +123,7 @@ def probabilities(
     block: Block,
 ) -> tl.tensor:
     """From a block's Q·K to its `p`, before dropout."""
-    scores = scores_again(s, bias, mods, window, tile, tile_mods, block)
+    scores = scores_again(s, load_bias(mods.bias, tile, block), mods, window, tile, tile_mods, block)
     return tl.exp2(final_exponents(scores, lse, mods.scaling.last) - excess)
 
 
@@ -181,8 +180,8 @@ def dq_kernel(
         block = Block(tile.row, key, offsets[:, None], tl.arange(0, config.block_n)[None, :])
         k = load_keys(operands.k, (), step, key, config.block_n, config.dim, config.padded_dim)
         v = load_keys(operands.v, (), step, key, config.block_n, config.v_dim, config.padded_v_dim)
-        bias, s = load_bias(mods.bias, step, block), tl.dot(q, k.T, input_precision="ieee")
-        p = probabilities(s, bias, lse[:, None], 0.0, mods, params.window, step, tile_mods, block)
+        s = tl.dot(q, k.T, input_precision="ieee")
+        p = probabilities(s, lse[:, None], 0.0, mods, params.window, step, tile_mods, block)
         d_p = tl.dot(d_out, v.T, input_precision="ieee")
         d_scores = scores_gradient(p, d_p, delta[:, None], mods, tile_mods, block)
         acc = tl.dot(scaling_derivative(d_scores, s, mods.scaling).to(k.dtype), k, acc, input_precision="ieee")
@@ -237,9 +236,9 @@ def dkv_kernel(
             block = Block(row, key, offsets[None, :], columns[:, None])
             q = load_rows(operands.q, tile, row, config.block_m, config.dim, config.padded_dim)
             d_out = load_rows(operands.d_out, tile, row, config.block_m, config.v_dim, config.padded_v_dim)
-            bias, s = load_bias(mods.bias, tile, block), tl.dot(k, q.T, input_precision="ieee")
+            s = tl.dot(k, q.T, input_precision="ieee")
             lse, excess = load_lse(terms, params, tile, block, len(readers) > 0)
-            p = probabilities(s, bias, lse, excess, mods, params.window, tile, tile_mods, block)
+            p = probabilities(s, lse, excess, mods, params.window, tile, tile_mods, block)
             dropped = apply_dropout(p, mods.dropout, tile_mods.stream, block)
             v_acc = tl.dot(dropped.to(q.dtype), d_out, v_acc, input_precision="ieee")
             d_p = tl.dot(v, d_out.T, input_precision="ieee")
