@@ -80,18 +80,22 @@ def gradients_of(function, tensors, upstream):
 
 
 def assert_gradients_close(actual, exact, plain, dtype):
-    """No row's error passes 3 times that of plain PyTorch in the same dtype, plus a rounding floor."""
+    """The error is at most 3 times that of plain PyTorch in the same dtype, plus a rounding floor.
+
+    That holds for each gradient's largest error and, with a higher floor, for each row's.
+    """
     assert actual.keys() == exact.keys()
     for name, found in actual.items():
         assert (found.shape, found.dtype) == (plain[name].shape, plain[name].dtype), name
         if found.numel() == 0:
             continue
         errors, usual = (torch.atleast_1d(x.double() - exact[name]).abs().amax(-1) for x in (found, plain[name]))
-        sizes = torch.atleast_1d(exact[name]).abs().amax(-1)
-        floor = sizes + sizes.max() / 2  # dP − delta cancels, so a small row has the rounding errors of a usual one
-        if name in LEARNED:  # a sum of dS, whose terms are about as large as the other gradients
+        # dP − delta cancels, and delta comes from the rounded output. So any row may have a large one's rounding.
+        rounding = max(ROUNDING[dtype], ROUNDING[found.dtype])
+        floor = max(x.abs().max() for x in (exact[name], exact["v"]) if x.numel())
+        if name in LEARNED:  # a sum of dS, whose terms are about as large as the other gradients'
             floor = floor + 4 * sum(x.norm() for x in exact.values()) / math.sqrt(found.numel())
-        allowed = 3 * usual + max(ROUNDING[dtype], ROUNDING[found.dtype]) * (floor + 1e-2)
+        allowed = torch.minimum(3 * usual.max() + rounding * floor, 3 * usual + 3 * rounding * floor)
         wrong = ~(errors <= allowed)  # NaN is wrong too
         assert not wrong.any(), (
             f"{wrong.sum()} of {wrong.numel()} rows of d{name} are wrong, from {wrong.nonzero()[0].tolist()}; "

@@ -6,18 +6,18 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from octile.bench.harness.backward import BackwardPeer, Peers, Step
 from octile.bench.peers.attention import FLASH_ATTENTION_2 as _FLASH_ATTENTION_2
 from octile.bench.peers.attention import in_cudnn, in_varlen
-from octile.ops.core.torch_private import require
 
 
 def _backward_operator(differentiate: Callable[[], Any]) -> Callable[[], Any]:
     """Return the one call of an attention operator that `differentiate` makes. Their arguments vary by release."""
     calls = []
 
-    class Recorder(require("dispatch_mode", "Racing a backward pass")):  # type: ignore[misc]
+    class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             call = partial(operator, *args, **kwargs or {})
             if "att" in operator.name() and "backward" in operator.name():

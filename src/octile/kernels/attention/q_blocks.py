@@ -20,7 +20,6 @@ from octile.kernels.attention.scheduler import Tile
 from octile.kernels.common.interpreter import as_mask
 from octile.kernels.common.strided import Strided, row_pointers, strided
 from octile.kernels.common.types import Constexpr, Int32
-from octile.operands.limits import MAX_ROWS
 from octile.runtime.arguments import Const
 from octile.runtime.plans.tensors import made_by, real
 
@@ -45,7 +44,7 @@ class Readers(NamedTuple):
 def _sorted_pairs(indices: torch.Tensor, counts: torch.Tensor | None) -> torch.Tensor:
     """An entry that names no block comes before all that do, or after them."""
     query_blocks, entries = (torch.arange(size, device=indices.device) for size in indices.shape[2:])
-    named = indices.long().clamp(-1, MAX_ROWS)
+    named = indices.long().clamp(-1, torch.iinfo(torch.int32).max)
     if counts is not None:
         named = named.where(entries < counts[..., None], -1)
     return (named * (1 << _QUERY_BITS.value) + query_blocks[:, None]).flatten(2).sort().values.contiguous()

@@ -7,7 +7,6 @@
 | The raw stream | It comes from a `torch.cuda.Stream`, which is slower |
 | A view's base, or its creation flags | Writing to a view that autograd tracks raises |
 | Dynamo's internals | Hooks raise under `torch.compile` |
-| The class of dispatch modes | `octile bench backward` raises |
 | Inductor's | vLLM's `--quantization octile` raises. Each release of vLLM pins one of PyTorch |
 """
 
@@ -41,7 +40,6 @@ NAMES = {
     "fwd_only": "torch._inductor.pattern_matcher:fwd_only",
     "fx_to_pattern": "torch._inductor.pattern_matcher:fx_to_pattern",
     "virtualized": "torch._inductor.virtualized:V",
-    "dispatch_mode": "torch.utils._python_dispatch:TorchDispatchMode",
     "overload": "torch._ops:OpOverload",
 }
 _VIEWS = "Writing to a view while autograd records it"
