@@ -133,6 +133,16 @@ def test_pytorchs_flash_operators_drop_the_same_scores_in_both_passes():
     check(attend, qkv, layout="bhsd", dropout=octile.Dropout(0.3, seed))
 
 
+@pytest.mark.usefixtures("calls")
+def test_options_that_pytorch_keeps_from_its_backward_operator_raise():
+    q, slopes = randn(2, 30, 2, 64).requires_grad_(), randn(2, dtype=torch.float32)
+    out, *_ = torch.ops.aten._flash_attention_forward(
+        q, q, q, None, None, 30, 30, 0.0, True, False, alibi_slopes=slopes
+    )
+    with pytest.raises(RuntimeError, match=r"forward-only .* alibi_slopes"):
+        out.sum().backward()
+
+
 @pytest.mark.parametrize(
     ("kind", "padding", "checkpointed"),
     [("llama", "left", True), ("bert", "holes", False), ("gemma2", "right", False), ("gpt_oss", "none", False)],

@@ -138,12 +138,12 @@ def test_the_operators_pass_opcheck():
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_draws_the_same_dropout_again(backend, reentrant):
-    def attend(q, k, v):
-        return octile.attention(q, k, v, dropout=octile.Dropout(0.5), backend=backend)
+    def attend(q, k, v, bias):
+        return octile.attention(q, k, v, bias=bias * 2, dropout=octile.Dropout(0.5), backend=backend)
 
-    qkv, found = batched_qkv(9, 20), []
+    inputs, found = (*batched_qkv(9, 20), randn(2, 9, 20)), []
     for function in (attend, partial(checkpoint, attend, use_reentrant=reentrant)):
-        leaves = tracked(x.clone() for x in qkv)
+        leaves = tracked(x.clone() for x in inputs)
         torch.manual_seed(1)
         function(*leaves).sum().backward()
         found.append(tuple(x.grad for x in leaves))

@@ -8,6 +8,10 @@ from octile import Dropout, Sequences
 from octile.compat._flash_calls import bound
 from octile.ops.attention import backward
 
+# PyTorch does not pass these options on to the backward operator. The shape of the unused result tells it to raise.
+_NOT_IN_BACKWARD = "alibi_slopes", "seqused_k", "block_table"
+_FORWARD_ONLY = (1, 0)
+
 
 class Overrides:
     """The registry's handle. The operators are Octile's for as long as it holds its library."""
@@ -85,7 +89,9 @@ def _forward(
     lse = _forward_into(
         out, query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, *flags, **options, seed=seed
     )
-    return out, lse, state.view(torch.uint64), query.new_empty((), dtype=torch.uint64), query.new_empty(0)
+    is_forward_only = any(options.get(name) is not None for name in _NOT_IN_BACKWARD)
+    unused = query.new_empty(_FORWARD_ONLY if is_forward_only else (), dtype=torch.uint64)
+    return out, lse, state.view(torch.uint64), unused, query.new_empty(0)
 
 
 def _forward_by_heads(
@@ -123,6 +129,8 @@ def _backward(
     window_size_left: int | None = None,
     window_size_right: int | None = None,
 ) -> tuple[torch.Tensor, ...]:
+    if unused.shape == _FORWARD_ONLY:
+        raise RuntimeError(f"Octile is forward-only for flash attention with any of {', '.join(_NOT_IN_BACKWARD)}")
     arguments: dict[str, Any] = {
         "q": query,
         "k": key,
