@@ -58,9 +58,12 @@ class _Sizes(NamedTuple):
 def guess(kernel: OldKernel, helpers: Helpers) -> Guess:
     spec = _Attention(kernel, helpers)
     choices = product(spec.inputs(), spec.results(), spec.records())
-    return Guess(
-        kernel, [call for inputs, (result, lse), record in choices for call in spec.calls(inputs, result, lse, record)]
-    )
+    calls = [call for inputs, (result, lse), record in choices for call in spec.calls(inputs, result, lse, record)]
+    if (
+        kernel.backend and spec.dim == spec.v_dim == _WIDEST_HEAD
+    ):  # Hopper takes them now, unless the call says otherwise
+        calls += [PublicCall(x.function, tuple(item for item in x.arguments if item[0] != "backend")) for x in calls]
+    return Guess(kernel, calls)
 
 
 def _stored(argument: Any, scale: Any = ()) -> _Stored:
