@@ -120,4 +120,4 @@ def test_every_kernel_runs_from_a_plan(fake, family):
         for call in itertools.islice(launches.FAMILIES[family](size=size, bad=False), 8):
             for _ in range(2):
                 assert_as_without_a_plan(fake, call)
-            assert (fake.plans, fake.operators) == (0, 0)
+            assert (fake.plans, fake.operators) == (0, family.startswith("backward"))  # autograd calls an operator

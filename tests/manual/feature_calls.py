@@ -177,11 +177,12 @@ CALLS = {
         partial(cache(INT8).write, TOKENS, TOKENS, empty(300, dtype=INT32), rotary=ROTARY),
         partial(octile.rotate, TOKENS, ROTARY),
     ],
-    "A LatentCache in floats, int8 and e5m2": [
+    "A LatentCache in fp16, bf16, int8 and e5m2, with the usual rows": [
         latent(latent_cache(dtype, dim), queries)
-        for dtype, dim, queries in product((FP16, BF16, FP32, INT8, E5M2), (576, 512), (1, 40))
+        for dtype, dim, queries in product((FP16, BF16, INT8, E5M2), (576, 512), (1, 40))
     ],
     "A LatentCache in e4m3": [latent(latent_cache(E4M3))],
+    "A LatentCache in fp32, or with other rows": [latent(latent_cache(FP32)), latent(latent_cache(dim=544))],
     "indices": [latent(latent_cache(), queries, indices=empty(2, queries, 64, dtype=INT32)) for queries in (1, 40)],
     "LatentCache.write": [partial(latent_cache(INT8).write, empty(300, 576), empty(300, dtype=INT32), rotary=ROTARY)],
     "Blocks of 128": [in_blocks(128), in_blocks(128, compute=INT8), in_blocks(128, q=heads(E5M2), window=(99, 0))],

@@ -36,7 +36,7 @@ def assignments_to(experts, count):
 def sorted_order(experts, count, lists=(), counts_first=False):
     order = sort.Order(*torch.full((2, experts.numel()), -7, dtype=torch.int32, device=DEVICE))
     counts = order.rows.new_empty(64, padded_groups(count)) if counts_first else None
-    run(sort.prepare(assignments_to(experts, count), counts, order, lists, False, installed(DEVICE)))
+    run(sort.prepare(assignments_to(experts, count), counts, order, lists, installed(DEVICE), follows_quantize=False))
     return order
 
 

@@ -177,6 +177,7 @@ def latent(backend, size, bad):
             options = {"q_seqs": sequences([0, 1, 3, 20, 40]), "indices": named, "causal": True, "backend": backend}
             attend = partial(octile.paged_attention, q, cache, return_lse=True, **options)
             yield partial(attend, table.int(), indices(lengths))
+            yield partial(attend, table.int(), indices(lengths), splits=1)  # so few tokens would never reach prefill
             if bad:
                 yield partial(attend, indices([*BAD_INDICES, pages])[table % 5], indices(lengths))
                 yield partial(attend, table.clamp(0, pages - 1).int(), indices(BAD_INDICES))
