@@ -22,14 +22,14 @@ import triton.language as tl
 
 from octile.kernels.attention.arguments import BackwardArgs
 from octile.kernels.attention.bias import load_bias
-from octile.kernels.attention.dropout import apply_dropout, dropout_derivative, kept_factor
+from octile.kernels.attention.dropout import apply_dropout, draws_of, drop_derivative, kept_factor
 from octile.kernels.attention.epilogue import store_head
 from octile.kernels.attention.fwd_triton import load_block, load_keys, padded_dims
 from octile.kernels.attention.kv_blocks import block_at, in_order, listed_blocks
 from octile.kernels.attention.mask import Block, Window
 from octile.kernels.attention.problem import Problem, problem_of
 from octile.kernels.attention.q_blocks import Readers, query_blocks, readers_of, row_at
-from octile.kernels.attention.row_terms import RowTerms, load_delta, load_lse, store_term
+from octile.kernels.attention.row_terms import RowTerms, load_delta, load_lse, row_terms_of, store_term
 from octile.kernels.attention.scheduler import (
     SchedulerParams,
     Tile,
@@ -132,21 +132,71 @@ def scores_gradient(
     p: tl.tensor, d_p: tl.tensor, delta: tl.tensor, mods: ScoreMods, tile_mods: TileMods, block: Block
 ) -> tl.tensor:
     """dS, from a block's dO·V."""
-    return p * (dropout_derivative(d_p, mods.dropout, tile_mods.stream, block) - delta)
+    return p * (drop_derivative(d_p, mods.dropout, draws_of(mods.dropout, tile_mods.stream, block)) - delta)
 
 
-# --- dQ.
+# --- The rows' terms, which a back end's first kernel stores.
 
 
 @triton.jit
-def _lse_and_delta(forward: Forward, d_out: tl.tensor, tile: Tile, rows: tl.tensor, config: Config) -> tl.tuple:
-    """The LSE is in natural units, and +inf for a row that sees no key. Its gradient may be NaN there."""
+def begin_terms(
+    forward: Forward,
+    terms: RowTerms,
+    d_out: tl.tensor,
+    params: SchedulerParams,
+    mods: ScoreMods,
+    tile: Tile,
+    config: Config,
+) -> tl.tuple:
+    """Store a tile's `lse` and `delta`. Returns the LSE in natural units, and those two.
+
+    Where a row sees no key, the LSE's gradient may be NaN.
+    """
+    rows = tile.row + tl.arange(0, config.block_m)
     out = load_rows(forward.out, tile, tile.row, config.block_m, config.v_dim, config.padded_v_dim)
     lse, delta = _load_by_row(forward.lse, tile, rows, -float("inf")), tl.sum(out.to(tl.float32) * d_out, 1)
     if len(forward.d_lse) > 0:
         delta -= _load_by_row(forward.d_lse, tile, rows, 0.0)
     empty = lse == -float("inf")
-    return tl.where(empty, float("inf"), lse), tl.where(empty, 0.0, delta)
+    natural_lse, delta = tl.where(empty, float("inf"), lse), tl.where(empty, 0.0, delta)
+    lse = in_softmax_units(natural_lse, mods.scaling.last)
+    store_term(terms.lse, params, tile, lse)
+    store_term(terms.delta, params, tile, delta)
+    return natural_lse, lse, delta
+
+
+@triton.jit
+def share_of_sink(mods: ScoreMods, tile: Tile, natural_lse: tl.tensor) -> tl.tensor:
+    if len(mods.sinks) > 0:
+        return sink_share(load_by_head(mods.sinks, tile.sequence, tile.head), natural_lse)
+    else:
+        return tl.zeros_like(natural_lse)
+
+
+@triton.jit
+def end_terms(
+    terms: RowTerms,
+    d_sinks: Strided,
+    params: SchedulerParams,
+    mods: ScoreMods,
+    tile: Tile,
+    natural_lse: tl.tensor,
+    delta: tl.tensor,
+    row_sum: tl.tensor,
+) -> tl.tensor:
+    """Store a tile's `excess`, from the sum of its p, and its terms of the sinks' gradient. Returns the whole sum."""
+    rows, of_sink = tile.row + tl.arange(0, delta.shape[0]), share_of_sink(mods, tile, natural_lse)
+    if len(terms.excess) > 0:
+        row_sum = tl.where(row_sum + of_sink == 0, 1.0, row_sum + of_sink)
+        store_term(terms.excess, params, tile, tl.log2(row_sum))
+        of_sink /= row_sum
+    if len(d_sinks) > 0:
+        pointers = row_pointers(d_sinks, tile.batch, tile.head, tile.q_start + rows)
+        tl.store(pointers, -of_sink * delta, rows < tile.row_end)
+    return row_sum
+
+
+# --- dQ.
 
 
 @triton.jit
@@ -168,10 +218,8 @@ def dq_kernel(
     rows = tile.row + offsets
     q = load_rows(operands.q, tile, tile.row, config.block_m, config.dim, config.padded_dim)
     d_out = load_rows(operands.d_out, tile, tile.row, config.block_m, config.v_dim, config.padded_v_dim)
-    natural_lse, delta = _lse_and_delta(forward, d_out, tile, rows, config)
-    lse, tile_mods = in_softmax_units(natural_lse, mods.scaling.last), tile_mods_of(mods, tile, rows)
-    store_term(terms.lse, params, tile, lse)
-    store_term(terms.delta, params, tile, delta)
+    natural_lse, lse, delta = begin_terms(forward, terms, d_out, params, mods, tile, config)
+    tile_mods = tile_mods_of(mods, tile, rows)
 
     acc, row_sum = tl.zeros([config.block_m, config.padded_dim], tl.float32), tl.zeros([config.block_m], tl.float32)
     blocks = listed_blocks(mods.lists, tile)
@@ -188,17 +236,9 @@ def dq_kernel(
         if len(terms.excess) > 0:
             row_sum += tl.sum(p, 1)
 
-    of_sink = (
-        sink_share(load_by_head(mods.sinks, tile.sequence, tile.head), natural_lse) if len(mods.sinks) > 0 else 0.0
-    )
+    row_sum = end_terms(terms, d_sinks, params, mods, tile, natural_lse, delta, row_sum)
     if len(terms.excess) > 0:
-        row_sum = tl.where(row_sum + of_sink == 0, 1.0, row_sum + of_sink)
-        store_term(terms.excess, params, tile, tl.log2(row_sum))
-        acc, of_sink = acc * (1.0 / row_sum)[:, None], of_sink / row_sum
-    if len(d_sinks) > 0:
-        tl.store(
-            row_pointers(d_sinks, tile.batch, tile.head, tile.q_start + rows), -of_sink * delta, rows < tile.row_end
-        )
+        acc *= (1.0 / row_sum)[:, None]
     store_head(dq, (), acc * scale, tile.batch, tile.head, tile.q_start + rows, rows < tile.row_end, config.dim, False)
 
 
@@ -218,16 +258,17 @@ def dkv_kernel(
     scale: tl.tensor,
     config: Config,
 ) -> None:
-    sequence, kv_head, key = locate_keys(params, by_keys, tl.program_id(0), config.block_n)
+    sequence, part, key = locate_keys(params, by_keys, tl.program_id(0), config.block_n)
     if key >= sequence.k_length:
         return
-    first = tile_at(params, sequence, kv_head * params.heads_per_kv, 0 * key, sequence.q_length, config.block_n)
+    members = params.heads // by_keys.heads
+    first = tile_at(params, sequence, part * members, 0 * key, sequence.q_length, config.block_n)
     k, v = load_key_tile(operands, first, key, config)
     offsets, columns = tl.arange(0, config.block_m), tl.arange(0, config.block_n)
 
     k_acc = tl.zeros([config.block_n, config.padded_dim], tl.float32)
     v_acc = tl.zeros([config.block_n, config.padded_v_dim], tl.float32)
-    for member in range(params.heads_per_kv):
+    for member in range(members):
         tile = with_head(first, first.head + member)
         tile_mods = tile_mods_of(mods, tile, offsets)
         blocks = query_blocks(readers, params.window, tile, key, config.block_m, config.block_n)
@@ -247,8 +288,8 @@ def dkv_kernel(
             k_acc = tl.dot(scaling_derivative(d_scores, s, mods.scaling).to(q.dtype), q, k_acc, input_precision="ieee")
 
     rows, in_rows = sequence.k_start + key + columns, key + columns < sequence.k_length
-    store_head(dk, (), k_acc * scale, sequence.batch, kv_head, rows, in_rows, config.dim, False)
-    store_head(dv, (), v_acc * kept_factor(mods.dropout), sequence.batch, kv_head, rows, in_rows, config.v_dim, False)
+    store_head(dk, (), k_acc * scale, sequence.batch, part, rows, in_rows, config.dim, False)
+    store_head(dv, (), v_acc * kept_factor(mods.dropout), sequence.batch, part, rows, in_rows, config.v_dim, False)
 
 
 # --- Tile choices and launches.
@@ -334,15 +375,18 @@ def key_tile_mods(args: BackwardArgs, gpu: Gpu) -> ScoreMods:
     return mods._replace(dropout=mods.dropout and mods.dropout._replace(from_key_0=Const(True)))
 
 
-def prepare(args: BackwardArgs, terms: RowTerms, gpu: Gpu) -> list[Launch]:
-    """The launches that fill `terms` and write dQ, dK, dV and `d_sinks`, in the rows that belong to a sequence."""
-    call, operands = args.forward, operands_of(args)
+def forward_of(args: BackwardArgs) -> Forward:
+    return Forward._make((_by_rows(args.forward.out), strided(args.forward.lse), strided(args.d_lse) or ()))
+
+
+def prepare(args: BackwardArgs, row_terms: torch.Tensor, gpu: Gpu) -> list[Launch]:
+    """The launches that fill `row_terms` and write dQ, dK, dV and `d_sinks`, in the rows that belong to a sequence."""
+    call, operands, terms = args.forward, operands_of(args), row_terms_of(row_terms)
     by_queries, by_keys = _choose(backward_problem(args), gpu)
     params, scale = scheduler_params(call, gpu, by_queries.config.block_m), call.scale * 1.0
     mods, ordering = with_long_lists_first(call, score_mods_of(call, gpu, None), params, by_queries.config.block_m)
-    forward = Forward._make((_by_rows(call.out), strided(call.lse), strided(args.d_lse) or ()))
-    first = operands, forward, terms, _by_rows(args.dq), strided(args.d_sinks) or (), params, mods, scale
-    key_params = key_scheduler_params(call, params, by_keys.config.block_n)
+    first = operands, forward_of(args), terms, _by_rows(args.dq), strided(args.d_sinks) or (), params, mods, scale
+    key_params = key_scheduler_params(args, params, by_keys.config.block_n)
     results = _by_rows(args.dk), _by_rows(args.dv)
     second = operands, terms, *results, params, key_params, readers_of(call), key_tile_mods(args, gpu), scale
     return [*ordering, Launch(by_queries, params.items, first), Launch(by_keys, key_params.items, second)]

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from octile.kernels.attention import bwd_bias, bwd_triton, combine, decode_triton, fwd_triton, latent_triton, merge
 from octile.kernels.attention.arguments import AttentionArgs, BackwardArgs, MergeArgs
+from octile.kernels.attention.bwd_sums import by_gradient, in_parts
 from octile.kernels.attention.convert import dequantize, dequantized_dtype, in_8_bits
 from octile.kernels.attention.dropout import prepare_record
 from octile.kernels.attention.epilogue import Padding, padding_of, prepare_padding
 from octile.kernels.attention.problem import FEW_QUERIES, has_wide_heads, route_of
-from octile.kernels.attention.row_terms import new_row_terms
+from octile.kernels.attention.row_terms import new_row_terms, row_terms_of
 from octile.kernels.attention.scales import varies
 from octile.kernels.attention.scheduler import can_fill_padding, query_spans, suits_encoder
 from octile.kernels.common.second_pass import two_passes
@@ -129,32 +130,28 @@ def for_attention(args: AttentionArgs, backend: str, gpu: Gpu, fill_padding: boo
     return [*before, *quantizing, *main, *after, *prepare_record(args, gpu)]
 
 
-def _backward_planner(backend: str) -> ModuleType | None:
-    """The module whose `prepare` gives a back end's launches for the gradients, unless it `cannot_implement` them."""
-    return None if backend == "hopper" else bwd_triton
+def _backward_planner(backend: str) -> ModuleType:
+    if backend != "hopper":
+        return bwd_triton
+
+    from octile.kernels.attention.bwd_sm90 import plan  # Gluon code, as in `_planners`
+
+    return plan
 
 
 def why_not_backward(args: BackwardArgs, backend: str) -> str | None:
-    planner = _backward_planner(backend)
-    return "it has no backward kernel" if planner is None else planner.cannot_implement(args)
+    why: str | None = _backward_planner(backend).cannot_implement(args)
+    return why
 
 
 def for_backward(args: BackwardArgs, backend: str, gpu: Gpu) -> list[Launch]:
-    planner, forward, d_out = _backward_planner(backend), args.forward, args.d_out
-    assert planner is not None
+    forward, d_out = args.forward, args.d_out
     if d_out.dtype != forward.q.dtype or not is_aligned(d_out):  # that of a sum is one value, with strides of 0
         args = args._replace(d_out=padded_like(d_out, forward.q.dtype).copy_(d_out))
-    rows = new_row_terms(forward)
-    main = planner.prepare(args, rows, gpu)
-    return [*_zero_padding(args), *main, *bwd_bias.prepare(args, rows, gpu)]
-
-
-def _zero_padding(args: BackwardArgs) -> list[Launch]:
-    """The launches that give zeros to the gradients' rows that belong to no sequence."""
-    queries = args.forward._replace(lse=None)
-    keys = queries._replace(q=args.dk, q_seqs=queries.k_seqs, skip_short=0)
-    calls = queries._replace(out=args.dq), keys._replace(out=args.dk), keys._replace(out=args.dv)
-    return [prepare_padding(call, padding_of(call)) for call in calls if call.has_padding]
+    padding = [prepare_padding(call, padding_of(call)) for call in by_gradient(args) if call.has_padding]
+    terms, (parts, summing) = new_row_terms(forward), in_parts(args, gpu)
+    main = _backward_planner(backend).prepare(parts, terms, gpu)
+    return [*padding, *main, *summing, *bwd_bias.prepare(args, row_terms_of(terms), gpu)]
 
 
 def for_merge(args: MergeArgs, gpu: Gpu) -> list[Launch]:

@@ -86,11 +86,11 @@ def stream_of(dropout: Dropout, tile: Tile) -> Stream:
 
 
 @triton.jit
-def _eight_bytes(stream: Stream, block: Block, span: tl.tensor, residue: tl.tensor) -> tl.tensor:
-    """For each row, the bytes of the keys `span * 64 + residue + 8 n`."""
-    row_pair = ((block.row >> 4) + (block.rows >> 4)) * 8 + (block.rows & 7)
+def eight_bytes(stream: Stream, row: tl.tensor, rows: tl.tensor, span: tl.tensor, residue: tl.tensor) -> tl.tensor:
+    """For each of a block's rows, the bytes of the keys `span * 64 + residue + 8 n`."""
+    row_pair = ((row >> 4) + (rows >> 4)) * 8 + (rows & 7)
     w0, w1, w2, w3 = _philox(stream, span * 8 + residue, row_pair)
-    upper = (block.rows & 8) == 0
+    upper = (rows & 8) == 0
     return tl.where(upper, w0, w2).to(tl.uint64) | tl.where(upper, w1, w3).to(tl.uint64) << 32
 
 
@@ -99,29 +99,39 @@ def random_bytes(dropout: Dropout, stream: Stream, block: Block) -> tl.tensor:
     """Each score's random byte, as the top byte of a uint32, where it can be compared without clearing the others."""
     spans_on, byte = block.columns >> 6, (block.columns >> 3 & 7).to(tl.uint32)
     if dropout.from_key_0 and block.columns.numel >= _SPAN:
-        drawn = _eight_bytes(stream, block, (block.key >> 6) + spans_on, block.columns & 7)
+        drawn = eight_bytes(stream, block.row, block.rows, (block.key >> 6) + spans_on, block.columns & 7)
     else:  # a thread's eight keys straddle two draws
         first = block.key + (block.columns & 7)
         span, skipped_bits = (first >> 6) + spans_on, (first & 56).to(tl.uint64)
-        drawn = _eight_bytes(stream, block, span, first & 7) >> skipped_bits
-        drawn |= _eight_bytes(stream, block, span + 1, first & 7) << 8 << 56 - skipped_bits
+        drawn = eight_bytes(stream, block.row, block.rows, span, first & 7) >> skipped_bits
+        drawn |= eight_bytes(stream, block.row, block.rows, span + 1, first & 7) << 8 << 56 - skipped_bits
     low, high = _halves(drawn)
     return tl.where(byte < 4, low, high) << 24 - 8 * (byte & 3)
 
 
 @triton.jit
-def apply_dropout(p: tl.tensor, dropout: Dropout, stream: Stream, block: Block) -> tl.tensor:
-    """Zero the dropped elements of `p`. The others are scaled up once, in the epilogue."""
+def drop(p: tl.tensor, dropout: Dropout, drawn: tl.tensor) -> tl.tensor:
+    """Zero the elements of `p` that their `random_bytes` drop. The others are scaled up once, in the epilogue."""
     if len(dropout) > 0:
-        largest_kept = tl.cast(dropout.threshold, tl.uint32) << 24 | 0xFFFFFF
-        p = tl.where(random_bytes(dropout, stream, block) <= largest_kept, p, 0.0)
+        p = tl.where(drawn <= tl.cast(dropout.threshold, tl.uint32) << 24 | 0xFFFFFF, p, 0.0)
     return p
 
 
 @triton.jit
-def dropout_derivative(d_p: tl.tensor, dropout: Dropout, stream: Stream, block: Block) -> tl.tensor:
+def drop_derivative(d_p: tl.tensor, dropout: Dropout, drawn: tl.tensor) -> tl.tensor:
     """From the gradient of the dropped and scaled `p` to that of `p`."""
-    return apply_dropout(d_p, dropout, stream, block) * kept_factor(dropout)
+    return drop(d_p, dropout, drawn) * kept_factor(dropout)
+
+
+@triton.jit
+def draws_of(dropout: Dropout, stream: Stream, block: Block) -> tl.tensor:
+    """`random_bytes`, or an unused 0 with no dropout."""
+    return random_bytes(dropout, stream, block) if len(dropout) > 0 else 0
+
+
+@triton.jit
+def apply_dropout(p: tl.tensor, dropout: Dropout, stream: Stream, block: Block) -> tl.tensor:
+    return drop(p, dropout, draws_of(dropout, stream, block))
 
 
 @triton.jit

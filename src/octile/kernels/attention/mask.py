@@ -148,7 +148,7 @@ def mask_by_key(s: tl.tensor, window: Window, block: Block, shift: tl.tensor) ->
 @triton.jit
 def needs_mask(window: Window, block: Block, shift: tl.tensor, k_length: tl.tensor) -> tl.tensor:
     """Whether any row of a block cannot see one of its keys."""
-    cut = block.key + block.columns.shape[1] > end_key(window, block.row + shift, k_length)
+    cut = block.key + block.columns.numel > end_key(window, block.row + shift, k_length)
     if window.left is not None:
-        cut |= block.key < first_key(window, block.row + shift + block.rows.shape[0] - 1)
+        cut |= block.key < first_key(window, block.row + shift + block.rows.numel - 1)
     return cut

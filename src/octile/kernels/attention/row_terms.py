@@ -17,7 +17,7 @@ from octile.kernels.common.interpreter import as_mask
 from octile.kernels.common.strided import Strided, row_pointers, strided
 from octile.kernels.common.types import Maybe
 
-_BOUNDARY = tl.constexpr(128)  # rows. Every tile's height divides it, and no reader's is greater than the writer's
+BOUNDARY = tl.constexpr(128)  # rows. Every tile's height divides it, and no reader's is greater than the writer's
 
 
 class RowTerms(NamedTuple):
@@ -32,24 +32,37 @@ class RowTerms(NamedTuple):
     excess: Maybe[Strided]
 
 
-def new_row_terms(args: AttentionArgs) -> RowTerms:
-    (batches, heads, rows, _), boundary = args.q.shape, _BOUNDARY.value
+LSE, DELTA, EXCESS = map(tl.constexpr, range(len(RowTerms._fields)))
+
+
+def new_row_terms(args: AttentionArgs) -> torch.Tensor:
+    """`[batch, heads, terms, padded rows]`, so that one TMA copy takes all of a block's."""
+    (batches, heads, rows, _), boundary = args.q.shape, BOUNDARY.value
     slots = rows // boundary + args.sequences if args.packed else triton.cdiv(rows, boundary)
+    terms = len(RowTerms._fields) - ("bias" not in args.scores.flags)
+    return args.q.new_empty((batches, heads, terms, slots * boundary), dtype=torch.float32)
 
-    def new() -> Strided:
-        terms = args.q.new_empty((batches, heads, slots * boundary), dtype=torch.float32)
-        described = strided(terms[..., None], aligned=True)
-        assert described is not None
-        return described
 
-    return RowTerms(new(), new(), new() if "bias" in args.scores.flags else ())
+def term_of(values: torch.Tensor) -> Strided:
+    described = strided(values[..., None], aligned=True)
+    assert described is not None
+    return described
+
+
+def row_terms_of(terms: torch.Tensor) -> RowTerms:
+    lse, delta, *excess = (term_of(terms[:, :, i]) for i in range(terms.shape[2]))
+    return RowTerms(lse, delta, excess[0] if excess else ())
+
+
+@triton.jit
+def first_term(params: SchedulerParams, tile: Tile) -> tl.tensor:
+    """Where the terms of a sequence's row 0 lie. Packed sequences are numbered as `first_slot` numbers them."""
+    return (tile.q_start // BOUNDARY + tile.sequence if params.packed else 0 * tile.sequence) * BOUNDARY
 
 
 @triton.jit
 def _pointers(term: Strided, params: SchedulerParams, tile: Tile, row: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    """Packed sequences are numbered as `first_slot` numbers them."""
-    slot = (tile.q_start // _BOUNDARY + tile.sequence).to(tl.int64) if params.packed else 0
-    first = slot * _BOUNDARY + row // ROWS * ROWS  # the rounding only tells the compiler
+    first = first_term(params, tile) + row // ROWS * ROWS  # the rounding only tells the compiler
     return row_pointers(term, tile.batch, tile.head, 0) + first + tl.arange(0, ROWS)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from octile.kernels.attention.arguments import AttentionArgs
+from octile.kernels.attention.arguments import AttentionArgs, BackwardArgs
 from octile.kernels.attention.mask import Window, diagonal_shift, keys_to_visit, origin
 from octile.kernels.common.fast_divmod import Divisor, divisor, quotient
 from octile.kernels.common.sequences import Spans, first_slot, owner_of, span_of, spans_of, start_of
@@ -71,10 +71,13 @@ def window_of(args: AttentionArgs) -> Window:
     return Window(args.left, args.right, int(args.bottom_right))
 
 
+def rows_in_l2(gpu: Gpu, row_bytes: int) -> int:
+    return int(gpu.l2_bytes * _L2_SHARE) // row_bytes
+
+
 def scheduler_params(args: AttentionArgs, gpu: Gpu, block_m: int, pack: int = 1) -> SchedulerParams:
     """For tiles of `block_m` tokens times `pack` heads."""
     (batches, heads, rows, dim), (kv_batches, kv_heads, _, v_dim) = args.q.shape, args.v.shape
-    keys_in_l2 = int(gpu.l2_bytes * _L2_SHARE) // ((dim + v_dim) * args.k.itemsize)
     return SchedulerParams(
         Const(args.packed),
         Const(args.scores.bias is not None),
@@ -85,7 +88,7 @@ def scheduler_params(args: AttentionArgs, gpu: Gpu, block_m: int, pack: int = 1)
         heads,
         heads // kv_heads,
         batches // kv_batches,
-        0 if args.right is None else keys_in_l2,
+        0 if args.right is None else rows_in_l2(gpu, (dim + v_dim) * args.k.itemsize),
         _count_tiles(args, rows, block_m, heads // pack),
     )
 
@@ -196,29 +199,38 @@ def locate(
     return tile_at(params, sequence, head, row, BLOCK_M, BLOCK_N)
 
 
+@triton.jit
+def take_ticket(counter: tl.tensor, tickets: tl.tensor) -> tl.tensor:
+    """The next number from a queue's counter. The last of all the grid's `tickets` leaves it at zero."""
+    ticket = tl.atomic_add(counter, 1, sem="relaxed")
+    if ticket == tickets - 1:
+        tl.store(counter, 0)
+    return ticket
+
+
 def query_spans(args: AttentionArgs) -> Spans:
     return spans_of(args.q_seqs, args.q, args.skip_short)
 
 
-# --- The backward pass's scheduler, whose work tile is some keys of one KV head.
+# --- The backward pass's scheduler, whose work tile is some keys of one head of dK: a GQA group, or a part of one.
 
 
-def key_scheduler_params(args: AttentionArgs, params: SchedulerParams, block_n: int) -> SchedulerParams:
+def key_scheduler_params(args: BackwardArgs, params: SchedulerParams, block_n: int) -> SchedulerParams:
     """`params` with the keys in the place of the queries. A section keeps its Q and dO in L2."""
-    _, kv_heads, keys, _ = args.k.shape
+    _, heads, keys, _ = args.dk.shape
     return params._replace(
         q_spans=params.k_spans,
         k_spans=params.q_spans,
-        heads=kv_heads,
+        heads=heads,
         heads_per_kv=1,
-        keys_in_section=params.keys_in_section // params.heads_per_kv,
-        items=_count_tiles(args, keys, block_n, kv_heads),
+        keys_in_section=params.keys_in_section // (params.heads // heads),
+        items=_count_tiles(args.forward, keys, block_n, heads),
     )
 
 
 @triton.jit
 def locate_keys(params: SchedulerParams, by_keys: SchedulerParams, item: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
-    """The sequence, the KV head and the first key of the tile numbered `item`. A spare one begins past the last key.
+    """The sequence, the head of dK and the first key of the tile numbered `item`. A spare one begins past the last key.
 
     Under a causal mask the first keys take longest, so the order of a sequence's tiles is reversed.
     """

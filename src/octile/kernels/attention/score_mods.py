@@ -322,6 +322,15 @@ def tile_mods_of(mods: ScoreMods, tile: Tile, rows: tl.tensor) -> TileMods:
 
 
 @triton.jit
+def _is_cut(mods: ScoreMods, window: Window, tile: Tile, block: Block) -> tl.tensor:
+    """Whether the causal, window, length or tree mask may hide any of a block's scores."""
+    cut = needs_mask(window, block, tile.shift, tile.key_end)
+    if len(mods.tree) > 0:
+        cut |= block.key + block.columns.numel > tile.shift
+    return cut
+
+
+@triton.jit
 def _apply_window(
     s: tl.tensor, mods: ScoreMods, window: Window, tile: Tile, tile_mods: TileMods, block: Block
 ) -> tl.tuple:
@@ -334,10 +343,7 @@ def _apply_window(
     EAGER: tl.constexpr = mods.scaling.tanh is not None
     if EAGER:
         block_max = tl.max(s, 1)
-    cut = needs_mask(window, block, tile.shift, tile.key_end)
-    if len(mods.tree) > 0:
-        cut |= block.key + block.columns.shape[1] > tile.shift
-    if cut | tile_mods.any_negative:
+    if _is_cut(mods, window, tile, block) | tile_mods.any_negative:
         if mods.factors.folded:
             s *= as_column(tl.where(tile_mods.row_scales < 0, -1.0, 1.0))
         s = mask_out(s, in_window(window, block, tile.shift, tile.key_end))
@@ -407,6 +413,22 @@ def scores_again(
     else:
         s = mask_out(s, in_window(window, block, tile.shift, tile.key_end))
     return _apply_tree(s, mods.tree, tile, block) if len(mods.tree) > 0 else s
+
+
+@triton.jit
+def scores_by_key(
+    s: tl.tensor, bias: tl.tensor, mods: ScoreMods, window: Window, tile: Tile, tile_mods: TileMods, block: Block
+) -> tl.tensor:
+    """`scores_again` with a branch round the masks, for a transposed block that goes into dQ too.
+
+    So it also hides the keys past the tile's end.
+    """
+    s = _before_window(s, 1.0, bias, mods, tile, tile_mods, block)
+    if _is_cut(mods, window, tile, block):
+        s = mask_out(mask_by_key(s, window, block, tile.shift), block.key + block.columns < tile.key_end)
+        if len(mods.tree) > 0:
+            s = _apply_tree(s, mods.tree, tile, block)
+    return s
 
 
 @triton.jit

@@ -40,9 +40,9 @@ def make_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memo
 
 
 @gluon.jit
-def make_pipeline(buffers: gl.tuple, CONSUMERS: gl.constexpr) -> Pipeline:
+def make_pipeline(buffers: gl.tuple, CONSUMERS: gl.constexpr, PRODUCERS: gl.constexpr = 1) -> Pipeline:
     STAGES: gl.constexpr = buffers[0].shape[0]
-    return Pipeline(buffers, make_barriers(STAGES, 1), make_barriers(STAGES, CONSUMERS))
+    return Pipeline(buffers, make_barriers(STAGES, PRODUCERS), make_barriers(STAGES, CONSUMERS))
 
 
 @gluon.jit
@@ -97,6 +97,12 @@ def consumer_release(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor = Tru
 def also_release(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor) -> None:
     """`consumer_release` straight after another, whose barrier serves both."""
     mbarrier.arrive(pipeline.empty.index(_position(pipeline, count)[0]), pred=pred)
+
+
+@gluon.jit
+def also_commit(pipeline: Pipeline, count: gl.tensor) -> None:
+    """`producer_commit` straight after a release, whose barrier serves both."""
+    mbarrier.arrive(pipeline.full.index(_position(pipeline, count)[0]))
 
 
 @gluon.jit

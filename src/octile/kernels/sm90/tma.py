@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from octile.kernels.common.packed_gqa import MOST_PACKED, Packing
 from octile.kernels.common.types import Constexpr, Descriptor, Int32, Long, Maybe
 from octile.kernels.sm90.pipeline import Pipeline, producer_acquire
-from octile.kernels.sm90.renames import barrier, reinterpreted, tma_load, tma_store
+from octile.kernels.sm90.renames import barrier, reinterpreted, tma_add, tma_load, tma_store
 from octile.runtime.arguments import Box, Const, Int64, TensorMap
 
 _MOST_PACKED = gl.constexpr(MOST_PACKED)
@@ -200,16 +200,30 @@ def _expect_packed(full: gl.tensor, tensor: Clipped, pred: gl.tensor) -> None:
 
 
 @gluon.jit
-def start_load(buffers: gl.tuple, full: gl.tensor, tensor: Clipped, place: Place, pred: gl.tensor) -> None:
+def start_load(
+    buffers: gl.tuple, full: gl.tensor, tensor: Clipped, place: Place, pred: gl.tensor, first_column: gl.tensor = 0
+) -> None:
     if len(tensor.packing) > 0:
         _expect_packed(full, tensor, pred)
     else:
         mbarrier.expect(full, bytes_in(tensor.chunks), pred=pred)
-    column = 0
+    column = first_column
     for i in gl.static_range(len(buffers)):
         box = buffers[i].reshape(tensor.chunks[i].block_shape)
         tma_load(tensor.chunks[i], _coordinates(tensor, place, column), full, box, pred=pred)
         column += buffers[i].shape[0 if tensor.column_major else 1]
+
+
+@gluon.jit
+def start_store(
+    buffer: gl.tensor, tensor: Clipped, CHUNK: gl.constexpr, place: Place, column: gl.tensor, ADDS: gl.constexpr = False
+) -> None:
+    """With ADDS, the buffer's floats are added to the tensor's, atomically."""
+    box = buffer.reshape(tensor.chunks[CHUNK].block_shape)
+    if ADDS:
+        tma_add(tensor.chunks[CHUNK], _coordinates(tensor, place, column), box)
+    else:
+        tma_store(tensor.chunks[CHUNK], _coordinates(tensor, place, column), box)
 
 
 @gluon.jit
@@ -218,8 +232,7 @@ def store_from(buffers: gl.tuple, tensor: Clipped, place: Place, column: gl.tens
     fence_async_shared()
     barrier()
     for i in gl.static_range(len(buffers)):
-        box = buffers[i].reshape(tensor.chunks[i].block_shape)
-        tma_store(tensor.chunks[i], _coordinates(tensor, place, column), box)
+        start_store(buffers[i], tensor, i, place, column)
         column += buffers[i].shape[1]
 
 

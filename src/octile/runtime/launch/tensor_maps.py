@@ -22,7 +22,7 @@ _MOST_REMEMBERED = 1 << 14
 _ELEMENT_BY_SIZE = {
     1: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-    4: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT32,
+    4: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_FLOAT32,  # a copy keeps any bits, and TMA's additions go by this
 }
 _POINTER, _INT = ctypes.c_void_p, ctypes.c_int
 EncodeTiled = ctypes.PYFUNCTYPE(_INT, _POINTER, _INT, _INT, *[_POINTER] * 5, *[_INT] * 4)

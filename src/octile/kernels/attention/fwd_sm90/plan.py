@@ -266,10 +266,10 @@ def cannot_implement(args: AttentionArgs) -> str | None:
     """Why the kernels that a call is routed to cannot run it: CUTLASS's `can_implement`, with a reason."""
     if suits_encoder(args):
         return _why_not_encoder(args)
-    return _why_not_prefill(args) if route_of(args).prefills else _why_not_operands(args)
+    return _why_not_prefill(args) if route_of(args).prefills else why_not_operands(args)
 
 
-def _why_not_operands(args: AttentionArgs) -> str | None:
+def why_not_operands(args: AttentionArgs) -> str | None:
     """Why no Hopper attention kernel can take a call's dtypes, head sizes or hooks."""
     if torch.float32 in (args.q.dtype, args.v.dtype):
         return f"{'q' if args.q.dtype == torch.float32 else 'v'} is torch.float32, and it takes 16 bits and 8"
@@ -287,7 +287,7 @@ def why_not_hooks(args: AttentionArgs) -> str | None:
     return None
 
 
-def _why_not_tma(**tensors: torch.Tensor) -> str | None:
+def why_not_tma(**tensors: torch.Tensor) -> str | None:
     for name, tensor in tensors.items():
         if not in_whole_vectors(tensor):
             return f"TMA needs {name}'s last axis contiguous, and its size, address and strides in whole 16 bytes"
@@ -323,7 +323,7 @@ def _why_not_prefill(args: AttentionArgs) -> str | None:
         del copied["k"], copied["v"]
     elif has_column_major_v(args) or args.v.itemsize == 1:
         del copied["v"]
-    return _why_not_operands(args) or _why_not_tma(**copied)
+    return why_not_operands(args) or why_not_tma(**copied)
 
 
 def _why_not_encoder(args: AttentionArgs) -> str | None:
@@ -333,4 +333,4 @@ def _why_not_encoder(args: AttentionArgs) -> str | None:
         if args.panels.q.stride(1) < PANEL_WIDTH:
             return "qkv's panels overlap"
     copied = (args.q, args.k, args.v, args.out) if args.panels is None else args.panels
-    return _why_not_operands(args) or _why_not_tma(**dict(zip(("q", "k", "v", "out"), copied, strict=True)))
+    return why_not_operands(args) or why_not_tma(**dict(zip(("q", "k", "v", "out"), copied, strict=True)))
