@@ -23,9 +23,10 @@ from octile.kernels.attention.bwd_triton import (
     load_rows,
     operands_of,
     probabilities,
-    scores_gradient,
     walk_of,
+    with_marks,
 )
+from octile.kernels.attention.dropout import softmax_derivative
 from octile.kernels.attention.mask import Block
 from octile.kernels.attention.problem import Problem
 from octile.kernels.attention.q_blocks import Readers, query_blocks, readers_of, row_at
@@ -90,9 +91,8 @@ def _add_key_tile(
         d_p = tl.dot(d_out, v.T, input_precision="ieee")
         lse, excess = load_lse(terms, params, tile, block, len(readers) > 0)
         p = probabilities(s, lse, excess, mods, params.window, tile, tile_mods, block)
-        d_scores = scores_gradient(
-            p, d_p, load_delta(terms, params, tile, block, len(readers) > 0), mods, tile_mods, block
-        )
+        delta = load_delta(terms, params, tile, block, len(readers) > 0)
+        d_scores = softmax_derivative(with_marks(p, mods, tile_mods, block), d_p, delta, mods.dropout)
         _add(d_bias, tl.where(is_own[None, :], d_scores, 0.0), shares, tile, block)
 
 

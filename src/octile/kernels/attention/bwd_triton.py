@@ -22,7 +22,7 @@ import triton.language as tl
 
 from octile.kernels.attention.arguments import BackwardArgs
 from octile.kernels.attention.bias import load_bias
-from octile.kernels.attention.dropout import apply_dropout, draws_of, drop_derivative, kept_factor
+from octile.kernels.attention.dropout import after_dropout, kept_factor, mark_dropped, random_bytes, softmax_derivative
 from octile.kernels.attention.epilogue import store_head
 from octile.kernels.attention.fwd_triton import load_block, load_keys, padded_dims
 from octile.kernels.attention.kv_blocks import block_at, in_order, listed_blocks
@@ -128,11 +128,10 @@ def probabilities(
 
 
 @triton.jit
-def scores_gradient(
-    p: tl.tensor, d_p: tl.tensor, delta: tl.tensor, mods: ScoreMods, tile_mods: TileMods, block: Block
-) -> tl.tensor:
-    """dS, from a block's dO·V."""
-    return p * (drop_derivative(d_p, mods.dropout, draws_of(mods.dropout, tile_mods.stream, block)) - delta)
+def with_marks(p: tl.tensor, mods: ScoreMods, tile_mods: TileMods, block: Block) -> tl.tensor:
+    if len(mods.dropout) > 0:
+        p = mark_dropped(p, mods.dropout, random_bytes(mods.dropout, tile_mods.stream, block))
+    return p
 
 
 # --- The rows' terms, which a back end's first kernel stores.
@@ -231,7 +230,7 @@ def dq_kernel(
         s = tl.dot(q, k.T, input_precision="ieee")
         p = probabilities(s, lse[:, None], 0.0, mods, params.window, step, tile_mods, block)
         d_p = tl.dot(d_out, v.T, input_precision="ieee")
-        d_scores = scores_gradient(p, d_p, delta[:, None], mods, tile_mods, block)
+        d_scores = softmax_derivative(with_marks(p, mods, tile_mods, block), d_p, delta[:, None], mods.dropout)
         acc = tl.dot(scaling_derivative(d_scores, s, mods.scaling).to(k.dtype), k, acc, input_precision="ieee")
         if len(terms.excess) > 0:
             row_sum += tl.sum(p, 1)
@@ -280,11 +279,11 @@ def dkv_kernel(
             s = tl.dot(k, q.T, input_precision="ieee")
             lse, excess = load_lse(terms, params, tile, block, len(readers) > 0)
             p = probabilities(s, lse, excess, mods, params.window, tile, tile_mods, block)
-            dropped = apply_dropout(p, mods.dropout, tile_mods.stream, block)
-            v_acc = tl.dot(dropped.to(q.dtype), d_out, v_acc, input_precision="ieee")
+            p = with_marks(p, mods, tile_mods, block)
+            v_acc = tl.dot(after_dropout(p, mods.dropout).to(q.dtype), d_out, v_acc, input_precision="ieee")
             d_p = tl.dot(v, d_out.T, input_precision="ieee")
             delta = load_delta(terms, params, tile, block, len(readers) > 0)
-            d_scores = scores_gradient(p, d_p, delta, mods, tile_mods, block)
+            d_scores = softmax_derivative(p, d_p, delta, mods.dropout)
             k_acc = tl.dot(scaling_derivative(d_scores, s, mods.scaling).to(q.dtype), q, k_acc, input_precision="ieee")
 
     rows, in_rows = sequence.k_start + key + columns, key + columns < sequence.k_length

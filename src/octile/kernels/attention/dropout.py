@@ -110,28 +110,38 @@ def random_bytes(dropout: Dropout, stream: Stream, block: Block) -> tl.tensor:
 
 
 @triton.jit
-def drop(p: tl.tensor, dropout: Dropout, drawn: tl.tensor) -> tl.tensor:
-    """Zero the elements of `p` that their `random_bytes` drop. The others are scaled up once, in the epilogue."""
-    if len(dropout) > 0:
-        p = tl.where(drawn <= tl.cast(dropout.threshold, tl.uint32) << 24 | 0xFFFFFF, p, 0.0)
-    return p
-
-
-@triton.jit
-def drop_derivative(d_p: tl.tensor, dropout: Dropout, drawn: tl.tensor) -> tl.tensor:
-    """From the gradient of the dropped and scaled `p` to that of `p`."""
-    return drop(d_p, dropout, drawn) * kept_factor(dropout)
-
-
-@triton.jit
-def draws_of(dropout: Dropout, stream: Stream, block: Block) -> tl.tensor:
-    """`random_bytes`, or an unused 0 with no dropout."""
-    return random_bytes(dropout, stream, block) if len(dropout) > 0 else 0
+def _is_kept(dropout: Dropout, drawn: tl.tensor) -> tl.tensor:
+    return drawn <= tl.cast(dropout.threshold, tl.uint32) << 24 | 0xFFFFFF
 
 
 @triton.jit
 def apply_dropout(p: tl.tensor, dropout: Dropout, stream: Stream, block: Block) -> tl.tensor:
-    return drop(p, dropout, draws_of(dropout, stream, block))
+    """Zero the dropped elements of `p`. The others are scaled up once, in the epilogue."""
+    if len(dropout) > 0:
+        p = tl.where(_is_kept(dropout, random_bytes(dropout, stream, block)), p, 0.0)
+    return p
+
+
+@triton.jit
+def mark_dropped(p: tl.tensor, dropout: Dropout, drawn: tl.tensor) -> tl.tensor:
+    """Negate the elements of `p` that their `random_bytes` drop.
+
+    The backward pass needs `p` both before and after dropout, and a sign takes no register.
+    """
+    return tl.where(_is_kept(dropout, drawn), p, -p)
+
+
+@triton.jit
+def after_dropout(marked: tl.tensor, dropout: Dropout) -> tl.tensor:
+    return tl.maximum(marked, 0.0, tl.PropagateNan.ALL) if len(dropout) > 0 else marked
+
+
+@triton.jit
+def softmax_derivative(marked: tl.tensor, d_p: tl.tensor, delta: tl.tensor, dropout: Dropout) -> tl.tensor:
+    """dS, from the gradient of the dropped and scaled `p`."""
+    if len(dropout) > 0:
+        marked, d_p = tl.abs(marked), tl.where(marked > 0, d_p, 0.0) * kept_factor(dropout)
+    return marked * (d_p - delta)
 
 
 @triton.jit

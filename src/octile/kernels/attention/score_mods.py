@@ -322,15 +322,6 @@ def tile_mods_of(mods: ScoreMods, tile: Tile, rows: tl.tensor) -> TileMods:
 
 
 @triton.jit
-def _is_cut(mods: ScoreMods, window: Window, tile: Tile, block: Block) -> tl.tensor:
-    """Whether the causal, window, length or tree mask may hide any of a block's scores."""
-    cut = needs_mask(window, block, tile.shift, tile.key_end)
-    if len(mods.tree) > 0:
-        cut |= block.key + block.columns.numel > tile.shift
-    return cut
-
-
-@triton.jit
 def _apply_window(
     s: tl.tensor, mods: ScoreMods, window: Window, tile: Tile, tile_mods: TileMods, block: Block
 ) -> tl.tuple:
@@ -343,7 +334,10 @@ def _apply_window(
     EAGER: tl.constexpr = mods.scaling.tanh is not None
     if EAGER:
         block_max = tl.max(s, 1)
-    if _is_cut(mods, window, tile, block) | tile_mods.any_negative:
+    cut = needs_mask(window, block, tile.shift, tile.key_end)
+    if len(mods.tree) > 0:
+        cut |= block.key + block.columns.shape[1] > tile.shift
+    if cut | tile_mods.any_negative:
         if mods.factors.folded:
             s *= as_column(tl.where(tile_mods.row_scales < 0, -1.0, 1.0))
         s = mask_out(s, in_window(window, block, tile.shift, tile.key_end))
@@ -370,9 +364,7 @@ def _before_window(
         of_register, of_thread = split_keys(block)
         ahead = of_register.to(tl.float32) + (of_thread - (block.row + tile.shift + block.rows)).to(tl.float32)
         s -= as_column(tile_mods.slope) * tl.abs(ahead)
-    if block.columns.shape[1] == 1 and mods.variant.mask is not None:  # a hook is promised rows along the first axis
-        s = hook_scores(s.T, mods.variant, tile, transposed(block)).T
-    else:
+    if block.columns.shape[1] > 1:  # a hook is promised rows along the first axis, so the caller turns any other block
         s = hook_scores(s, mods.variant, tile, block)
     if len(mods.bias) > 0 and mods.bias.is_mask:
         s = mask_out(s, bias != 0)
@@ -409,6 +401,8 @@ def scores_again(
     """
     s = _before_window(s, 1.0, bias, mods, tile, tile_mods, block)
     if block.columns.shape[1] == 1:
+        if mods.variant.mask is not None:
+            s = hook_scores(s.T, mods.variant, tile, transposed(block)).T
         s = mask_by_key(s, window, block, tile.shift)
     else:
         s = mask_out(s, in_window(window, block, tile.shift, tile.key_end))
@@ -421,13 +415,11 @@ def scores_by_key(
 ) -> tl.tensor:
     """`scores_again` with a branch round the masks, for a transposed block that goes into dQ too.
 
-    So it also hides the keys past the tile's end.
+    So it also hides the keys past the tile's end. It applies no hook and no tree.
     """
     s = _before_window(s, 1.0, bias, mods, tile, tile_mods, block)
-    if _is_cut(mods, window, tile, block):
+    if needs_mask(window, block, tile.shift, tile.key_end):
         s = mask_out(mask_by_key(s, window, block, tile.shift), block.key + block.columns < tile.key_end)
-        if len(mods.tree) > 0:
-            s = _apply_tree(s, mods.tree, tile, block)
     return s
 
 

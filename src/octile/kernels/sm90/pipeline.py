@@ -100,12 +100,6 @@ def also_release(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor) -> None:
 
 
 @gluon.jit
-def also_commit(pipeline: Pipeline, count: gl.tensor) -> None:
-    """`producer_commit` straight after a release, whose barrier serves both."""
-    mbarrier.arrive(pipeline.full.index(_position(pipeline, count)[0]))
-
-
-@gluon.jit
 def make_own_pipeline(buffers: gl.tuple) -> Pipeline:
     """A pipeline with no `empty` barriers, for a warpgroup that is its own producer."""
     return Pipeline(buffers, make_barriers(buffers[0].shape[0], 1), ())

@@ -1,7 +1,7 @@
 """The Hopper backward kernel's compile-time configuration: who computes what, and what passes between the roles."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -22,7 +22,11 @@ PIECE_BYTES = gl.constexpr(ROWS.value * STRIP.value * 4)  # of a piece of dQ, an
 _CONSUMER_REGISTERS = 240
 _WIDEST_CHUNK = 128
 _HELD_COLUMNS = 256  # of dK and dV together, in a consumer's registers
-_SMALL_BYTES = 3 << 10  # for barriers, the mailbox and the rows' terms
+_SMALL_BYTES = 1 << 10  # for barriers and the mailbox
+_TERM_BYTES = 16  # for each row
+
+# How a bias reaches the consumers. They load it themselves if all queries share a row, or if it is misaligned.
+BiasLoads = Literal["tma", "by key", "by score"] | None
 
 
 class Config(NamedTuple):
@@ -143,7 +147,7 @@ def tile_keys(problem: Problem) -> int:
 def _shared_bytes(problem: Problem, config: Config) -> int:
     q_bytes, d_out_bytes = (2 * sum(chunks(dim)) for dim in (problem.dim, problem.v_dim))
     operands = config.kv_stages * config.block_n * (q_bytes + d_out_bytes)
-    operands += config.block_m * (config.q_stages * q_bytes + config.d_out_stages * d_out_bytes)
+    operands += config.block_m * (config.q_stages * (q_bytes + _TERM_BYTES) + config.d_out_stages * d_out_bytes)
     by_score = config.block_m * config.block_n * (2 + config.bias_stages * problem.bias_bytes)
     dropout = problem.dropout * GROUPS.value * ROWS.value * config.block_m
     pieces = (count_pieces(config.block_m, config.block_n, config.strips, group) for group in range(GROUPS.value))
@@ -151,10 +155,10 @@ def _shared_bytes(problem: Problem, config: Config) -> int:
     return operands + by_score + dropout + staging + _SMALL_BYTES
 
 
-def configure(problem: Problem, bias_by_tma: bool, gpu: Gpu) -> Config:
+def configure(problem: Problem, bias_loads: BiasLoads, gpu: Gpu) -> Config:
     """The deepest pipelines that fit."""
-    reads_by_score = bool(problem.bytes_by_score) or "tree" in problem.score_flags
-    has_room = max(problem.dim, problem.v_dim) <= STRIP.value and not (reads_by_score or problem.dropout)
+    bias_by_tma, loads_by_score = bias_loads == "tma", bias_loads == "by score" or problem.mask_hook
+    has_room = max(problem.dim, problem.v_dim) <= STRIP.value and not (bias_by_tma or loads_by_score or problem.dropout)
     configs = (
         Config(
             block_m=ROWS.value * (2 if has_room else 1),
@@ -165,7 +169,7 @@ def configure(problem: Problem, bias_by_tma: bool, gpu: Gpu) -> Config:
             d_out_stages=d_out_stages,
             bias_stages=bias_stages,
             staging_stages=staging_stages,
-            early_dp=bias_by_tma or not reads_by_score,
+            early_dp=not loads_by_score,
         )
         for q_stages, d_out_stages in ((2, 2), (2, 1), (1, 1))
         for bias_stages in ((2, 1) if bias_by_tma else (0,))

@@ -3,8 +3,8 @@
 One step of one consumer, for 64 keys:
 
     tensor cores   │ s = K·Qᵀ │ dP = V·dOᵀ │ dV += p·dO │ dK += dS·Q │ dQ = dSᵀ·K │
-    CUDA cores     │          │ p          │ dS         │ store dS   │            │ stage dQ
-    released       │                                      dO                                 Q
+    CUDA cores     │          │ p          │ dS, stored │            │            │ stage dQ
+    released       │                                    dO                                   Q
 
 dQ is a sum over both consumers' keys, so dS passes through shared memory, and each takes some of dQ's pieces. It comes
 last, so that one consumer may run ahead of the other and fill its gaps.
@@ -34,17 +34,17 @@ from octile.kernels.attention.bwd_sm90.config import (
 from octile.kernels.attention.bwd_sm90.shared_draws import draws_buffer, start_draws, take_draws
 from octile.kernels.attention.bwd_sm90.writer import Gradients, box_in
 from octile.kernels.attention.bwd_sums import in_bank_order
-from octile.kernels.attention.dropout import drop, drop_derivative, kept_factor
+from octile.kernels.attention.dropout import after_dropout, kept_factor, mark_dropped, softmax_derivative
 from octile.kernels.attention.fwd_sm90.mma import issue_qk
 from octile.kernels.attention.mask import Block, Window
 from octile.kernels.attention.q_blocks import Readers
 from octile.kernels.attention.row_terms import DELTA, EXCESS, LSE
-from octile.kernels.attention.score_mods import ScoreMods, TileMods, scaling_derivative, scores_by_key, tile_mods_of
+from octile.kernels.attention.scheduler import Tile
+from octile.kernels.attention.score_mods import ScoreMods, TileMods, Variant, hook_scores, scaling_derivative, scores_by_key, tile_mods_of
 from octile.kernels.attention.softmax import final_exponents
 from octile.kernels.common.types import Int32, Maybe, Smem
 from octile.kernels.sm90.pipeline import (
     Pipeline,
-    also_commit,
     also_release,
     consumer_release,
     consumer_wait,
@@ -53,7 +53,7 @@ from octile.kernels.sm90.pipeline import (
 )
 from octile.kernels.sm90.renames import reinterpreted
 from octile.kernels.sm90.tma import Clipped
-from octile.kernels.sm90.wgmma import ROWS, column_numbers, operand_layout, row_numbers, strips_of, zero_result
+from octile.kernels.sm90.wgmma import ROWS, column_numbers, operand_layout, pinned, row_numbers, strips_of, zero_result
 
 
 class _Keys(NamedTuple):
@@ -138,27 +138,33 @@ def _step(
         bias = load_bias(mods.bias, keys.sweep.tile, block)
     products = warpgroup_mma_wait(len(v) if EARLY_DP else 0, (products,))
     scores = scores_by_key(products, bias, mods, window, keys.sweep.tile, keys.tile_mods, block)
+    if mods.variant.mask is not None:
+        scores = _hook(scores, mods.variant, keys.sweep.tile, block)
     exponents = final_exponents(scores, _term(terms, LSE, like), mods.scaling.last)
     p = gl.exp2(exponents - _term(terms, EXCESS, like) if terms.shape[0] > EXCESS else exponents)
-    drawn = take_draws(keys.draws, mods.dropout, like)
+    if len(mods.dropout) > 0:
+        p = pinned(mark_dropped(p, mods.dropout, take_draws(keys.draws, like)))
     if not EARLY_DP:
         d_out = consumer_wait(pipelines.d_out, count)
         if len(dk) > 0:
             d_p = _issue_transposed(v, d_out, BAND)
-    dv = _issue_sums(drop(p, mods.dropout, drawn).to(q[0].dtype), d_out, dv)
+    dv = _issue_sums(after_dropout(p, mods.dropout).to(q[0].dtype), d_out, dv)
 
     # dS. The soft cap's derivative is a factor, so it goes on `p`, and the two need only one's registers.
     if len(dk) > 0:
         p = scaling_derivative(p, products, mods.scaling)
-        d_p = drop_derivative(warpgroup_mma_wait(len(dv), (d_p,)), mods.dropout, drawn)
-        d_scores = (p * (d_p - _term(terms, DELTA, like))).to(q[0].dtype)
-        dk = _issue_sums(d_scores, q, dk)
+        if len(dv) == 0:  # with no dV between, ptxas would hoist the wait above the exponentials, but not over a poll
+            p = pinned(p)
+            consumer_wait(pipelines.d_out, count)
+        d_p = warpgroup_mma_wait(len(dv), (d_p,))
+        d_scores = softmax_derivative(p, d_p, _term(terms, DELTA, like), mods.dropout).to(q[0].dtype)
         producer_acquire(pipelines.d_scores, count)[0][0].slice(BAND * ROWS, ROWS).store(d_scores)
-    dv = [warpgroup_mma_wait(len(dk), (chunk,)) for chunk in dv]
-    fence_async_shared()
-    consumer_release(pipelines.d_out, count)
+    fence_async_shared()  # for dS, and also so that TMA may refill what plain loads have read
     if len(dk) > 0:
-        also_commit(pipelines.d_scores, count)
+        producer_commit(pipelines.d_scores, count)
+        dk = _issue_sums(d_scores, q, dk)
+    dv = [warpgroup_mma_wait(len(dk), (chunk,)) for chunk in dv]
+    consumer_release(pipelines.d_out, count)
     if config.bias_stages:
         also_release(pipelines.bias, count, True)
 
@@ -194,6 +200,14 @@ def _issue_sums(block: gl.tensor, by_query: gl.tuple, sums: gl.tuple) -> gl.tupl
         operand = gl.convert_layout(block, operand_layout(sums[i].shape[1]), assert_trivial=True)
         issued += (warpgroup_mma(operand, by_query[i], sums[i], is_async=True),)
     return issued
+
+
+@gluon.jit
+def _hook(scores: gl.tensor, variant: Variant, tile: Tile, block: Block) -> gl.tensor:
+    """A hook sees the block turned upright. No value moves."""
+    upright = scores.permute(1, 0)
+    hooked = hook_scores(upright, variant, tile, Block(block.row, block.key, row_numbers(upright), column_numbers(upright)))
+    return gl.convert_layout(hooked.permute(1, 0), scores.type.layout, assert_trivial=True)
 
 
 @gluon.jit

@@ -6,7 +6,7 @@ import torch
 import triton
 
 from octile.kernels.attention.arguments import AttentionArgs, BackwardArgs
-from octile.kernels.attention.bwd_sm90.config import GROUPS, PIECE_BYTES, STRIP, Config, chunks, configure
+from octile.kernels.attention.bwd_sm90.config import GROUPS, PIECE_BYTES, STRIP, BiasLoads, Config, chunks, configure
 from octile.kernels.attention.bwd_sm90.first_pass import choose_first_pass
 from octile.kernels.attention.bwd_sm90.kernel import Operands, backward_kernel
 from octile.kernels.attention.bwd_sm90.writer import Gradients
@@ -32,6 +32,8 @@ def cannot_implement(args: BackwardArgs) -> str | None:
     call, tile = args.forward, GROUPS.value * ROWS.value
     if call.k.shape[2] == 0:
         return "k has no rows for TMA to address"
+    if call.scores.tree is not None:
+        return "its transposed blocks leave no registers for a tree"
     if call.blocks is not None and call.blocks.size < tile:
         return f"blocks.size is {call.blocks.size}, and a tile's {tile} keys must share their readers"
     if call.blocks is not None and args.deterministic:
@@ -40,19 +42,20 @@ def cannot_implement(args: BackwardArgs) -> str | None:
 
 
 @cache
-def _choose(problem: Problem, bias_by_tma: bool, deterministic: bool, gpu: Gpu) -> Kernel:
-    config = configure(problem, bias_by_tma, gpu)
+def _choose(problem: Problem, bias_loads: BiasLoads, deterministic: bool, gpu: Gpu) -> Kernel:
+    config = configure(problem, bias_loads, gpu)
     name = problem.kernel_name("backward_hopper", config.block_m, config.block_n) + "_deterministic" * deterministic
     registers = launch_registers(GROUPS.value, config.registers, config.helper_registers)
     return Kernel(name, backward_kernel, config, warps=4, registers=registers, pdl=True)
 
 
-def _bias_by_tma(call: AttentionArgs) -> bool:
-    """A block must begin on 16 bytes. One row for all queries is two values for each thread, which it loads itself."""
-    bias = call.scores.bias
-    if bias is None or bias.itemsize > 4 or not (call.packed or call.k_seqs.starts is None):
-        return False
-    return bool(bias.stride(2) != 0 and bias.shape[3] > 0 and is_aligned(bias))
+def _bias_loads(call: AttentionArgs) -> BiasLoads:
+    if (bias := call.scores.bias) is None:
+        return None
+    if bias.stride(2) == 0 and bias.shape[2] > 1:
+        return "by key"
+    blocks_aligned = is_aligned(bias) and (call.packed or call.k_seqs.starts is None)
+    return "tma" if blocks_aligned and bias.itemsize <= 4 and bias.shape[3] > 0 else "by score"
 
 
 def _operands(args: BackwardArgs, terms: torch.Tensor, config: Config) -> Operands:
@@ -77,7 +80,7 @@ def _in_boxes(gradient: torch.Tensor) -> Clipped:
 def prepare(args: BackwardArgs, terms: torch.Tensor, gpu: Gpu) -> list[Launch]:
     """The launches that fill `terms` and write dQ, dK, dV and `d_sinks`, in the rows that belong to a sequence."""
     call, problem = args.forward, backward_problem(args)
-    first_pass, kernel = choose_first_pass(problem), _choose(problem, _bias_by_tma(call), args.deterministic, gpu)
+    first_pass, kernel = choose_first_pass(problem), _choose(problem, _bias_loads(call), args.deterministic, gpu)
     sums = call.q.new_empty(*call.q.shape[:3], triton.cdiv(problem.dim, RUN.value) * RUN.value, dtype=torch.float32)
     turns = term_of(terms.new_empty(terms[:, :, 0].shape, dtype=torch.int32)) if args.deterministic else ()
     params = scheduler_params(call, gpu, first_pass.config.block_m)
