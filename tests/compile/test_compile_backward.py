@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from offline import SM_80, SM_90, compile_call, count, each_gpu, main_loops
+from offline import SM_80, SM_90, assert_fast_loops, compile_call, count, each_gpu, main_loops
 from support.gradients import backward_call
 from support.hooks import random_variant
 from support.machine import DEVICE, thorough_case
@@ -31,6 +31,9 @@ def features(name):
         "dropout": {"causal": True, "dropout": octile.Dropout(0.1, seed=1)},
         "bias": {"bias": zeros(LONG, LONG, dtype=torch.bfloat16)},
         "mask": {"bias": zeros(LONG, LONG, dtype=torch.bool)},
+        "misaligned mask": {"bias": zeros(LONG, LONG + 1, dtype=torch.bool)[:, 1:]},
+        "blocks": {"blocks": octile.Blocks(zeros(1, 1, LONG // 128, 2, dtype=torch.int32))},
+        "deterministic": {"causal": True, "deterministic": True},
         "learned": {"bias": zeros(LONG, LONG), **learned},
         "learned by key": {"bias": zeros(LONG), "blocks": blocks, "dropout": octile.Dropout(0.1, seed=1), **learned},
         "learned by row": {"bias": zeros(LONG, 1), "tree": zeros(LONG, LONG, dtype=torch.bool), **learned},
@@ -38,10 +41,12 @@ def features(name):
     }[name]
 
 
-def binaries_of(gpu, dtype, dim, name, v_dim=None):
+def binaries_of(gpu, dtype, dim, name, v_dim=None, backend="portable", kv_heads=2):
     rows = (LONG,) if name == "packed" else (1, LONG)
-    q, v = (torch.empty(*rows, 2, size, dtype=dtype, device=DEVICE) for size in (dim, v_dim or dim))
-    return compile_call(backward_call(q, q, v, backend="portable", **features(name)), gpu)
+    shapes = (2, dim), (kv_heads, dim), (kv_heads, v_dim or dim)
+    qkv = (torch.empty(*rows, *shape, dtype=dtype, device=DEVICE) for shape in shapes)
+    binaries = compile_call(backward_call(*qkv, backend=backend, **features(name)), gpu)
+    return {binary.entry: binary for binary in binaries}
 
 
 @pytest.mark.parametrize("gpu", [SM_80, SM_90], ids=lambda gpu: gpu.label)
@@ -51,7 +56,7 @@ def binaries_of(gpu, dtype, dim, name, v_dim=None):
     ["causal", *map(thorough_case, ("plain", "packed", "window", "softcap", "alibi", "dropout", "bias", "mask"))],
 )
 def test_the_main_loops_do_not_spill(gpu, dim, name):
-    for binary in binaries_of(gpu, torch.bfloat16, dim, name)[-2:]:
+    for binary in list(binaries_of(gpu, torch.bfloat16, dim, name).values())[-2:]:
         (loop,) = main_loops(binary, "MMA")
         is_over = (gpu, dim, name, binary.entry) == (SM_80, 128, "bias", "dkv_kernel")  # even at the shortest step
         assert count(loop, r"\b(STL|LDL)") <= 40 * is_over, f"{binary.entry} spills"
@@ -78,6 +83,35 @@ def test_the_main_loops_do_not_spill(gpu, dim, name):
     ids=str,
 )
 def test_each_kernel_fits(gpu, dtype, dim, v_dim, name):
-    entries = [binary.entry for binary in binaries_of(gpu, dtype, dim, name, v_dim)]
-    assert {"dq_kernel", "dkv_kernel"} <= set(entries)
+    entries = binaries_of(gpu, dtype, dim, name, v_dim, kv_heads=1)
+    assert {"dq_kernel", "dkv_kernel", "sum_kernel"} <= set(entries)
     assert ("bias_kernel" in entries) == ("wants_bias" in features(name))
+
+
+@pytest.mark.parametrize(
+    ("dim", "v_dim", "name"),
+    [
+        (128, 128, "causal"),
+        *(thorough_case(64, 64, name) for name in ("plain", "causal", "dropout", "bias")),
+        *(thorough_case(128, 128, name) for name in ("packed", "window", "bias", "mask", "misaligned mask", "blocks")),
+        thorough_case(128, 128, "deterministic"),
+        thorough_case(128, 128, "dropout"),
+        thorough_case(192, 128, "causal"),
+        thorough_case(256, 256, "causal"),
+    ],
+)
+def test_hopper_main_loops(dim, v_dim, name):
+    binary = binaries_of(SM_90, torch.bfloat16, dim, name, v_dim, "hopper")["backward_kernel"]
+    for loop in assert_fast_loops(binary, reloads=2):
+        assert name != "dropout" or count(loop, "IMAD.WIDE|IMAD.HI") <= 40, "a thread makes more than two draws"
+        assert count(loop, r"\bSTS(\.U16|\.U8)? ") == 0, "a block goes to shared memory in narrow stores"
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("dim", "v_dim", "name"),
+    [(8, 8, "softcap"), (40, 200, "alibi"), (96, 96, "hook"), (192, 64, "learned"), (256, 256, "learned")],
+)
+def test_hopper_kernels_fit(dim, v_dim, name):
+    entries = binaries_of(SM_90, torch.float16, dim, name, v_dim, "hopper", kv_heads=1)
+    assert {"first_pass_kernel", "backward_kernel", "sum_kernel"} <= set(entries)

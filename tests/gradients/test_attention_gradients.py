@@ -26,6 +26,7 @@ from support.gradients import (
     differentiable_attention,
     gradients_of,
     octile_gradients,
+    only_poisoned_allocations,
     random_upstream,
 )
 from support.guards import poisoned_allocations
@@ -83,6 +84,12 @@ def test_shared_heads_and_batch_entries(backend, layout, kv_batch):
     check_gradients(qkv, backend, layout=layout, k_seqs=sequences([0, 3, 9, 1], [40, 20, 31, 0]), scale=-0.2)
 
 
+@pytest.mark.parametrize("keys", [40, thorough_case(400), thorough_case(800), slow_case(30_000)])
+def test_a_group_is_summed_whole_or_in_parts(backend, keys):
+    """The more keys, the fewer parts."""
+    check_gradients(batched_qkv(20, keys, heads=8, kv_heads=2, dim=32), backend)
+
+
 def test_through_the_lse_alone(backend):
     found = check_gradients(batched_qkv(20, 40), backend, through=("lse",))
     assert not found["v"].any()
@@ -128,6 +135,27 @@ def test_all_features_together(backend, dtype):
     for name in ("softcap", "alibi", "sinks", "dropout", "mask hook", "bias"):
         options |= FEATURES[name](2, (2, 1, 70, 160))
     check_gradients(batched_qkv(70, 160, batch=2, dtype=dtype), backend, through=BOTH, causal=True, **options)
+
+
+@pytest.mark.parametrize("dim", [thorough_case(128), thorough_case(256)])
+@pytest.mark.parametrize("feature", ["dropout", "mask", "bias"])
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_features_of_wider_heads(backend, dim, feature, deterministic):
+    """Hopper divides these among its warps in other ways. The bias is aligned, so TMA loads it."""
+    options = FEATURES[feature](1, (150, 304)) | {"deterministic": deterministic}
+    check_gradients(batched_qkv(150, 304, dim=dim), backend, causal=True, **options)
+
+
+@pytest.mark.parametrize("dim", [64, thorough_case(128), thorough_case(256)])
+@pytest.mark.parametrize("queries", [20, 150])
+def test_keys_before_the_window_may_hold_nan(backend, dim, queries):
+    """With few queries, one tile holds both the window's beginning and the sequence's end."""
+    q, k, v = qkv = batched_qkv(queries, 250, heads=1, dim=dim)
+    upstream, unseen = random_upstream(q, v), torch.arange(250, device=DEVICE)[:, None, None] < 250 - queries - 9
+    actual = octile_gradients(
+        (q, *(x.masked_fill(unseen, torch.nan) for x in (k, v))), backend, upstream, window=(9, 0)
+    )
+    assert_attention_gradients(actual, qkv, upstream, window=(9, 0))
 
 
 def test_tree(backend):
@@ -237,15 +265,17 @@ def test_packed_attention(backend, layout):
 
     upstream = random_upstream(qkv[0], qkv[2], through=BOTH)
     tensors = dict(zip("qkv", qkv, strict=True)) | {name: options[name] for name in ("bias", "sinks")}
-    with poisoned_allocations():
+    with only_poisoned_allocations():
         actual = gradients_of(attend, tensors, upstream)
     spans = {"q_seqs": back_to_back([100]) if layout == "one sequence" else seqs}
     assert_attention_gradients(actual, qkv, upstream, **spans, **options)
 
 
 @pytest.mark.gpu
-def test_deterministic_gradients_repeat(gpu_backend):
-    qkv, options = batched_qkv(300, 300, batch=16, heads=8, kv_heads=2), {"bias": random_bias(300, 300).float()}
+@pytest.mark.parametrize(("batch", "length", "window"), [(16, 300, None), (1, 3000, (None, 0)), (1, 3000, (700, 99))])
+def test_deterministic_gradients_repeat(gpu_backend, batch, length, window):
+    qkv = batched_qkv(length, length, batch=batch, heads=8, kv_heads=2)
+    options = {"bias": random_bias(length, length).float(), "window": window}
     upstream = random_upstream(qkv[0], qkv[2])
     first, *others = (octile_gradients(qkv, gpu_backend, upstream, deterministic=True, **options) for _ in range(10))
     for other in others:

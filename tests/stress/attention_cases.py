@@ -71,15 +71,16 @@ def attention(rng, backend, traits):
 
 
 @family(
-    {**DENSE, "hooks": now_and_then(("mask",), off=()), "decodes": [False], "dims": DIMS, "dtype": [HALF, BF16] * 3},
+    {**DENSE, "hooks": now_and_then(("mask",), off=()), "decodes": [False], "dims": DIMS, "dtype": [HALF, BF16] * 3}
+    | {"deterministic": now_and_then(True, off=False)},
     portable_only={"dims": [(21, 68)], "dtype": [torch.float32]},
-    hopper=7,
+    hopper=12,
     portable=7,
 )
 def backward(rng, backend, traits):
     qkv, options = dense_call(rng, traits, traits.dims, traits.dtype)
     del options["splits"]
-    check_gradients(qkv, backend, through=("out", "lse"), deterministic=rng.random() < 0.5, **options)
+    check_gradients(qkv, backend, through=("out", "lse"), deterministic=traits.deterministic, **options)
 
 
 @family({**DENSE, "mix": list(MIXES.values())}, hopper=9, portable=7)

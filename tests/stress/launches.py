@@ -66,6 +66,14 @@ def backward(backend, size, bad):
     for q_seqs, k_seqs in spans:
         yield backward_call(*qkv, q_seqs=q_seqs, k_seqs=k_seqs, causal=True, deterministic=True, backend=backend)
 
+    # By default tiles add to dQ in any order. Two give the same bits either way, and these have no more.
+    for dim, keys in ((64, 250), (256, 120)):
+        qkv = batched_qkv(140 * size, keys, batch=2 * size, heads=heads, dim=dim)
+        yield backward_call(*qkv, bias=randn(140 * size, 256)[:, :keys], window=(40, 9), backend=backend)
+    qkv, blocks = batched_qkv(140 * size, 250, heads=heads), random_blocks((1, heads, -(-140 * size // 128)), 2)
+    for lists in (blocks, *bad * [octile.Blocks(indices([[[BAD_INDICES] * 2]]), indices([[BAD_INDICES[2:]]]))]):
+        yield backward_call(*qkv, blocks=lists, dropout=octile.Dropout(0.2, 7), backend=backend)
+
     queries, keys = 140 * size, 270 * size
     blocks = random_blocks((2, 1, -(-queries // 128)), -(-keys // 128))
     if bad:

@@ -20,6 +20,7 @@ SANITIZER = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer
 OUR_KERNELS = "^[a-z][a-z0-9_]*_kernel$"  # PyTorch's and cuBLAS's names are mangled, or end otherwise
 FOUND_ERRORS = 86
 HAND_OVERS = set(product(("attention_kernel", "gemm_kernel", "grouped_gemm_kernel"), ("kernel.py", "mailbox.py")))
+HAND_OVERS |= set(product(("backward_kernel",), ("mailbox.py",)))
 HAND_OVERS |= set(product(("latent_decode_kernel", "latent_prefill_kernel"), ("kernel.py",)))
 TIMEOUT = 180  # seconds, which include compiling
 FIRST_PORT, PORTS_EACH = 49_152, 10

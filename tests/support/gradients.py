@@ -1,7 +1,9 @@
 """Attention's gradients by autograd through its definition, and how close Octile's must be."""
 
 import math
+from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -132,14 +134,17 @@ def assert_attention_gradients(actual, qkv, upstream, **options):
     assert_gradients_close(actual, exact, gradients_of(attend, tensors, upstream), qkv[0].dtype)
 
 
+@contextmanager
+def only_poisoned_allocations():
+    """PyTorch poisons only when it is asked for repeatable bits, which would keep the default kernels from running."""
+    with poisoned_allocations(), mock.patch("torch.are_deterministic_algorithms_enabled", return_value=False):
+        yield
+
+
 def check_gradients(qkv, backend, *, through=("out",), deterministic=False, **options):
-    """Poisoned allocations show an unwritten row. They ask for repeatable bits too, so a bias may go without."""
     upstream = random_upstream(qkv[0], qkv[2], options.get("layout", "bshd"), through)
-    if "bias" in learned_among(options) and not deterministic:
-        actual = octile_gradients(qkv, backend, upstream, **options)
-    else:
-        with poisoned_allocations():
-            actual = octile_gradients(qkv, backend, upstream, deterministic=deterministic, **options)
+    with only_poisoned_allocations():
+        actual = octile_gradients(qkv, backend, upstream, deterministic=deterministic, **options)
     assert_attention_gradients(actual, qkv, upstream, **options)
     return actual
 

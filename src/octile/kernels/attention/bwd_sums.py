@@ -1,7 +1,7 @@
 """The kernel that turns fp32 sums into a gradient, and the splitting of GQA groups that leaves such sums.
 
-A tile of keys takes every head of its GQA group in turn. With few KV heads that makes too few tiles for the GPU, so each
-takes only a part of the group, and the parts are added afterwards in a fixed order.
+A tile of keys takes every head of its GQA group in turn. With few KV heads that makes too few tiles for the GPU, so
+each takes only a part of the group, and the parts are added afterwards in a fixed order.
 """
 
 from functools import cache
@@ -14,7 +14,7 @@ import triton.language as tl
 from octile.kernels.attention.arguments import AttentionArgs, BackwardArgs
 from octile.kernels.attention.scheduler import query_spans
 from octile.kernels.common.sequences import Spans, in_sequence
-from octile.kernels.common.strided import Strided, block_pointers, is_aligned, padded_like, rows_of_program, strided
+from octile.kernels.common.strided import Strided, block_pointers, is_aligned, rows_of_program, strided
 from octile.kernels.common.types import Constexpr, Int32
 from octile.runtime.arguments import Const
 from octile.runtime.gpu import Gpu
@@ -72,6 +72,14 @@ def _kernel_for(dim: int, reordered: bool) -> Kernel:
     return Kernel(f"backward_sum_d{dim}" + "_reordered" * reordered, sum_kernel, config, warps=4, helper=True)
 
 
+def new_sums(gradient: torch.Tensor, parts: int = 1) -> torch.Tensor:
+    """Uninitialized fp32 for a gradient's parts, with each row padded to a whole RUN."""
+    batches, heads, rows, dim = gradient.shape
+    return gradient.new_empty(
+        batches, heads * parts, rows, triton.cdiv(dim, RUN.value) * RUN.value, dtype=torch.float32
+    )
+
+
 def prepare_sum(call: AttentionArgs, sums: torch.Tensor, factor: float = 1.0, reordered: bool = False) -> Launch:
     """The launch that fills `call.out`, in the rows of `call.q_seqs`."""
     batches, heads, rows, dim = call.out.shape
@@ -96,6 +104,6 @@ def in_parts(args: BackwardArgs, gpu: Gpu) -> tuple[BackwardArgs, list[Launch]]:
     parts = next((n for n in fewer if n * batches * kv_heads * keys >= _KEYS_FOR_AN_SM * gpu.sms), group)
     if parts == 1:
         return args, []
-    dk, dv = (padded_like(x[:, :1].expand(-1, kv_heads * parts, -1, -1), torch.float32) for x in (args.dk, args.dv))
+    dk, dv = (new_sums(x, parts)[..., : x.shape[3]] for x in (args.dk, args.dv))
     _, of_dk, of_dv = by_gradient(args)
     return args._replace(dk=dk, dv=dv), [prepare_sum(of_dk, dk), prepare_sum(of_dv, dv)]

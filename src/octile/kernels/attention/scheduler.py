@@ -239,6 +239,15 @@ def locate_keys(params: SchedulerParams, by_keys: SchedulerParams, item: tl.tens
     return sequence, tile.head, (tl.cdiv(sequence.k_length, BLOCK_N) - 1) * BLOCK_N - tile.row
 
 
+@triton.jit
+def has_all_tiles(params: SchedulerParams, number: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Whether `locate` finds a sequence's first tiles. Only packed starts that fall can hide them."""
+    if params.packed:
+        return owner_of(params.q_spans, params.sequences, first_slot(params.q_spans, number, BLOCK), BLOCK) == number
+    else:
+        return True
+
+
 # --- The encoder kernels' static scheduler, for short sequences: `parts` CTAs for each head of each sequence.
 #
 # No CTA has to search for its sequence before it can load. With one part, a CTA loops over all the queries. With as

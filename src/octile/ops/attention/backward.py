@@ -144,10 +144,14 @@ def _prepare(call: DenseBackward | PackedBackward) -> Prepared:
     return Prepared((*results, d_bias, d_sinks), partial(_run, args, call.repeated.backend))
 
 
+def _torch_is_deterministic() -> bool:
+    return torch.are_deterministic_algorithms_enabled()
+
+
 def _run(args: BackwardArgs, backend: str | None) -> None:
     """The forward pass has checked the index values, and autograd that they have not changed since."""
     q = args.forward.q
-    if decide(torch.are_deterministic_algorithms_enabled, per_call=True):
+    if decide(_torch_is_deterministic, per_call=True):
         args = args._replace(deterministic=True)
     # A forward kernel must not take a call whose backward pass would then raise, so "hopper" asks only for the fastest.
     choice = choose_backend(None if backend == "hopper" else backend, q.device, partial(_why_not, args))

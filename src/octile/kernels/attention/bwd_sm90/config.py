@@ -39,6 +39,7 @@ class Config(NamedTuple):
     bias_stages: int  # 0 if TMA does not load a bias
     staging_stages: int  # for each consumer that computes dQ
     early_dp: bool  # dO·V is issued before the exponentials, and runs under them
+    deterministic: bool  # tiles take turns to add to dQ
     registers: int = _CONSUMER_REGISTERS  # for each thread of a consumer
     helper_registers: int = FEWEST_REGISTERS
 
@@ -64,7 +65,7 @@ class Sweep(NamedTuple):
     begin: Int32  # the steps' numbers. They are taken from the last to the first
     end: Int32
     first_term: Int32  # the place of the sequence's row 0 among the rows' terms
-    shared_end: Int32  # the tile before this one adds to dQ's rows up to here
+    shared_end: Int32  # it must follow the tile before it in adding to dQ's rows up to here
     part: Int32  # the head of dK and dV
     k_length: Int32
 
@@ -155,7 +156,7 @@ def _shared_bytes(problem: Problem, config: Config) -> int:
     return operands + by_score + dropout + staging + _SMALL_BYTES
 
 
-def configure(problem: Problem, bias_loads: BiasLoads, gpu: Gpu) -> Config:
+def configure(problem: Problem, bias_loads: BiasLoads, deterministic: bool, gpu: Gpu) -> Config:
     """The deepest pipelines that fit."""
     bias_by_tma, loads_by_score = bias_loads == "tma", bias_loads == "by score" or problem.mask_hook
     has_room = max(problem.dim, problem.v_dim) <= STRIP.value and not (bias_by_tma or loads_by_score or problem.dropout)
@@ -170,6 +171,7 @@ def configure(problem: Problem, bias_loads: BiasLoads, gpu: Gpu) -> Config:
             bias_stages=bias_stages,
             staging_stages=staging_stages,
             early_dp=not loads_by_score,
+            deterministic=deterministic,
         )
         for q_stages, d_out_stages in ((2, 2), (2, 1), (1, 1))
         for bias_stages in ((2, 1) if bias_by_tma else (0,))

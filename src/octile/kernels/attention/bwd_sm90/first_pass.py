@@ -5,6 +5,7 @@ from functools import cache
 import triton
 import triton.language as tl
 
+from octile.kernels.attention.bwd_sums import RUN
 from octile.kernels.attention.bwd_triton import (
     Config,
     Forward,
@@ -20,7 +21,6 @@ from octile.kernels.attention.fwd_triton import load_keys, padded_dims
 from octile.kernels.attention.kv_blocks import block_at, listed_blocks
 from octile.kernels.attention.mask import Block
 from octile.kernels.attention.problem import Problem
-from octile.kernels.attention.bwd_sums import RUN
 from octile.kernels.attention.row_terms import BOUNDARY, RowTerms, store_term
 from octile.kernels.attention.scheduler import SchedulerParams, Tile, locate
 from octile.kernels.attention.score_mods import ScoreMods, tile_mods_of
@@ -42,7 +42,8 @@ def _sum_again(
         key, step = block_at(mods.lists, tile, blocks, cursor, config.block_n)
         block = Block(tile.row, key, offsets[:, None], tl.arange(0, config.block_n)[None, :])
         k = load_keys(operands.k, (), step, key, config.block_n, config.dim, config.padded_dim)
-        row_sum += tl.sum(probabilities(tl.dot(q, k.T), lse[:, None], 0.0, mods, params.window, step, tile_mods, block), 1)
+        p = probabilities(tl.dot(q, k.T), lse[:, None], 0.0, mods, params.window, step, tile_mods, block)
+        row_sum += tl.sum(p, 1)
     return row_sum
 
 

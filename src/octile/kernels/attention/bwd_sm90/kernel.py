@@ -30,7 +30,15 @@ from octile.kernels.attention.bwd_sm90.mainloop import consume
 from octile.kernels.attention.bwd_sm90.writer import Gradients, write
 from octile.kernels.attention.q_blocks import Readers, query_blocks
 from octile.kernels.attention.row_terms import first_term
-from octile.kernels.attention.scheduler import SchedulerParams, Tile, locate_keys, take_ticket, tile_at, with_head
+from octile.kernels.attention.scheduler import (
+    SchedulerParams,
+    Tile,
+    has_all_tiles,
+    locate_keys,
+    take_ticket,
+    tile_at,
+    with_head,
+)
 from octile.kernels.attention.score_mods import ScoreMods
 from octile.kernels.common.pdl import pdl_wait
 from octile.kernels.common.types import Constexpr, Descriptor, Maybe
@@ -74,7 +82,7 @@ class Operands(NamedTuple):
 def _make_pipelines(operands: Operands, config: Config) -> Pipelines:
     dtype: gl.constexpr = operands.q.chunks[0].dtype
     kv = allocate(operands.k, config.kv_stages) + allocate(operands.v, config.kv_stages)
-    q = allocate(operands.q, config.q_stages) + (allocate_boxes(operands.terms, config.q_stages),)  # noqa: RUF005
+    q = allocate(operands.q, config.q_stages) + (allocate_boxes(operands.terms, config.q_stages),)
     bias = make_pipeline(allocate(operands.bias, config.bias_stages), GROUPS) if config.bias_stages else ()
     d_scores = make_pipeline(
         (allocate_matrices(dtype, 1, config.block_n, config.block_m),),
@@ -142,7 +150,7 @@ def schedule(
     queue: gl.tensor,
     config: Config,
 ) -> None:
-    """Even a CTA's first tile is claimed, so a writer that waits for an earlier tile waits for a CTA that is running."""
+    """Even a CTA's first tile is claimed, so a writer that waits for an earlier tile waits for a running CTA."""
     pdl_wait()  # every other role waits for this one
     tickets = by_keys.items + gl.num_programs(0)
     item, tiles = take_ticket(queue, tickets), 0
@@ -155,10 +163,12 @@ def schedule(
             if mends:
                 _load_keys(pipelines, operands, tiles, first, key)
                 _clear_keys(consumer_wait(pipelines.kv, tiles), first.key - key)
+            shared_end = _shared_end(params, by_keys, first, key, config) if config.deterministic else 0
             for member in range(members):
                 tile = with_head(first, first.head + member)
-                where = _where(params, readers, tile, key, config)
-                post(pipelines.sweeps, tiles * members + member, tile + where + (part, sequence.k_length))  # noqa: RUF005
+                begin, end = _steps(params, readers, tile, key, config)
+                fields = key, begin, end, first_term(params, tile), shared_end, part, sequence.k_length
+                post(pipelines.sweeps, tiles * members + member, tile + fields)
                 if member == 0 and not mends:
                     _load_keys(pipelines, operands, tiles, first, key)
             mbarrier.wait(pipelines.tile_wanted, tiles & 1)  # a tile claimed early is one that an idle SM cannot take
@@ -168,12 +178,18 @@ def schedule(
 
 
 @gluon.jit
-def _where(params: SchedulerParams, readers: Readers, tile: Tile, key: gl.tensor, config: Config) -> gl.tuple:
-    """A `Sweep`'s fields from `key` to `shared_end`."""
+def _steps(params: SchedulerParams, readers: Readers, tile: Tile, key: gl.tensor, config: Config) -> gl.tuple:
     blocks = query_blocks(readers, params.window, tile, key, config.block_m, config.block_n)
-    begin, end = (blocks.begin // config.block_m).to(gl.int32), gl.cdiv(blocks.end, config.block_m).to(gl.int32)
+    return (blocks.begin // config.block_m).to(gl.int32), gl.cdiv(blocks.end, config.block_m).to(gl.int32)
+
+
+@gluon.jit
+def _shared_end(
+    params: SchedulerParams, by_keys: SchedulerParams, tile: Tile, key: gl.tensor, config: Config
+) -> gl.tensor:
+    """The end of the rows that the tile before this one visits. A tile that no CTA will take visits none."""
     before = query_blocks((), params.window, tile, key - config.block_n, config.block_m, config.block_n)
-    return key, begin, end, first_term(params, tile), gl.where(before.begin < before.end, before.end, 0)
+    return gl.where((before.begin < before.end) & has_all_tiles(by_keys, tile.sequence, config.block_n), before.end, 0)
 
 
 @gluon.jit

@@ -40,7 +40,15 @@ from octile.kernels.attention.mask import Block, Window
 from octile.kernels.attention.q_blocks import Readers
 from octile.kernels.attention.row_terms import DELTA, EXCESS, LSE
 from octile.kernels.attention.scheduler import Tile
-from octile.kernels.attention.score_mods import ScoreMods, TileMods, Variant, hook_scores, scaling_derivative, scores_by_key, tile_mods_of
+from octile.kernels.attention.score_mods import (
+    ScoreMods,
+    TileMods,
+    Variant,
+    hook_scores,
+    scaling_derivative,
+    scores_by_key,
+    tile_mods_of,
+)
 from octile.kernels.attention.softmax import final_exponents
 from octile.kernels.common.types import Int32, Maybe, Smem
 from octile.kernels.sm90.pipeline import (
@@ -206,7 +214,9 @@ def _issue_sums(block: gl.tensor, by_query: gl.tuple, sums: gl.tuple) -> gl.tupl
 def _hook(scores: gl.tensor, variant: Variant, tile: Tile, block: Block) -> gl.tensor:
     """A hook sees the block turned upright. No value moves."""
     upright = scores.permute(1, 0)
-    hooked = hook_scores(upright, variant, tile, Block(block.row, block.key, row_numbers(upright), column_numbers(upright)))
+    hooked = hook_scores(
+        upright, variant, tile, Block(block.row, block.key, row_numbers(upright), column_numbers(upright))
+    )
     return gl.convert_layout(hooked.permute(1, 0), scores.type.layout, assert_trivial=True)
 
 
@@ -237,7 +247,7 @@ def _stage_dq(
     GROUP: gl.constexpr,
     config: Config,
 ) -> gl.tuple:
-    """Compute this consumer's pieces of dQ, and stage each under the next. Returns `dk`, which was issued before them."""
+    """Compute this consumer's pieces of dQ, and stage each under the next. Returns `dk`, which finishes before them."""
     PIECES: gl.constexpr = count_pieces(config.block_m, config.block_n, config.strips, GROUP)
     consumer_wait(pipelines.d_scores, count)
     staging, d_scores = pipelines.staging[GROUP], _anew(pipelines.d_scores, 0, count)[0]

@@ -10,7 +10,7 @@ from octile.kernels.attention.bwd_sm90.config import GROUPS, PIECE_BYTES, STRIP,
 from octile.kernels.attention.bwd_sm90.first_pass import choose_first_pass
 from octile.kernels.attention.bwd_sm90.kernel import Operands, backward_kernel
 from octile.kernels.attention.bwd_sm90.writer import Gradients
-from octile.kernels.attention.bwd_sums import RUN, by_gradient, prepare_sum
+from octile.kernels.attention.bwd_sums import by_gradient, new_sums, prepare_sum
 from octile.kernels.attention.bwd_triton import backward_problem, forward_of, key_tile_mods, operands_of
 from octile.kernels.attention.fwd_sm90.plan import why_not_operands, why_not_tma
 from octile.kernels.attention.problem import Problem
@@ -43,7 +43,7 @@ def cannot_implement(args: BackwardArgs) -> str | None:
 
 @cache
 def _choose(problem: Problem, bias_loads: BiasLoads, deterministic: bool, gpu: Gpu) -> Kernel:
-    config = configure(problem, bias_loads, gpu)
+    config = configure(problem, bias_loads, deterministic, gpu)
     name = problem.kernel_name("backward_hopper", config.block_m, config.block_n) + "_deterministic" * deterministic
     registers = launch_registers(GROUPS.value, config.registers, config.helper_registers)
     return Kernel(name, backward_kernel, config, warps=4, registers=registers, pdl=True)
@@ -61,7 +61,9 @@ def _bias_loads(call: AttentionArgs) -> BiasLoads:
 def _operands(args: BackwardArgs, terms: torch.Tensor, config: Config) -> Operands:
     call, bias = args.forward, args.forward.scores.bias
     heights = config.block_m, config.block_n, config.block_n, config.block_m
-    tensors = (clipped(x, rows, chunks(fixed(x.shape[3]))) for x, rows in zip((*call[:3], args.d_out), heights, strict=True))
+    tensors = (
+        clipped(x, rows, chunks(fixed(x.shape[3]))) for x, rows in zip((*call[:3], args.d_out), heights, strict=True)
+    )
     by_score: Clipped | tuple[()] = ()
     if bias is not None and config.bias_stages:
         bands = (ROWS.value,) * (config.block_n // ROWS.value)
@@ -81,14 +83,15 @@ def prepare(args: BackwardArgs, terms: torch.Tensor, gpu: Gpu) -> list[Launch]:
     """The launches that fill `terms` and write dQ, dK, dV and `d_sinks`, in the rows that belong to a sequence."""
     call, problem = args.forward, backward_problem(args)
     first_pass, kernel = choose_first_pass(problem), _choose(problem, _bias_loads(call), args.deterministic, gpu)
-    sums = call.q.new_empty(*call.q.shape[:3], triton.cdiv(problem.dim, RUN.value) * RUN.value, dtype=torch.float32)
+    sums = new_sums(args.dq)
     turns = term_of(terms.new_empty(terms[:, :, 0].shape, dtype=torch.int32)) if args.deterministic else ()
     params = scheduler_params(call, gpu, first_pass.config.block_m)
     results = row_terms_of(terms), strided(sums, aligned=True), turns, strided(args.d_sinks) or ()
     first = operands_of(args), forward_of(args), *results, params, score_mods_of(call, gpu, None)
 
     members, by_keys = call.q.shape[1] // args.dk.shape[1], key_scheduler_params(args, params, kernel.config.block_n)
-    if call.right is not None or args.deterministic:  # a section's heads alternate, which spaces the tiles that take turns
+    # A section's heads alternate in the queue, which also puts some time between the tiles that take turns.
+    if call.right is not None or args.deterministic:
         row_bytes = (problem.dim + problem.v_dim) * call.q.itemsize + problem.dim * sums.itemsize
         by_keys = by_keys._replace(keys_in_section=rows_in_l2(gpu, row_bytes) // members)
     gradients = Gradients(clipped(sums, ROWS.value, (STRIP.value,)), _in_boxes(args.dk), _in_boxes(args.dv), turns)

@@ -1,8 +1,8 @@
 """Dropout's random bytes for a transposed block.
 
 There a draw's 16 bytes belong to the same lane of all four warps. Each thread would have to make four times the draws
-that it does in the forward pass. Instead each warp draws for a quarter of the queries, and they swap words through shared
-memory. A word has the bytes of two queries and two keys.
+that it does in the forward pass. Instead each warp draws for a quarter of the queries, and they swap words through
+shared memory. A word has the bytes of two queries and two keys.
 """
 
 from triton.experimental import gluon

@@ -1,8 +1,8 @@
 """The writer warps. Each takes what one consumer has staged in shared memory, and hands it to TMA.
 
-dQ's pieces are added to memory, by as many tiles as there are blocks of keys. For repeatable bits those tiles take turns,
-from the first keys to the last. All walk the queries in the same direction, so each follows a step or two behind the one
-before it.
+dQ's pieces are added to memory, by as many tiles as there are blocks of keys. For repeatable bits those tiles take
+turns, from the first keys to the last. All walk the queries in the same direction, so each follows a step or two behind
+the one before it.
 """
 
 from typing import NamedTuple
@@ -34,24 +34,27 @@ from octile.kernels.sm90.renames import reinterpreted
 from octile.kernels.sm90.tma import Clipped, Place, moved, place_of, start_store
 from octile.kernels.sm90.wgmma import ROWS
 
-# Starts that fall, and so are no valid `Sequences`, can leave a tile out. After so many polls, which take seconds, a
-# writer stops waiting for good. Its sums are still right.
-_PATIENCE = gl.constexpr(1 << 23)
 _AWAIT_TURN = gl.constexpr(
     """{
-    .reg .pred p; .reg .s32 turn;
-    mov.s32 $0, $3;
-    again: ld.acquire.gpu.global.s32 turn, [$1];
-    setp.lt.s32 p, turn, $2; setp.gt.and.s32 p, $0, 0, p;
-    @p sub.s32 $0, $0, 1;
+    .reg .pred p;
+    again: ld.acquire.gpu.global.s32 $0, [$1];
+    setp.lt.s32 p, $0, $2;
     @p bra.uni again;
     fence.proxy.async.global;
     }"""
 )
-# `store_wait` waits only until TMA has read the shared memory.
+# `store_wait` waits only until TMA has read the shared memory. The maximum keeps a turn from going back, even where bad
+# starts make two sequences share it.
 _PASS_TURN = gl.constexpr(
-    "cp.async.bulk.wait_group 0; fence.proxy.async.global; bar.warp.sync -1;"
-    " st.release.gpu.global.s32 [$1], $2; mov.u32 $0, 0;"
+    """{
+    .reg .pred p;
+    cp.async.bulk.wait_group 0;
+    fence.proxy.async.global;
+    bar.warp.sync -1;
+    elect.sync _|p, -1;
+    @p red.release.gpu.global.max.s32 [$1], $2;
+    mov.u32 $0, 0;
+    }"""
 )
 
 
@@ -61,7 +64,9 @@ class Gradients(NamedTuple):
     dq: Clipped  # fp32 sums, whose columns are `in_bank_order`
     dk: Clipped
     dv: Clipped
-    turns: Maybe[Strided]  # laid out like a row's term: at a step's row plus a writer's number, the key whose turn it is
+    turns: Maybe[
+        Strided
+    ]  # laid out like a row's term: at a step's row plus a writer's number, the key whose turn it is
 
 
 @gluon.jit
@@ -83,12 +88,12 @@ def write(
     config: Config,
 ) -> None:
     staging = pipelines.staging[GROUP]
-    sweeps, staged, patience = 0, 0, _PATIENCE + 0
+    sweeps, staged = 0, 0
     while has_tile(pipelines, sweeps):
         for member in range(members):
             sweep = peek_sweep(pipelines, sweeps)
             if count_pieces(config.block_m, config.block_n, config.strips, GROUP):
-                staged, patience = _add_dq(staging, staged, gradients, readers, sweep, patience, GROUP, config)
+                staged = _add_dq(staging, staged, gradients, readers, sweep, GROUP, config)
             if member == members - 1:
                 sweep = peek_sweep(pipelines, sweeps)  # again, rather than hold it in registers meanwhile
                 if holds_dv(config.block_n, GROUP):
@@ -106,26 +111,24 @@ def _add_dq(
     gradients: Gradients,
     readers: Readers,
     sweep: Sweep,
-    patience: gl.tensor,
     GROUP: gl.constexpr,
     config: Config,
-) -> gl.tuple:
+) -> gl.tensor:
+    """Add a consumer's pieces of a sweep's dQ. Returns the new count."""
     tile = sweep.tile
     place = place_of(gradients.dq, tile.batch, tile.head, tile.q_start, tile.row_end)
     for step in range(sweep.end - 1, sweep.begin - 1, -1):
         row = row_of(readers, sweep, step, config)
-        if len(gradients.turns) > 0:
+        if config.deterministic:
             turn = row_pointers(gradients.turns, tile.batch, tile.head, 0) + sweep.first_term + row + GROUP
             if row < sweep.shared_end:
-                waits = [turn, sweep.key, patience]
-                left = gl.inline_asm_elementwise(_AWAIT_TURN, "=&r,l,r,r", waits, gl.int32, False, 1)
-                patience = gl.where(left > 0, patience, 0)
+                gl.inline_asm_elementwise(_AWAIT_TURN, "=&r,l,r", [turn, sweep.key], gl.int32, False, 1)
         for i in gl.static_range(count_pieces(config.block_m, config.block_n, config.strips, GROUP)):
             _add_piece(staging, staged, gradients.dq, moved(place, row), piece_at(config.block_n, GROUP, i), config)
             staged += 1
-        if len(gradients.turns) > 0:
+        if config.deterministic:
             gl.inline_asm_elementwise(_PASS_TURN, "=r,l,r", [turn, sweep.key + config.block_n], gl.int32, False, 1)
-    return staged, patience
+    return staged
 
 
 @gluon.jit
