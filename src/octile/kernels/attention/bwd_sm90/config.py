@@ -22,7 +22,7 @@ PIECE_BYTES = gl.constexpr(ROWS.value * STRIP.value * 4)  # of a piece of dQ, an
 _CONSUMER_REGISTERS = 240
 _WIDEST_CHUNK = 128
 _HELD_COLUMNS = 256  # of dK and dV together, in a consumer's registers
-_SMALL_BYTES = 1 << 10  # for barriers and the mailbox
+_SMALL_BYTES = 2 << 10  # for barriers and the mailbox
 _TERM_BYTES = 16  # for each row
 
 # How a bias reaches the consumers. They load it themselves if all queries share a row, or if it is misaligned.
