@@ -10,7 +10,7 @@ strings and lists, so each field becomes one or more optional parameters:
 | An operand such as `Quant` | Those of its fields |
 | A tuple of ints | A list, in which an item that is None is −1 |
 | A NamedTuple, which groups options | Those of its fields, which are keywords of the function itself |
-| A `Sequence` of tensors and ints | A list of each, and a string that gives their order |
+| A `Sequence` of tensors and ints | A list of the tensors, and one of ints that also gives the order |
 | `Any`, which is a hook. In a union it comes last | Its key |
 
 `Annotated` adds checks, such as `one_of(...)`, and `Written` marks the tensors that the operation writes. An operator
@@ -117,23 +117,30 @@ class _Hook(_Form):
 
 
 class _Items(_Form):
+    """The list of ints has the number of items, then 1 for each tensor and 0 for each int, and then those ints."""
+
     def __init__(self, name: str, item: Any, scope: _Scope) -> None:
         self.name, self.takes_ints = name, int in get_args(item)
         self.types, self.wanted = (list, tuple), "a list of tensors"
-        self.parameters = [scope.parameter(name, kind) for kind in ("Tensor[]", "SymInt[]", "str")]
+        self.parameters = [scope.parameter(name, kind) for kind in ("Tensor[]", "SymInt[]")]
 
     def flatten(self, value: Any, flat: list[Any], read_only: tuple[str, ...]) -> None:
         for index, item in enumerate(() if self.takes_ints else value):
             checks.check_type(f"{self.name}[{index}]", item, torch.Tensor, "a tensor")
-        tensors, ints, order = self.parameters
+        tensors, ints = self.parameters
+        order = [int(isinstance(item, torch.Tensor)) for item in value]
         flat[tensors.position] = [item for item in value if isinstance(item, torch.Tensor)] or None
-        flat[ints.position] = [item for item in value if not isinstance(item, torch.Tensor)] or None
-        flat[order.position] = "".join(["t" if isinstance(item, torch.Tensor) else "i" for item in value])
+        flat[ints.position] = [len(order), *order, *[item for item in value if not isinstance(item, torch.Tensor)]]
 
     def unflatten(self, flat: Sequence[Any]) -> Any:
-        tensors, ints, order = (flat[parameter.position] for parameter in self.parameters)
-        lists = {"t": iter(tensors or ()), "i": iter(ints or ())}
-        return None if order is None else tuple(next(lists[letter]) for letter in order)
+        tensors, ints = (flat[parameter.position] for parameter in self.parameters)
+        return None if ints is None else _in_order(tensors or (), ints)
+
+
+def _in_order(tensors: Sequence[torch.Tensor], ints: Sequence[int]) -> tuple[Any, ...]:
+    end = 1 + int(ints[0])
+    each_tensor, each_int = iter(tensors), iter(ints[end:])
+    return tuple(next(each_tensor if is_tensor else each_int) for is_tensor in ints[1:end])
 
 
 class _Struct(_Form):
@@ -311,8 +318,8 @@ class Schema:
             if (value := flat[parameter.position]) is not None and parameter.kind == "Tensor":
                 named[parameter.name] = value
             elif value is not None and parameter.kind == "Tensor[]":
-                places = [index for index, letter in enumerate(flat[parameter.position + 2]) if letter == "t"]
-                named |= {f"{parameter.name}[{index}]": tensor for index, tensor in zip(places, value, strict=True)}
+                items = enumerate(_in_order(value, flat[parameter.position + 1]))
+                named |= {f"{parameter.name}[{index}]": x for index, x in items if isinstance(x, torch.Tensor)}
         return named
 
 
