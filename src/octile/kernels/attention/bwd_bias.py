@@ -26,13 +26,14 @@ from octile.kernels.attention.bwd_triton import (
     walk_of,
     with_marks,
 )
-from octile.kernels.attention.dropout import softmax_derivative
+from octile.kernels.attention.dropout import dropout_derivative
 from octile.kernels.attention.mask import Block
 from octile.kernels.attention.problem import Problem
 from octile.kernels.attention.q_blocks import Readers, query_blocks, readers_of, row_at
 from octile.kernels.attention.row_terms import RowTerms, load_delta, load_lse
 from octile.kernels.attention.scheduler import SchedulerParams, Tile, scheduler_params, sequence_of, tile_at
 from octile.kernels.attention.score_mods import ScoreMods, tile_mods_of
+from octile.kernels.attention.softmax import softmax_derivative
 from octile.kernels.common.types import Constexpr, Int32
 from octile.runtime.arguments import Const
 from octile.runtime.gpu import Gpu
@@ -92,7 +93,8 @@ def _add_key_tile(
         lse, excess = load_lse(terms, params, tile, block, len(readers) > 0)
         p = probabilities(s, lse, excess, mods, params.window, tile, tile_mods, block)
         delta = load_delta(terms, params, tile, block, len(readers) > 0)
-        d_scores = softmax_derivative(with_marks(p, mods, tile_mods, block), d_p, delta, mods.dropout)
+        marked = with_marks(p, mods, tile_mods, block)
+        d_scores = softmax_derivative(*dropout_derivative(marked, d_p, mods.dropout), delta)
         _add(d_bias, tl.where(is_own[None, :], d_scores, 0.0), shares, tile, block)
 
 

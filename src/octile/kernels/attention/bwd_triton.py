@@ -22,7 +22,7 @@ import triton.language as tl
 
 from octile.kernels.attention.arguments import BackwardArgs
 from octile.kernels.attention.bias import load_bias
-from octile.kernels.attention.dropout import after_dropout, kept_factor, mark_dropped, random_bytes, softmax_derivative
+from octile.kernels.attention.dropout import after_dropout, dropout_derivative, kept_factor, mark_dropped, random_bytes
 from octile.kernels.attention.epilogue import store_head
 from octile.kernels.attention.fwd_triton import load_block, load_keys, padded_dims
 from octile.kernels.attention.kv_blocks import block_at, in_order, listed_blocks
@@ -49,7 +49,7 @@ from octile.kernels.attention.score_mods import (
     scores_again,
     tile_mods_of,
 )
-from octile.kernels.attention.softmax import final_exponents, in_softmax_units, sink_share
+from octile.kernels.attention.softmax import final_exponents, in_softmax_units, sink_share, softmax_derivative
 from octile.kernels.attention.tile_order import with_long_lists_first
 from octile.kernels.common.strided import Strided, block_pointers, is_aligned, row_pointers, strided
 from octile.kernels.common.types import Maybe
@@ -230,7 +230,8 @@ def dq_kernel(
         s = tl.dot(q, k.T, input_precision="ieee")
         p = probabilities(s, lse[:, None], 0.0, mods, params.window, step, tile_mods, block)
         d_p = tl.dot(d_out, v.T, input_precision="ieee")
-        d_scores = softmax_derivative(with_marks(p, mods, tile_mods, block), d_p, delta[:, None], mods.dropout)
+        marked = with_marks(p, mods, tile_mods, block)
+        d_scores = softmax_derivative(*dropout_derivative(marked, d_p, mods.dropout), delta[:, None])
         acc = tl.dot(scaling_derivative(d_scores, s, mods.scaling).to(k.dtype), k, acc, input_precision="ieee")
         if len(terms.excess) > 0:
             row_sum += tl.sum(p, 1)
@@ -283,7 +284,7 @@ def dkv_kernel(
             v_acc = tl.dot(after_dropout(p, mods.dropout).to(q.dtype), d_out, v_acc, input_precision="ieee")
             d_p = tl.dot(v, d_out.T, input_precision="ieee")
             delta = load_delta(terms, params, tile, block, len(readers) > 0)
-            d_scores = softmax_derivative(p, d_p, delta, mods.dropout)
+            d_scores = softmax_derivative(*dropout_derivative(p, d_p, mods.dropout), delta)
             k_acc = tl.dot(scaling_derivative(d_scores, s, mods.scaling).to(q.dtype), q, k_acc, input_precision="ieee")
 
     rows, in_rows = sequence.k_start + key + columns, key + columns < sequence.k_length

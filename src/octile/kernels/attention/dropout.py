@@ -137,11 +137,11 @@ def after_dropout(marked: tl.tensor, dropout: Dropout) -> tl.tensor:
 
 
 @triton.jit
-def softmax_derivative(marked: tl.tensor, d_p: tl.tensor, delta: tl.tensor, dropout: Dropout) -> tl.tensor:
-    """dS, from the gradient of the dropped and scaled `p`."""
+def dropout_derivative(marked: tl.tensor, d_p: tl.tensor, dropout: Dropout) -> tl.tuple:
+    """`p` and its gradient, from the gradient of the dropped and scaled `p`."""
     if len(dropout) > 0:
         marked, d_p = tl.abs(marked), tl.where(marked > 0, d_p, 0.0) * kept_factor(dropout)
-    return marked * (d_p - delta)
+    return marked, d_p
 
 
 @triton.jit

@@ -12,12 +12,13 @@ import triton.language as tl
 
 from octile.kernels.attention.arguments import AttentionArgs
 from octile.kernels.attention.mask import Block
-from octile.kernels.attention.scheduler import SchedulerParams, Tile
+from octile.kernels.attention.scheduler import SchedulerParams, Tile, count_slots
 from octile.kernels.common.interpreter import as_mask
 from octile.kernels.common.strided import Strided, row_pointers, strided
 from octile.kernels.common.types import Maybe
 
 BOUNDARY = tl.constexpr(128)  # rows. Every tile's height divides it, and no reader's is greater than the writer's
+_MOST_ROWS = 2**31 - 1  # TMA's coordinates are int32
 
 
 class RowTerms(NamedTuple):
@@ -37,10 +38,15 @@ LSE, DELTA, EXCESS = map(tl.constexpr, range(len(RowTerms._fields)))
 
 def new_row_terms(args: AttentionArgs) -> torch.Tensor:
     """`[batch, heads, terms, padded rows]`, so that one TMA copy takes all of a block's."""
-    (batches, heads, rows, _), boundary = args.q.shape, BOUNDARY.value
-    slots = rows // boundary + args.sequences if args.packed else triton.cdiv(rows, boundary)
+    batches, heads, rows, _ = args.q.shape
+    padded_rows = count_slots(args, rows, BOUNDARY.value) * BOUNDARY.value
+    if padded_rows > _MOST_ROWS:
+        raise NotImplementedError(
+            f"the backward pass pads each sequence to {BOUNDARY.value} rows, and takes up to {_MOST_ROWS:,} of them:"
+            f" these {args.sequences:,} sequences make {padded_rows:,}, so split the call"
+        )
     terms = len(RowTerms._fields) - ("bias" not in args.scores.flags)
-    return args.q.new_empty((batches, heads, terms, slots * boundary), dtype=torch.float32)
+    return args.q.new_empty((batches, heads, terms, padded_rows), dtype=torch.float32)
 
 
 def term_of(values: torch.Tensor) -> Strided:

@@ -93,9 +93,14 @@ def scheduler_params(args: AttentionArgs, gpu: Gpu, block_m: int, pack: int = 1)
     )
 
 
+def count_slots(args: AttentionArgs, rows: int, block: int) -> int:
+    """A bound on the blocks in one entry of the batch, where each sequence starts a new one."""
+    return rows // block + args.sequences if args.packed else triton.cdiv(rows, block)
+
+
 def _count_tiles(args: AttentionArgs, rows: int, block: int, heads: int) -> int:
-    slots = rows // block + args.sequences if args.packed else args.q.shape[0] * triton.cdiv(rows, block)
-    return slots * heads if args.sequences else 0
+    entries = 1 if args.packed else args.q.shape[0]
+    return entries * count_slots(args, rows, block) * heads if args.sequences else 0
 
 
 @triton.jit

@@ -100,6 +100,12 @@ def final_exponents(s: tl.tensor, lse: tl.tensor, factor: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def softmax_derivative(p: tl.tensor, d_p: tl.tensor, delta: tl.tensor) -> tl.tensor:
+    """The scores' gradient. `delta` is the row's sum of `p · d_p`."""
+    return p * (d_p - delta)
+
+
+@triton.jit
 def sink_share(sink: tl.tensor, lse: tl.tensor) -> tl.tensor:
     """A sink's probability. Times −delta it is the sink's gradient, because it has no value."""
     return _exp(sink - lse)

@@ -34,7 +34,7 @@ from octile.kernels.attention.bwd_sm90.config import (
 from octile.kernels.attention.bwd_sm90.shared_draws import draws_buffer, start_draws, take_draws
 from octile.kernels.attention.bwd_sm90.writer import Gradients, box_in
 from octile.kernels.attention.bwd_sums import in_bank_order
-from octile.kernels.attention.dropout import after_dropout, kept_factor, mark_dropped, softmax_derivative
+from octile.kernels.attention.dropout import after_dropout, dropout_derivative, kept_factor, mark_dropped
 from octile.kernels.attention.fwd_sm90.mma import issue_qk
 from octile.kernels.attention.mask import Block, Window
 from octile.kernels.attention.q_blocks import Readers
@@ -49,7 +49,7 @@ from octile.kernels.attention.score_mods import (
     scores_by_key,
     tile_mods_of,
 )
-from octile.kernels.attention.softmax import final_exponents
+from octile.kernels.attention.softmax import final_exponents, softmax_derivative
 from octile.kernels.common.types import Int32, Maybe, Smem
 from octile.kernels.sm90.pipeline import (
     Pipeline,
@@ -165,7 +165,8 @@ def _step(
             p = pinned(p)
             consumer_wait(pipelines.d_out, count)
         d_p = warpgroup_mma_wait(len(dv), (d_p,))
-        d_scores = softmax_derivative(p, d_p, _term(terms, DELTA, like), mods.dropout).to(q[0].dtype)
+        delta = _term(terms, DELTA, like)
+        d_scores = softmax_derivative(*dropout_derivative(p, d_p, mods.dropout), delta).to(q[0].dtype)
         producer_acquire(pipelines.d_scores, count)[0][0].slice(BAND * ROWS, ROWS).store(d_scores)
     fence_async_shared()  # for dS, and also so that TMA may refill what plain loads have read
     if len(dk) > 0:

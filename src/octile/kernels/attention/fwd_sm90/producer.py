@@ -46,7 +46,6 @@ from octile.kernels.sm90.gather import (
 from octile.kernels.sm90.pipeline import (
     Pipeline,
     consumer_wait,
-    make_barriers,
     make_pipeline,
     producer_acquire,
     producer_commit,
@@ -167,7 +166,7 @@ def _gathered_pipeline(
     buffers = allocate_chunks(widths, dtype, STAGES, config.block_n)
     ASYNCHRONOUS: gl.constexpr = dtype == rows.tensor.pointer.dtype.element_ty and rows.whole_vectors
     WRITERS: gl.constexpr = 32 * config.producer_warps if ASYNCHRONOUS else 1
-    return Pipeline(buffers, make_barriers(STAGES, WRITERS), make_barriers(STAGES, config.groups))
+    return make_pipeline(buffers, config.groups, WRITERS)
 
 
 @gluon.jit
