@@ -70,6 +70,16 @@ def _assert_one_barrier_before_each_release(loop):
     assert "wbbr" not in order, "a release has two barriers"
 
 
+def _assert_lanes_meet_after_atomics(binary):
+    """ptxas sends all lanes but one round an atomic addition, and may then forget to make them wait for that one."""
+    code = instructions(binary)
+    for address, text in code.items():
+        if jump := re.match(r"@!?P\d BRA 0x([0-9a-f]+)", text):
+            skipped = [code[at] for at in range(address, int(jump[1], 16), 16)][:16]
+            if count(skipped, "SR_LTMASK") and count(skipped, "ATOMG") and len(skipped) < 16:
+                assert "BSYNC" in code[int(jump[1], 16)], "a warp's lanes stay apart after an atomic"
+
+
 def assert_fast_loops(binary, reloads=0):
     """`reloads` allows a step so many loads of values that were spilled before the loop."""
     loops = main_loops(binary)
@@ -79,4 +89,5 @@ def assert_fast_loops(binary, reloads=0):
         assert count(loop, r"\bLDL") <= reloads, "the main loop spills"
         assert count(loop, "WARPGROUP.DEPBAR") < count(loop, "GMMA"), "ptxas serialized the wgmmas"
         _assert_one_barrier_before_each_release(loop)
+    _assert_lanes_meet_after_atomics(binary)
     return loops
