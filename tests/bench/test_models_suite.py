@@ -7,18 +7,30 @@ import torch
 
 from octile.bench.harness.measure import measure
 from octile.bench.peers import transformers as transformers_peers
-from octile.bench.suites.models import SUITE, bert_case, llama_case, llama_shape
-from octile.models import _bert, _llama
+from octile.bench.suites.models import SUITE, bert_case, decoder_case, stack_shape
+from octile.models import _attention_blocks, _bert, _projection
+from octile.models._attention_blocks import GroupedShape
 from octile.models._bert import BertShape
+from octile.models._mlp_blocks import DenseShape, SparseShape
 
 pytest.importorskip("transformers")
 
 CPU = torch.device("cpu")
-LLAMA = llama_shape(layers=2, heads=4, kv_heads=2, dim=32, mlp_width=128)
+LLAMA = stack_shape(2, 128, GroupedShape(heads=4, kv_heads=2, dim=32), DenseShape(128))
+QWEN3_MOE = stack_shape(2, 128, GroupedShape(4, 2, 64, head_norms=True), SparseShape(experts=16, top_k=8, width=128))
 CASES = {
     "bert": bert_case(BertShape(layers=2, width=128, heads=4, mlp_width=128, vocabulary=50, positions=16), [9, 16, 3]),
-    "prefill": llama_case(LLAMA, "fp8", 2, 20, decodes=False),
-    "decode": llama_case(LLAMA, "int8", 3, 40, decodes=True),
+    "prefill": decoder_case(LLAMA, "fp8", 2, 20, decodes=False),
+    "decode": decoder_case(LLAMA, "int8", 3, 40, decodes=True),
+    "decode-int4": decoder_case(LLAMA, "int4", 1, 40, decodes=True),
+    "moe-prefill": decoder_case(QWEN3_MOE, "fp8", 2, 20, decodes=False),
+    "moe-decode": decoder_case(QWEN3_MOE, "fp8", 3, 40, decodes=True),
+}
+PEERS = {
+    "decode": ["transformers", "unmasked"],
+    "decode-int4": ["transformers", "unmasked"],
+    "moe-prefill": ["grouped_mm"],
+    "moe-decode": ["grouped_mm", "batched_mm"],
 }
 
 
@@ -27,6 +39,9 @@ def test_cases():
         "bert": ["32×128 int8", "128×384 int8"],
         "prefill": ["4×2048 int8", "4×2048 fp8"],
         "decode": ["32×4096 int8", "32×4096 fp8"],
+        "decode-int4": ["1×2048 int4"],
+        "moe-prefill": ["4×2048 fp8"],
+        "moe-decode": ["32×4096 fp8"],
     }
 
 
@@ -34,7 +49,7 @@ def test_cases():
 def test_contenders_pass_their_checks(monkeypatch, raced, name):
     monkeypatch.setattr(transformers_peers, "compiled", transformers_peers.eagerly)
     result = measure(CASES[name], CPU)
-    assert list(raced) == ["octile", "transformers", *["unmasked"] * (name == "decode")]
+    assert list(raced) == ["octile", *PEERS.get(name, ["transformers"])]
     assert result.errors["octile"] > 1e-3
     for contender, _ in raced.values():
         assert torch.equal(contender(), contender())  # so every replay is the same work
@@ -42,9 +57,15 @@ def test_contenders_pass_their_checks(monkeypatch, raced, name):
 
 @pytest.mark.parametrize(
     ("name", "module", "operation"),
-    [("bert", _bert, "packed_attention"), ("prefill", _llama, "attention"), ("decode", _llama, "paged_attention")],
+    [
+        ("bert", _bert, "packed_attention"),
+        ("prefill", _attention_blocks, "attention"),
+        ("decode", _attention_blocks, "paged_attention"),
+        ("moe-prefill", _projection, "moe"),
+        ("moe-decode", _projection, "moe"),
+    ],
 )
-def test_attention_from_the_wrong_sequence_fails_the_check(monkeypatch, name, module, operation):
+def test_a_result_from_the_wrong_sequence_fails_the_check(monkeypatch, name, module, operation):
     trial, attend = CASES[name].prepare(CPU), getattr(module, operation)
     monkeypatch.setattr(module, operation, lambda *args, **options: attend(*args, **options).flip(0))
     assert trial.error(trial.ours()) > 1.5 * CASES[name].tolerance
@@ -57,5 +78,5 @@ def test_one_compilation_serves_every_layer_and_both_formats(monkeypatch):
     monkeypatch.setattr(torch, "compile", compile_to)
     monkeypatch.setattr(transformers_peers, "_compiled", functools.cache(transformers_peers._compiled.__wrapped__))
     for bits in ("int8", "fp8"):
-        measure(llama_case(LLAMA, bits, 2, 20, decodes=False), CPU)
+        measure(decoder_case(LLAMA, bits, 2, 20, decodes=False), CPU)
     assert len(graphs) == 2  # a layer, and the final norm

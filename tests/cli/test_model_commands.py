@@ -13,8 +13,11 @@ import pytest
 import torch
 from support.tiny_models import (
     CALIBRATION,
+    ERRORS,
     FLOAT_ERROR,
     TEXTS,
+    add_modules,
+    edit_json,
     error,
     mean_vectors,
     new_decoder,
@@ -24,13 +27,15 @@ from support.tiny_models import (
     saved,
     texts,
     tokenizer,
+    transformers,
 )
 from typer.testing import CliRunner
 
-from octile.cli import _accuracy, _embed, _texts, app
+from octile.cli import _accuracy, _embed, _run, _texts, app
 from octile.cli._eval import rank_correlation
 from octile.cli._models import DEFAULT_ENCODER
 from octile.models import Decoder, Encoder, _tokens
+from octile.models._sampling import Sampling
 
 
 def octile(*arguments, stdin=None):
@@ -270,6 +275,102 @@ def test_generate(llama):
     first, second = Decoder.from_pretrained(llama, weights="int8", kv="int8").generate(["cat", ""], max_new_tokens=3)
     options = "--model", llama, "--max-new-tokens", 3, "--weights", "int8", "--kv", "int8"
     assert output_of("generate", "cat", "", *options) == f"cat{first}\n\n{second}\n"
+
+
+def test_generate_samples_and_stops_as_in_python(llama):
+    options = {"max_new_tokens": 9, "temperature": 2.0, "top_k": 30, "top_p": 0.9, "seed": 5}
+    first, second = Decoder.from_pretrained(llama).generate(["cat", "dog"], stop=["w1", "w2"], **options)
+    flags = [part for name, value in options.items() for part in (f"--{name.replace('_', '-')}", value)]
+    printed = output_of("generate", "cat", "dog", "--model", llama, "--stop", "w1", "--stop", "w2", *flags)
+    assert printed == f"cat{first}\n\ndog{second}\n"
+
+
+def test_generate_prints_each_piece_before_it_computes_the_next(llama, monkeypatch):
+    events, choose = [], Sampling.choose
+    monkeypatch.setattr(Sampling, "choose", lambda *args: events.append("choice") or choose(*args))
+    monkeypatch.setattr(_run, "printable", lambda text, **_: events.append("print") or text)
+    output_of("generate", "cat", "--model", llama, "--max-new-tokens", 3)
+    assert events == ["choice", "print"] * 3
+
+
+def test_generate_takes_messages_and_token_ids(llama):
+    (llama / "chat_template.jinja").write_text("[CLS] {{ messages[-1].content }} [SEP]")
+    options = "--model", llama, "--max-new-tokens", 3
+    expected = output_of("generate", "cat", *options).removeprefix("cat")
+    assert output_of("generate", "--messages", '[{"role": "user", "content": "cat"}]', *options) == expected
+    for ids in ("2,5,3", "[2, 5, 3]", " 2 5 3\n"):
+        assert output_of("generate", "--token-ids", ids, *options) == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--messages", "cat"], "each prompt must be JSON"),
+        (["--messages", '["cat"]'], "each prompt must be a list such as"),
+        (["--messages", '[{"role": "user", "content": 3}]'], "the content of prompts[0][0] must be a string"),
+        (["--token-ids", "2,cat"], "must be whole numbers"),
+        (["--token-ids", "2,64"], "holds the token 64"),
+        (["--token-ids", "--chat", "2"], "give only one"),
+        (["--top-p", "1.5", "cat"], "top_p must be above 0 and at most 1"),
+        (["--stop", "", "cat"], "stop holds an empty string"),
+    ],
+)
+def test_generate_refuses(llama, arguments, message):
+    assert_fails(octile("generate", "--model", llama, "--max-new-tokens", 3, *arguments), message)
+
+
+def test_generate_and_eval_fall_back_on_transformers_model(tmp_path):
+    model, text = new_decoder("phi3"), file_of(tmp_path / "text", texts(30))
+    folder = saved(model, tmp_path / "phi3")
+    edit_json(folder / "generation_config.json", repetition_penalty=5.0, do_sample=True)  # which are not read
+    options, ids = ("--model", folder, "--device", "cpu"), tokenizer()("cat", return_tensors="pt").input_ids
+    expected = " " + tokenizer().decode(model.generate(ids, max_new_tokens=9)[0, 3:], skip_special_tokens=True)
+    result = octile("generate", "cat", "--max-new-tokens", 9, *options)
+    assert result.stdout == f"cat{expected}\n"
+    assert "no fused layers for phi3, so transformers' model runs" in result.stderr
+    stop = expected.split()[-1]
+    stopped = output_of("generate", "cat", "--max-new-tokens", 9, "--stop", stop, *options)
+    assert stopped == f"cat{expected.partition(stop)[0]}\n"
+
+    printed = output_of("eval", "perplexity", text, "--window", 32, "--weights", "int4", *options)
+    ours, plain = map(float, re.findall(r"Perplexity (\S+):", printed))
+    ids = tokenizer()(text.read_text(), return_tensors="pt").input_ids
+    assert ours != plain == pytest.approx(math.exp(model(ids, labels=ids).loss), abs=0.01)
+    assert "Change in 4 bits" in printed
+    assert_fails(octile("generate", "cat", "--kv", "int8", *options), "--kv needs Octile's fused layers")
+
+
+@pytest.mark.parametrize("family", ["mpnet", "qwen3"])
+def test_embed_falls_back_on_transformers_model(tmp_path, family):
+    model = new_encoder(family) if family == "mpnet" else new_decoder(family)
+    folder, lines = saved(model, tmp_path / "model"), file_of(tmp_path / "texts", TEXTS)
+    add_modules(folder, ["Transformer", "Pooling"], pooling_mode="mean" if family == "mpnet" else "lasttoken")
+    split = transformers.AutoTokenizer.from_pretrained(folder)
+    tokens = [model.base_model(split(text, return_tensors="pt").input_ids).last_hidden_state[0] for text in TEXTS]
+    expected = torch.stack([each.mean(0) if family == "mpnet" else each[-1] for each in tokens])
+    for weights, flags in ((None, []), ("int8", ["--weights", "int8"])):
+        result = octile("embed", lines, "--model", folder, *flags)
+        assert error(torch.tensor(list(map(json.loads, result.stdout.splitlines()))), expected) < ERRORS[weights]
+        assert f"no fused layers for {family}" in result.stderr
+    pairs = file_of(tmp_path / "pairs.csv", ["cat,dog,1", "cat,cat,3", "cat,w1 w2 w3,2"])
+    assert output_of("eval", "spearman", pairs, "--model", folder).count("Spearman") == 2
+
+
+def test_a_model_for_the_other_task_is_refused(tiny, llama, tmp_path):
+    assert_fails(octile("generate", "cat", "--model", tiny), "it is a BertModel, which is no causal language model")
+    assert_fails(octile("embed", file_of(tmp_path / "texts", TEXTS), "--model", llama), "and no embedder")
+
+
+@pytest.mark.parametrize("weights", ["int4", "mxfp4"])
+def test_quantize_to_4_bits(llama, tmp_path, weights):
+    assert f"in {weights} to" in output_of("quantize", llama, tmp_path / "out", "--weights", weights)
+    command = "eval", "perplexity", file_of(tmp_path / "text", texts(30)), "--window", 32, "--model"
+    fresh, stored = (
+        output_of(*command, llama, "--weights", weights),
+        output_of(*command, tmp_path / "out", "--baseline", llama),
+    )
+    assert fresh.splitlines()[-1] == stored.splitlines()[-1]
+    assert "out in 4 bits on" in stored
 
 
 def test_quantize_and_then_perplexity(llama, tmp_path):

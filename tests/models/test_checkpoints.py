@@ -6,10 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.other_formats import edit_tensors
 from support.tiny_models import CALIBRATION, TEXTS, edit_json, new_decoder, new_encoder, our_logits, saved
 
+from octile.checkpoints.reader import Weights
 from octile.models import Decoder, Encoder
-from octile.models._weights import Weights
 
 safetensors = pytest.importorskip("safetensors.torch")
 
@@ -25,11 +26,6 @@ def encoder(tmp_path_factory):
 def quantized(encoder, tmp_path):
     encoder.save_pretrained(tmp_path / "int8")
     return tmp_path / "int8"
-
-
-def edit_tensors(folder, edit):
-    tensors = {name: x.clone() for name, x in safetensors.load_file(folder / "model.safetensors").items()}
-    safetensors.save_file(edit(tensors), folder / "model.safetensors")
 
 
 def edit_description(folder, path, value):
@@ -171,7 +167,7 @@ def test_nothing_is_quantized_twice(quantized, options):
         ("config_groups.group_0.weights.symmetric", False, "weights is not symmetric, and Octile supports no zero"),
         ("config_groups.group_0.weights.num_bits", 4, "weights.num_bits is 4"),
         ("config_groups.group_0.weights.strategy", "group", "weights.strategy is 'group'"),
-        ("config_groups.group_0.input_activations", None, "must quantize both weights and input_activations"),
+        ("config_groups.group_0.input_activations", None, "format is 'int-quantized'"),
         ("config_groups.group_0.input_activations.strategy", "tensor", r"is \('tensor', True\)"),
     ],
 )

@@ -10,12 +10,12 @@ from support.tiny_models import (
     FLOAT_ERROR,
     MAX_TOKENS,
     TEXTS,
-    WORDS,
     count_characters,
     edit_json,
     error,
     logits_of,
     new_decoder,
+    new_tokens,
     our_logits,
     saved,
     texts,
@@ -64,7 +64,7 @@ def folder(llama, tmp_path):
 def assert_decodes_like(model, decoder, tolerance, steps=9):
     """Rounding may settle a near tie either way, so each of our tokens is judged in the context that we made."""
     prompts = decoder._tokenize(TEXTS)
-    for prompt, new in zip(prompts, decoder._network.continuations(prompts, steps, 0.0, []), strict=True):
+    for prompt, new in zip(prompts, new_tokens(decoder, prompts, steps), strict=True):
         logits = model(torch.tensor([prompt.ids + new[:-1]])).logits[0, -steps:]
         shortfall = logits.amax(1) - logits[range(steps), new]
         assert (shortfall <= 3 * tolerance * logits.std(1)).all()
@@ -140,7 +140,7 @@ def test_a_prefix_has_the_whole_texts_tokens_wherever_it_is_cut(monkeypatch, gap
 
 def test_generation_stops_at_the_end_token(llama, folder):
     free = load(folder, device="cpu")
-    (ids,) = free._network.continuations(free._tokenize(TEXTS[:1]), 12, 0.0, [])
+    (ids,) = new_tokens(free, free._tokenize(TEXTS[:1]), 12)
     stop = next(index for index in range(2, 12) if ids[index] not in ids[:index])
     edit_json(folder / "generation_config.json", eos_token_id=[ids[stop], 1])
     with trace() as calls:
@@ -173,12 +173,11 @@ def test_logits_that_are_not_finite_raise(monkeypatch, folder, step, value, temp
 
 def test_logits_after_a_sequences_end_do_not_matter(monkeypatch, folder):
     decoder = load(folder)
-    prompts = decoder._tokenize(TEXTS)
-    stops = decoder._network.continuations(prompts, 1, 0.0, [])[0]
-    expected = decoder._network.continuations(prompts, 6, 0.0, stops)
-    assert max(map(len, expected)) > 2
+    decoder._stops = new_tokens(decoder, decoder._tokenize(TEXTS), 1)[0]
+    expected = decoder.generate(TEXTS, max_new_tokens=6)
+    assert max(len(text.split()) for text in expected) > 2
     spoil_logits(monkeypatch, decoder, 2, math.nan)
-    assert decoder._network.continuations(prompts, 6, 0.0, stops) == expected
+    assert decoder.generate(TEXTS, max_new_tokens=6) == expected
 
 
 def test_batches_change_nothing(folder):
@@ -214,12 +213,6 @@ def test_a_long_prompt_keeps_its_end(folder):
     assert cut == short
 
 
-def test_sampling_follows_the_softmax(llama, folder):
-    network, hidden = load(folder, device="cpu")._network, torch.randn(256)
-    draws = network._choose(hidden.expand(4_000, -1), 0.5).bincount(minlength=len(WORDS)) / 4_000
-    torch.testing.assert_close(draws, (llama.lm_head(hidden) / 0.5).softmax(0), atol=0.03, rtol=0)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("bits", [None, "int8", "fp8"])
 def test_decode_is_replayed_from_a_graph(monkeypatch, folder, bits):
@@ -233,8 +226,7 @@ def test_decode_is_replayed_from_a_graph(monkeypatch, folder, bits):
 
 @pytest.mark.gpu
 def test_each_replay_draws_afresh(folder):
-    network = load(folder)._network
-    rows = network.continuations([_language_model.Tokens([2])] * 4, 40, 1e3, [])
+    rows = new_tokens(load(folder), [_tokens.Tokens([2])] * 4, 40, temperature=1e3)
     assert all(len(set(row)) > 15 for row in rows)
 
 
@@ -261,7 +253,7 @@ def test_bad_arguments(folder):
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type is 'dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quant_method is 'gptq'"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method is 'bitsandbytes'"),
     ],
 )
 def test_configs_are_refused_by_name(folder, change, message):

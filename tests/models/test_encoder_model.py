@@ -136,7 +136,7 @@ def test_bad_arguments(folder):
         (lambda: encoder.encode(["\udc80"]), ValueError, r"texts\[0\] is not valid Unicode"),
         (lambda: encoder.encode(["cat"], batch_tokens=0), ValueError, "batch_tokens must be a positive int"),
         (lambda: encoder.score([("a", "b")]), ValueError, "has no head for sequence classification"),
-        (lambda: Encoder.from_pretrained(folder, weights="int4"), ValueError, "weights must be 'int8' or 'fp8'"),
+        (lambda: Encoder.from_pretrained(folder, weights="int2"), ValueError, "weights must be 'int8', 'fp8', 'int4'"),
         (lambda: Encoder.from_pretrained(folder, calibration=["cat"]), ValueError, "give weights"),
         (lambda: Encoder.from_pretrained(folder, weights="int8", calibration=[" "]), ValueError, "holds no text"),
         (lambda: Encoder.from_pretrained(folder, device="gpu"), ValueError, "cannot use the device 'gpu'"),
@@ -166,7 +166,7 @@ def test_configs_are_refused_by_name(folder, change, message):
     [
         (["Transformer", "Pooling", "Dense"], {"pooling_mode": "mean"}, "modules.json is 'Dense'"),
         (["Transformer", "Normalize", "Pooling"], {"pooling_mode": "mean"}, "has Transformer, Normalize, Pooling"),
-        (["Transformer", "Pooling"], {"pooling_mode_lasttoken": True}, "pooling mode is 'lasttoken'"),
+        (["Transformer", "Pooling"], {"pooling_mode_weightedmean_tokens": True}, "pooling mode is 'weightedmean_tok"),
     ],
 )
 def test_other_poolings_are_refused(folder, kinds, pooling, message):

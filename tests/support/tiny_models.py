@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 
+from octile.models._sampling import Sampling
 from support.machine import HAS_GPU
 
 transformers = pytest.importorskip("transformers")
@@ -117,6 +118,11 @@ def logits_of(model, texts=TEXTS):
 def our_logits(decoder, texts=TEXTS):
     """Every token's, from one ragged prefill."""
     return decoder._network._logits(decoder._network.prefill(decoder._tokenize(texts)).hidden)
+
+
+def new_tokens(decoder, prompts, count, **sampling):
+    """Each prompt's next tokens, whatever ends a text."""
+    return next(decoder._network.new_tokens(prompts, count, Sampling(decoder.device, **sampling), count))
 
 
 def error(actual, expected):

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from octile.checkpoints.scheme import BLOCK, FORMATS, Scheme, check_option
+from octile.checkpoints.scheme import BLOCK, FORMATS, Scheme, check_option, check_pattern
 from octile.checkpoints.weight_only import WORD_BITS, Grid, WeightOnlyScheme, integer_format, integer_group
 from octile.operands import formats4
 
-_METHOD = "compressed-tensors"
+METHOD = "compressed-tensors"
 _VERSION = "0.21.0"  # of the package whose layout we write
 _TYPES = {"int": FORMATS["int8"], "float": FORMATS["fp8"]}
 # Smoothing at run time has no place in the format. Under a name of our own, other readers refuse such a checkpoint
@@ -25,20 +25,33 @@ _INPUTS_FOR_WEIGHTS = {"channel": (_PER_TOKEN, _STATIC), "tensor": (_PER_TOKEN, 
 _ATTENTION_TARGET = re.compile(r"(Attention|attn)\$?$")  # a class such as LlamaAttention, or a module's name
 
 
-def check_description(description: Mapping[str, Any]) -> None:
-    check_option("quantization_config.quant_method", description.get("quant_method"), [_METHOD])
+def all_schemes(description: Mapping[str, Any]) -> list[Scheme | WeightOnlyScheme]:
+    """Return the scheme of each group of linear layers, or refuse the config by name."""
     if description.get("transform_config"):
         raise ValueError("quantization_config has a transform_config, and Octile supports no transforms")
     check_option("sparsity_config.format", (description.get("sparsity_config") or {}).get("format", "dense"), ["dense"])
     _check_targets("quantization_config.ignore", description.get("ignore") or [])
-    for name, group in _linear_groups(description).items():
+    groups = _linear_groups(description)
+    for name, group in groups.items():
         check_option("quantization_status", description.get("quantization_status"), ["compressed", "frozen"])
         _check_targets(f"{name}.targets", group.get("targets"))
-        check_group(name, group, description.get("format"))
+        if not _is_weight_only(group):
+            check_group(name, group, description.get("format"))
     if cache := description.get("kv_cache_scheme"):
         _check_codes("kv_cache_scheme", cache)
         check_option("kv_cache_scheme.strategy", cache.get("strategy"), ["tensor", "attn_head"])
         check_option("kv_cache_scheme.dynamic", cache.get("dynamic", False), [False])
+    return [_scheme(group, description.get("format")) for group in groups.values()]
+
+
+def _is_weight_only(group: Mapping[str, Any]) -> bool:
+    return bool(group.get("weights")) and not (group.get("input_activations") or group.get("output_activations"))
+
+
+def _scheme(group: Mapping[str, Any], layout: Any) -> Scheme | WeightOnlyScheme:
+    if _is_weight_only(group):  # under "mixed-precision", each group names its own packing
+        return weight_only_scheme(group["weights"], group.get("format") or layout)
+    return group_scheme(group, layout)
 
 
 def _linear_groups(description: Mapping[str, Any]) -> dict[str, Any]:
@@ -55,20 +68,18 @@ def _check_targets(name: str, targets: Any) -> None:
     if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
         raise ValueError(f"{name} is {targets!r}, but must be a list of names")
     for target in targets:
-        try:
-            _rank(target, "")
-        except re.error as error:
-            raise ValueError(f"{name} has {target!r}, which is no regular expression: {error}") from error
+        if target.startswith("re:"):
+            check_pattern(name, target, target.removeprefix("re:"))
 
 
 def check_group(name: str, group: Mapping[str, Any], layout: str | None) -> None:
     """Refuse a group whose layers we cannot run. `layout` is the config's `format`."""
-    check_option("quantization_config.format", layout, _FORMATS)
     weights, inputs = group.get("weights"), group.get("input_activations")
     if not weights or not inputs:
         raise ValueError(f"{name} must quantize both weights and input_activations for Octile to run it")
     _check_codes(f"{name}.weights", weights)
     _check_codes(f"{name}.input_activations", inputs)
+    check_option("quantization_config.format", layout, _FORMATS)
     check_option(f"{name}.input_activations.type", inputs["type"], [weights["type"]])
     check_option(f"{name}.output_activations", group.get("output_activations"), [None])
     check_option(f"{name}.weights.strategy", weights.get("strategy"), _INPUTS_FOR_WEIGHTS)
@@ -89,8 +100,8 @@ def _check_codes(name: str, arguments: Mapping[str, Any]) -> None:
 def check_tensors(tensors: Mapping[str, torch.Tensor], description: Mapping[str, Any]) -> None:
     has_one_cache_scale = (description.get("kv_cache_scheme") or {}).get("strategy") == "tensor"
     for name, tensor in tensors.items():
-        if name.endswith("_zero_point") and tensor.float().any():
-            raise ValueError(f"{name} is not zero, and Octile supports no zero points")
+        if name.endswith("_zero_point") and tensor.dtype != torch.int32 and tensor.float().any():
+            raise ValueError(f"{name} is not zero, and Octile supports zero points only beside packed 4-bit weights")
         if tensor.dtype in FORMATS.values() and not description:
             raise ValueError(f"{name} is {tensor.dtype}, but config.json has no quantization_config")
         if name.endswith(".input_smooth") and description.get("format") != SMOOTHED_FORMAT:
@@ -99,7 +110,7 @@ def check_tensors(tensors: Mapping[str, torch.Tensor], description: Mapping[str,
             raise ValueError(f"{name} has shape {list(tensor.shape)}, but kv_cache_scheme.strategy is 'tensor'")
 
 
-def scheme_of(description: Mapping[str, Any], layer: str) -> Scheme | None:
+def scheme_of(description: Mapping[str, Any], layer: str) -> Scheme | WeightOnlyScheme | None:
     """Return the scheme of the linear layer with this name, or None if it stays floats."""
     if any(_rank(target, layer) is not None for target in description.get("ignore") or ()):
         return None
@@ -107,7 +118,7 @@ def scheme_of(description: Mapping[str, Any], layer: str) -> Scheme | None:
     matches = [(rank, target) for target in groups if (rank := _rank(target, layer)) is not None]
     if not matches:
         return None
-    return group_scheme(groups[min(matches)[1]], description["format"])
+    return _scheme(groups[min(matches)[1]], description.get("format"))
 
 
 def group_scheme(group: Mapping[str, Any], layout: str) -> Scheme:
@@ -176,33 +187,46 @@ def _rank(target: str, layer: str) -> int | None:
     return {"Linear": 2, layer: 0}.get(target)
 
 
-def weight_dtypes(description: Mapping[str, Any]) -> set[torch.dtype]:
-    return {_TYPES[group["weights"]["type"]] for group in _linear_groups(description).values()}
-
-
 def cache_dtype(description: Mapping[str, Any]) -> torch.dtype | None:
     """The type that the checkpoint's `k_scale` and `v_scale` are for."""
     scheme = description.get("kv_cache_scheme")
     return _TYPES[scheme["type"]] if scheme else None
 
 
-def describe(dtype: torch.dtype, tensors: Mapping[str, torch.Tensor], heads: Iterable[str]) -> dict[str, Any]:
-    """Return the description of what `quantize_sites` wrote. `heads` are the linear layers that it left alone."""
-    kind = next(name for name, each in _TYPES.items() if each == dtype)
-    layout = SMOOTHED_FORMAT if any(name.endswith(".input_smooth") for name in tensors) else f"{kind}-quantized"
-    codes = {"num_bits": 8, "type": kind, "symmetric": True}
-    group = {
-        "targets": ["Linear"],
-        "weights": codes | {"strategy": "channel", "dynamic": False},
-        "input_activations": codes | {"strategy": "token", "dynamic": True},
-        "format": layout,
+def describe(format: str, group_size: int | None, ignored: Iterable[str]) -> dict[str, Any]:
+    """Return the description of weights that Octile has rounded to "int8", "fp8", "int4" or "mxfp4".
+
+    Args:
+        group_size: Of 4-bit weights.
+        ignored: The linear layers that stay floats.
+    """
+    kind = "int" if format.startswith("int") else "float"
+    codes: dict[str, Any] = {
+        "num_bits": 8 if format in FORMATS else 4,
+        "type": kind,
+        "symmetric": True,
+        "dynamic": False,
     }
+    if format in FORMATS:
+        layout = f"{kind}-quantized"
+        weights, inputs = codes | {"strategy": "channel"}, codes | {"strategy": "token", "dynamic": True}
+    else:
+        layout = "pack-quantized" if kind == "int" else f"{format}-pack-quantized"
+        weights, inputs = codes | {"strategy": "group", "group_size": group_size}, None
+        weights |= {} if kind == "int" else {"scale_dtype": str(torch.uint8)}
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs, "format": layout}
     return {
-        "quant_method": _METHOD,
+        "quant_method": METHOD,
         "version": _VERSION,
         "format": layout,
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": list(heads),
+        "ignore": list(ignored),
         "kv_cache_scheme": None,
     }
+
+
+def smoothed(description: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what `describe` gave, for weights of which some have an `input_smooth`."""
+    groups = {name: group | {"format": SMOOTHED_FORMAT} for name, group in description["config_groups"].items()}
+    return {**description, "format": SMOOTHED_FORMAT, "config_groups": groups}

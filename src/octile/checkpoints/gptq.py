@@ -6,16 +6,29 @@ from typing import Any
 
 import torch
 
-from octile.checkpoints.scheme import check_option
+from octile.checkpoints.scheme import check_option, check_pattern
 from octile.checkpoints.weight_only import WORD_BITS, Grid, WeightOnlyScheme, integer_format, integer_group
 
 
 def gptq_scheme(description: Mapping[str, Any], layer: str) -> WeightOnlyScheme | None:
     """Return the scheme of a layer, or refuse it by name. None means that a rule in `dynamic` leaves it in floats."""
     for rule, overrides in (description.get("dynamic") or {}).items():  # the first that matches decides
-        if re.match(re.sub("^[+-]:", "", rule), layer):
+        if re.match(_pattern(rule), layer):
             return None if rule.startswith("-:") else _scheme({**description, **overrides})
     return _scheme(description)
+
+
+def gptq_schemes(description: Mapping[str, Any]) -> list[WeightOnlyScheme]:
+    """Return every scheme that a layer may have, or refuse one by name."""
+    rules = description.get("dynamic") or {}
+    for rule in rules:
+        check_pattern("dynamic", rule, _pattern(rule))
+    overrides = [rules[rule] for rule in rules if not rule.startswith("-:")]
+    return [_scheme(description), *(_scheme({**description, **each}) for each in overrides)]
+
+
+def _pattern(rule: str) -> str:
+    return re.sub("^[+-]:", "", rule)
 
 
 def _scheme(options: Mapping[str, Any]) -> WeightOnlyScheme:

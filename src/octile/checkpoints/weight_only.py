@@ -5,13 +5,14 @@ Every format stores the same three things, which are codes, scales and perhaps z
 """
 
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from octile.checkpoints.scheme import FORMATS, check_option
-from octile.operands import formats4
+from octile.operands import formats4, kernel_order
 from octile.operands.quantized import Quantized
 from octile.operands.quantized4 import Quantized4
 
@@ -108,9 +109,34 @@ def unpack(scheme: WeightOnlyScheme, tensors: Mapping[str, Tensor], layer: str, 
         data = (codes ^ 128).view(torch.int8) if scheme.format == "int8" else codes  # a word holds code + 128
         block = None if scheme.scale.columns is None else (1, scheme.scale.columns)
         return Unpacked(Quantized(data.contiguous(), scale.contiguous(), block), order)
-    pairs = codes[:, 0::2] | codes[:, 1::2] << 4 if scheme.format == "int4" else codes
+    pairs = kernel_order.bytes_of(codes) if scheme.format == "int4" else codes
     global_scale = _global_scale(scheme, tensors, layer)
     return Unpacked(Quantized4(pairs, scale, format=scheme.format, zero=zero, global_scale=global_scale), order)
+
+
+def pack(scheme: WeightOnlyScheme, weight: Quantized | Quantized4, order: Tensor | None = None) -> dict[str, Tensor]:
+    """Return the grids that `unpack` reads as this weight and `input_order`."""
+    if isinstance(weight, Quantized):
+        bits, scale, zero = 8, torch.as_tensor(weight.scale), None
+        codes = weight.data.view(torch.uint8) ^ 128 if scheme.format == "int8" else weight.data
+    else:
+        bits, (codes, scale, zero, _) = 4, weight.unpack()
+        codes = kernel_order.nibbles_of(codes) if scheme.format == "int4" else codes
+    if order is not None:
+        codes = codes.index_select(1, order.to(codes.device).argsort())
+    if zero is None and scheme.zero is not None:
+        zero = torch.full_like(scale, 1 << bits - 1, dtype=torch.uint8)
+    values = zip((scheme.codes, scheme.scale, scheme.zero), (codes, scale, zero), strict=True)
+    return {grid.name: _written(grid, each, bits) for grid, each in values if grid is not None and each is not None}
+
+
+def _written(grid: Grid, values: Tensor, bits: int) -> Tensor:
+    """The inverse of `_read`."""
+    if grid.dtype == torch.int32:
+        places, axis = grid.places or range(WORD_BITS // bits), 0 if grid.rows > 1 else 1
+        fields = zip(values.unflatten(axis, (-1, len(places))).unbind(axis + 1), places, strict=True)
+        values = reduce(torch.bitwise_or, (field.int() << bits * place for field, place in fields)) - grid.excess
+    return values.T if grid.transposed else values
 
 
 def _read(grid: Grid, stored: Tensor, bits: int) -> Tensor:

@@ -11,6 +11,7 @@ from octile import trace
 from octile.cli._models import (
     DEFAULT_ENCODER,
     EncoderOption,
+    bits_in_words,
     check_finite,
     describe_run,
     eight_bit_default,
@@ -51,6 +52,6 @@ def demo(
     table = Table("cosine", Column("most alike", overflow="fold"), Column(overflow="fold"), box=box.SIMPLE_HEAD)
     for pair in cosines.argsort(descending=True)[:_PAIRS_SHOWN]:
         table.add_row(f"{cosines[pair]:.3f}", sentences[firsts[pair]], sentences[seconds[pair]])
-    stdout.print(describe_run(model, weights or "8 bits", encoder.device), soft_wrap=True)
+    stdout.print(describe_run(model, weights or bits_in_words(model), encoder.device), soft_wrap=True)
     stdout.print(table)
     print_kernels(call.name for call in calls)

@@ -18,12 +18,14 @@ from octile.cli._models import (
     EncoderOption,
     WeightsOption,
     check_finite,
+    load_encoder,
     loading_options,
     model_command,
 )
 from octile.cli._terminal import stdout
 from octile.cli._texts import read_lines
 from octile.models import Encoder
+from octile.models._fallbacks import AnyEncoder
 from octile.runtime.files import whole_file
 
 _BATCH_LINES = 8_192
@@ -49,7 +51,7 @@ def embed(
         inputs = [each for each in (path or Path("/dev/stdin"), calibration) if each and each.exists()]
         if output.exists() and any(map(output.samefile, inputs)):
             raise ValueError(f"--output would overwrite the texts in {output}")
-    embeddings = _embeddings(Encoder.from_pretrained(model, **options), itertools.chain([first], batches))
+    embeddings = _embeddings(load_encoder(model, **options), itertools.chain([first], batches))
     if output is None:
         for row in embeddings:
             print(json.dumps([float(str(value)) for value in row]))  # the shortest digits that give this fp32 back
@@ -59,7 +61,7 @@ def embed(
         stdout.print(f"Wrote {count:,} × {width} values to {output}", soft_wrap=True)
 
 
-def _embeddings(encoder: Encoder, batches: Iterable[list[str]]) -> Iterator[np.ndarray]:
+def _embeddings(encoder: Encoder | AnyEncoder, batches: Iterable[list[str]]) -> Iterator[np.ndarray]:
     """Yield each line's embedding, once its whole batch is known to be finite."""
     numbers = itertools.count(1)
     for batch in batches:

@@ -1,4 +1,4 @@
-"""`octile eval`: what 8 bits cost a model, on your own data."""
+"""`octile eval`: what quantizing costs a model, on your own data."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,30 +9,34 @@ import typer
 from octile.cli._models import (
     DEFAULT_DECODER,
     DEFAULT_ENCODER,
-    Bits,
     CalibrationOption,
     DecoderOption,
     DeviceOption,
     EncoderOption,
     KvOption,
     PairsArgument,
+    WeightBits,
+    bits_in_words,
     check_finite,
     describe_run,
     eight_bit_default,
+    load_decoder,
+    load_encoder,
     loading_options,
     model_command,
 )
 from octile.cli._pairs import Pair, read_pairs
 from octile.cli._terminal import stdout
 from octile.cli._texts import TextStart
-from octile.models import Decoder, Encoder
 from octile.models._model import chosen_device
 from octile.models._source import Source
 from octile.models._tokens import prefix_for
 
-app = typer.Typer(help="Measure a model in 8 bits beside the unquantized one.", no_args_is_help=True)
+app = typer.Typer(help="Measure a quantized model beside the unquantized one.", no_args_is_help=True)
 
-_Weights = Annotated[Bits | None, typer.Option("--weights", help="By default int8, or as a quantized model is stored.")]
+_Weights = Annotated[
+    WeightBits | None, typer.Option("--weights", help="By default int8, or as a quantized model is stored.")
+]
 _Baseline = Annotated[str | None, typer.Option("--baseline", help="The unquantized model, if --model is quantized.")]
 _BaselineDevice = Annotated[
     str | None, typer.Option("--baseline-device", help="Run the unquantized model elsewhere; cpu gives fp32.")
@@ -58,7 +62,7 @@ def spearman(
     asked = loading_options(calibration, device, weights=weights)
     embeddings = []
     for name, options in _runs(model, asked, baseline, baseline_device):
-        encoder = Encoder.from_pretrained(name, **options)
+        encoder = load_encoder(name, **options)
         similarities, vectors = _similarities(encoder, rows)
         check_finite(f"the similarities from {name}", similarities)
         if len(similarities.unique()) < 2:
@@ -91,19 +95,19 @@ def perplexity(
     asked = loading_options(calibration, device, weights=weights, kv=kv)
     figures = []
     for name, options in _runs(model, asked, baseline, baseline_device):
-        decoder = Decoder.from_pretrained(name, **options)
+        decoder = load_decoder(name, **options)
         content = prefix_for(decoder.tokenizer, start, window * windows).rstrip()
         figures.append(decoder.perplexity(content, window=window, windows=windows))
         check_finite(f"the perplexity of {name}", figures[-1])
         _print(f"Perplexity {figures[-1]:.2f}", name, options, decoder)
         del decoder  # the GPU need not hold both
-    stdout.print(f"Change in 8 bits: {figures[0] / figures[1] - 1:+.2%}")
+    stdout.print(f"Change in {bits_in_words(model, asked['weights'])}: {figures[0] / figures[1] - 1:+.2%}")
 
 
 def _runs(
     model: str, options: dict[str, Any], baseline: str | None, baseline_device: str | None
 ) -> list[tuple[str, dict[str, Any]]]:
-    """Each model's name, and how to load it: in 8 bits, and then unquantized."""
+    """Each model's name, and how to load it: quantized, and then unquantized."""
     baseline = baseline or model
     if Source(baseline).quantization:
         raise ValueError(f"{baseline} is quantized; name the unquantized model with --baseline")
@@ -112,14 +116,14 @@ def _runs(
     return [(model, options | {"weights": weights}), (baseline, {"device": plain_device})]
 
 
-def _print(figure: str, name: str, options: dict[str, Any], model: Encoder | Decoder) -> None:
-    precision = (options["weights"] or "8 bits") if "weights" in options else model.dtype
+def _print(figure: str, name: str, options: dict[str, Any], model: Any) -> None:
+    precision = (options["weights"] or bits_in_words(name)) if "weights" in options else model.dtype
     notes = ", calibrated" if options.get("calibration") else ""
     notes += f", with the cache in {options['kv']}" if options.get("kv") else ""
     stdout.print(f"{figure}: {describe_run(name, precision, model.device)}{notes}", soft_wrap=True)
 
 
-def _similarities(encoder: Encoder, rows: list[Pair]) -> tuple[torch.Tensor, torch.Tensor | None]:
+def _similarities(encoder: Any, rows: list[Pair]) -> tuple[torch.Tensor, torch.Tensor | None]:
     """One for each pair; and the embeddings, unless the model is a reranker."""
     if encoder._is_reranker:
         logits = encoder.score([(row.first, row.second) for row in rows]).cpu()

@@ -6,19 +6,24 @@ from collections.abc import Callable
 from enum import Enum
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, ParamSpec
+from typing import Annotated, Any, ParamSpec, TypeVar
 
 import torch
 import typer
 
-from octile.cli._terminal import fail, fail_without_extra, warn, with_progress
+from octile.checkpoints.description import all_schemes
+from octile.checkpoints.scheme import FORMATS
+from octile.cli._terminal import fail, fail_without_extra, note, warn, with_progress
 from octile.cli._texts import read_lines
+from octile.models import Decoder, Encoder
+from octile.models._fallbacks import AnyDecoder, AnyEncoder
 from octile.models._model import chosen_device
 from octile.models._progress import showing_progress
 from octile.models._smoothing import Format
 from octile.models._source import Source, loading
 
 _Arguments = ParamSpec("_Arguments")
+_Fallback = TypeVar("_Fallback", AnyDecoder, AnyEncoder)
 
 DEFAULT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,10 +34,19 @@ class Bits(str, Enum):
     fp8 = "fp8"
 
 
+class WeightBits(str, Enum):
+    int8 = "int8"
+    fp8 = "fp8"
+    int4 = "int4"
+    mxfp4 = "mxfp4"
+
+
+WEIGHTS_HELP = "8 bits are for the layers' weights and inputs, and 4 for their weights alone."
+
 PairsArgument = Annotated[Path, typer.Argument(help="A UTF-8 CSV file whose rows are: sentence, sentence, score.")]
 EncoderOption = Annotated[str, typer.Option("--model", help="A text encoder: its Hugging Face name, or a folder.")]
 DecoderOption = Annotated[str, typer.Option("--model", help="A language model: its Hugging Face name, or a folder.")]
-WeightsOption = Annotated[Bits | None, typer.Option("--weights", help="Quantize the layers' weights and inputs.")]
+WeightsOption = Annotated[WeightBits | None, typer.Option("--weights", help=WEIGHTS_HELP)]
 KvOption = Annotated[Bits | None, typer.Option("--kv", help="Keep the cache in 8 bits.")]
 CalibrationOption = Annotated[
     Path | None, typer.Option("--calibration", help="Texts for SmoothQuant: a UTF-8 file with one on each line.")
@@ -60,15 +74,47 @@ def model_command(command: Callable[_Arguments, None]) -> Callable[_Arguments, N
     return run
 
 
-def loading_options(calibration: Path | None, device: str | None, **formats: Bits | None) -> dict[str, Any]:
+def loading_options(
+    calibration: Path | None, device: str | None, **formats: Bits | WeightBits | None
+) -> dict[str, Any]:
     """The keywords of `from_pretrained`."""
     texts = None if calibration is None else list(read_lines(calibration))
     return {"calibration": texts, "device": device} | {name: bits and bits.value for name, bits in formats.items()}
 
 
+def load_decoder(name: str, **options: Any) -> Decoder | AnyDecoder:
+    """`Decoder.from_pretrained`, or its like on transformers' own model for any other family."""
+    if (source := Source(name)).model_type in Decoder._MODEL_TYPES:
+        return Decoder.from_pretrained(name, **options)
+    return _fall_back(AnyDecoder, source, **options)
+
+
+def load_encoder(name: str, **options: Any) -> Encoder | AnyEncoder:
+    """`Encoder.from_pretrained`, or its like on transformers' own model for any other family."""
+    if (source := Source(name)).model_type in Encoder._MODEL_TYPES:
+        return Encoder.from_pretrained(name, **options)
+    return _fall_back(AnyEncoder, source, **options)
+
+
+def _fall_back(kind: type[_Fallback], source: Source, device: Any, weights: Any = None, **fused_only: Any) -> _Fallback:
+    for option, value in fused_only.items():
+        if value is not None:
+            raise ValueError(f"--{option} needs Octile's fused layers, which {source.model_type} models do not have")
+    model = kind(source, weights, device)
+    note(f"Octile has no fused layers for {source.model_type}, so transformers' model runs, through octile.models.load")
+    return model
+
+
 def eight_bit_default(source: Source) -> Format | None:
     """The `weights` for a command whose point is 8 bits."""
     return None if source.quantization else "int8"
+
+
+def bits_in_words(model: str, weights: str | None = None) -> str:
+    """The width of a model's weights: as they are asked for, as they are stored, or else by default."""
+    stored = [] if weights or not (description := Source(model).quantization) else all_schemes(description)
+    formats = [scheme.format for scheme in stored] or [weights or "int8"]
+    return " and ".join(sorted({"8" if format in FORMATS else "4" for format in formats})) + " bits"
 
 
 def default_device() -> torch.device:

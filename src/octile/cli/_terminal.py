@@ -35,6 +35,11 @@ def warn(message: str) -> None:
     _stderr.print(printable(f"Warning: {message}"), style="yellow", soft_wrap=True)
 
 
+def note(message: str) -> None:
+    """Say how a command goes about its work."""
+    _stderr.print(printable(f"Note: {message}"), soft_wrap=True)
+
+
 def with_progress(items: Iterable[_Item], description: str, total: int | None = None) -> Iterator[_Item]:
     """Yield `items` under a progress bar. `total` is for those that have no length."""
     yield from track(items, description, total, console=_stderr, transient=True, disable=not _stderr.is_terminal)

@@ -11,6 +11,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from octile import Dropout, Sequences, attention
 from octile.compat._autocast import autocast
 from octile.compat._scalars import number
+from octile.compat._transformers_batching import accept_in_continuous_batching, attend_in_batch
 from octile.compat._transformers_experts import run_experts
 from octile.compat._transformers_lazy_mask import UNLIMITED, LazyMask, Mask, Shape
 from octile.compat._transformers_mask import build_mask
@@ -23,7 +24,6 @@ __all__ = ["register"]
 _UNSUPPORTED = {
     "sinks": "a sink for each query",
     "block_indices": "sparse attention",
-    "read_index": "continuous batching",
 }
 
 
@@ -40,6 +40,7 @@ def register() -> None:
     ALL_FP8_EXPERTS_FUNCTIONS.register("octile", run_experts)
     check_models_at_load()
     check_experts_at_load()
+    accept_in_continuous_batching()
 
 
 def _refuse(feature: str, remedy: str = '"eager" does') -> NoReturn:
@@ -76,6 +77,11 @@ def _attend(
             _refuse(f"`{keyword}`, which {type(module).__name__} passes to its attention")
     if output_attentions:
         _refuse("output_attentions=True")
+    if options.get("read_index") is not None:
+        if position_bias is not None or indices is not None:
+            _refuse("a position_bias or sparse attention in continuous batching")
+        batched = {"scale": number("scaling", scaling), "softcap": softcap, "sinks": s_aux}
+        return attend_in_batch(module, (query, key, value), cu_seq_lens_q, cu_seq_lens_k, options, **batched), None
 
     shape = (query.shape[0], 1, query.shape[2], key.shape[2])
     if attention_mask is None:

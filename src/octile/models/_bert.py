@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from octile import Quant, layer_norm, packed_attention
+from octile.checkpoints.reader import Weights
 from octile.checkpoints.scheme import check_option
+from octile.checkpoints.sites import Site
 from octile.models._numbers import check_divides, check_whole, checked_head_size
-from octile.models._projection import Activation, Projection, Site, joined_heads
+from octile.models._projection import Activation, Projection, joined_heads
 from octile.models._tokens import Packed
-from octile.models._weights import Weights
 
 MODEL_TYPES = ("bert", "roberta", "xlm-roberta", "camembert")
 
@@ -107,7 +108,7 @@ class Bert:
             return _Layer(qkv, out, up, down, norm(f"{name}.attention.output"), norm(f"{name}.output"))
 
         self.shape = shape
-        self.projections = {site: weights.projection(site) for site in shape.sites()}
+        self.projections = {site: Projection.of(weights.matrix(site), weights.dtype) for site in shape.sites()}
         self._words = table("word", shape.vocabulary)
         positions = table("position", shape.positions)[shape.first_position :]
         self._places = table("token_type", shape.token_types)[:, None] + positions  # one look-up in place of two

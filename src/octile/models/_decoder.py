@@ -1,43 +1,46 @@
 """`octile.models.Decoder`: text generation and perplexity."""
 
-import math
 import os
 import warnings
-from collections.abc import Iterable
-from typing import overload
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 
 import torch
 
-from octile.checkpoints.compressed_tensors import cache_dtype
-from octile.models import _llama_shape
+from octile.checkpoints.description import cache_dtype
+from octile.checkpoints.sites import ExpertsSite, Site
+from octile.models import _families
+from octile.models._attention_blocks import CacheFormat
+from octile.models._continuation import Continuation
+from octile.models._graph import graph_lock
 from octile.models._language_model import LanguageModel
-from octile.models._llama import Llama
-from octile.models._model import Device, Model
-from octile.models._numbers import check_whole
-from octile.models._progress import tracked
-from octile.models._projection import Site
+from octile.models._model import Device, Model, sixteen_bits
+from octile.models._prompts import Prompt, listed
+from octile.models._quantizing import ROUTERS, WeightFormat
 from octile.models._smoothing import Format, format_dtype
-from octile.models._tokens import Tokens, batches, checked_texts, prefix_for, token_rows, tokenize
-from octile.operands.checks import INT64_MAX, check_number, check_positive, check_type
+from octile.models._stack import Stack
+from octile.models._text_model import Request, TextModel, end_tokens
+from octile.models._tokens import Tokens
 
-_BATCH_TOKENS = 32_768
+_STEPS_BETWEEN_LOOKS = 8  # on a GPU, where looking at the tokens makes the host wait
 
 
-class Decoder(Model):
-    """A Llama, Mistral, Qwen2 or Qwen3 model, with ragged prefill, a paged cache and graph-captured decode.
+class Decoder(Model, TextModel):
+    """A language model on fused layers, with ragged prefill, a paged cache and graph-captured decode.
+
+    It runs Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3-MoE, gpt-oss and DeepSeek-V3. `load` runs other families.
 
     >>> decoder = Decoder.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", weights="fp8", kv="int8")
     >>> decoder.generate(["One, two, three,"], max_new_tokens=2)
     [' four,']
     """
 
-    _MODEL_TYPES = _llama_shape.MODEL_TYPES
-    _HEADS = ("lm_head",)
+    _MODEL_TYPES = tuple(_families.FAMILIES)
 
     def __init__(
         self,
         name: str | os.PathLike[str],
-        weights: Format | None,
+        weights: WeightFormat | None,
         kv: Format | None,
         calibration: Iterable[str] | None,
         device: Device,
@@ -51,7 +54,7 @@ class Decoder(Model):
         cls,
         name_or_folder: str | os.PathLike[str],
         *,
-        weights: Format | None = None,
+        weights: WeightFormat | None = None,
         kv: Format | None = None,
         calibration: Iterable[str] | None = None,
         device: Device = None,
@@ -67,80 +70,31 @@ class Decoder(Model):
         """The most tokens of a prompt and its continuation together."""
         return self._shape.positions
 
-    @overload
-    def generate(  # type: ignore[overload-overlap]  # a string is an iterable of strings too
+    def stream(
         self,
-        prompts: str,
-        *,
-        max_new_tokens: int = ...,
-        temperature: float = ...,
-        chat: bool = ...,
-        batch_tokens: int = ...,
-    ) -> str: ...
-
-    @overload
-    def generate(
-        self,
-        prompts: Iterable[str],
-        *,
-        max_new_tokens: int = ...,
-        temperature: float = ...,
-        chat: bool = ...,
-        batch_tokens: int = ...,
-    ) -> list[str]: ...
-
-    @torch.no_grad()
-    def generate(
-        self,
-        prompts: str | Iterable[str],
+        prompt: Prompt,
         *,
         max_new_tokens: int = 64,
         temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop: str | Iterable[str] = (),
         chat: bool = False,
-        batch_tokens: int = _BATCH_TOKENS,
-    ) -> str | list[str]:
-        """Return each prompt's continuation, without the prompt. A single string gives a single string.
+    ) -> Iterator[str]:
+        """Yield one prompt's continuation in pieces, as it is generated. The arguments are those of `generate`.
 
-        Args:
-            prompts: One that leaves no room for `max_new_tokens` loses its beginning, with a warning.
-            max_new_tokens: A continuation ends there, or at the model's end-of-text token.
-            temperature: 0 takes the likeliest token. Above that, tokens are drawn with PyTorch's generator.
-            chat: Puts each prompt into the model's chat template, as a user's message.
-            batch_tokens: The most tokens, old and new, that the cache holds at once.
+        Nothing is computed ahead, so to stop early, stop iterating.
         """
-        texts = checked_texts("prompts", [prompts] if isinstance(prompts, str) else prompts)
-        check_positive("max_new_tokens", max_new_tokens)
-        check_number("temperature", temperature)
-        if not 0 <= temperature < math.inf:
-            raise ValueError(f"temperature must be finite and at least 0, not {temperature}")
-        if (limit := self.max_tokens - max_new_tokens) <= self.tokenizer.num_special_tokens_to_add():
-            raise ValueError(f"max_new_tokens is {max_new_tokens}, which leaves a prompt no room in {self.max_tokens}")
-        rows = self._prompt_tokens(list(map(self._as_message, texts)) if chat else texts, limit, not chat)
-        results = []
-        for batch in batches(rows, batch_tokens, max_new_tokens):
-            new = self._network.continuations(batch, max_new_tokens, temperature, self._stops)
-            results += [self._new_text(row.ids, ids) for row, ids in zip(batch, new, strict=True)]
-        return results[0] if isinstance(prompts, str) else results
-
-    @torch.no_grad()
-    def perplexity(self, text: str, *, window: int = 512, windows: int | None = None) -> float:
-        """Return the perplexity on the first `windows` runs of `window` tokens, or on all of them.
-
-        Each run starts afresh. If the cache has 8 bits, every token attends through it, as it would in decode.
-        """
-        check_type("text", text, str, "a string")
-        check_positive("window", window)
-        if not 2 <= window <= self.max_tokens:
-            raise ValueError(f"window is {window}, but must be from 2 to the model's limit of {self.max_tokens}")
-        if windows is not None:
-            check_positive("windows", windows)
-            text = prefix_for(self.tokenizer, text, window * windows)
-        ids = token_rows(self.tokenizer, [text])[0].ids
-        runs = [ids[start : start + window] for start in range(0, len(ids) - 1, window)][:windows]
-        if not runs:
-            raise ValueError(f"the text has {len(ids)} tokens, and perplexity takes at least two")
-        loss = torch.stack([self._network.loss(run) for run in tracked(runs, "Scoring")]).sum()
-        return float(torch.exp(loss / sum(len(run) - 1 for run in runs)))
+        each, is_single = listed(prompt)
+        if not is_single:
+            raise TypeError(
+                "prompt must be one text, one list of messages or one list of token ids; generate takes many"
+            )
+        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        request = self._request(each, max_new_tokens, sampling, stop, chat)
+        (batch,) = request.batches
+        return (piece for _ in self._looks(batch, request, 1) if (piece := batch[0].take()))
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write the model and its tokenizer to a new or empty folder. A failure leaves nothing behind.
@@ -151,47 +105,49 @@ class Decoder(Model):
             warnings.warn("kv is not saved with a model; pass it to from_pretrained again", stacklevel=2)
         super().save_pretrained(folder)
 
-    def _as_message(self, text: str) -> str:
-        if self.tokenizer.chat_template is None:
-            raise ValueError(f"{self._source.name} has no chat template")
-        messages = [{"role": "user", "content": text}]
-        return str(self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+    def _complete(self, request: Request, watcher: Callable[[], None] | None = None) -> None:
+        at_once = _STEPS_BETWEEN_LOOKS if self.device.type == "cuda" and watcher is None else 1
+        for batch in request.batches:
+            with graph_lock(self.device):  # batches take turns, so that a GPU holds one cache at a time
+                for _ in self._looks(batch, request, at_once):
+                    if watcher is not None:
+                        watcher()
 
-    def _prompt_tokens(self, texts: list[str], limit: int, add_special_tokens: bool = True) -> list[Tokens]:
-        """An empty prompt becomes the token that a text begins with, or else the one that ended the last."""
-        rows = tokenize(self.tokenizer, texts, limit, add_special_tokens=add_special_tokens)
-        openers = [token for token in (self.tokenizer.bos_token_id, *self._stops) if token is not None]
-        if not openers and not all(row.ids for row in rows):
-            raise ValueError(f"a prompt is empty, and {self._source.name} has no token to begin a text with")
-        return [Tokens(row.ids or openers[:1]) for row in rows]
+    def _looks(self, batch: list[Continuation], request: Request, at_once: int) -> Generator[None, None, None]:
+        """Extend a batch by `at_once` tokens before each yield, until all of it has ended."""
+        prompts = [Tokens(each.ids) for each in batch]
+        with closing(self._network.new_tokens(prompts, request.most_tokens, request.sampling, at_once)) as looks:
+            for rows in looks:
+                for continuation, tokens in zip(batch, rows, strict=True):
+                    continuation.extend(tokens)
+                yield
+                if all(each.ended for each in batch):
+                    return
 
-    def _new_text(self, prompt: list[int], new: list[int]) -> str:
-        """Some tokenizers drop the space that a text begins with, so decode the continuation in its context."""
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        before, after, alone = (self.tokenizer.decode(ids, **options) for ids in (prompt, prompt + new, new))
-        return str(after.removeprefix(before) if after.startswith(before) else alone)
+    def _loss(self, ids: list[int]) -> torch.Tensor:
+        loss: torch.Tensor = self._network.loss(ids)
+        return loss
 
     def _configure(self) -> None:
-        self._shape = _llama_shape.LlamaShape.of(self._source.config)
-        stops = self._source.json("generation_config.json").get("eos_token_id", self._source.config.eos_token_id)
-        self._stops: list[int] = stops if isinstance(stops, list) else [] if stops is None else [stops]
-        for stop in self._stops:
-            check_whole("eos_token_id", stop, 0, INT64_MAX)
+        self._shape = _families.shape_of(self._source.config)
+        self._stops = end_tokens(self._source)
+
+    def _see_tensors(self) -> None:
+        self._weights.check_layers(len(self._shape.layers), self._shape.layer_name, self._shape.unused_layers)
 
     def _gpu_dtype(self) -> torch.dtype:
-        return torch.float16 if self._source.config.dtype == torch.float16 else torch.bfloat16
+        return sixteen_bits(self._source.config)
 
-    def _layer_name(self, index: int) -> str:
-        return self._shape.layer_name(index)
-
-    def _sites(self) -> list[Site]:
+    def _sites(self) -> list[Site | ExpertsSite]:
         return self._shape.sites()
+
+    def _float_layers(self) -> list[str]:
+        return ["lm_head", ROUTERS] if any(isinstance(site, ExpertsSite) for site in self._sites()) else ["lm_head"]
 
     def _build(self) -> LanguageModel:
         stored = cache_dtype(self._weights.quantization)
-        dtype = self._kv or stored
-        layers = Llama(self._shape, self._weights, dtype, static_cache=stored is not None and dtype == stored)
-        return LanguageModel(layers, self._weights, self._source.config)
+        cache = CacheFormat(self._kv or stored, static=stored is not None and self._kv in (None, stored))
+        return LanguageModel(Stack(self._shape, self._weights, cache), self._weights, self._source.config)
 
     def _tokenize(self, texts: list[str]) -> list[Tokens]:
         return self._prompt_tokens(texts, self.max_tokens)

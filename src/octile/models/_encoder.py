@@ -7,16 +7,18 @@ from functools import cached_property
 
 import torch
 
+from octile.checkpoints.sites import Site
 from octile.models import _bert
 from octile.models._model import Device, Model
 from octile.models._pooling import Pooling
 from octile.models._progress import tracked
-from octile.models._projection import Projection, Site
-from octile.models._smoothing import Format
+from octile.models._projection import Projection
+from octile.models._quantizing import WeightFormat
 from octile.models._text_options import TextOptions
 from octile.models._tokens import Packed, Tokens, batches, checked_texts, pack, tokenize
 
 _BATCH_TOKENS = 16_384
+_HEADS = (r"re:(.*\.)?pooler\.", "re:classifier", r"re:cls\.", r"re:lm_head\.", "qa_outputs")
 
 
 class Encoder(Model):
@@ -28,22 +30,23 @@ class Encoder(Model):
     """
 
     _MODEL_TYPES = _bert.MODEL_TYPES
-    _HEADS = (r"re:(.*\.)?pooler\.", "re:classifier", r"re:cls\.", r"re:lm_head\.", "qa_outputs")
+    _shape: _bert.BertShape
 
     @classmethod
     def from_pretrained(
         cls,
         name_or_folder: str | os.PathLike[str],
         *,
-        weights: Format | None = None,
+        weights: WeightFormat | None = None,
         calibration: Iterable[str] | None = None,
         device: Device = None,
     ) -> "Encoder":
         """Load a model from the Hugging Face hub or a folder. What Octile cannot run raises ValueError.
 
         Args:
-            name_or_folder: A float checkpoint, or an 8-bit one in the compressed-tensors format.
-            weights: `"int8"` or `"fp8"` quantizes the layers' weights and inputs. By default they stay as stored.
+            name_or_folder: A float checkpoint, or a quantized one.
+            weights: `"int8"` or `"fp8"` quantizes the layers' weights and inputs, and `"int4"` or `"mxfp4"` their
+                weights alone. By default they stay as stored.
             calibration: Texts like those that the model will see, for SmoothQuant. A hundred will do.
             device: By default the GPU, if there is one.
         """
@@ -96,13 +99,10 @@ class Encoder(Model):
         return pack(batch, self._shape.vocabulary, self.device)
 
     def _pair(self, index: int, pair: Sequence[str]) -> tuple[str, str]:
-        texts = self._cased(checked_texts(f"pairs[{index}]", pair))
+        texts = self._text_options.cased(checked_texts(f"pairs[{index}]", pair))
         if len(texts) != 2:
             raise ValueError(f"pairs[{index}] has {len(texts)} texts, but must have two")
         return texts[0], texts[1]
-
-    def _cased(self, texts: list[str]) -> list[str]:
-        return [text.lower() for text in texts] if self._text_options.lower_case else texts
 
     @property
     def _is_reranker(self) -> bool:
@@ -115,27 +115,26 @@ class Encoder(Model):
             raise ValueError(f"{self._source.name} has no head for sequence classification; compare encode's results")
         is_bert, width = self._source.model_type == "bert", self._shape.width
         dense, last = ("bert.pooler.dense", "classifier") if is_bert else ("classifier.dense", "classifier.out_proj")
-        return (
-            self._weights.projection(Site((dense,), (width,), width)),
-            self._weights.projection(Site((last,), (self._source.config.num_labels,), width)),
-        )
+        sites = Site((dense,), (width,), width), Site((last,), (self._source.config.num_labels,), width)
+        first, second = (Projection.of(self._weights.matrix(site), self.dtype) for site in sites)
+        return first, second
 
-    @cached_property
-    def _shape(self) -> _bert.BertShape:
+    def _see_tensors(self) -> None:
         table = "embeddings.word_embeddings.weight"
         prefix = next((name.removesuffix(table) for name in self._weights.tensors if name.endswith(table)), "")
-        return dataclasses.replace(self._bare_shape, prefix=prefix)
+        self._shape = dataclasses.replace(self._shape, prefix=prefix)
+        self._weights.check_layers(self._shape.layers, self._shape.layer_name)
 
     def _configure(self) -> None:
-        self._bare_shape = _bert.BertShape.of(self._source.config)
+        self._shape = _bert.BertShape.of(self._source.config)
         self._pooling = Pooling.of(self._source)
         self._text_options = TextOptions.of(self._source)
 
     def _gpu_dtype(self) -> torch.dtype:
         return torch.float16  # every layer ends in a norm, so its precision is worth more than bf16's range
 
-    def _layer_name(self, index: int) -> str:
-        return self._shape.layer_name(index)
+    def _float_layers(self) -> Sequence[str]:
+        return _HEADS
 
     def _sites(self) -> list[Site]:
         return self._shape.sites()
@@ -144,7 +143,7 @@ class Encoder(Model):
         return _bert.Bert(self._shape, self._weights)
 
     def _tokenize(self, texts: list[str]) -> list[Tokens]:
-        return tokenize(self.tokenizer, self._cased(texts), self.max_tokens)
+        return tokenize(self.tokenizer, self._text_options.cased(texts), self.max_tokens)
 
     def _read(self, network: _bert.Bert, batch: list[Tokens]) -> torch.Tensor:
         return network(self._pack(batch))

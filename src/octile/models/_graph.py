@@ -10,16 +10,16 @@ import torch
 from octile import trace
 
 _capturing = threading.Lock()  # PyTorch allows one capture at a time in a process, whatever the device
-_graph_locks: dict[torch.device, threading.Lock] = {}
+_graph_locks: dict[torch.device, threading.RLock] = {}
 
 
 def graph_lock(device: torch.device) -> AbstractContextManager[object]:
-    """The lock that a thread holds from before it makes a `Repeated` until it has dropped it.
+    """The lock that a thread holds while it draws random numbers, and while it calls or drops a `Repeated`.
 
     Locking the capture alone is not enough. Every graph registers with the device's random generator, whose state is
     shared by their captures, replays and destructors, and which may refuse eager draws during a capture.
     """
-    return _graph_locks.setdefault(device, threading.Lock()) if device.type == "cuda" else nullcontext()
+    return _graph_locks.setdefault(device, threading.RLock()) if device.type == "cuda" else nullcontext()
 
 
 @cache

@@ -7,13 +7,18 @@ import torch
 
 from octile.kernels.gemm.arguments import MAX_EXTENT
 from octile.kernels.rows.arguments import MAX_WIDTH
-from octile.operands.limits import MAX_HEAD_DIM
+from octile.operands.limits import MAX_HEAD_DIM, MAX_LATENT_TAIL
 
 FP32 = torch.finfo(torch.float32)
 
 _LARGEST_SIZES = {
     "hidden_size": MAX_WIDTH,
     "intermediate_size": MAX_EXTENT,
+    "moe_intermediate_size": MAX_EXTENT,
+    "q_lora_rank": MAX_WIDTH,
+    "kv_lora_rank": MAX_HEAD_DIM,
+    "qk_nope_head_dim": MAX_HEAD_DIM,
+    "qk_rope_head_dim": MAX_LATENT_TAIL,
     "vocab_size": MAX_EXTENT,
     "type_vocab_size": MAX_EXTENT,
     "num_attention_heads": MAX_WIDTH,

@@ -7,16 +7,18 @@ from typing import NamedTuple
 
 import torch
 
-from octile import PagedCache, Sequences
+from octile import LatentCache, PagedCache, Sequences
 from octile.models._tokens import Packed
 
 PAGE_SIZE = 16
+
+Caches = Sequence[PagedCache | LatentCache]
 
 
 class Step(NamedTuple):
     """What every layer needs to know of the tokens in one pass. All of it is on the device."""
 
-    caches: Sequence[PagedCache]  # one for each layer
+    caches: Caches  # one for each layer
     table: torch.Tensor
     lengths: torch.Tensor  # of each sequence, with these tokens
     positions: torch.Tensor  # of each token
@@ -40,11 +42,11 @@ class Pages:
         self._first_slots = first_pages * PAGE_SIZE
         self._table = first_pages[:, None] + torch.arange(max(counts), dtype=torch.int32, device=device)
 
-    def prefill(self, caches: Sequence[PagedCache], batch: Packed, reads_cache: bool = False) -> Step:
+    def prefill(self, caches: Caches, batch: Packed, reads_cache: bool = False) -> Step:
         lengths = batch.starts.diff()
         slots = self._first_slots.repeat_interleave(lengths, output_size=len(batch.ids)) + batch.positions
         return Step(caches, self._table, lengths, batch.positions, slots, batch.seqs, reads_cache)
 
-    def decode(self, caches: Sequence[PagedCache], cached: torch.Tensor) -> Step:
+    def decode(self, caches: Caches, cached: torch.Tensor) -> Step:
         """The step that follows `cached` tokens of each sequence."""
         return Step(caches, self._table, cached + 1, cached.clone(), self._first_slots + cached)

@@ -10,7 +10,7 @@ from octile.models._source import Source
 from octile.operands.checks import INT64_MAX
 
 _MODULES = ["Transformer", "Pooling", "Normalize"]
-_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens")
+_MODES = ("cls", "lasttoken", "max", "mean", "mean_sqrt_len_tokens")
 _FLAGS = {"cls_token": "cls", "max_tokens": "max", "mean_tokens": "mean"}  # older files have one for each mode
 
 
@@ -40,8 +40,8 @@ class Pooling:
 
     def __call__(self, hidden: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
         """From `[tokens, width]` to `[texts, width]`, in fp32."""
-        if self.mode == "cls":
-            pooled = hidden[starts[:-1]].float()
+        if self.mode in ("cls", "lasttoken"):
+            pooled = hidden[starts[:-1] if self.mode == "cls" else starts[1:] - 1].float()
         else:
             reduction = "max" if self.mode == "max" else "mean"
             pooled = torch.segment_reduce(hidden.float(), reduction, offsets=starts.long(), unsafe=True)
@@ -50,6 +50,11 @@ class Pooling:
         if self.normalize:
             pooled = torch.nn.functional.normalize(pooled)
         return pooled[:, : self.truncate_dim]  # after normalizing, as sentence-transformers does
+
+
+def has_pooling(source: Source) -> bool:
+    """Whether the model is an embedder of sentence-transformers."""
+    return any(module["type"].endswith(".Pooling") for module in source.json("modules.json"))
 
 
 def _module_paths(source: Source) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from octile.checkpoints.compressed_tensors import check_description
+from octile.checkpoints.description import check_description
 from octile.checkpoints.scheme import check_option
 from octile.models._numbers import check_numbers
 
@@ -67,15 +67,23 @@ class Source:
             self.commit = None if self._is_local else self._folder.name
             self.settings: dict[str, Any] = self.json("config.json")
             self.model_type = self.settings.get("model_type")
-            self.quantization: dict[str, Any] = self.settings.get("quantization_config") or {}
+            parts = (
+                self.settings,
+                self.settings.get("text_config") or {},
+            )  # a multimodal model may describe it in either
+            self.quantization: dict[str, Any] = next(filter(None, (x.get("quantization_config") for x in parts)), {})
 
     def check(self, model_types: Collection[str]) -> None:
         """Refuse another architecture, a number out of range, or a kind of quantization that we cannot run."""
         with loading(self.name):
             check_option("model_type", self.model_type, model_types)
             check_numbers(self.settings)
-            if self.quantization:
-                check_description(self.quantization)
+        self.check_quantization()
+
+    def check_quantization(self) -> None:
+        if self.quantization:
+            with loading(self.name):
+                check_description(self.quantization, self.model_type)
 
     def json(self, file: str) -> Any:
         """The content of a small file, or an empty dict if there is none."""
@@ -102,16 +110,14 @@ class Source:
         return AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
 
     def read_tensors(self) -> dict[str, torch.Tensor]:
-        from safetensors.torch import load_file
-
         if self._fetch(_WEIGHTS):
             shards = {_WEIGHTS}
         elif index := self._fetch(_INDEX):
             shards = set(json.loads(index.read_bytes())["weight_map"].values())
         else:
             raise ValueError(f"it has no {_WEIGHTS}, and Octile reads weights only as safetensors")
-        paths = map(self._required, sorted(shards))
-        return {_modern(name): tensor for path in paths for name, tensor in load_file(path).items()}
+        tensors = mapped_tensors(map(self._required, sorted(shards)))
+        return {_modern(name): tensor for name, tensor in tensors.items()}
 
     def _required(self, file: str) -> Path:
         if (path := self._fetch(file)) is None:
@@ -125,6 +131,13 @@ class Source:
         if not self._is_local:
             return _download(self.name, file, self.commit)
         return path if (path := Path(self.name, file)).is_file() else None
+
+
+def mapped_tensors(paths: Iterable[str | Path]) -> dict[str, torch.Tensor]:
+    """Return the tensors of safetensors files. They are views of the files, and take no memory of their own."""
+    from safetensors.torch import load_file
+
+    return {name: tensor for path in paths for name, tensor in load_file(path).items()}
 
 
 def _download(name: str, file: str, commit: str | None) -> Path | None:

@@ -50,7 +50,7 @@ def swap_linears(
     if isinstance(module, nn.Linear):
         raise TypeError("module is itself a torch.nn.Linear, which cannot be replaced in place; use Linear(module)")
     routers = routers_in(module)
-    chosen = {name: each for name, each in _chosen_layers(module, skip).items() if each not in routers}
+    chosen = {name: each for name, each in chosen_layers(module, skip).items() if each not in routers}
     sources, reasons = _sources(chosen)
     linears = {source for source in sources.values() if isinstance(source, nn.Linear)}
     factors = {} if calibration is None else _calibrate(module, linears, calibration)
@@ -63,7 +63,9 @@ def swap_linears(
                 copies[source] = Experts(source, weights, group)
         except ValueError as error:
             raise ValueError(f"{name} cannot be swapped: {error}") from error
-    _warn_of_floats(module, {name: each for name, each in chosen.items() if name not in sources}, reasons)
+    if others := {name: each for name, each in chosen.items() if name not in sources}:
+        message = f"swap_linears leaves {floats_left(module, others, reasons)}. Name them in skip to accept that"
+        warnings.warn(message, stacklevel=3)  # past its no_grad
     for name, source in sources.items():
         parent, _, child = name.rpartition(".")
         setattr(module.get_submodule(parent), child, copies[source].train(chosen[name].training))
@@ -88,7 +90,7 @@ def _sources(layers: Mapping[str, nn.Module]) -> tuple[dict[str, nn.Linear | Sou
     return sources, reasons
 
 
-def _chosen_layers(module: nn.Module, skip: Collection[str]) -> dict[str, nn.Module]:
+def chosen_layers(module: nn.Module, skip: Collection[str]) -> dict[str, nn.Module]:
     """Return the layers that hold a matrix to multiply by, but for those that `skip` names."""
     if isinstance(skip, str):
         raise TypeError(f"skip must be a list of names, such as [{skip!r}], not one string")
@@ -111,19 +113,13 @@ def _materialized(parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
     return [each for each in parameters if not nn.parameter.is_lazy(each)]
 
 
-def _warn_of_floats(module: nn.Module, layers: Mapping[str, nn.Module], reasons: Mapping[str, str]) -> None:
-    if layers:
-        left = sum(matrix.numel() for matrix in {matrix for layer in layers.values() for matrix in _matrices(layer)})
-        share = left / sum(each.numel() for each in _materialized(module.parameters()))
-        examples = {type(layer).__name__: name for name, layer in reversed(list(layers.items()))}
-        kinds = ", ".join(
-            f"{kind} (such as {name!r}{reasons.get(name, '')})" for kind, name in sorted(examples.items())
-        )
-        warnings.warn(
-            f"swap_linears leaves {share:.1%} of the parameters as floats, in layers that it cannot replace: "
-            f"{kinds}. Name them in skip to accept that",
-            stacklevel=4,  # past swap_linears and its no_grad
-        )
+def floats_left(module: nn.Module, layers: Mapping[str, nn.Module], reasons: Mapping[str, str]) -> str:
+    """Say in words how much of a module these layers are, with an example of each kind."""
+    left = sum(matrix.numel() for matrix in {matrix for layer in layers.values() for matrix in _matrices(layer)})
+    share = left / sum(each.numel() for each in _materialized(module.parameters()))
+    examples = {type(layer).__name__: name for name, layer in reversed(list(layers.items()))}
+    kinds = ", ".join(f"{kind} (such as {name!r}{reasons.get(name, '')})" for kind, name in sorted(examples.items()))
+    return f"{share:.1%} of the parameters as floats, in layers that it cannot replace: {kinds}"
 
 
 def _calibrate(module: nn.Module, layers: set[nn.Linear], inputs: Iterable[Any]) -> dict[nn.Linear, torch.Tensor]:

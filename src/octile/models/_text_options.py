@@ -53,6 +53,9 @@ class TextOptions(NamedTuple):
         limit = next((settings[key] for key in _LIMITS if key in settings), None)
         return TextOptions(limit, settings.get("do_lower_case", False))
 
+    def cased(self, texts: list[str]) -> list[str]:
+        return [text.lower() for text in texts] if self.lower_case else texts
+
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Return each value that is not null, under its keys joined by dots."""

@@ -48,12 +48,16 @@ def checked_texts(argument: str, texts: Iterable[str]) -> list[str]:
         raise TypeError(f"{argument} must be a list of strings, not {type(texts).__name__}")
     texts = list(texts)
     for index, text in enumerate(texts):
-        check_type(f"{argument}[{index}]", text, str, "a string")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"{argument}[{index}] is not valid Unicode: {error}") from error
+        check_text(f"{argument}[{index}]", text)
     return texts
+
+
+def check_text(name: str, text: str) -> None:
+    check_type(name, text, str, "a string")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} is not valid Unicode: {error}") from error
 
 
 def token_rows(tokenizer: Any, texts: Sequence[str | tuple[str, str]], **options: Any) -> list[Tokens]:

@@ -1,4 +1,4 @@
-"""transformers' own BERT and Llama layers in bf16 with SDPA, on our weights.
+"""transformers' own BERT, Llama and Qwen3-MoE layers in bf16 with SDPA, on our weights.
 
 Each kind of module is compiled once for a shape, and serves every layer, so that the suite compiles in seconds.
 """
@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from octile.models._attention_blocks import GroupedShape
 from octile.models._bert import BertShape
-from octile.models._llama_shape import LlamaShape
+from octile.models._mlp_blocks import SparseShape
+from octile.models._stack import StackShape
 
 Tensors = Mapping[str, torch.Tensor]
 Runner = Callable[..., torch.Tensor]  # takes a module and its arguments
@@ -82,24 +84,36 @@ class StaticCache(NamedTuple):
         return self.keys.index_copy_(2, self.positions, keys), self.values.index_copy_(2, self.positions, values)
 
 
-def llama(
-    shape: LlamaShape, tensors: Tensors, embedded: torch.Tensor, caches: Sequence[StaticCache]
+def decoder(
+    shape: StackShape, tensors: Tensors, embedded: torch.Tensor, caches: Sequence[StaticCache], experts: str = "eager"
 ) -> Callable[..., torch.Tensor]:
-    """Return Llama's forward pass on `embedded`, `[B, S, width]`. RoPE's cos and sin are computed beforehand."""
-    from transformers.models.llama import LlamaConfig, modeling_llama
+    """Return the forward pass on `embedded`, `[B, S, width]`. RoPE's cos and sin are computed beforehand.
 
-    config = LlamaConfig(
-        hidden_size=shape.width,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        head_dim=shape.dim,
-        intermediate_size=shape.mlp_width,
-        rms_norm_eps=shape.eps,
-        rope_parameters={"rope_type": "default", "rope_theta": ROPE_BASE},
-        attn_implementation="sdpa",
-    )
-    names = map(shape.layer_name, range(shape.layers))
-    layers = [_filled(lambda: modeling_llama.LlamaDecoderLayer(config, layer_idx=0), tensors, name) for name in names]
+    The layers are Llama's, or Qwen3-MoE's with this implementation of the `experts`.
+    """
+    from transformers.models.llama import LlamaConfig, modeling_llama
+    from transformers.models.qwen3_moe import Qwen3MoeConfig, modeling_qwen3_moe
+
+    attention, mlp = shape.layers[0]
+    assert isinstance(attention, GroupedShape)
+    sizes = {
+        "hidden_size": shape.width,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
+        "head_dim": attention.dim,
+        "rms_norm_eps": shape.eps,
+        "rope_parameters": {"rope_type": "default", "rope_theta": ROPE_BASE},
+        "attn_implementation": "sdpa",
+    }
+    if isinstance(mlp, SparseShape):
+        sizes |= {"num_experts": mlp.experts, "num_experts_per_tok": mlp.top_k, "moe_intermediate_size": mlp.width}
+        config = Qwen3MoeConfig(**sizes, norm_topk_prob=True, experts_implementation=experts)
+        kind = modeling_qwen3_moe.Qwen3MoeDecoderLayer
+    else:
+        config, kind = LlamaConfig(**sizes, intermediate_size=mlp.width), modeling_llama.LlamaDecoderLayer
+    layers = [
+        _filled(lambda: kind(config, layer_idx=0), tensors, shape.layer_name(i)) for i in range(len(shape.layers))
+    ]
     norm = _filled(lambda: modeling_llama.LlamaRMSNorm(shape.width, shape.eps), tensors, "model.norm")
     rotation = modeling_llama.LlamaRotaryEmbedding(config).to(embedded.device)(embedded, caches[0].positions[None])
 

@@ -8,7 +8,7 @@ A method's constructor raises `ValueError` for a layer that it cannot run, which
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
@@ -20,21 +20,18 @@ from vllm.model_executor.model_loader.reload.layerwise import initialize_online_
 
 import octile
 from octile import Quant, Quantized, Quantized4
+from octile.checkpoints import gpt_oss
+from octile.checkpoints.experts import stacked
 from octile.checkpoints.scheme import BLOCK, Scheme
-from octile.checkpoints.weight_only import Grid, WeightOnlyScheme, check_extents, unpack
+from octile.checkpoints.weight_only import WeightOnlyScheme, check_extents, unpack
 from octile.compat.vllm.experts_ops import EXPERTS, FIELDS, Experts, ExpertsShape
 from octile.compat.vllm.experts_refusals import activation_of, check_layer
 from octile.compat.vllm.parameters import HeldFields, loaded, take, take_tensors, unread
 from octile.compat.vllm.refusals import check_16_bit_inputs
 from octile.compat.vllm.warm_up import most_tokens, warm_up, warm_up_layer
 from octile.operands.scale_grid import count_blocks
-from octile.ops.core.schema import rebuilt
 
 _STEMS = {"gate_up": "w13_", "down": "w2_"}  # of the names of each matrix's parameters
-_MXFP4_GROUP = 32
-GPT_OSS = WeightOnlyScheme(
-    "mxfp4", Grid("weight", torch.uint8, columns=2), Grid("weight_scale", torch.uint8, columns=_MXFP4_GROUP)
-)
 
 
 class _ExpertsMethod(FusedMoEMethodBase):
@@ -303,18 +300,7 @@ class OctileWeightOnlyExpertsMethod(_ExpertsMethod):
         first_column = self.moe.tp_rank * self._width if stem == "w2_" else 0
         # Unpacking takes several times a weight's memory, so it is done for one expert at a time.
         experts = (dict(zip(tensors, each, strict=True)) for each in zip(*tensors.values(), strict=True))
-        return _stacked([unpack(self._scheme, each, layer.layer_name, first_column).weight for each in experts])
-
-
-def _stacked(weights: Sequence[Any]) -> Any:
-    """Join quantized weights of one shape along a new first axis. 4-bit codes stay in the order that kernels read."""
-    fields = {
-        name: torch.stack([vars(weight)[name] for weight in weights]) if isinstance(value, Tensor) else value
-        for name, value in vars(weights[0]).items()
-    }
-    if isinstance(global_scale := fields.get("global_scale"), Tensor):
-        fields["global_scale"] = global_scale.flatten()
-    return rebuilt(type(weights[0]), fields)
+        return stacked([unpack(self._scheme, each, layer.layer_name, first_column).weight for each in experts])
 
 
 class OctileGptOssExpertsMethod(OctileWeightOnlyExpertsMethod):
@@ -325,7 +311,7 @@ class OctileGptOssExpertsMethod(OctileWeightOnlyExpertsMethod):
 
     @property
     def _width(self) -> int:
-        return count_blocks(self.moe.intermediate_size_per_partition, _MXFP4_GROUP) * _MXFP4_GROUP
+        return count_blocks(self.moe.intermediate_size_per_partition, gpt_oss.GROUP) * gpt_oss.GROUP
 
     def maybe_roundup_sizes(self, hidden_size: int, *others: Any) -> tuple[int, int]:
         return hidden_size, self._width

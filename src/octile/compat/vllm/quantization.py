@@ -28,6 +28,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_s
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from octile.checkpoints import gpt_oss
 from octile.checkpoints.awq import awq_scheme
 from octile.checkpoints.compressed_tensors import SMOOTHED_FORMAT, check_group, group_scheme, weight_only_scheme
 from octile.checkpoints.fp8 import fp8_scheme
@@ -257,7 +258,7 @@ class _GptOss(_OctileLayers, GptOssMxfp4Config):
         return [torch.bfloat16]  # as without Octile, because vLLM's kernels may be left a layer
 
     def _experts_method(self, layer: RoutedExperts, prefix: str, config: VllmConfig) -> Any:
-        return experts.OctileGptOssExpertsMethod(layer, config, experts.GPT_OSS)
+        return experts.OctileGptOssExpertsMethod(layer, config, gpt_oss.SCHEME)
 
 
 class _AtLoad(_OctileLayers, OnlineQuantizationConfig):
@@ -308,8 +309,8 @@ class OctileConfig(_AtLoad):
         check_option(
             "quantization_config.quant_method", method := description.get("quant_method", ""), _BY_QUANT_METHOD
         )
-        if _BY_QUANT_METHOD[method] is _GptOss and getattr(hf_config, "model_type", None) != "gpt_oss":
-            raise ValueError(f"quantization_config.quant_method is {method!r}, which Octile supports only in gpt-oss")
+        if _BY_QUANT_METHOD[method] is _GptOss:
+            gpt_oss.check_model_type(method, getattr(hf_config, "model_type", None))
         for name in get_args(QuantizationMethods):  # some models extend a format, and have a config of their own
             config = get_quantization_config(name)
             own = config.override_quantization_method(description, None, hf_config=hf_config)
