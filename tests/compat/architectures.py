@@ -11,6 +11,7 @@ from tiny_models import padding_mask, tokens, transformers
 
 import octile
 from octile.compat.transformers import register
+from octile.models import load
 
 EQUAL, OWN_ATTENTION, REFUSED, NOT_TINY = "equal on Octile", "equal without Octile", "refused", "cannot be built tiny"
 MOST_VALUES = 30_000_000
@@ -273,3 +274,31 @@ def verdict(kind, option="attn_implementation"):
                     error = ((actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30)).item()
                     assert error < 1e-3, f"{kind} is off by {error:.2g} of its largest value in the case {case}"
     return REFUSED if refused else EQUAL if calls else OWN_ATTENTION
+
+
+@torch.no_grad()
+def loaded_verdict(kind, folder):
+    """Return how an architecture fares under `load` in int8. A wrong result raises, also after saving and loading."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if (tiny := _tiny(kind)) is None:
+            return NOT_TINY
+        _, eager, inputs, results = tiny
+        try:
+            eager.save_pretrained(folder / "float")
+            again = type(eager).from_pretrained(folder / "float", attn_implementation="eager").to(DEVICE)
+            torch.testing.assert_close(_run(again, inputs, "none", False), results["none", False], atol=1e-3, rtol=0)
+        except Exception:  # transformers itself cannot load what it saved of this config
+            return NOT_TINY
+        try:
+            ours = load(folder / "float", weights="int8")
+            actual, expected = _run(ours, inputs, "none", False).float(), results["none", False]
+        except ValueError as error:
+            if not any(words in str(error) for words in ("would quantize no layer", '="octile" does not support')):
+                raise
+            return REFUSED
+        error = ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).median().item()
+        assert error < 0.2, f"{kind} is off by {error:.2g} in its median row"
+        ours.save_pretrained(folder / "int8")
+        assert torch.equal(_run(load(folder / "int8"), inputs, "none", False).float(), actual)
+    return EQUAL

@@ -93,6 +93,14 @@ def test_from_float_takes_the_nearest_code(options, dtype):
     assert (error[0, 0] == 0).all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_int4_does_not_shrink_the_extremes_of_both_signs(dtype):
+    x = torch.randn(4_096, 32).to(dtype)
+    extremes = x.abs().argmax(1, keepdim=True)
+    ratios = Quantized4.from_float(x, group=32).dequantize().gather(1, extremes) / x.gather(1, extremes)
+    assert ratios.mean() == pytest.approx(1, abs=0.006)  # 7 / 7.5 for one sign, and 8 / 7.5 for the other
+
+
 def test_e2m1_ties_go_to_even():
     x = torch.zeros(1, 32)
     x[0, :8] = torch.tensor([0.25, 0.75, 1.25, 1.75, -2.5, 3.5, 5, 6])

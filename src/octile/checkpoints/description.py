@@ -49,13 +49,17 @@ def scheme_of(description: Description, layer: str) -> AnyScheme | None:
     return None if method in (None, "mxfp4") else all_schemes(description)[0]
 
 
+def expected_scheme(description: Description, layer: str) -> AnyScheme | None:
+    """`scheme_of`, or None for a layer that the config seems to leave out. Only the tensors can settle that."""
+    is_left_out = any(part in layer for part in description.get("modules_to_not_convert") or ())
+    return None if is_left_out else scheme_of(description, layer)
+
+
 def check_site(description: Description, site: Site | ExpertsSite) -> None:
     """Refuse a layer whose scheme does not suit its sizes or its kind. This needs no tensors."""
     for each in linear_sites([site]):
         for name, rows in each.layers:
-            scheme = scheme_of(description, name)
-            is_left_out = any(part in name for part in description.get("modules_to_not_convert") or ())
-            if isinstance(scheme, WeightOnlyScheme) and not is_left_out:
+            if isinstance(scheme := expected_scheme(description, name), WeightOnlyScheme):
                 check_extents(scheme, name, rows, each.inputs)
                 if scheme.reordered and isinstance(site, ExpertsSite):
                     raise ValueError(f"{site.name} are in act-order, and Octile supports that only in linear layers")

@@ -134,7 +134,7 @@ class Weights:
             self.keep_views(site, weight)
             return Matrix(weight, bias, interleaved=site.interleaved)
         matrix = self._in_8_bits(site, scheme) if isinstance(scheme, Scheme) else self._weight_only(site, scheme)
-        small = {name: self.tensors.pop(name).cpu() for name in self._likes(site, _SMALL_PARTS)}
+        small = {name: self.tensors.pop(name).clone() for name in self._likes(site, _SMALL_PARTS)}
         for name in likes:
             self.tensors.pop(name, None)
         store = partial(_stored, site, scheme, matrix.input_order, likes, small)

@@ -1,6 +1,7 @@
 """`octile.models.load`: any model of transformers, on Octile's attention, quantized linear layers and experts."""
 
 import os
+import re
 import warnings
 from copy import deepcopy
 from typing import Any
@@ -81,7 +82,7 @@ def load_as(kind: Any, source: Source, weights: WeightFormat | None, device: tor
 
 
 def _quantization_options(skeleton: Any, source: Source, weights: str | None, device: torch.device) -> dict[str, Any]:
-    from octile.models._model_sites import check_experts, sites_to_round
+    from octile.models._model_sites import all_experts, check_experts, sites_to_round
     from octile.models._quantizer import Quantization
 
     if source.quantization:
@@ -91,7 +92,8 @@ def _quantization_options(skeleton: Any, source: Source, weights: str | None, de
         return {}
     sites = sites_to_round(skeleton, weights)
     others = [name for name, layer in skeleton.named_modules() if isinstance(layer, nn.Linear) and name not in sites]
-    others += [ROUTERS] if any(map(is_experts, skeleton.modules())) else []
+    if experts := all_experts(skeleton):
+        others += [ROUTERS, *(f"re:{re.escape(name)}\\." for name in experts if name not in sites)]
     description = describe(weights, list(sites.values()), others, source.model_type)
     sites = {name: site for name, site in sites.items() if is_covered(description, site)}
     return {"quantization_config": Quantization(description, sites, device, source.config.dtype)}

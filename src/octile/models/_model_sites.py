@@ -3,9 +3,12 @@
 All of this runs on a model whose parameters are on the meta device.
 """
 
+import inspect
 import re
+import sys
 import warnings
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,7 +17,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from octile import Gated
-from octile.checkpoints.description import check_site
+from octile.checkpoints.description import check_site, expected_scheme
 from octile.checkpoints.reader import is_quantized_part
 from octile.checkpoints.sites import EXPERT_NAMES, MIXTRAL_NAMES, ExpertsSite, Site
 from octile.models._experts import is_experts, source_of
@@ -25,6 +28,7 @@ from octile.models._swap import chosen_layers, floats_left
 Sites = dict[str, Site | ExpertsSite]  # by the name of the module
 
 _ONE_EXPERT = re.compile(r"(.*)\.\d+\.(\w+)")
+_ROLES = {name: role for names in (EXPERT_NAMES, MIXTRAL_NAMES) for role, name in enumerate(names)}
 
 
 def gate_of(experts: nn.Module) -> Gated:
@@ -37,19 +41,52 @@ def gate_of(experts: nn.Module) -> Gated:
 
 
 def _linear_site(layer: nn.Linear, stem: str) -> Site:
+    """Any smoothing is taken to be folded into the layer before, which a `source` says."""
     return Site((stem,), (layer.out_features,), layer.in_features, layer.bias is not None, source=stem)
 
 
 def _experts_site(layer: Any, stem: str, names: tuple[str, ...]) -> ExpertsSite:
+    interleaved = gate_of(layer).interleaved
     count, hidden, width = (layer.down_proj.mT if layer.is_transposed else layer.down_proj).shape
-    layout = {"transposed": layer.is_transposed, "interleaved": gate_of(layer).interleaved}
-    return ExpertsSite(stem, count, hidden, width, layer.has_bias, names, **layout)
+    return ExpertsSite(stem, count, hidden, width, layer.has_bias, names, layer.is_transposed, interleaved)
+
+
+@cache
+def _code_of(module: str) -> str:
+    return inspect.getsource(sys.modules[module]) if module.startswith("transformers.models.") else ""
+
+
+def _uses_weight(model: nn.Module, name: str, use: str = "") -> bool:
+    """Whether the file of a layer's parent names its weight, other than to initialize it. Nothing else would tell."""
+    parent, _, child = name.rpartition(".")
+    owners = {type(each).__module__ for each in (model, model.get_submodule(parent))}
+    return any(re.search(rf"(?<!module\.)\b{re.escape(child)}\.weight{use}", _code_of(each)) for each in owners)
+
+
+def reads_weight(model: nn.Module, name: str) -> bool:
+    return _uses_weight(model, name)
+
+
+def _check_linear(model: nn.Module, name: str, is_converted: bool) -> None:
+    if is_converted:
+        raise ValueError("transformers rearranges its weight as it loads")
+    if _uses_weight(model, name, r"(\.data)?\.\w+_\("):
+        raise ValueError("the model changes its weight in place")
+
+
+def all_experts(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the modules that hold stacks of experts, on transformers' experts interface or not."""
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if is_experts(layer) or (name.endswith(".experts") and any(x.ndim == 3 for x in layer.parameters(False)))
+    }
 
 
 def check_experts(model: nn.Module, description: Mapping[str, Any]) -> None:
     """Refuse a quantized checkpoint whose experts Octile could not run."""
-    for name, layer in model.named_modules():
-        if is_experts(layer) or (name.endswith(".experts") and any(x.ndim == 3 for x in layer.parameters(False))):
+    for name, layer in all_experts(model).items():
+        if expected_scheme(description, f"{name}.0.down_proj") is not None:
             try:
                 site = _experts_site(layer, name, EXPERT_NAMES)
             except ValueError as error:
@@ -71,9 +108,8 @@ def sites_to_round(model: Any, format: str) -> Sites:
                 depths = site.hidden, site.width
             elif type(layer) is not nn.Linear:
                 continue
-            elif any(pattern in f"{name}.weight" for pattern in converted):  # saving would convert its codes back
-                raise ValueError("transformers rearranges its weight as it loads")
             else:
+                _check_linear(model, name, any(pattern in f"{name}.weight" for pattern in converted))
                 site, depths = _linear_site(layer, name), (layer.in_features, layer.in_features)
             if any(depth % smallest_group(format) for depth in depths):
                 raise ValueError(f"its inputs are no multiple of {smallest_group(format)}")
@@ -123,16 +159,20 @@ def stored_sites(model: Any, tensors: Mapping[str, torch.Tensor]) -> Sites:
         found = loaded_into(f"{stem}.weight") or loaded_into(f"{stem}.down_proj")
         if not (found := found or (expert and loaded_into(f"{expert[1]}.down_proj")) or loaded_into(key)):
             continue  # the model has no use for it
-        name, is_converted = found
-        if type(layer := model.get_submodule(name)) is nn.Linear and not is_converted:
-            site = _linear_site(layer, stem)
-            sites[name] = site._replace(source=None) if f"{stem}.input_smooth" in tensors else site
-        elif is_experts(layer) and expert and expert[2] in (*EXPERT_NAMES, *MIXTRAL_NAMES):
-            names = MIXTRAL_NAMES if expert[2] in MIXTRAL_NAMES else EXPERT_NAMES
-            sites[name] = sites.get(name) or _experts_site(layer, expert[1], names)
-        elif is_experts(layer) and f"{stem}.gate_up_proj_blocks" in tensors:
-            sites[name] = _experts_site(layer, stem, EXPERT_NAMES)
-        else:
-            how = "rearranged as it loads" if is_converted else "held so"
-            raise ValueError(f"{key} is quantized, and Octile cannot run a {type(layer).__name__} that is {how}")
+        (name, is_converted), layer = found, model.get_submodule(found[0])
+        role = _ROLES.get(rename_source_key(f"{stem}.weight", renamings, [])[0].split(".")[-2])
+        try:
+            if type(layer) is nn.Linear:
+                _check_linear(model, name, is_converted)
+                site: Any = _linear_site(layer, stem)
+                sites[name] = site._replace(source=None) if f"{stem}.input_smooth" in tensors else site
+            elif is_experts(layer) and expert and role is not None:
+                site = sites.get(name) or _experts_site(layer, expert[1], EXPERT_NAMES)
+                sites[name] = site._replace(names=(*site.names[:role], expert[2], *site.names[role + 1 :]))
+            elif is_experts(layer) and f"{stem}.gate_up_proj_blocks" in tensors:
+                sites[name] = _experts_site(layer, stem, EXPERT_NAMES)
+            else:
+                raise ValueError(f"it has no layer for a {type(layer).__name__} that is stored so")
+        except ValueError as error:
+            raise ValueError(f"{key} is quantized, but Octile cannot run it, because {error}") from error
     return sites

@@ -4,10 +4,8 @@ transformers loads all that stays floats. A quantized checkpoint's other tensors
 files. A float checkpoint's weights are rounded one at a time, as transformers hands them over.
 """
 
-import inspect
 import re
 from copy import deepcopy
-from functools import cache
 from typing import Any
 
 import torch
@@ -20,7 +18,7 @@ from octile.checkpoints import compressed_tensors
 from octile.checkpoints.reader import Weights, check_finite
 from octile.checkpoints.sites import ExpertsSite, Site
 from octile.models._loaded_layers import LoadedExperts, LoadedLinear
-from octile.models._model_sites import Sites, gate_of, stored_sites
+from octile.models._model_sites import Sites, gate_of, reads_weight, stored_sites
 from octile.models._quantizing import round_site, round_stack, split_biases
 from octile.models._source import mapped_tensors
 
@@ -95,17 +93,16 @@ class Quantizer(HfQuantizer):
         if self._failures:
             raise self._failures[0]
         for name, site in self._sites.items():
-            parent, child = model.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2]
             own = model.get_submodule(name).named_parameters(name, recurse=False)
             weights.tensors |= (biases := {key: value.data for key, value in own if key.endswith("bias")})
             check_finite(biases)
             if isinstance(site, Site):
-                layer: nn.Module = LoadedLinear(weights, site, f"{child}.weight" in _code_of(parent.__class__))
+                layer: nn.Module = LoadedLinear(weights, site, reads_weight(model, name))
             else:
                 if config.to_round:
                     split_biases(weights, site)
                 layer = LoadedExperts(weights, site, self._gates[name])
-            setattr(parent, child, layer.eval())
+            model.set_submodule(name, layer.eval())
         modules = dict(model.named_modules())
         for name in filter(_CACHE_SCALES.search, weights.tensors):  # unused, but a saved model's config needs them
             owner, _, part = name.rpartition(".")
@@ -137,11 +134,3 @@ def _hide_from_loader(model: Any, sites: Sites) -> None:
     names = "|".join(re.escape(name.removeprefix(f"{model.base_model_prefix}.")) for name in sites)
     ours = {rf"(^|\.)({names})\.", _CACHE_SCALES.pattern}
     model._keys_to_ignore_on_load_unexpected = ours.union(model._keys_to_ignore_on_load_unexpected or ())
-
-
-@cache
-def _code_of(kind: type) -> str:
-    """Return the source of a model's class, which tells whether it reads a layer's weight as well as calling it."""
-    return "".join(
-        inspect.getsource(each) for each in kind.__mro__ if each.__module__.startswith("transformers.models.")
-    )

@@ -46,11 +46,18 @@ def _to_uint4(x: torch.Tensor) -> torch.Tensor:
 
 
 def _round_int4(groups: torch.Tensor, symmetric: bool) -> Rounded:
-    """The 16 codes span 15 steps. The range always includes 0, so that the zero point is one of them."""
+    """The 16 codes span 15 steps. The range always includes 0, so that the zero point is one of them.
+
+    A symmetric group's extreme lies on a tie, where a positive one saturates at 7. A scale that was rounded up would
+    take a negative one to −7 as well, and shrinking both costs a model perplexity. So that scale is rounded down.
+    """
     x, limits = groups.float(), torch.finfo(groups.dtype)
     high = (x.abs() if symmetric else x).amax(-1, keepdim=True).clamp(min=0)
     low = -high if symmetric else x.amin(-1, keepdim=True).clamp(max=0)
-    scale = (high / 15 - low / 15).clamp(min=limits.tiny * limits.eps).to(groups.dtype)
+    step = (high / 15 - low / 15).clamp(min=limits.tiny * limits.eps)
+    scale = step.to(groups.dtype)
+    if symmetric:
+        scale = torch.where(scale > step, scale.nextafter(torch.zeros_like(scale)), scale)
     zero = None if symmetric else _to_uint4((-low / scale).round())
     return Rounded(_to_uint4((x / scale).round() + (INT4_ZERO if zero is None else zero)), scale, zero)
 
