@@ -17,7 +17,7 @@ import octile
 ROOT = Path(__file__).parents[2]
 SOURCE = ROOT / "src" / "octile"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUN_BESIDE_THEIR_MODULES = "distributed", "flash-attn", "models", "sdpa", "transformers"
+RUN_BESIDE_THEIR_MODULES = "distributed", "flash-attn", "models", "sdpa", "sentence-transformers", "transformers"
 NEED_TRITON = "extending", "kernel-packs", "variants"
 
 

@@ -95,6 +95,12 @@ def test_gpt_oss_is_saved_in_its_own_mxfp4(tmp_path):
     assert codes == {f"mlp.experts.{x}_proj_{part}" for x in ("gate_up", "down") for part in ("blocks", "scales")}
 
 
+def test_saving_gpt_oss_in_another_format_warns(tmp_path):
+    folder = saved(new_language_model("gpt_oss", num_hidden_layers=1), tmp_path / "float")
+    with pytest.warns(UserWarning, match="other programs load a quantized gpt-oss only if"):
+        Decoder.from_pretrained(folder, weights="int8").save_pretrained(tmp_path / "int8")
+
+
 @pytest.mark.parametrize("kv", ["int8", "fp8"])
 def test_a_latent_cache_in_8_bits(tmp_path, kv):
     folder, (text,) = saved(new_language_model("deepseek_v3", first_k_dense_replace=2), tmp_path), texts(30)
@@ -145,6 +151,6 @@ def test_decode_is_replayed_from_a_graph(monkeypatch, tmp_path, family, weights)
     prompts, sampling = [_language_model.Tokens([2, 7, 9]), _language_model.Tokens([2])], {"seed": 1, "top_p": 0.9}
     with trace() as calls:
         replayed = new_tokens(decoder, prompts, 14, temperature=1.0, top_k=20, **sampling)
-    assert sum(call.name.startswith("cache_write") for call in calls) == 2 * 3  # prefill, one step and the capture
+    assert sum(call.name.startswith("write") for call in calls) == 2 * 3  # prefill, one step and the capture
     monkeypatch.setattr(_language_model, "Repeated", lambda step, device: step)
     assert replayed == new_tokens(decoder, prompts, 14, temperature=1.0, top_k=20, **sampling)

@@ -4,7 +4,9 @@ import json
 import math
 
 import pytest
+from support.loaded import LOADERS, MIXTURES, new_language_model
 from support.mutations import spoiled
+from support.other_formats import save_packed_file
 from support.tiny_models import new_decoder, new_encoder, saved, texts
 
 from octile.models import Decoder, Encoder
@@ -63,6 +65,30 @@ def test_config_of_a_quantized_model(tmp_path, family):
             continue
         assert_runs(model)
         loaded += 1
+    assert 0 < loaded < len(SEEDS)
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("loader", LOADERS.values(), ids=LOADERS)
+@pytest.mark.parametrize("family", [*MIXTURES, "gptq-act-order"])
+def test_config_of_a_model_in_4_bits(tmp_path, family, loader):
+    folder, loaded = tmp_path / "rounded", 0
+    if family in MIXTURES:
+        floats = saved(new_language_model(family, num_hidden_layers=1), tmp_path / "float")
+        Decoder.from_pretrained(floats, weights="int4", device="cpu").save_pretrained(folder)
+    else:
+        save_packed_file(family, folder)
+    sound = (folder / "config.json").read_bytes()
+    for seed in SEEDS:
+        (folder / "config.json").write_bytes(spoiled(seed, sound))
+        try:
+            model = loader(folder, device="cpu")
+        except ValueError:
+            continue
+        loaded += 1
+        if isinstance(model, Decoder):  # what transformers' own code makes of a config is its own affair
+            assert_runs(model)
     assert 0 < loaded < len(SEEDS)
 
 

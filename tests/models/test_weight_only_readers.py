@@ -123,6 +123,7 @@ READERS = {
         ("awq", {"version": "gemv"}, "version is 'gemv'"),
         ("awq", {"zero_point": False}, "zero_point is False"),
         ("awq", {"group_size": 16}, "group_size is 16"),
+        ("gptq", {"sym": "false"}, "whether the codes are symmetric is 'false'"),
         ("gptq", {"bits": 3}, "bits is 3"),
         ("gptq", {"bits": 8}, "zero points only in 4 bits"),
         ("gptq", {"group_size": 1024}, "group_size is 1024"),

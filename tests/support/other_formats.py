@@ -30,8 +30,9 @@ def assert_same_tensors(folder, other):
     ours, theirs = stored_in(folder), stored_in(other)
     assert ours.keys() == theirs.keys()
     for name, tensor in theirs.items():
-        if tensor.dtype != ours[name].dtype:  # a model on the CPU holds its floats in fp32
-            assert torch.equal(ours[name].float(), tensor.float()), name
+        if tensor.dtype != ours[name].dtype:  # what stays floats may be saved in the model's dtype
+            assert min(tensor.itemsize, ours[name].itemsize) > 1, name
+            assert torch.equal(ours[name], tensor.to(ours[name].dtype)), name
         else:
             assert torch.equal(*(x.flatten().view(torch.uint8) for x in (ours[name], tensor))), name
         assert ours[name].shape == tensor.shape, name

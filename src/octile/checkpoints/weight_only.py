@@ -64,6 +64,7 @@ class Unpacked(NamedTuple):
 def integer_format(name: str, bits: int, symmetric: bool) -> str:
     """Return the format of integer codes, or refuse them. `name` is what the config calls their width."""
     check_option(name, bits, [4, 8])
+    check_option("whether the codes are symmetric", symmetric, [True, False])
     if bits == 8 and not symmetric:
         raise ValueError(f"{name} is 8 and the codes are not symmetric, but Octile supports zero points only in 4 bits")
     return f"int{bits}"

@@ -103,6 +103,11 @@ class Decoder(Model, TextModel):
         """
         if self._kv not in (None, cache_dtype(self._weights.quantization)):
             warnings.warn("kv is not saved with a model; pass it to from_pretrained again", stacklevel=2)
+        if self._source.model_type == "gpt_oss" and self._weights.quantization.get("quant_method") not in (
+            None,
+            "mxfp4",
+        ):
+            warnings.warn("other programs load a quantized gpt-oss only if its weights are 'mxfp4'", stacklevel=2)
         super().save_pretrained(folder)
 
     def _complete(self, request: Request, watcher: Callable[[], None] | None = None) -> None:
