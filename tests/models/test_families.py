@@ -70,6 +70,7 @@ ROUNDINGS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:other programs load")
 @pytest.mark.parametrize(("family", "weights"), ROUNDINGS)
 def test_rounded_weights_are_close_and_come_back_bit_for_bit(tmp_path, family, weights):
     model = new_language_model(family)

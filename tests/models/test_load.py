@@ -68,6 +68,7 @@ def test_rounded_weights_are_close_and_come_back_bit_for_bit(tmp_path, family, w
         load(tmp_path / "rounded", weights="int8" if weights == "fp8" else "fp8")
 
 
+@pytest.mark.filterwarnings("ignore:other programs load")
 @pytest.mark.parametrize(("family", "weights"), [("mixtral", "int4"), ("gpt_oss", "fp8")])
 def test_decoder_and_load_save_the_same_checkpoint(tmp_path, family, weights):
     folder = saved(new_language_model(family).bfloat16(), tmp_path / "float")
