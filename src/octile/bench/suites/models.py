@@ -27,7 +27,8 @@ from octile.models._stack import LayerShape, Rotation, Stack, StackShape
 from octile.models._tokens import Packed, Tokens, pack
 
 _PEER = "transformers"
-_TOLERANCES = {"int8": 0.08, "fp8": 0.15, "int4": 0.05}  # about three times what the roundings come to
+_TOLERANCES = {"int8": 0.08, "fp8": 0.15, "int4": 0.03}  # three to five times what the roundings come to
+_EXPERTS_TOLERANCE = 0.3  # the worst of thousands of tokens has been routed differently
 # Each layer adds less than the residual holds, as a trained one does. But the experts add enough for a check to miss
 # them, and a router is so decided that the experts which rounding can swap have little weight.
 _GAIN, _OTHER_GAINS = 0.7, {"experts.down_proj": 2.0, "mlp.gate.weight": 2.5}
@@ -151,7 +152,9 @@ def _case(name: str, shape: BertShape | StackShape, bits: str, trial: Callable[[
         sum(site.outputs) * site.inputs if isinstance(site, Site) else 3 * site.experts * site.hidden * site.width
         for site in shape.sites()
     )
-    return Case(name, 1, values if bits in FORMATS else values // 2, _TOLERANCES[bits], trial)
+    has_experts = any(isinstance(site, ExpertsSite) for site in shape.sites())
+    tolerance = _EXPERTS_TOLERANCE if has_experts else _TOLERANCES[bits]
+    return Case(name, 1, values if bits in FORMATS else values // 2, tolerance, trial)
 
 
 def bert_case(shape: BertShape, lengths: Sequence[int]) -> Case:
