@@ -34,7 +34,7 @@ def layouts_in_turn(*tensors, axis=-3):
         torch.stack(tensors, -2).unbind(-2),
         [x.narrow(axis, 0, 1).expand_as(x) for x in tensors],
         [misaligned(x, offset) for offset, x in enumerate(tensors, 1)],
-        [with_row_pitch(x, pitch) for pitch, x in zip((68, 577, 68), tensors, strict=False)],
+        [with_row_pitch(x, pitch) for pitch, x in zip((68, 577, 68, 577), tensors, strict=False)],
         tensors,
     ]
     return [layout for layout in layouts for _ in range(REPEATS)]
