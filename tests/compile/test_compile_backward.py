@@ -127,5 +127,5 @@ def test_hopper_kernels_fit(dim, v_dim, name):
 def test_more_padded_rows_than_int32_numbers_are_refused():
     q = torch.empty(8, 1, 64, dtype=torch.bfloat16, device=DEVICE)
     seqs = octile.Sequences(torch.zeros(2**24 + 1, dtype=torch.int32, device=DEVICE))
-    with pytest.raises(NotImplementedError, match="16,777,216 sequences .* split the call"):
+    with pytest.raises(NotImplementedError, match=r"16,777,216 sequences .* split the call"):
         compile_call(backward_call(q, q, q, q_seqs=seqs, k_seqs=seqs), SM_90)
