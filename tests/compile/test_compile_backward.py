@@ -99,6 +99,7 @@ def test_each_kernel_fits(gpu, dtype, dim, v_dim, name):
         *(thorough_case(128, 128, name) for name in ("packed", "window", "bias", "mask", "misaligned mask", "blocks")),
         thorough_case(128, 128, "deterministic"),
         thorough_case(128, 128, "dropout"),
+        thorough_case(192, 64, "plain"),
         thorough_case(192, 128, "causal"),
         thorough_case(256, 256, "causal"),
     ],

@@ -30,7 +30,6 @@ BiasLoads = Literal["tma", "by key", "by score"] | None
 
 
 class Config(NamedTuple):
-    block_m: int  # queries in each step
     block_n: int  # keys in a tile: 64 for each consumer, or the same 64 for both if the heads are wide
     strips: int  # in a head of Q
     kv_stages: int
@@ -39,7 +38,10 @@ class Config(NamedTuple):
     bias_stages: int  # 0 if TMA does not load a bias
     staging_stages: int  # for each consumer that computes dQ
     early_dp: bool  # dO·V is issued before the exponentials, and runs under them
+    early_lse: bool  # it is loaded before Q·K is issued, whose reads would hold it up
+    early_delta: bool  # likewise, before dV
     deterministic: bool  # tiles take turns to add to dQ
+    block_m: int = ROWS.value  # queries in each step
     registers: int = _CONSUMER_REGISTERS  # for each thread of a consumer
     helper_registers: int = FEWEST_REGISTERS
 
@@ -120,16 +122,16 @@ def band_of(block_n: int, group: int) -> int:
 
 
 @gluon.constexpr_function
-def count_pieces(block_m: int, block_n: int, strips: int, group: int) -> int:
-    """How many of a step's pieces of dQ a consumer computes. A piece is 64 rows of one strip."""
+def count_pieces(block_n: int, strips: int, group: int) -> int:
+    """How many of a step's pieces of dQ a consumer computes. A piece is one strip."""
     bands = block_n // ROWS.value
-    return len(range(group, block_m // ROWS.value * strips, bands)) if group < bands else 0
+    return len(range(group, strips, bands)) if group < bands else 0
 
 
 @gluon.constexpr_function
 def piece_at(block_n: int, group: int, index: int) -> int:
-    """The number of a consumer's piece. A step's pieces are numbered along the rows."""
-    return group + index * (block_n // ROWS.value)
+    """The first column of a consumer's piece."""
+    return (group + index * (block_n // ROWS.value)) * STRIP.value
 
 
 # --- Choosing a `Config`.
@@ -141,7 +143,9 @@ def chunks(dim: int) -> tuple[int, ...]:
 
 
 def tile_keys(problem: Problem) -> int:
-    is_wide = sum(chunks(problem.dim) + chunks(problem.v_dim)) > _HELD_COLUMNS
+    """Beside dK and dV, a consumer has registers for only one piece of dQ."""
+    columns, v_columns = (sum(chunks(dim)) for dim in (problem.dim, problem.v_dim))
+    is_wide = columns + v_columns > _HELD_COLUMNS or columns > GROUPS.value * STRIP.value
     return ROWS.value * (1 if is_wide else GROUPS.value)
 
 
@@ -151,7 +155,7 @@ def _shared_bytes(problem: Problem, config: Config) -> int:
     operands += config.block_m * (config.q_stages * (q_bytes + _TERM_BYTES) + config.d_out_stages * d_out_bytes)
     by_score = config.block_m * config.block_n * (2 + config.bias_stages * problem.bias_bytes)
     dropout = problem.dropout * GROUPS.value * ROWS.value * config.block_m
-    pieces = (count_pieces(config.block_m, config.block_n, config.strips, group) for group in range(GROUPS.value))
+    pieces = (count_pieces(config.block_n, config.strips, group) for group in range(GROUPS.value))
     staging = sum(config.staging_stages if count else 1 for count in pieces) * PIECE_BYTES.value
     return operands + by_score + dropout + staging + _SMALL_BYTES
 
@@ -159,10 +163,11 @@ def _shared_bytes(problem: Problem, config: Config) -> int:
 def configure(problem: Problem, bias_loads: BiasLoads, deterministic: bool, gpu: Gpu) -> Config:
     """The deepest pipelines that fit."""
     bias_by_tma, loads_by_score = bias_loads == "tma", bias_loads == "by score" or problem.mask_hook
-    has_room = max(problem.dim, problem.v_dim) <= STRIP.value and not (bias_by_tma or loads_by_score or problem.dropout)
+    is_narrow = max(problem.dim, problem.v_dim) <= STRIP.value  # which leaves registers and shared memory to spare
+    is_plain = not (problem.mask_hook or set(problem.score_flags) - {"sinks"})
+    depths = [(4, 4)] * is_narrow + [(2, 2), (2, 1), (1, 1)]
     configs = (
         Config(
-            block_m=ROWS.value * (2 if has_room else 1),
             block_n=tile_keys(problem),
             strips=sum(chunks(problem.dim)) // STRIP.value,
             kv_stages=kv_stages,
@@ -171,9 +176,11 @@ def configure(problem: Problem, bias_loads: BiasLoads, deterministic: bool, gpu:
             bias_stages=bias_stages,
             staging_stages=staging_stages,
             early_dp=not loads_by_score,
+            early_lse=is_narrow or (is_plain and problem.v_dim <= _WIDEST_CHUNK),
+            early_delta=is_narrow,
             deterministic=deterministic,
         )
-        for q_stages, d_out_stages in ((2, 2), (2, 1), (1, 1))
+        for q_stages, d_out_stages in depths
         for bias_stages in ((2, 1) if bias_by_tma else (0,))
         for staging_stages in (2, 1)
         for kv_stages in (2, 1)

@@ -86,7 +86,7 @@ def _make_pipelines(operands: Operands, config: Config) -> Pipelines:
     bias = make_pipeline(allocate(operands.bias, config.bias_stages), GROUPS) if config.bias_stages else ()
     d_scores = make_pipeline(
         (allocate_matrices(dtype, 1, config.block_n, config.block_m),),
-        CONSUMERS=2 if count_pieces(config.block_m, config.block_n, config.strips, 1) else 1,
+        CONSUMERS=2 if count_pieces(config.block_n, config.strips, 1) else 1,
         PRODUCERS=config.block_n // ROWS,
     )
     return Pipelines(
@@ -103,7 +103,7 @@ def _make_pipelines(operands: Operands, config: Config) -> Pipelines:
 
 @gluon.jit
 def _staging(GROUP: gl.constexpr, config: Config) -> Pipeline:
-    PIECES: gl.constexpr = count_pieces(config.block_m, config.block_n, config.strips, GROUP)
+    PIECES: gl.constexpr = count_pieces(config.block_n, config.strips, GROUP)
     return make_pipeline((allocate_matrices(gl.float32, config.staging_stages if PIECES else 1, ROWS, STRIP),), 1)
 
 

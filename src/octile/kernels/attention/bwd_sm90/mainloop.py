@@ -2,12 +2,10 @@
 
 One step of one consumer, for 64 keys:
 
-    tensor cores   │ s = K·Qᵀ │ dP = V·dOᵀ │ dV += p·dO │ dK += dS·Q │ dQ = dSᵀ·K │
-    CUDA cores     │          │ p          │ dS, stored │            │            │ stage dQ
-    released       │                                    dO                                   Q
+    tensor cores   │ s = K·Qᵀ │ dP = V·dOᵀ │ dV += p·dO │ dQ = dSᵀ·K │ dK += dS·Q │
+    CUDA cores     │          │ p          │ dS, stored │            │ dQ, staged │
 
-dQ is a sum over both consumers' keys, so dS passes through shared memory, and each takes some of dQ's pieces. It comes
-last, so that one consumer may run ahead of the other and fill its gaps.
+dQ is a sum over both consumers' keys, so dS passes through shared memory, and each takes some of dQ's pieces.
 """
 
 from typing import NamedTuple
@@ -96,7 +94,7 @@ def consume(
             keys = _Keys(tiles, sweep, tile_mods_of(mods, sweep.tile, 0), draws)
             for step in range(sweep.end - 1, sweep.begin - 1, -1):
                 dk, dv = _step(pipelines, steps, staged, dk, dv, keys, window, readers, mods, step, GROUP, config)
-                steps, staged = steps + 1, staged + count_pieces(config.block_m, config.block_n, config.strips, GROUP)
+                steps, staged = steps + 1, staged + count_pieces(config.block_n, config.strips, GROUP)
         consumer_release(pipelines.kv, tiles)
         staged = _stage_gradient(pipelines.staging[GROUP], staged, dv, kept_factor(mods.dropout), gradients.dv)
         staged = _stage_gradient(pipelines.staging[GROUP], staged, dk, scale, gradients.dk)
@@ -125,13 +123,16 @@ def _step(
 ) -> gl.tuple:
     """Return dK and dV with a block of queries' terms added, and stage this consumer's pieces of its dQ."""
     BAND: gl.constexpr = band_of(config.block_n, GROUP)
+    PIECES: gl.constexpr = count_pieces(config.block_n, config.strips, GROUP)
     EARLY_DP: gl.constexpr = config.early_dp and len(dk) > 0
     stage = consumer_wait(pipelines.q, count)
     q, terms, kv = stage[:-1], stage[-1], _anew(pipelines.kv, keys.count, count)
     k, v = kv[: len(q)], kv[len(q) :]
+    like = zero_result(config.block_m)
+    if config.early_lse:
+        lse = _term(terms, LSE, like)
     products = _issue_transposed(k, q, BAND)
 
-    like = zero_result(config.block_m)
     row, key = row_of(readers, keys.sweep, step, config), keys.sweep.key + BAND * ROWS
     block = Block(row, key, column_numbers(like), row_numbers(like))
     start_draws(keys.draws, mods.dropout, keys.tile_mods.stream, block)
@@ -148,7 +149,7 @@ def _step(
     scores = scores_by_key(products, bias, mods, window, keys.sweep.tile, keys.tile_mods, block)
     if mods.variant.mask is not None:
         scores = _hook(scores, mods.variant, keys.sweep.tile, block)
-    exponents = final_exponents(scores, _term(terms, LSE, like), mods.scaling.last)
+    exponents = final_exponents(scores, lse if config.early_lse else _term(terms, LSE, like), mods.scaling.last)
     p = gl.exp2(exponents - _term(terms, EXCESS, like) if terms.shape[0] > EXCESS else exponents)
     if len(mods.dropout) > 0:
         p = pinned(mark_dropped(p, mods.dropout, take_draws(keys.draws, like)))
@@ -156,6 +157,8 @@ def _step(
         d_out = consumer_wait(pipelines.d_out, count)
         if len(dk) > 0:
             d_p = _issue_transposed(v, d_out, BAND)
+    if config.early_delta:
+        delta = _term(terms, DELTA, like)
     dv = _issue_sums(after_dropout(p, mods.dropout).to(q[0].dtype), d_out, dv)
 
     # dS. The soft cap's derivative is a factor, so it goes on `p`, and the two need only one's registers.
@@ -165,24 +168,37 @@ def _step(
             p = pinned(p)
             consumer_wait(pipelines.d_out, count)
         d_p = warpgroup_mma_wait(len(dv), (d_p,))
-        delta = _term(terms, DELTA, like)
+        delta = delta if config.early_delta else _term(terms, DELTA, like)
         d_scores = softmax_derivative(*dropout_derivative(p, d_p, mods.dropout), delta).to(q[0].dtype)
         producer_acquire(pipelines.d_scores, count)[0][0].slice(BAND * ROWS, ROWS).store(d_scores)
     fence_async_shared()  # for dS, and also so that TMA may refill what plain loads have read
     if len(dk) > 0:
         producer_commit(pipelines.d_scores, count)
+    else:  # rather than after waiting for the other consumer's dS
+        dv = _finish_dv(pipelines, count, dv, 0, config)
+
+    # dQ, and dK to run while its last piece is staged.
+    if PIECES:
+        piece = _issue_dq(pipelines, count, staged, k, GROUP, config)
+    if len(dk) > 0:
         dk = _issue_sums(d_scores, q, dk)
-    dv = [warpgroup_mma_wait(len(dk), (chunk,)) for chunk in dv]
+    if PIECES:
+        _stage_piece(pipelines.staging[GROUP], staged + PIECES - 1, piece, len(dk))
+        also_release(pipelines.d_scores, count, True)
+    if len(dk) > 0:
+        dv = _finish_dv(pipelines, count, dv, len(dk), config)
+    dk = [warpgroup_mma_wait(0, (chunk,)) for chunk in dk]
+    consumer_release(pipelines.q, count)
+    return dk, dv
+
+
+@gluon.jit
+def _finish_dv(pipelines: Pipelines, count: gl.tensor, dv: gl.tuple, PENDING: gl.constexpr, config: Config) -> gl.tuple:
+    dv = [warpgroup_mma_wait(PENDING, (chunk,)) for chunk in dv]
     consumer_release(pipelines.d_out, count)
     if config.bias_stages:
         also_release(pipelines.bias, count, True)
-
-    if count_pieces(config.block_m, config.block_n, config.strips, GROUP):
-        dk = _stage_dq(pipelines, count, staged, dk, k, GROUP, config)
-    else:
-        dk = [warpgroup_mma_wait(0, (chunk,)) for chunk in dk]
-        consumer_release(pipelines.q, count)
-    return dk, dv
+    return dv
 
 
 @gluon.jit
@@ -231,40 +247,31 @@ def _term(terms: gl.tensor, TERM: gl.constexpr, like: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _issue_piece(d_scores: gl.tensor, k: gl.tuple, PIECE: gl.constexpr, config: Config) -> gl.tensor:
-    COLUMN: gl.constexpr = PIECE % config.strips * STRIP
-    left = d_scores.slice(PIECE // config.strips * ROWS, ROWS, 1).permute((1, 0))
-    right = k[COLUMN // k[0].shape[1]].slice(COLUMN % k[0].shape[1], STRIP, 1)  # only the last chunk may be narrower
-    return warpgroup_mma(left, right, zero_result(STRIP), use_acc=False, is_async=True)
+def _issue_piece(d_scores: gl.tensor, k: gl.tuple, COLUMN: gl.constexpr) -> gl.tensor:
+    strip = k[COLUMN // k[0].shape[1]].slice(COLUMN % k[0].shape[1], STRIP, 1)  # only the last chunk may be narrower
+    return warpgroup_mma(d_scores.permute((1, 0)), strip, zero_result(STRIP), use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _stage_dq(
-    pipelines: Pipelines,
-    count: gl.tensor,
-    staged: gl.tensor,
-    dk: gl.tuple,
-    k: gl.tuple,
-    GROUP: gl.constexpr,
-    config: Config,
-) -> gl.tuple:
-    """Compute this consumer's pieces of dQ, and stage each under the next. Returns `dk`, which finishes before them."""
-    PIECES: gl.constexpr = count_pieces(config.block_m, config.block_n, config.strips, GROUP)
+def _stage_piece(staging: Pipeline, count: gl.tensor, issued: gl.tensor, PENDING: gl.constexpr) -> None:
+    buffer = producer_acquire(staging, count)[0][0]
+    buffer.store(in_bank_order(warpgroup_mma_wait(PENDING, (issued,))))
+    fence_async_shared()
+    producer_commit(staging, count)
+
+
+@gluon.jit
+def _issue_dq(
+    pipelines: Pipelines, count: gl.tensor, staged: gl.tensor, k: gl.tuple, GROUP: gl.constexpr, config: Config
+) -> gl.tensor:
+    """Issue this consumer's pieces of dQ, and stage each under the next. Returns the last."""
     consumer_wait(pipelines.d_scores, count)
-    staging, d_scores = pipelines.staging[GROUP], _anew(pipelines.d_scores, 0, count)[0]
-    issued = _issue_piece(d_scores, k, piece_at(config.block_n, GROUP, 0), config)
-    for i in gl.static_range(PIECES):
-        current = issued
-        if i + 1 < PIECES:
-            issued = _issue_piece(d_scores, k, piece_at(config.block_n, GROUP, i + 1), config)
-        buffer = producer_acquire(staging, staged + i)[0][0]
-        buffer.store(in_bank_order(warpgroup_mma_wait(1 if i + 1 < PIECES else 0, (current,))))
-        fence_async_shared()
-        producer_commit(staging, staged + i)
-    dk = [warpgroup_mma_wait(0, (chunk,)) for chunk in dk]
-    also_release(pipelines.q, count, True)
-    also_release(pipelines.d_scores, count, True)
-    return dk
+    d_scores = _anew(pipelines.d_scores, 0, count)[0]
+    piece = _issue_piece(d_scores, k, piece_at(config.block_n, GROUP, 0))
+    for i in gl.static_range(1, count_pieces(config.block_n, config.strips, GROUP)):
+        before, piece = piece, _issue_piece(d_scores, k, piece_at(config.block_n, GROUP, i))
+        _stage_piece(pipelines.staging[GROUP], staged + i - 1, before, 1)
+    return piece
 
 
 @gluon.jit

@@ -13,7 +13,6 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from octile.kernels.attention.bwd_sm90.config import (
     PIECE_BYTES,
-    STRIP,
     Config,
     Pipelines,
     Sweep,
@@ -64,9 +63,7 @@ class Gradients(NamedTuple):
     dq: Clipped  # fp32 sums, whose columns are `in_bank_order`
     dk: Clipped
     dv: Clipped
-    turns: Maybe[
-        Strided
-    ]  # laid out like a row's term: at a step's row plus a writer's number, the key whose turn it is
+    turns: Maybe[Strided]  # like a row's term: at a step's row plus a writer's number, the key whose turn it is
 
 
 @gluon.jit
@@ -92,7 +89,7 @@ def write(
     while has_tile(pipelines, sweeps):
         for member in range(members):
             sweep = peek_sweep(pipelines, sweeps)
-            if count_pieces(config.block_m, config.block_n, config.strips, GROUP):
+            if count_pieces(config.block_n, config.strips, GROUP):
                 staged = _add_dq(staging, staged, gradients, readers, sweep, GROUP, config)
             if member == members - 1:
                 sweep = peek_sweep(pipelines, sweeps)  # again, rather than hold it in registers meanwhile
@@ -123,8 +120,8 @@ def _add_dq(
             turn = row_pointers(gradients.turns, tile.batch, tile.head, 0) + sweep.first_term + row + GROUP
             if row < sweep.shared_end:
                 gl.inline_asm_elementwise(_AWAIT_TURN, "=&r,l,r", [turn, sweep.key], gl.int32, False, 1)
-        for i in gl.static_range(count_pieces(config.block_m, config.block_n, config.strips, GROUP)):
-            _add_piece(staging, staged, gradients.dq, moved(place, row), piece_at(config.block_n, GROUP, i), config)
+        for i in gl.static_range(count_pieces(config.block_n, config.strips, GROUP)):
+            _add_piece(staging, staged, gradients.dq, moved(place, row), piece_at(config.block_n, GROUP, i))
             staged += 1
         if config.deterministic:
             gl.inline_asm_elementwise(_PASS_TURN, "=r,l,r", [turn, sweep.key + config.block_n], gl.int32, False, 1)
@@ -132,11 +129,9 @@ def _add_dq(
 
 
 @gluon.jit
-def _add_piece(
-    staging: Pipeline, count: gl.tensor, dq: Clipped, place: Place, PIECE: gl.constexpr, config: Config
-) -> None:
+def _add_piece(staging: Pipeline, count: gl.tensor, dq: Clipped, place: Place, COLUMN: gl.constexpr) -> None:
     (piece,) = consumer_wait(staging, count)
-    start_store(piece, dq, 0, moved(place, PIECE // config.strips * ROWS), PIECE % config.strips * STRIP, ADDS=True)
+    start_store(piece, dq, 0, place, COLUMN, ADDS=True)
     tma.store_wait(0)
     consumer_release(staging, count)
 
