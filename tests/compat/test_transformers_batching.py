@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from packaging.version import Version
 from support.loaded import new_language_model
 from support.machine import thorough_case
 from support.tiny_models import FLOAT_ERROR, TEXTS, saved, tokenizer, transformers
@@ -47,6 +48,8 @@ def assert_generates_like(eager, model, **options):
     "family", ["phi3", "gpt_oss", "mistral", *map(thorough_case, ("mixtral", "gemma2", "deepseek_v3"))]
 )
 def test_each_request_gets_its_own_tokens(monkeypatch, tmp_path, family):
+    if family == "deepseek_v3" and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("its paged cache cannot hold keys and values of different sizes")
     calls = []  # its loop has a thread of its own, which `trace` would not see
     monkeypatch.setattr(
         _transformers_batching, "paged_attention", lambda *x, **y: calls.append(1) or paged_attention(*x, **y)

@@ -17,7 +17,7 @@ from octile.cli._terminal import fail, fail_without_extra, note, warn, with_prog
 from octile.cli._texts import read_lines
 from octile.models import Decoder, Encoder
 from octile.models._fallbacks import AnyDecoder, AnyEncoder
-from octile.models._model import chosen_device
+from octile.models._model import calibration_texts, chosen_device
 from octile.models._progress import showing_progress
 from octile.models._smoothing import Format
 from octile.models._source import Source, loading
@@ -84,16 +84,23 @@ def loading_options(
 
 def load_decoder(name: str, **options: Any) -> Decoder | AnyDecoder:
     """`Decoder.from_pretrained`, or its like on transformers' own model for any other family."""
-    if (source := Source(name)).model_type in Decoder._MODEL_TYPES:
+    if (source := _source(name, **options)).model_type in Decoder._MODEL_TYPES:
         return Decoder.from_pretrained(name, **options)
     return _fall_back(AnyDecoder, source, **options)
 
 
 def load_encoder(name: str, **options: Any) -> Encoder | AnyEncoder:
     """`Encoder.from_pretrained`, or its like on transformers' own model for any other family."""
-    if (source := Source(name)).model_type in Encoder._MODEL_TYPES:
+    if (source := _source(name, **options)).model_type in Encoder._MODEL_TYPES:
         return Encoder.from_pretrained(name, **options)
     return _fall_back(AnyEncoder, source, **options)
+
+
+def _source(name: str, calibration: list[str] | None = None, weights: Any = None, **_: Any) -> Source:
+    """Options that suit no model are refused before the hub is asked."""
+    if calibration is not None:
+        calibration_texts(calibration, weights)
+    return Source(name)
 
 
 def _fall_back(kind: type[_Fallback], source: Source, device: Any, weights: Any = None, **fused_only: Any) -> _Fallback:

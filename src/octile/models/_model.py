@@ -61,7 +61,7 @@ class Model(ABC):
         device: Device,
     ) -> None:
         check_format(weights)
-        texts = None if calibration is None else _calibration_texts(calibration, weights)
+        texts = None if calibration is None else calibration_texts(calibration, weights)
         self.device = chosen_device(device)
         self._source = source = Source(name)
         source.check(self._MODEL_TYPES)
@@ -141,7 +141,7 @@ class Model(ABC):
         """Run a network's layers over a batch, and return each token's vector."""
 
 
-def _calibration_texts(calibration: Iterable[str], weights: WeightFormat | None) -> list[str]:
+def calibration_texts(calibration: Iterable[str], weights: WeightFormat | None) -> list[str]:
     texts = [text for text in checked_texts("calibration", calibration) if text.strip()]
     if weights not in FORMATS:
         raise ValueError("calibration serves only weights and inputs in 8 bits; give weights as 'int8' or 'fp8'")
