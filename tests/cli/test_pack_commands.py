@@ -9,6 +9,7 @@ import pytest
 import torch
 from release.samples import FILES
 from support.hooks import plus_1001
+from support.machine import DEVICE
 from support.packs import (  # noqa: F401
     X,
     binary,
@@ -192,8 +193,31 @@ def test_presets_plan(arch, monkeypatch):
     monkeypatch.setattr(presets, "_TOKENS", [1, 1000])
     calls = [example.call for name in presets.PRESETS for example in _calls.preset(name, NAMED[arch])]
     names = {kernel.name for call in calls for kernel, _, _ in _calls.plan(call, NAMED[arch])}
-    assert {name.split("_")[0] for name in names} >= {"encoder", "attention", "decode", "write", "gemm", "rms"}
+    families = {"encoder", "attention", "decode", "write", "gemm", "rms", "route", "moe"}
+    assert {name.split("_")[0] for name in names} >= families
     assert any("e4m3" in name for name in names) == (arch == "sm_90")
+
+
+LAYER, STEP = examples.Layer(4, 2, 128, 128, biased=True), examples.Step((1, 3), 40)
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        *(examples.linear_in(format, 3, 128, 256) for format in ("block fp8", "int4", "mxfp4")),
+        *(examples.experts(LAYER, format, 5) for format in ("bf16", "block fp8", "mxfp4")),
+        examples.routing(LAYER, torch.bfloat16, 5),
+        examples.mixed_batch(torch.int8, 64, 4, STEP),
+        *(examples.latent(stored, 16, STEP, stored == torch.int8) for stored in (torch.bfloat16, torch.int8)),
+        examples.latent_write(torch.int8, 16, rotating=True),
+        examples.cache_write(torch.bfloat16, torch.int8, 64, 16, rotating=True),
+        examples.expanded_prefill(20, causal=True),
+    ],
+    ids=lambda example: example.name,
+)
+def test_an_examples_random_inputs_are_valid(example):
+    """The error would be NaN if a result were not finite, or all zeros."""
+    assert _calls.relative_error(example.call, DEVICE) <= example.tolerance
 
 
 @pytest.mark.parametrize("suite", _SUITES, ids=lambda suite: suite.name)

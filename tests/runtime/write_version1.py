@@ -54,7 +54,6 @@ def described_calls():
 
     from octile.cli import _calls
     from octile.runtime.gpu import NAMED
-    from octile.runtime.packs.presets import PRESETS
     from octile.runtime.packs.requests import Requests
     from octile.runtime.trace import sample_of
 
@@ -68,7 +67,7 @@ def described_calls():
     launches = [call for family in FAMILIES.values() for size in (1, 2) for call in family(size=size, bad=False)]
     hopper = NAMED["sm_90"]
     requests = Requests(_calls.plan)
-    presets = (example.call for name in PRESETS for example in _calls.preset(name, hopper))
+    presets = (example.call for name in ("encoder", "decoder") for example in _calls.preset(name, hopper))
     return {
         "launches": traced(launches, "sm_90"),
         "features": traced(features, "sm_90") + traced(features, "sm_86"),

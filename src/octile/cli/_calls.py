@@ -43,6 +43,7 @@ _CLASSES = {name: kind for name in octile.__all__ if isinstance(kind := getattr(
 _OPERANDS = {**_CLASSES, "Quantized4": from_state}
 _META_BYTES = 1 << 60
 _CODE_SPREAD = 40  # the codes' standard deviation: int8 saturates at about three of them
+_BYTES = {"codes": (0, 256), "zero": (0, 16), "scale": (120, 124)}  # ranges, in a `Quantized4`
 
 _Make = Callable[[str, TensorSpec], torch.Tensor]  # also takes the name of the argument or the field
 
@@ -116,9 +117,11 @@ def _on_meta(buffers: dict[int, torch.Tensor], name: str, spec: TensorSpec) -> t
 def _random(generator: torch.Generator, name: str, spec: TensorSpec) -> torch.Tensor:
     x = torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=generator.device)
     if spec.values is not None:
-        return x.copy_(torch.tensor(spec.values))
+        return x.copy_(torch.tensor(spec.values)[torch.arange(x.numel()) % len(spec.values)].view(spec.shape))
     if spec.dtype == torch.int32:  # pages, slots or positions
         return x.copy_(torch.randperm(x.numel(), generator=generator, device=x.device).view(spec.shape))
+    if spec.dtype == torch.uint8:
+        return x.random_(*_BYTES[name], generator=generator)
     if name.endswith("scale"):
         return x.uniform_(0.5 / _CODE_SPREAD, 1.5 / _CODE_SPREAD, generator=generator)
     noise = torch.randn(spec.shape, generator=generator, device=x.device)
@@ -128,8 +131,8 @@ def _random(generator: torch.Generator, name: str, spec: TensorSpec) -> torch.Te
 def _results(bound: partial[Any], backend: str | None) -> tuple[Any, ...]:
     if (returned := bound(backend=backend)) is not None:
         return returned if isinstance(returned, tuple) else (returned,)
-    cache = bound.keywords["cache"]  # `PagedCache.write` leaves its results in its arguments
-    return tuple(x for x in (cache.k, cache.v, cache.k_scale, cache.v_scale, bound.keywords.get("q")) if x is not None)
+    written = *vars(bound.keywords["cache"]).values(), bound.keywords.get("q")  # a `write` returns nothing
+    return tuple(x for x in written if isinstance(x, torch.Tensor))
 
 
 def _error(result: torch.Tensor | octile.Quantized, expected: Any) -> torch.Tensor:

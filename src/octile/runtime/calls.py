@@ -45,7 +45,7 @@ class TensorSpec:
     strides: tuple[int, ...]  # in elements
     offset: int = 0  # of its address, in bytes past a multiple of 256
     buffer: int | None = None  # a call's tensors that have the same one start at the same address, as `out` and `c` may
-    values: tuple[int, ...] | None = None  # for an example's indices that cannot be random; never saved
+    values: tuple[int, ...] | None = None  # an example's indices, repeated to fill it; never saved
 
     @property
     def mT(self) -> "TensorSpec":
