@@ -11,7 +11,7 @@ IN_OTHER_INTERPRETERS := tests/paged/test_paged_features.py tests/paged/test_pag
 	tests/paged/test_cache_write.py tests/encoder/test_encoder_chains.py tests/attention8/test_8bit_compute.py \
 	tests/gemm/test_gemm_split_k.py tests/rows/test_rows_strides.py tests/latent/test_latent_indices.py
 ARCH ?= sm_90
-STRESS ?= random_cases sanitizers repeats
+STRESS ?= random_cases sanitizers repeats soak
 JOBS ?= auto
 VLLM_RELEASES ?= 0.26 0.36
 PACKS ?= build/packs

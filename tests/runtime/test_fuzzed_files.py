@@ -12,19 +12,20 @@ import pytest
 import torch
 from runtime.write_version1 import read_fixture
 from support.fake_driver import FakeDriver
+from support.gradients import backward_call
 from support.machine import HAS_GPU
 from support.mutations import damaged, outcomes, spoiled
 from support.packs import X, edit_json, make_pack, requests_of, traced, two_launches
 
 import octile
-from octile.cli._calls import plan
+from octile.cli._calls import on_random_inputs, plan
 from octile.runtime.calls import to_json
 from octile.runtime.compile.binary import Binary, Descriptor, parse_binary
 from octile.runtime.files import MOST_JSON_BYTES
 from octile.runtime.gpu import NAMED
 from octile.runtime.kernel import Kernel
 from octile.runtime.launch.launcher import DriverKernel
-from octile.runtime.packs import loaded
+from octile.runtime.packs import examples, loaded
 from octile.runtime.packs.pack import MANIFEST, MOST_KERNEL_BYTES, new_entry, read_pack
 from octile.runtime.packs.requests import Requests, read_packs_calls, read_trace
 from octile.runtime.packs.version1.guesses import MOST_KERNELS
@@ -89,7 +90,26 @@ def merge():
     return octile.merge_attention([X.view(4, 4, 64)] * 2, [torch.ones(4, 4)] * 2)
 
 
-@pytest.mark.parametrize("call", [attention, two_launches, merge])
+def backward():
+    q = X.view(1, 4, 4, 64)
+    return backward_call(q, q, q, dropout=octile.Dropout(0.1, seed=1), window=(2, 0))()
+
+
+def example(described):
+    return pytest.param(lambda: on_random_inputs(described.call, X.device)(), id=described.name)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(attention, two_launches, merge, backward),
+        example(examples.linear_in("int4", 3, 128, 256)),
+        *(example(examples.experts(examples.Layer(4, 2, 128, 128), format, 5)) for format in ("block fp8", "mxfp4")),
+        example(examples.routing(examples.Layer(4, 2, 128, 128), torch.float32, 5, groups=(2, 1))),
+        example(examples.latent(torch.int8, 16, examples.Step((1, 3), 40), sparse=True)),
+        example(examples.latent_write(torch.int8, 16, rotating=True)),
+    ],
+)
 def test_trace(tmp_path, call):
     traced(call).save(path := tmp_path / "trace.json")
     sound = path.read_bytes()

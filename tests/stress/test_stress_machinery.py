@@ -4,11 +4,12 @@ import random
 import re
 import sys
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
 from compile.offline import SM_90, launches_of
-from stress import expert_cases, launches, random_cases, sanitizers, stray
+from stress import expert_cases, launches, random_cases, sanitizers, soak, stray
 from stress.variants import CASES_EACH
 from support.machine import BACKENDS
 
@@ -67,3 +68,11 @@ def test_the_families_launch_every_kernel_and_the_sanitizer_watches_each():
     assert {plan.function for plan in plans} == kernels
     assert all(re.search(sanitizers.OUR_KERNELS, kernel.__name__) for kernel in (*kernels, stray.stray_kernel))
     assert {plan.name.partition("_")[0] for plan in plans if plan.cooperative} == {"gemm", "grouped", "moe", "layer"}
+
+
+def test_each_operation_of_the_soak_takes_its_least_and_its_greatest_size():
+    for operation in soak.operations(32):
+        for size in (1, 32):
+            with octile.trace() as calls:
+                operation(partial(int, size))
+            assert calls
