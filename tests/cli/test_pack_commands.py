@@ -31,6 +31,7 @@ from octile.bench.harness.suite import Case, Group, Suite, Trial
 from octile.bench.packs import calls_of_suites
 from octile.cli import _bench, _bench_packs, _calls, app
 from octile.cli._terminal import stdout
+from octile.runtime.calls import operand
 from octile.runtime.compile.compiler import Source
 from octile.runtime.gpu import NAMED
 from octile.runtime.offline import dry_run
@@ -212,6 +213,7 @@ LAYER, STEP = examples.Layer(4, 2, 128, 128, biased=True), examples.Step((1, 3),
         examples.latent_write(torch.int8, 16, rotating=True),
         examples.cache_write(torch.bfloat16, torch.int8, 64, 16, rotating=True),
         examples.expanded_prefill(20, causal=True),
+        examples.rows("quantize", torch.bfloat16, 256, quant=operand("Quant", dtype=torch.int8, group=128)),
     ],
     ids=lambda example: example.name,
 )

@@ -19,8 +19,8 @@ import octile
 SANITIZER = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
 OUR_KERNELS = "^[a-z][a-z0-9_]*_kernel$"  # PyTorch's and cuBLAS's names are mangled, or end otherwise
 FOUND_ERRORS = 86
-HAND_OVERS = set(product(("attention_kernel", "gemm_kernel", "grouped_gemm_kernel"), ("kernel.py", "mailbox.py")))
-HAND_OVERS |= set(product(("backward_kernel",), ("mailbox.py",)))
+WITH_MAILBOXES = "attention_kernel", "backward_kernel", "gemm_kernel", "grouped_gemm_kernel"
+HAND_OVERS = set(product(WITH_MAILBOXES, ("kernel.py", "mailbox.py")))
 HAND_OVERS |= set(product(("latent_decode_kernel", "latent_prefill_kernel"), ("kernel.py",)))
 TIMEOUT = 180  # seconds, which include compiling
 FIRST_PORT, PORTS_EACH = 49_152, 10
