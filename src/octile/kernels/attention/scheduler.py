@@ -21,16 +21,6 @@ from octile.runtime.gpu import Gpu
 from octile.runtime.plans.slots import larger, smaller
 
 _L2_SHARE = 0.35  # each half of L2 keeps its own copy of what it reads, and Q and the output pass through too
-# `inc` wraps by itself. An addition and a reset would each need a branch, and ptxas can leave a warp split after those.
-_TAKE_TICKET = tl.constexpr(
-    """{
-    .reg .pred p;
-    .reg .b32 leader;
-    elect.sync leader|p, -1;
-    @p atom.relaxed.gpu.global.inc.u32 $0, [$1], $2;
-    shfl.sync.idx.b32 $0, $0, leader, 31, -1;
-    }"""
-)
 
 
 class SchedulerParams(NamedTuple):
@@ -212,12 +202,6 @@ def locate(
     blocks = (sequence.q_length + BLOCK_M - 1) // BLOCK_M
     row = (blocks - 1 - tl.minimum(rank, blocks)) * BLOCK_M - (blocks * BLOCK_M - sequence.q_length) // GRAIN * GRAIN
     return tile_at(params, sequence, head, row, BLOCK_M, BLOCK_N)
-
-
-@triton.jit
-def take_ticket(counter: tl.tensor, tickets: tl.tensor) -> tl.tensor:
-    """The next number from a queue's counter, for one warp. The last of all the grid's `tickets` leaves it at zero."""
-    return tl.inline_asm_elementwise(_TAKE_TICKET, "=&r,l,r", [counter, tickets - 1], tl.int32, False, 1)
 
 
 def query_spans(args: AttentionArgs) -> Spans:

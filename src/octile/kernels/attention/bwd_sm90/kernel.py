@@ -35,7 +35,6 @@ from octile.kernels.attention.scheduler import (
     Tile,
     has_all_tiles,
     locate_keys,
-    take_ticket,
     tile_at,
     with_head,
 )
@@ -64,6 +63,17 @@ from octile.kernels.sm90.tma import (
 from octile.kernels.sm90.wgmma import ROWS
 
 _SWEEPS_IN_FLIGHT = gl.constexpr(4)
+# `inc` wraps by itself. With the forward kernel's addition and reset both before a loop and inside it, ptxas never
+# makes the warp's lanes meet again, and the kernel hangs.
+_TAKE_TICKET = gl.constexpr(
+    """{
+    .reg .pred p;
+    .reg .b32 leader;
+    elect.sync leader|p, -1;
+    @p atom.relaxed.gpu.global.inc.u32 $0, [$1], $2;
+    shfl.sync.idx.b32 $0, $0, leader, 31, -1;
+    }"""
+)
 
 
 class Operands(NamedTuple):
@@ -153,7 +163,7 @@ def schedule(
     """Even a CTA's first tile is claimed, so a writer that waits for an earlier tile waits for a running CTA."""
     pdl_wait()  # every other role waits for this one
     tickets = by_keys.items + gl.num_programs(0)
-    item, tiles = take_ticket(queue, tickets), 0
+    item, tiles = _take_ticket(queue, tickets), 0
     while item < by_keys.items:
         sequence, part, key = locate_keys(params, by_keys, item, config.block_n)
         if key < sequence.k_length:
@@ -173,8 +183,14 @@ def schedule(
                     _load_keys(pipelines, operands, tiles, first, key)
             mbarrier.wait(pipelines.tile_wanted, tiles & 1)  # a tile claimed early is one that an idle SM cannot take
             tiles += 1
-        item = take_ticket(queue, tickets)
+        item = _take_ticket(queue, tickets)
     post(pipelines.sweeps, tiles * members, (0 * item - 1,) * SWEEP_FIELDS)
+
+
+@gluon.jit
+def _take_ticket(counter: gl.tensor, tickets: gl.tensor) -> gl.tensor:
+    """The next number from a queue's counter, for one warp. The last of all the grid's `tickets` leaves it at zero."""
+    return gl.inline_asm_elementwise(_TAKE_TICKET, "=&r,l,r", [counter, tickets - 1], gl.int32, False, 1)
 
 
 @gluon.jit

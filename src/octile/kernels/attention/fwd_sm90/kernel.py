@@ -18,7 +18,7 @@ from octile.kernels.attention.fwd_sm90.mainloop import consume
 from octile.kernels.attention.fwd_sm90.page_producer import allocate_codes, produce_pages
 from octile.kernels.attention.fwd_sm90.producer import KeysAndValues, produce
 from octile.kernels.attention.kv_blocks import Lists, in_order
-from octile.kernels.attention.scheduler import SchedulerParams, Tile, locate, take_ticket
+from octile.kernels.attention.scheduler import SchedulerParams, Tile, locate
 from octile.kernels.attention.score_mods import ScoreMods
 from octile.kernels.attention.work_list import END_ITEM, WorkList, counter_of, find_column, locate_item
 from octile.kernels.common.pdl import pdl_wait
@@ -127,6 +127,18 @@ def attention_kernel(
 
 
 @gluon.jit
+def _claim(counter: gl.tensor, items: gl.tensor) -> gl.tensor:
+    """Claim the next work tile's number.
+
+    Each tile is followed by exactly one claim, so the last claim resets the counter.
+    """
+    ticket = gl.atomic_add(counter, 1, sem="relaxed")
+    if ticket == items - 1:
+        gl.store(counter, 0)
+    return gl.num_programs(0) + ticket
+
+
+@gluon.jit
 def _hand_out(pipelines: Pipelines, q: Clipped, count: gl.tensor, tile: Tile, more: gl.tuple) -> None:
     """Post a tile and start to load its Q, which comes from DRAM and so must not queue behind the last tile's K."""
     post(pipelines.tiles, count, tile + more)
@@ -177,5 +189,5 @@ def _schedule_tiles(
             # A tile claimed early is one that an idle SM cannot take.
             mbarrier.wait(pipelines.tile_wanted, posted & 1)
             posted += 1
-        item = gl.num_programs(0) + take_ticket(counter, params.items)  # one after each tile
+        item = _claim(counter, params.items)
     return posted
