@@ -13,6 +13,7 @@ from octile.checkpoints.reader import Matrix, Store, Weights, check_alike
 from octile.checkpoints.sites import ExpertsSite, Site
 from octile.operands.quant import Quant
 from octile.operands.quantized4 import Quantized4
+from octile.operands.rebuilding import rebuilt
 
 
 def read_experts(weights: Weights, site: ExpertsSite) -> tuple[Matrix, Matrix]:
@@ -42,12 +43,13 @@ def float_stack(weights: Weights, site: ExpertsSite, name: str, rows: int, depth
 
 def stacked(weights: Sequence[Any]) -> Any:
     """Join quantized weights of one shape along a new first axis. 4-bit codes stay in the order that kernels read."""
-    stack = object.__new__(type(weights[0]))
-    for name, value in vars(weights[0]).items():
-        if isinstance(value, Tensor):
-            value = torch.stack([vars(weight)[name] for weight in weights])
-        vars(stack)[name] = value.flatten() if name == "global_scale" and isinstance(value, Tensor) else value
-    return stack
+    fields = {
+        name: torch.stack([vars(weight)[name] for weight in weights]) if isinstance(value, Tensor) else value
+        for name, value in vars(weights[0]).items()
+    }
+    if isinstance(global_scale := fields.get("global_scale"), Tensor):
+        fields["global_scale"] = global_scale.flatten()
+    return rebuilt(type(weights[0]), fields)
 
 
 def _stack_bias(weights: Weights, site: ExpertsSite, name: str, rows: int) -> Tensor | None:

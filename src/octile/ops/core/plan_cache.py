@@ -13,8 +13,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from octile.operands.rebuilding import rebuilt
 from octile.ops.core.hooks import is_jit_function
-from octile.ops.core.schema import rebuilt
 from octile.ops.core.torch_private import is_watched, outside_device_mode
 from octile.runtime import gpu
 from octile.runtime.offline import current_dry_run

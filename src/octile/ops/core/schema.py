@@ -28,6 +28,7 @@ import numpy as np
 import torch
 
 from octile.operands import checks
+from octile.operands.rebuilding import rebuilt
 from octile.ops.core.hooks import find_hook, hook_key
 
 # For each annotation: the schema's type, the Python types that it takes, and those in words.
@@ -221,13 +222,6 @@ def _form(name: str, annotation: Any, scope: _Scope) -> _Form:
     if get_origin(annotation) is tuple:
         return _Tuple(name, get_args(annotation), scope)
     return (_Struct if dataclasses.is_dataclass(annotation) else _Plain)(name, annotation, scope)
-
-
-def rebuilt(kind: type, fields: Mapping[str, Any]) -> Any:
-    """An operand whose fields are known to be sound."""
-    operand: Any = object.__new__(kind)
-    operand.__dict__.update(fields)
-    return operand
 
 
 def _is_group(annotation: Any) -> bool:
