@@ -40,6 +40,13 @@ def test_leading_axes_that_cannot_be_merged(general_backend):
     check_quantize(x, PER_ROW.quant(512), general_backend)
 
 
+def test_a_few_heads_of_many_tokens(general_backend):
+    inputs = norm_inputs("rms_norm", 19, 7, 64, residual=torch.half)
+    inputs = {name: tensor[:, 2:5] if tensor.ndim == 3 else tensor for name, tensor in inputs.items()}
+    keep = Guarded((19, 4, 64), torch.half, lambda keep: keep[:, 1:])
+    check_norm("rms_norm", general_backend, **inputs, quant=PER_ROW.quant(64), keep=keep)
+
+
 @pytest.mark.parametrize(
     ("x", "residual", "vectors", "keep"),
     [

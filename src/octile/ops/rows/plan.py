@@ -18,6 +18,8 @@ from octile.ops.rows.call import LayerNormCall, NormCall, QuantizeCall, check_no
 from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Launch
 
+_FEW_ROWS = 16  # in a batch entry. A tile never spans two entries, so fewer would leave most of it empty
+
 
 def prepare_quantize(call: QuantizeCall) -> Prepared:
     x, activation = call.x, checked_activation(call.activation)
@@ -66,4 +68,6 @@ def _folded(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     batch, rows = 1, math.prod(leading)
     if len(leading) > 1 and not all(map(rows_are_evenly_spaced, tensors.values())):
         batch, rows = math.prod(leading[:-1]), leading[-1]
+        if len(leading) == 2 and rows < _FEW_ROWS <= batch:  # such as the K heads of a fused QKV projection
+            return {name: tensor.transpose(0, 1) for name, tensor in tensors.items()}
     return {name: tensor.reshape(batch, rows, tensor.shape[-1]) for name, tensor in tensors.items()}
