@@ -11,16 +11,20 @@ from support.tolerance import assert_same_bits
 import octile
 
 
-def rotated(x, rotary, backend):
+def rotated(x, rotary, backend, **norm):
     with poisoned_allocations():
-        return octile.rotate(x, rotary, backend=backend)
+        return octile.rotate(x, rotary, backend=backend, **norm)
 
 
-def check_rotate(x, rotary, backend):
+def normalized(x, norm_weight=None, norm_eps=1e-6):
+    return x if norm_weight is None else torch.rms_norm(x.double(), x.shape[2:], norm_weight.double(), norm_eps)
+
+
+def check_rotate(x, rotary, backend, **norm):
     before = x.clone()
-    result = rotated(x, rotary, backend)
+    result = rotated(x, rotary, backend, **norm)
     assert result.dtype == x.dtype
-    assert_rounded_once(result, naive_rotate(x, rotary))
+    assert_rounded_once(result, naive_rotate(normalized(x, **norm), rotary))
     assert_same_bits(x, before)
 
 
@@ -62,6 +66,30 @@ def test_strides(general_backend, view):
     """The tables are two halves of one, as vLLM keeps them."""
     cos, sin = randn(9, 64, dtype=torch.float32).clamp(-1, 1).chunk(2, -1)
     check_rotate(view(randn(9, 5, 64)), octile.Rotary(cos, sin, indices([8, 0, 3] * 6)[::2]), general_backend)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "weight_dtype", "dim", "width", "interleaved"),
+    [
+        (torch.bfloat16, torch.bfloat16, 128, 128, False),
+        (torch.half, torch.float32, 80, 20, False),
+        (torch.float32, torch.half, 21, 6, True),
+    ],
+    ids=str,
+)
+def test_a_norm_spans_the_whole_head_and_comes_first(general_backend, dtype, weight_dtype, dim, width, interleaved):
+    x = 30 * randn(37, 5, dim, dtype=rounded_rightly_here(dtype))[:, 1:4]
+    x[3], x[4] = 0, x[4] / 300  # these depend on eps
+    weight = randn(2 * dim, dtype=weight_dtype).clamp(-1, 1)[:: 1 + interleaved][:dim]
+    check_rotate(x, random_rotary(37, width, None, interleaved), general_backend, norm_weight=weight, norm_eps=0.01)
+
+
+@pytest.mark.parametrize(
+    ("size", "eps", "message"), [(32, 1e-6, "norm_weight must have shape"), (64, -1.0, "norm_eps is -1.0")]
+)
+def test_a_bad_norm_is_refused(size, eps, message):
+    with pytest.raises(ValueError, match=message):
+        octile.rotate(randn(4, 2, 64), random_rotary(4, 64), norm_weight=randn(size), norm_eps=eps)
 
 
 def test_no_tokens(general_backend):

@@ -43,14 +43,21 @@ def cache_write(rng, backend, traits):
 
 
 @family(
-    {**ROTATIONS, "dim": [21, 64, 80, 128], "dtype": [torch.half, torch.bfloat16, torch.float32], "offset": [0, 0, 1]},
-    portable=4,
+    {
+        **ROTATIONS,
+        "dim": [21, 64, 80, 128],
+        "dtype": [torch.half, torch.bfloat16, torch.float32],
+        "offset": [0, 0, 1],
+        "norm": [False, True],
+    },
+    portable=6,
 )
 def rotate(rng, backend, traits):
     tokens = 2 + random_length(rng)
     x = in_random_order(rng, randn(tokens, rng.randint(1, 9), traits.dim, dtype=traits.dtype))
     x = misaligned(x, rng.randint(1, 3)) if traits.offset else x
-    check_rotate(x, draw_rotary(rng, traits, tokens, traits.dim), backend)
+    weight = randn(traits.dim, dtype=traits.dtype).clamp(-1, 1) if traits.norm else None
+    check_rotate(x, draw_rotary(rng, traits, tokens, traits.dim), backend, norm_weight=weight)
 
 
 FAMILIES = [cache_write, rotate]

@@ -249,7 +249,7 @@ def cache(backend, size, bad):
     q, k, v = randn(4, 6, 128), randn(4, 2, 128), randn(4, 2, 128)
     for values in [[79, 1, 0, 17], *bad * [BAD_INDICES, [80, -1, 80, -1]]]:  # as slots, and as positions
         rotary = octile.Rotary(randn(80, 32), randn(80, 32), indices(values))
-        yield partial(octile.rotate, k, rotary, backend=backend)
+        yield from (partial(octile.rotate, k, rotary, norm_weight=w, backend=backend) for w in (None, randn(128)))
         for dtype, options in ((torch.half, {}), (INT8, {}), (INT8, BY_PAGE_WITH_HADAMARD)):
             write = partial(octile.PagedCache.write, random_cache(dtype, 5, 16, 2, **options), backend=backend)
             yield partial(write, k, v, indices(values), rotary=rotary, q=q)

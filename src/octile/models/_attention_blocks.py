@@ -55,7 +55,8 @@ class GroupedAttention:
         weights, name = parts.weights, f"{layer}.self_attn"
         self._shape, self._norm = shape, parts.norm(f"{layer}.input_layernorm")
         self._qkv, self._out = (parts.projections[site] for site in shape.sites(layer, parts.width))
-        self._head_norms = [parts.norm(f"{name}.{x}_norm", shape.dim) for x in "qk" if shape.head_norms]
+        head_norms = [parts.norm(f"{name}.{x}_norm", shape.dim) for x in "qk" if shape.head_norms]
+        self._q_norm, self._k_norm = [{"norm_weight": x.weight, "norm_eps": x.eps} for x in head_norms] or ({}, {})
         self._options: dict[str, Any] = {
             "causal": True,
             "window": None if shape.window is None else (shape.window - 1, 0),
@@ -77,14 +78,14 @@ class GroupedAttention:
         shape = self._shape
         x, hidden = self._norm(stream, self._qkv.quant)
         q, k, v = self._qkv(x).unflatten(1, (-1, shape.dim)).split((shape.heads, shape.kv_heads, shape.kv_heads), 1)
-        if self._head_norms:
-            q, k = (norm(Residual(each))[0] for each, norm in zip((q, k), self._head_norms, strict=True))
-        if step.reads_cache:
+        if step.reads_cache and not shape.head_norms:
             cache.write(k, v, step.slots, rotary=rotary, q=q)
+        else:
+            q, k = rotate(q, rotary, **self._q_norm), rotate(k, rotary, **self._k_norm)
+            cache.write(k, v, step.slots)
+        if step.reads_cache:
             attended = _over_cache(q, cache, step, **self._options)
         else:  # faster than prefill over 8-bit pages, and more exact
-            q, k = rotate(q, rotary), rotate(k, rotary)
-            cache.write(k, v, step.slots)
             attended = attention(q, k, v, q_seqs=step.seqs, **self._options)
         return Residual(self._out(joined_heads(attended)), hidden)
 

@@ -102,3 +102,8 @@ def checks_values(device: torch.device) -> bool:
     if device.type != "cuda":
         return device.type != "meta"
     return os.environ.get("OCTILE_CHECK") == "1" and not torch.cuda.is_current_stream_capturing()
+
+
+def check_eps(name: str, eps: float) -> None:
+    if not 0 <= eps <= torch.finfo(torch.float32).max:
+        raise ValueError(f"{name} is {eps}, but must be at least 0 and fit in fp32")

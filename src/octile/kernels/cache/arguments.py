@@ -26,6 +26,14 @@ class Rotation(NamedTuple):
         return x.as_strided((*x.shape[:2], self.width), x.stride(), first)
 
 
+class RotateArgs(NamedTuple):
+    x: torch.Tensor  # [tokens, heads, dim]
+    out: torch.Tensor  # of x's shape. Without a norm it may be x
+    rotation: Rotation
+    norm_weight: torch.Tensor | None = None  # [dim], of an RMS norm of each head that comes first
+    norm_eps: float = 0.0
+
+
 class Entries(NamedTuple):
     """New keys or new values, and where they go. Codes have one of the two scales."""
 

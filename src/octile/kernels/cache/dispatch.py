@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import triton
 
-from octile.kernels.cache.arguments import Entries, LatentWriteArgs, Rotation, WriteArgs
-from octile.kernels.cache.kernel import Config, Indices, Move, Slots, Tables, cache_kernel
+from octile.kernels.cache.arguments import Entries, LatentWriteArgs, RotateArgs, Rotation, WriteArgs
+from octile.kernels.cache.kernel import Config, HeadNorm, Indices, Move, Slots, Tables, cache_kernel
 from octile.kernels.cache.latent import LatentConfig, NewRows, latent_write_kernel
 from octile.kernels.common.arguments import Quantizing
 from octile.kernels.common.quant import LARGEST_CODE, Quantizer, quantizer_of
@@ -41,10 +41,14 @@ def prepare_write(args: WriteArgs, gpu: Gpu) -> Launch:
     return Launch(kernel, programs, (*moves, slots, _tables(rotation, vector), args.slots.shape[0]))
 
 
-def prepare_rotate(x: torch.Tensor, out: torch.Tensor, rotation: Rotation, gpu: Gpu) -> Launch:
-    features = "rotate", "portable", short_name(x.dtype), _rotation_name(rotation)
+def prepare_rotate(args: RotateArgs, gpu: Gpu) -> Launch:
+    x, out, rotation, weight, eps = args
+    features = "rotate", "portable", short_name(x.dtype), _rotation_name(rotation), "norm" * (weight is not None)
     kernel, vector = _choose(features, fixed(x.shape[2]), (True, True, False, False), gpu), _vector(x)
     move = _move(x, _heads(out, vector), x.shape[2], vector, kernel)
+    if weight is not None:
+        pointer, column = _promised(weight, vector)
+        move = move._replace(norm=HeadNorm(Strided(pointer, Const(0), Const(0), Const(0), column), eps))
     return Launch(kernel, move.programs, (move, (), (), (), _tables(rotation, vector), x.shape[0]))
 
 

@@ -15,7 +15,7 @@ from octile.kernels.common.hadamard import hadamard
 from octile.kernels.common.pdl import pdl_wait
 from octile.kernels.common.quant import Quantizer, dynamic_scale, encode, magnitudes, store_scale
 from octile.kernels.common.strided import Strided, block_pointers
-from octile.kernels.common.types import Constexpr, Int32, Long, Maybe, Pointer, Stride, Tensor
+from octile.kernels.common.types import Constexpr, Float32, Int32, Long, Maybe, Pointer, Stride, Tensor
 
 
 class Rows(NamedTuple):
@@ -41,6 +41,13 @@ class Tables(NamedTuple):
     positioned: Constexpr[bool]
     pairs: Constexpr[int]
     interleaved: Constexpr[bool]
+
+
+class HeadNorm(NamedTuple):
+    """An RMS norm of each head, before RoPE (QK-norm)."""
+
+    weight: Strided  # [dim], which all rows share
+    eps: Float32
 
 
 @triton.constexpr_function
@@ -82,21 +89,36 @@ def _rope(first: tl.tensor, second: tl.tensor, tables: Tables, rows: Rows) -> tl
 
 
 @triton.jit
-def load_rotated(x: Strided, rows: Rows, tables: Tables, DIM: tl.constexpr) -> tl.tuple:
+def _normalized(pieces: tl.tuple, norm: HeadNorm, rows: Rows, DIM: tl.constexpr) -> tl.tuple:
+    squares = tl.sum(pieces[0][0] * pieces[0][0], 1)
+    for index in tl.static_range(1, len(pieces)):
+        squares += tl.sum(pieces[index][0] * pieces[index][0], 1)
+    inverse_rms = tl.rsqrt(squares / DIM + norm.eps)[:, None]
+    results: tl.tuple = ()
+    for index in tl.static_range(len(pieces)):
+        values, columns, inside = pieces[index]
+        results += ((values * inverse_rms * load_columns(norm.weight, rows, columns, inside), columns, inside),)
+    return results
+
+
+@triton.jit
+def load_rotated(x: Strided, norm: HeadNorm, rows: Rows, tables: Tables, DIM: tl.constexpr) -> tl.tuple:
     WIDTH: tl.constexpr = 2 * tables.pairs
+    pieces: tl.tuple = (load_piece(x, rows, 0, WIDTH if tables.interleaved else tables.pairs),)
+    if not tables.interleaved:
+        pieces += (load_piece(x, rows, tables.pairs, WIDTH),)
+    if WIDTH < DIM:
+        pieces += (load_piece(x, rows, WIDTH, DIM),)
+    if len(norm) > 0:
+        pieces = _normalized(pieces, norm, rows, DIM)
+    values, columns, inside = pieces[0]
     if tables.interleaved:
-        values, columns, inside = load_piece(x, rows, 0, WIDTH)
         first, second = tl.split(values.reshape(values.shape[0], values.shape[1] // 2, 2))
         first, second = _rope(first, second, tables, rows)
-        pieces = ((tl.join(first, second).reshape(values.shape), columns, inside),)
+        return ((tl.join(first, second).reshape(values.shape), columns, inside),) + pieces[1:]
     else:
-        first, first_columns, inside = load_piece(x, rows, 0, tables.pairs)
-        second, second_columns, _ = load_piece(x, rows, tables.pairs, WIDTH)
-        first, second = _rope(first, second, tables, rows)
-        pieces = (first, first_columns, inside), (second, second_columns, inside)  # type: ignore[assignment]
-    if WIDTH < DIM:
-        pieces = pieces + (load_piece(x, rows, WIDTH, DIM),)  # type: ignore[assignment]
-    return pieces
+        first, second = _rope(values, pieces[1][0], tables, rows)
+        return ((first, columns, inside), (second, pieces[1][1], inside)) + pieces[2:]
 
 
 @triton.jit
@@ -136,6 +158,7 @@ class Move(NamedTuple):
     quantizer: Maybe[Quantizer]
     dim: Constexpr[int]
     scaling: Constexpr[str]  # "" for floats, "all" for one number, or a scale per "token", "head" or "channel"
+    norm: Maybe[HeadNorm] = ()
 
 
 class Slots(NamedTuple):
@@ -168,7 +191,7 @@ def rows_of(move: Move, block: tl.tensor, tokens: tl.tensor, config: Config) -> 
 
 @triton.jit
 def rotate_heads(move: Move, rows: Rows, tables: Tables) -> None:
-    pieces = load_rotated(move.x, rows, tables, move.dim)
+    pieces = load_rotated(move.x, move.norm, rows, tables, move.dim)
     for index in tl.static_range(len(pieces)):
         values, columns, inside = pieces[index]
         tl.store(block_pointers(move.out, 0, rows.heads, rows.tokens, columns), values, inside)
@@ -183,7 +206,7 @@ def _write(move: Move, rows: Rows, slots: Slots, tables: Tables, ROTATES: tl.con
             head = rope_whole(head, columns, move.x, rows, tables)
         pieces = ((hadamard(head, columns[None, :], move.dim), columns, inside),)
     elif ROTATES:
-        pieces = load_rotated(move.x, rows, tables, move.dim)
+        pieces = load_rotated(move.x, move.norm, rows, tables, move.dim)
     else:
         pieces = (load_piece(move.x, rows, 0, move.dim),)
     store_pieces(move, rows, pieces, slots, slot, rows.heads)

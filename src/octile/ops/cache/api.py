@@ -20,12 +20,21 @@ _WRITE_LATENT = Operation("write_latent", LatentWriteCall, prepare_latent_write,
 
 
 @planned
-def rotate(x: torch.Tensor, rotary: Rotary, *, backend: str | None = None) -> torch.Tensor:
+def rotate(
+    x: torch.Tensor,
+    rotary: Rotary,
+    *,
+    norm_weight: torch.Tensor | None = None,
+    norm_eps: float = 1e-6,
+    backend: str | None = None,
+) -> torch.Tensor:
     """Apply a rotary position embedding. `PagedCache.write` does the same to q and k on its way.
 
     Args:
         x: `[tokens, heads, dim]`, a float tensor with any strides.
         rotary: It turns the first r values of each head. The others are copied.
+        norm_weight: `[dim]`. With it each head first passes through `rms_norm` (QK-norm), and is rounded only once.
+        norm_eps: That norm's `eps`.
         backend: `"hopper"`, `"portable"` or `"reference"`; by default the fastest that can run.
 
     Returns:
@@ -35,7 +44,7 @@ def rotate(x: torch.Tensor, rotary: Rotary, *, backend: str | None = None) -> to
     >>> rotate(torch.tensor([[[1.0, 2.0, 3.0]]]), quarter_turn).tolist()
     [[[-2.0, 1.0, 3.0]]]
     """
-    return _ROTATE({"x": x, "rotary": rotary, "backend": backend})[0]
+    return _ROTATE({"x": x, "rotary": rotary, "norm_weight": norm_weight, "norm_eps": norm_eps, "backend": backend})[0]
 
 
 def write(cache: PagedTensors, **others: Any) -> None:

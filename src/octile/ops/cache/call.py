@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from octile.kernels.cache.arguments import Entries, LatentWriteArgs, Rotation, WriteArgs
+from octile.kernels.cache.arguments import Entries, LatentWriteArgs, RotateArgs, Rotation, WriteArgs
 from octile.operands import checks
 from octile.operands.checks import Written
 from octile.operands.latent_tensors import LatentTensors
@@ -39,12 +39,20 @@ class LatentWriteCall(NamedTuple):
 class RotateCall(NamedTuple):
     x: torch.Tensor
     rotary: Rotary
+    norm_weight: torch.Tensor | None = None
+    norm_eps: float = 1e-6
     backend: Backend = None
 
 
-def checked_rotation(call: RotateCall) -> Rotation:
-    _check_heads("x", call.x)
-    return _checked_rotation(call.rotary, "x", call.x)
+def checked_rotate(call: RotateCall) -> RotateArgs:
+    x, weight = call.x, call.norm_weight
+    _check_heads("x", x)
+    rotation = _checked_rotation(call.rotary, "x", x)
+    if weight is not None:
+        checks.check_dtype("norm_weight", weight.dtype, checks.FLOATS)
+        checks.check_shape("norm_weight", weight, x.shape[2:])
+        checks.check_eps("norm_eps", call.norm_eps)
+    return RotateArgs(x, x.new_empty(x.shape), rotation, weight, call.norm_eps)
 
 
 def _count_tokens(call: WriteCall | LatentWriteCall) -> int:

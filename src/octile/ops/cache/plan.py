@@ -5,14 +5,14 @@ from functools import partial
 
 import torch
 
-from octile.kernels.cache.arguments import LatentWriteArgs, Rotation, WriteArgs
+from octile.kernels.cache.arguments import LatentWriteArgs, RotateArgs, Rotation, WriteArgs
 from octile.ops.cache import reference
 from octile.ops.cache.call import (
     LatentWriteCall,
     RotateCall,
     WriteCall,
     checked_latent_write,
-    checked_rotation,
+    checked_rotate,
     checked_write,
 )
 from octile.ops.core.backends import Choice, check_format, checks_values, choose_memory_bound
@@ -31,8 +31,8 @@ def prepare_latent_write(call: LatentWriteCall) -> Prepared:
 
 
 def prepare_rotate(call: RotateCall) -> Prepared:
-    rotation, out = checked_rotation(call), call.x.new_empty(call.x.shape)
-    return Prepared((out,), partial(_rotate, call.x, out, rotation, call.backend))
+    args = checked_rotate(call)
+    return Prepared((args.out,), partial(_rotate, args, call.backend))
 
 
 def _write(args: WriteArgs, backend: str | None) -> None:
@@ -74,18 +74,19 @@ def _choose_for_write(args: WriteArgs | LatentWriteArgs, operands: Iterable[obje
     return choose_memory_bound(backend, device, tensors)
 
 
-def _rotate(x: torch.Tensor, out: torch.Tensor, rotation: Rotation, backend: str | None) -> None:
+def _rotate(args: RotateArgs, backend: str | None) -> None:
+    x, rotation = args.x, args.rotation
     if rotation.positions is not None and checks_values(x.device):
         _check_positions(rotation)
-    choice = choose_memory_bound(backend, x.device, (x, rotation.cos, rotation.sin))
+    choice = choose_memory_bound(backend, x.device, (x, rotation.cos, rotation.sin, args.norm_weight))
 
     def launches(gpu: Gpu) -> list[Launch]:
         from octile.kernels.cache import dispatch
 
-        return [dispatch.prepare_rotate(x, out, rotation, gpu)]
+        return [dispatch.prepare_rotate(args, gpu)]
 
-    if out.numel():
-        choice.run("rotate", x.dtype, partial(reference.rotate, x, out, rotation), launches)
+    if x.numel():
+        choice.run("rotate", x.dtype, partial(reference.rotate, args), launches)
 
 
 def _check_positions(rotation: Rotation | None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from octile.kernels.cache.arguments import Entries, LatentWriteArgs, Rotation, WriteArgs
+from octile.kernels.cache.arguments import Entries, LatentWriteArgs, RotateArgs, Rotation, WriteArgs
 from octile.ops.core.reference import encode, hadamard, row_scales
 
 _BLOCK_ELEMENTS = 2**22
@@ -13,7 +13,7 @@ _BLOCK_ELEMENTS = 2**22
 
 def write(args: WriteArgs) -> None:
     if args.q is not None and args.rotation is not None:
-        rotate(args.q, args.q, args.rotation)
+        rotate(RotateArgs(args.q, args.q, args.rotation))
     for tokens, slots in _kept_tokens(args, args.k.x):
         _scatter(args.k, tokens, slots, args.rotation, args.hadamard)
         _scatter(args.v, tokens, slots, None, args.hadamard)
@@ -22,11 +22,11 @@ def write(args: WriteArgs) -> None:
 def write_latent(args: LatentWriteArgs) -> None:
     cache, rotation, (_, page_size, width) = args.cache, args.rotation, args.cache.kv.shape
     if args.q is not None and rotation is not None:
-        rotate(rotation.last_values(args.q), rotation.last_values(args.q), rotation)
+        rotate(RotateArgs(rotation.last_values(args.q), rotation.last_values(args.q), rotation))
     for tokens, slots in _kept_tokens(args, args.x):
-        place, rows = (slots // page_size, slots % page_size), _rotated(args.x, tokens, None)[:, 0]
+        place, rows = (slots // page_size, slots % page_size), _widened(args.x, tokens)[:, 0]
         if rotation is not None:
-            rows[:, -rotation.width :] = _rotated(rotation.last_values(args.x), tokens, rotation)[:, 0]
+            rows[:, -rotation.width :] = _turned(_widened(rotation.last_values(args.x), tokens), tokens, rotation)[:, 0]
         y, scale = rows[:, :width], cache.scale
         if (scales := cache.group_scales) is not None:
             scales[place] = row_scales(y.float().unflatten(1, (scales.shape[2], -1)), cache.kv.dtype, scales.dtype)[
@@ -57,7 +57,7 @@ def _scatter(
 ) -> None:
     _, _, panels, page_size, width = entries.pages.shape
     pages, offsets, dtype = slots // page_size, slots % page_size, entries.pages.dtype
-    y, scale = _rotated(entries.x, tokens, rotation), entries.static_scale
+    y, scale = _turned(_widened(entries.x, tokens), tokens, rotation), entries.static_scale
     y = hadamard(y) if transforms else y
     if entries.token_scale is not None:
         scale = row_scales(y.float(), dtype, entries.token_scale.dtype)
@@ -65,10 +65,12 @@ def _scatter(
     entries.pages[pages, :, :, offsets] = _as_stored(y, scale, dtype).unflatten(2, (panels, width))
 
 
-def rotate(x: torch.Tensor, out: torch.Tensor, rotation: Rotation) -> None:
-    """Both are `[tokens, heads, dim]`, and `out` may be x."""
-    for tokens in _token_blocks(x):
-        out[tokens] = _rotated(x, tokens, rotation).to(out.dtype)
+def rotate(args: RotateArgs) -> None:
+    for tokens in _token_blocks(args.x):
+        y = _widened(args.x, tokens)
+        if args.norm_weight is not None:
+            y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + args.norm_eps) * args.norm_weight
+        args.out[tokens] = _turned(y, tokens, args.rotation).to(args.out.dtype)
 
 
 def _token_blocks(x: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -76,9 +78,13 @@ def _token_blocks(x: torch.Tensor) -> Iterator[torch.Tensor]:
     return iter(torch.arange(len(x), device=x.device).split(step))
 
 
-def _rotated(x: torch.Tensor, tokens: torch.Tensor, rotation: Rotation | None) -> torch.Tensor:
-    """Some tokens of x, in the dtype that the reference computes in."""
-    y = x[tokens].to(torch.promote_types(x.dtype, torch.float32))
+def _widened(x: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    """A copy of some tokens of x, in the dtype that the reference computes in."""
+    return x[tokens].to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _turned(y: torch.Tensor, tokens: torch.Tensor, rotation: Rotation | None) -> torch.Tensor:
+    """Rotate y in place. Its rows are these tokens."""
     if rotation is None:
         return y
     rows = tokens if rotation.positions is None else rotation.positions[tokens].long().clamp(0, len(rotation.cos) - 1)

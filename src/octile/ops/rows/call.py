@@ -12,8 +12,6 @@ from octile.ops.core.backends import Backend
 from octile.ops.core.hooks import is_gated
 from octile.runtime.plans.slots import fixed
 
-_FP32_MAX = torch.finfo(torch.float32).max
-
 
 class QuantizeCall(NamedTuple):
     x: torch.Tensor
@@ -55,5 +53,4 @@ def check_norm(call: NormCall, bias: torch.Tensor | None) -> None:
         if tensor is not None:
             checks.check_dtype(name, tensor.dtype, checks.FLOATS)
             checks.check_shape(name, tensor, (width,) if name in ("weight", "bias") else call.x.shape)
-    if not 0 <= call.eps <= _FP32_MAX:
-        raise ValueError(f"eps is {call.eps}, but must be at least 0 and fit in fp32")
+    checks.check_eps("eps", call.eps)
