@@ -24,6 +24,7 @@ CALLS = {
     "static scales": write(torch.int8, interleaved=True, k_scale=torch.ones(2, 128), v_scale=0.5),
     "hadamard": write(torch.int8, dim=96, pairs=12, hadamard=True),
     "rotate": lambda: octile.rotate(torch.zeros(3, 2, 77, dtype=torch.float16), rotary(3, 5)),
+    "rotate with a norm": lambda: octile.rotate(torch.zeros(3, 2, 77), rotary(3, 5), norm_weight=torch.zeros(77)),
 }
 
 

@@ -131,7 +131,7 @@ def _heads(x: torch.Tensor, vector: int) -> Strided:
 def _move(x: torch.Tensor, out: Strided, dim: int, vector: int, kernel: Kernel) -> Move:
     tokens, heads, _ = x.shape
     programs = count_blocks(tokens * heads, kernel.config.rows)
-    return Move(_heads(x, vector), out, heads, programs, (), Const(dim), Const(""))
+    return Move(_heads(x, vector), out, heads, programs, (), (), Const(dim), Const(""))
 
 
 def _to_cache(entries: Entries, vector: int, kernel: Kernel) -> Move:

@@ -155,10 +155,10 @@ class Move(NamedTuple):
     out: Strided
     heads: Int32
     programs: Int32
+    norm: Maybe[HeadNorm]
     quantizer: Maybe[Quantizer]
     dim: Constexpr[int]
     scaling: Constexpr[str]  # "" for floats, "all" for one number, or a scale per "token", "head" or "channel"
-    norm: Maybe[HeadNorm] = ()
 
 
 class Slots(NamedTuple):
