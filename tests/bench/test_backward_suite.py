@@ -5,7 +5,7 @@ import math
 import pytest
 from support.machine import DEVICE
 
-from octile import Dropout
+from octile import Dropout, trace
 from octile.bench.harness import timing
 from octile.bench.harness.attention import Shape
 from octile.bench.harness.backward import BackwardPeer, backward_case
@@ -41,6 +41,17 @@ def test_every_contender_is_checked_and_raced(raced, shape, peers, more):
     result = measure(backward_case(shape, peers, **more), DEVICE)
     assert list(result.errors) == list(raced) == ["octile", *peers]
     assert all(0 < error < 0.01 for error in result.errors.values())
+
+
+def test_all_contenders_share_one_reference():
+    def passes(peers):
+        with trace() as calls:
+            trial = backward_case(PACKED, OUR_DEFAULT).prepare(DEVICE)
+            gradients, before = trial.ours(), len(calls)
+            assert len({trial.error(gradients) for _ in range(1 + peers)}) == 1
+        return len(calls) - before
+
+    assert passes(peers=2) == passes(peers=0) > 0
 
 
 @pytest.mark.parametrize("which", range(3))

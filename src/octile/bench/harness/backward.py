@@ -5,8 +5,8 @@ contender is therefore the operator that its autograd formula calls.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +18,13 @@ from octile.ops.attention import backward
 
 Options = Mapping[str, Any]  # keyword arguments of `attention`
 _Gradients = Sequence[torch.Tensor]  # dQ, dK and dV, shaped like the inputs
+_Cut = Callable[[torch.Tensor], torch.Tensor]
 _BACKWARD_WORK = 2.5  # times the forward pass's, whatever a kernel computes again
 _CHECKED_ROWS = 64  # that share one relative error, since a single row's gradient may nearly cancel
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True)
+class Step:
     """A forward call, and the gradient of its output."""
 
     inputs: Inputs
@@ -40,15 +42,10 @@ class Step(NamedTuple):
         return backward.DENSE({**tensors, **options, **self.options})[:3]
 
     def error(self, gradients: _Gradients) -> float:
-        """Return the largest relative error, in the first sequence's first GQA group and the last one's last.
-
-        Dropout's pattern depends on the numbers of the sequence and the head, so with it only the first is checked.
-        """
-        shape, errors = self.inputs.shape, []
-        corners = [(0, 0), (len(shape.lengths) - 1, shape.kv_heads - 1)]
-        for corner in corners[: 1 if "dropout" in self.options else 2]:
-            part, cut = self._part(*corner)
-            for found, expected in zip(gradients, part.backward(part.forward()), strict=True):
+        """Return the largest relative error in the parts that are checked."""
+        errors = []
+        for cut, reference in self._references:
+            for found, expected in zip(gradients, reference, strict=True):
                 misses, sizes = (
                     torch.stack([rows.norm() for rows in x.split(_CHECKED_ROWS, 1)])
                     for x in (cut(found) - expected, expected)
@@ -56,7 +53,18 @@ class Step(NamedTuple):
                 errors.append((misses / sizes.maximum(sizes.mean())).max())
         return torch.stack(errors).max().item()
 
-    def _part(self, sequence: int, kv_head: int) -> tuple["Step", Callable[[torch.Tensor], torch.Tensor]]:
+    @cached_property
+    def _references(self) -> list[tuple[_Cut, _Gradients]]:
+        """The gradients of the first sequence's first GQA group and the last one's last, for all contenders.
+
+        Dropout's pattern depends on the numbers of the sequence and the head, so with it only the first is checked.
+        """
+        shape = self.inputs.shape
+        corners = [(0, 0), (len(shape.lengths) - 1, shape.kv_heads - 1)]
+        parts = (self._part(*corner) for corner in corners[: 1 if "dropout" in self.options else 2])
+        return [(cut, part.backward(part.forward())) for part, cut in parts]
+
+    def _part(self, sequence: int, kv_head: int) -> tuple["Step", _Cut]:
         """Return one GQA group of one sequence in fp32 on the reference, and the function that cuts it out."""
         inputs, shape = self.inputs, self.inputs.shape
 
