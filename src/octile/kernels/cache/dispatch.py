@@ -48,7 +48,7 @@ def prepare_rotate(args: RotateArgs, gpu: Gpu) -> Launch:
     move = _move(x, _heads(out, vector), x.shape[2], vector, kernel)
     if weight is not None:
         pointer, column = _promised(weight, vector)
-        move = move._replace(norm=HeadNorm(Strided(pointer, Const(0), Const(0), Const(0), column), eps))
+        move = move._replace(norm=HeadNorm(Strided(pointer, Const(0), Const(0), Const(0), column), eps, move.dim))
     return Launch(kernel, move.programs, (move, (), (), (), _tables(rotation, vector), x.shape[0]))
 
 

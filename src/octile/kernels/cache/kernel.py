@@ -48,6 +48,7 @@ class HeadNorm(NamedTuple):
 
     weight: Strided  # [dim], which all rows share
     eps: Float32
+    dim: Constexpr[int]
 
 
 @triton.constexpr_function
@@ -89,11 +90,11 @@ def _rope(first: tl.tensor, second: tl.tensor, tables: Tables, rows: Rows) -> tl
 
 
 @triton.jit
-def _normalized(pieces: tl.tuple, norm: HeadNorm, rows: Rows, DIM: tl.constexpr) -> tl.tuple:
+def _normalized(pieces: tl.tuple, norm: HeadNorm, rows: Rows) -> tl.tuple:
     squares = tl.sum(pieces[0][0] * pieces[0][0], 1)
     for index in tl.static_range(1, len(pieces)):
         squares += tl.sum(pieces[index][0] * pieces[index][0], 1)
-    inverse_rms = tl.rsqrt(squares / DIM + norm.eps)[:, None]
+    inverse_rms = tl.rsqrt(squares / norm.dim + norm.eps)[:, None]
     results: tl.tuple = ()
     for index in tl.static_range(len(pieces)):
         values, columns, inside = pieces[index]
@@ -110,7 +111,7 @@ def load_rotated(x: Strided, norm: HeadNorm, rows: Rows, tables: Tables, DIM: tl
     if WIDTH < DIM:
         pieces += (load_piece(x, rows, WIDTH, DIM),)
     if len(norm) > 0:
-        pieces = _normalized(pieces, norm, rows, DIM)
+        pieces = _normalized(pieces, norm, rows)
     values, columns, inside = pieces[0]
     if tables.interleaved:
         first, second = tl.split(values.reshape(values.shape[0], values.shape[1] // 2, 2))
