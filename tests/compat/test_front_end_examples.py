@@ -51,5 +51,5 @@ def test_docstrings_and_page_run(name):
         failed, tried = doctest.DocTestRunner().run(examples)
         assert (failed, tried > 0) == (0, True)
     if name not in ("flash_attn_interface", "bert_padding"):  # flash-attn's page covers them
-        page = (ROOT / "docs" / f"{name.replace('_', '-')}.md").read_text(encoding="utf-8")
+        page = (ROOT / "docs" / "from" / f"{name.replace('_', '-')}.md").read_text(encoding="utf-8")
         exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})

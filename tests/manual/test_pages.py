@@ -16,13 +16,13 @@ import octile
 
 ROOT = Path(__file__).parents[2]
 SOURCE = ROOT / "src" / "octile"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 RUN_BESIDE_THEIR_MODULES = "distributed", "flash-attn", "models", "sdpa", "sentence-transformers", "transformers"
 NEED_TRITON = "extending", "kernel-packs", "variants"
 
 
 def each_of(pages):
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.relative_to(ROOT).as_posix())
 
 
 def blocks(page, language):
@@ -58,6 +58,11 @@ def test_links_resolve(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert not broken
+
+
+def test_the_readme_links_to_every_page():
+    linked = re.findall(r"\]\((docs/[^)#]+)", prose(ROOT / "README.md"))
+    assert not set(PAGES[1:]) - {ROOT / name for name in linked}
 
 
 def test_extending_names_real_files_and_quotes_them():

@@ -16,7 +16,7 @@ sentence_transformers = pytest.importorskip("sentence_transformers")
 def test_each_recipe_gives_the_float_models_embeddings(monkeypatch, tmp_path):
     require_hub()
     monkeypatch.chdir(tmp_path)
-    page = (Path(__file__).parents[2] / "docs" / "sentence-transformers.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/from/sentence-transformers.md").read_text(encoding="utf-8")
     names, floats = {}, sentence_transformers.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
     results = ("embeddings", True), ("calibrated", True), ("expanded", False)
     for block, (result, on_octile) in zip(re.findall(r"```python\n(.*?)```", page, re.DOTALL), results, strict=True):
