@@ -1,4 +1,4 @@
-"""Fused attention and GEMM kernels for 16-bit and 8-bit transformer inference."""
+"""Fused attention and GEMM kernels for transformers in 16, 8 and 4 bits."""
 
 from octile.operands.blocks import Blocks
 from octile.operands.dropout import Dropout
