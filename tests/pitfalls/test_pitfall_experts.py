@@ -14,7 +14,7 @@ from moe.test_route import assert_routes
 from pitfalls.test_pitfall_memory import layouts_in_turn
 from support.gemm_oracle import real_values
 from support.guards import bits, poisoned_allocations
-from support.machine import DEVICE
+from support.machine import DEVICE, too_slow_to_interpret
 from support.moe import checked_moe, expert_weights, layer, quantized
 from support.quant_oracle import E4M3
 from support.refusals import assert_refused
@@ -144,6 +144,12 @@ def test_each_layout_in_turn(general_backend):
 def test_odd_sizes(fastest_backend, hidden, width):
     checked_moe(layer(hidden=hidden, width=width), fastest_backend)
     assert_right(randn(9, hidden), expert_weights(torch.half, 2, hidden, width), groups_of(0, 2, 9), fastest_backend)
+
+
+@too_slow_to_interpret
+@pytest.mark.parametrize("tokens", [1, 8])
+def test_a_long_k_in_uneven_slices(backend, tokens):
+    checked_moe(layer(tokens, hidden=12_800), backend)
 
 
 @pytest.mark.parametrize("operation", ["grouped_gemm", "moe"])

@@ -8,15 +8,15 @@ from attention.test_merge import check_merge, random_parts
 from compile.offline import SM_90, launches_of
 from paged.test_cache_write import HEADS, TOKENS, check_write
 from paged.test_rotate import check_rotate
-from pitfalls.entry_points import decode, each_entry, encoder, paged_decode, paged_prefill
-from support.attention import assert_attention, batched_qkv
+from pitfalls.calls import OWN_CALLS, WRITING_CALLS
+from pitfalls.entry_points import each_entry, encoder, has, random_qkv
+from support.attention import assert_attention
 from support.common_calls import COMMON_CALLS, cache_write, tensors_in
 from support.machine import HAS_GPU
-from support.paged import filled
 from support.paged_stores import FP16
 from support.rotary import random_rotary
-from support.streams import stall_current_stream
-from support.tensors import misaligned, randn, spread_over, with_row_pitch
+from support.streams import capture, stall_current_stream
+from support.tensors import indices, misaligned, randn, spread_over, with_row_pitch
 from support.tolerance import assert_near, assert_same_bits
 from support.tracing import assert_same_as_eager, compiled
 
@@ -40,9 +40,9 @@ def layouts_in_turn(*tensors, axis=-3):
     return [layout for layout in layouts for _ in range(REPEATS)]
 
 
-@pytest.mark.parametrize("entry", [decode, paged_prefill, paged_decode])
+@each_entry("views")
 def test_attention_on_each_layout_in_turn(entry):
-    for q, k, v in layouts_in_turn(*batched_qkv(8, 8)):
+    for q, k, v in layouts_in_turn(*random_qkv(entry, 8, 8, heads=2)):
         assert_attention(entry(q, k, v, None, causal=True), q, k, v, causal=True)
 
 
@@ -67,23 +67,36 @@ def test_encoder_offsets_past_32_bits(gpu_backend, axis, huge_buffer):
 
 
 @pytest.mark.gpu
-@each_entry
+@each_entry("bias")
 def test_bias_offsets_past_32_bits(entry, huge_buffer):
     queries = 72 if entry is encoder else 2
-    qkv, bias = batched_qkv(queries, 72), randn(2, queries, 72)
+    kv_heads = 2 if has(entry, "heads") else 1
+    qkv, bias = random_qkv(entry, queries, 72, heads=2, kv_heads=kv_heads), randn(2, queries, 72)
     for axis in (0, 1):
         assert_attention(entry(*qkv, None, bias=spread_over(huge_buffer, bias, axis)), *qkv, bias=bias)
 
 
-def test_paged_prefill_of_more_sequences_than_a_grids_side(gpu_backend):
+@each_entry()
+def test_more_sequences_than_a_grids_side(gpu_backend, entry):
     """Each sequence has one key, which is therefore its result."""
-    paged = filled(FP16, [1] * 66_000, page_size=1)
-    out, _ = paged.attend(FP16.random_q(66_000, 1, heads=2), gpu_backend, splits=1)
-    assert_near(out, paged.v[:, :1])
+    q, k, v = random_qkv(entry, 1, 1, batch=66_000, heads=2 if has(entry, "heads") else 1)
+    assert_near(entry(q, k, v, gpu_backend)[0], v)
+
+
+@each_entry("cross", "lengths")
+def test_captured_at_one_key_and_replayed_at_100k(gpu_backend, entry):
+    """The last key outweighs all the others, so a replay that stops short of it shows."""
+    q, k, v = random_qkv(entry, 1, 100_000)
+    q[:], k[:, -1], lengths = 1, 8, indices([1])
+    graph, (out, _) = capture(lambda: entry(q, k, v, gpu_backend, lengths=lengths))
+    for length in (100_000, 1):
+        lengths.fill_(length)
+        graph.replay()
+        assert_near(out[:, 0], v[:, length - 1])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("make_call", COMMON_CALLS)
+@pytest.mark.parametrize("make_call", COMMON_CALLS + OWN_CALLS)
 def test_each_operation_runs_on_the_current_stream(make_call):
     """Its first input is written late, on a side stream. On any other, the call would read zeros."""
 
@@ -91,7 +104,7 @@ def test_each_operation_runs_on_the_current_stream(make_call):
         torch.manual_seed(0)
         make_call()()  # a stream's first allocation may synchronise, which would hide the fault
         call = make_call()
-        first = call.args[1] if make_call is cache_write else tensors_in(call)[0]
+        first = call.args[1] if make_call in (cache_write, *WRITING_CALLS) else tensors_in(call)[0]
         values = first.clone()
         if late:
             first.zero_()
@@ -119,14 +132,29 @@ def test_compiled_calls_on_transposed_views():
     assert_same_as_eager(compiled(layer), layer, randn(2, 3, 20, 64))
 
 
+def count_kernels(calls):
+    return len({(x.kernel, flatten(x.arguments, [])) for x in launches_of(calls, SM_90)})
+
+
+@each_entry()
+def test_lengths_from_1_to_200_need_a_handful_of_kernels(entry):
+    def calls():
+        for length in range(1, 201):
+            entry(*torch.empty(3, 1, length, 1, 64, dtype=torch.half, device="meta"), None)
+
+    assert count_kernels(calls) <= 6
+
+
 def test_lengths_from_1_to_200_need_a_handful_of_kernels_to_write_rotate_and_merge():
     cache = octile.PagedCache.empty(20, 16, 2, 64, dtype=torch.int8, device="meta")
+    latent = octile.LatentCache.empty(20, 16, dtype=torch.int8, device="meta")
 
     def calls():
         for tokens in range(1, 201):
             x, lse = torch.empty(tokens, 2, 64, dtype=torch.half, device="meta"), torch.empty(2, tokens, device="meta")
             cache.write(x, x, x.new_empty(tokens, dtype=torch.int32))
+            latent.write(x.new_empty(tokens, 576), x.new_empty(tokens, dtype=torch.int32))
             octile.rotate(x, octile.Rotary(*x.new_empty(2, 200, 32)))
             octile.merge_attention([x, x], [lse, lse])
 
-    assert len({(x.kernel, flatten(x.arguments, [])) for x in launches_of(calls, SM_90)}) <= 6
+    assert count_kernels(calls) <= 7

@@ -42,6 +42,21 @@ def write(x, tokens):
     return partial(cache.write, x(tokens, 1, 2), x(tokens, 1, 2), x(tokens, dtype=torch.int32))
 
 
+def latent_attention(x, keys=1, v_dim=1, entries=None):
+    q, table, lengths = x(1, 1, 1, v_dim), x(1, keys, dtype=torch.int32), x(1, dtype=torch.int32)
+    named = entries and x(1, 1, entries, dtype=torch.int32)
+    return lambda: octile.paged_attention(q, octile.LatentCache(q[0], v_dim=v_dim), table, lengths, indices=named)
+
+
+def latent_write(x, tokens):
+    cache = octile.LatentCache.empty(1, 1, 2, v_dim=2, dtype=torch.half, device=x().device)
+    return partial(cache.write, x(tokens, 2), x(tokens, dtype=torch.int32))
+
+
+def attention_in_blocks(x, keys):
+    return partial(attention(x), blocks=octile.Blocks(x(1, 1, 1, -(-keys // 128), dtype=torch.int32)))
+
+
 def rotate(x, tokens=1, dim=2):
     return partial(octile.rotate, x(tokens, 1, dim), octile.Rotary(x(tokens, 1), x(tokens, 1)))
 
@@ -92,6 +107,8 @@ LIMITS = [
     *((attention, name, TOKENS) for name in ("queries", "keys")),
     *((packed_attention, "dim", HEAD), (packed_attention, "tokens", TOKENS)),
     *((paged_attention, "dim", HEAD), (paged_attention, "keys", TOKENS)),
+    *((latent_attention, "v_dim", HEAD), (latent_attention, "keys", TOKENS), (latent_attention, "entries", TOKENS)),
+    *((latent_write, "tokens", TOKENS), (attention_in_blocks, "keys", TOKENS)),
     *((write, "tokens", TOKENS), (rotate, "tokens", TOKENS), (rotate, "dim", HEAD)),
     *((operation, name, EXTENT) for operation in (gemm, grouped_gemm) for name in "mnk"),
     *((moe, name, EXTENT) for name in ("tokens", "hidden", "width")),

@@ -23,6 +23,7 @@ IGNORED_WARNINGS = ("ignore::RuntimeWarning",) if INTERPRETED else ()
 
 needs_hopper = pytest.mark.skipif(not HAS_HOPPER, reason="needs a GPU of compute capability 9.0")
 too_slow_to_interpret = pytest.mark.skipif(INTERPRETED, reason="the interpreter runs one program at a time")
+thorough_to_interpret = [pytest.mark.thorough] * INTERPRETED  # marks
 rounds_to_fp8 = pytest.mark.skipif(INTERPRETED, reason="the interpreter does not round to fp8 as a GPU does")
 
 
