@@ -36,6 +36,7 @@ from octile.cli._eval import rank_correlation
 from octile.cli._models import DEFAULT_ENCODER
 from octile.models import Decoder, Encoder, _tokens
 from octile.models._sampling import Sampling
+from octile.models._source import Source
 
 
 def octile(*arguments, stdin=None):
@@ -354,6 +355,22 @@ def test_embed_falls_back_on_transformers_model(tmp_path, family):
         assert f"no fused layers for {family}" in result.stderr
     pairs = file_of(tmp_path / "pairs.csv", ["cat,dog,1", "cat,cat,3", "cat,w1 w2 w3,2"])
     assert output_of("eval", "spearman", pairs, "--model", folder).count("Spearman") == 2
+
+
+def test_a_command_looks_its_model_up_once(tiny, llama, tmp_path, monkeypatch):
+    looked_up, look_up = [], Source.__init__
+    monkeypatch.setattr(Source, "__init__", lambda source, name: looked_up.append(name) or look_up(source, name))
+    text = file_of(tmp_path / "text", TEXTS)
+    commands = [
+        ("demo", "--model", tiny),
+        ("embed", text, "--model", tiny),
+        ("quantize", tiny, tmp_path / "int8"),
+        ("generate", "cat", "--max-new-tokens", 1, "--model", llama),
+        ("eval", "perplexity", text, "--window", 8, "--windows", 1, "--model", llama),
+    ]
+    for count, command in enumerate(commands, 1):
+        output_of(*command)
+        assert len(looked_up) == count, command
 
 
 def test_a_model_for_the_other_task_is_refused(tiny, llama, tmp_path):

@@ -41,8 +41,9 @@ def demo(
     sentences = sentences or list(_SENTENCES)
     if len(sentences) < 2:
         fail("there is only one sentence to compare; give two or more, each in quotes")
-    weights = eight_bit_default(Source(model))
-    encoder = Encoder.from_pretrained(model, weights=weights)
+    source = Source(model)
+    weights = eight_bit_default(source)
+    encoder = Encoder.from_pretrained(source, weights=weights)
     with trace() as calls:
         embeddings = torch.nn.functional.normalize(encoder.encode(sentences)).cpu()
     check_finite(f"the embeddings from {model}", embeddings)
@@ -52,6 +53,6 @@ def demo(
     table = Table("cosine", Column("most alike", overflow="fold"), Column(overflow="fold"), box=box.SIMPLE_HEAD)
     for pair in cosines.argsort(descending=True)[:_PAIRS_SHOWN]:
         table.add_row(f"{cosines[pair]:.3f}", sentences[firsts[pair]], sentences[seconds[pair]])
-    stdout.print(describe_run(model, weights or bits_in_words(model), encoder.device), soft_wrap=True)
+    stdout.print(describe_run(model, weights or bits_in_words(source), encoder.device), soft_wrap=True)
     stdout.print(table)
     print_kernels(call.name for call in calls)

@@ -61,14 +61,14 @@ def spearman(
         raise ValueError(f"every score in {pairs} is {rows[0].score:g}, so there is no order to compare with")
     asked = loading_options(calibration, device, weights=weights)
     embeddings = []
-    for name, options in _runs(model, asked, baseline, baseline_device):
-        encoder = load_encoder(name, **options)
+    for source, options in _runs(Source(model), asked, baseline, baseline_device):
+        encoder = load_encoder(source, **options)
         similarities, vectors = _similarities(encoder, rows)
-        check_finite(f"the similarities from {name}", similarities)
+        check_finite(f"the similarities from {source.name}", similarities)
         if len(similarities.unique()) < 2:
-            raise ValueError(f"{name} finds every pair equally similar, so there is no order to compare with")
+            raise ValueError(f"{source.name} finds every pair equally similar, so there is no order to compare with")
         embeddings.append(vectors)
-        _print(f"Spearman {100 * rank_correlation(similarities, scores):.2f}", name, options, encoder)
+        _print(f"Spearman {100 * rank_correlation(similarities, scores):.2f}", source, options, encoder)
     ours, plain = embeddings
     if ours is not None and plain is not None and ours.shape == plain.shape:
         cosines = torch.cosine_similarity(ours, plain)
@@ -93,34 +93,34 @@ def perplexity(
     """Measure a language model's perplexity on the start of a text."""
     start = TextStart(text)
     asked = loading_options(calibration, device, weights=weights, kv=kv)
-    figures = []
-    for name, options in _runs(model, asked, baseline, baseline_device):
-        decoder = load_decoder(name, **options)
+    measured, figures = Source(model), []
+    for source, options in _runs(measured, asked, baseline, baseline_device):
+        decoder = load_decoder(source, **options)
         content = prefix_for(decoder.tokenizer, start, window * windows).rstrip()
         figures.append(decoder.perplexity(content, window=window, windows=windows))
-        check_finite(f"the perplexity of {name}", figures[-1])
-        _print(f"Perplexity {figures[-1]:.2f}", name, options, decoder)
+        check_finite(f"the perplexity of {source.name}", figures[-1])
+        _print(f"Perplexity {figures[-1]:.2f}", source, options, decoder)
         del decoder  # the GPU need not hold both
-    stdout.print(f"Change in {bits_in_words(model, asked['weights'])}: {figures[0] / figures[1] - 1:+.2%}")
+    stdout.print(f"Change in {bits_in_words(measured, asked['weights'])}: {figures[0] / figures[1] - 1:+.2%}")
 
 
 def _runs(
-    model: str, options: dict[str, Any], baseline: str | None, baseline_device: str | None
-) -> list[tuple[str, dict[str, Any]]]:
-    """Each model's name, and how to load it: quantized, and then unquantized."""
-    baseline = baseline or model
-    if Source(baseline).quantization:
-        raise ValueError(f"{baseline} is quantized; name the unquantized model with --baseline")
-    weights = options["weights"] or eight_bit_default(Source(model))
+    model: Source, options: dict[str, Any], baseline: str | None, baseline_device: str | None
+) -> list[tuple[Source, dict[str, Any]]]:
+    """Each model, and how to load it: quantized, and then unquantized."""
+    plain = Source.of(baseline or model)
+    if plain.quantization:
+        raise ValueError(f"{plain.name} is quantized; name the unquantized model with --baseline")
+    weights = options["weights"] or eight_bit_default(model)
     plain_device = chosen_device(baseline_device or options["device"])
-    return [(model, options | {"weights": weights}), (baseline, {"device": plain_device})]
+    return [(model, options | {"weights": weights}), (plain, {"device": plain_device})]
 
 
-def _print(figure: str, name: str, options: dict[str, Any], model: Any) -> None:
-    precision = (options["weights"] or bits_in_words(name)) if "weights" in options else model.dtype
+def _print(figure: str, source: Source, options: dict[str, Any], model: Any) -> None:
+    precision = (options["weights"] or bits_in_words(source)) if "weights" in options else model.dtype
     notes = ", calibrated" if options.get("calibration") else ""
     notes += f", with the cache in {options['kv']}" if options.get("kv") else ""
-    stdout.print(f"{figure}: {describe_run(name, precision, model.device)}{notes}", soft_wrap=True)
+    stdout.print(f"{figure}: {describe_run(source.name, precision, model.device)}{notes}", soft_wrap=True)
 
 
 def _similarities(encoder: Any, rows: list[Pair]) -> tuple[torch.Tensor, torch.Tensor | None]:

@@ -82,25 +82,25 @@ def loading_options(
     return {"calibration": texts, "device": device} | {name: bits and bits.value for name, bits in formats.items()}
 
 
-def load_decoder(name: str, **options: Any) -> Decoder | AnyDecoder:
+def load_decoder(name: str | Source, **options: Any) -> Decoder | AnyDecoder:
     """`Decoder.from_pretrained`, or its like on transformers' own model for any other family."""
     if (source := _source(name, **options)).model_type in Decoder._MODEL_TYPES:
-        return Decoder.from_pretrained(name, **options)
+        return Decoder.from_pretrained(source, **options)
     return _fall_back(AnyDecoder, source, **options)
 
 
-def load_encoder(name: str, **options: Any) -> Encoder | AnyEncoder:
+def load_encoder(name: str | Source, **options: Any) -> Encoder | AnyEncoder:
     """`Encoder.from_pretrained`, or its like on transformers' own model for any other family."""
     if (source := _source(name, **options)).model_type in Encoder._MODEL_TYPES:
-        return Encoder.from_pretrained(name, **options)
+        return Encoder.from_pretrained(source, **options)
     return _fall_back(AnyEncoder, source, **options)
 
 
-def _source(name: str, calibration: list[str] | None = None, weights: Any = None, **_: Any) -> Source:
+def _source(name: str | Source, calibration: list[str] | None = None, weights: Any = None, **_: Any) -> Source:
     """Options that suit no model are refused before the hub is asked."""
     if calibration is not None:
         calibration_texts(calibration, weights)
-    return Source(name)
+    return Source.of(name)
 
 
 def _fall_back(kind: type[_Fallback], source: Source, device: Any, weights: Any = None, **fused_only: Any) -> _Fallback:
@@ -117,9 +117,9 @@ def eight_bit_default(source: Source) -> Format | None:
     return None if source.quantization else "int8"
 
 
-def bits_in_words(model: str, weights: str | None = None) -> str:
+def bits_in_words(source: Source, weights: str | None = None) -> str:
     """The width of a model's weights: as they are asked for, as they are stored, or else by default."""
-    stored = [] if weights or not (description := Source(model).quantization) else all_schemes(description)
+    stored = all_schemes(source.quantization) if source.quantization and not weights else []
     formats = [scheme.format for scheme in stored] or [weights or "int8"]
     return " and ".join(sorted({"8" if format in FORMATS else "4" for format in formats})) + " bits"
 

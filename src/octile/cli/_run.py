@@ -109,7 +109,7 @@ def quantize(
     source = Source(model)
     source.check([*Encoder._MODEL_TYPES, *Decoder._MODEL_TYPES])
     kind = Encoder if source.model_type in Encoder._MODEL_TYPES else Decoder
-    quantized = kind.from_pretrained(model, **options)
+    quantized = kind.from_pretrained(source, **options)
     with working("Saving"):
         quantized.save_pretrained(folder)
     megabytes = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6

@@ -63,7 +63,7 @@ class Model(ABC):
         check_format(weights)
         texts = None if calibration is None else calibration_texts(calibration, weights)
         self.device = chosen_device(device)
-        self._source = source = Source(name)
+        self._source = source = Source.of(name)
         source.check(self._MODEL_TYPES)
         weights = format_to_round_to(source, weights, calibrates=texts is not None)
         with loading(source.name):

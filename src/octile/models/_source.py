@@ -73,6 +73,14 @@ class Source:
             )  # a multimodal model may describe it in either
             self.quantization: dict[str, Any] = next(filter(None, (x.get("quantization_config") for x in parts)), {})
 
+    @classmethod
+    def of(cls, name: str | os.PathLike[str]) -> "Source":
+        """A source passes for its model's name, so whoever has looked a model up need not have that done again."""
+        return name if isinstance(name, Source) else cls(name)
+
+    def __fspath__(self) -> str:
+        return self.name
+
     def check(self, model_types: Collection[str]) -> None:
         """Refuse another architecture, a number out of range, or a kind of quantization that we cannot run."""
         with loading(self.name):
