@@ -7,6 +7,7 @@ import torch
 from support import common_calls as common
 from support.attention import back_to_back, batched_qkv, packed_qkv
 from support.four_bit import KINDS
+from support.machine import rounded_rightly_here
 from support.moe import expert_weights, layer
 from support.rotary import random_rotary
 from support.tensors import indices, randn
@@ -33,12 +34,22 @@ def latent_prefill():
     return common.latent_decode(queries=3, splits=1)
 
 
+def under_bf16(call):
+    """Hopper takes an 8-bit latent cache only under a Q in the dtype of its `rope`."""
+    q, *others = call.args
+    return partial(call.func, q.to(rounded_rightly_here(torch.bfloat16)), *others, **call.keywords)
+
+
 def latent_decode_in_8_bits():
-    return common.latent_decode(torch.int8)
+    return under_bf16(common.latent_decode(torch.int8))
+
+
+def sparse_decode():
+    return under_bf16(common.sparse_decode_in_8_bits())
 
 
 def sparse_prefill():
-    return partial(common.sparse_decode_in_8_bits(queries=3), splits=1)
+    return under_bf16(partial(common.sparse_decode_in_8_bits(queries=3), splits=1))
 
 
 def prefill_with_a_tree():
@@ -114,13 +125,14 @@ def flash_over_a_latent_cache():
 
 WRITING_CALLS = common.latent_write, write_with_hadamard
 OWN_CALLS = [
-    *(latent_prefill, latent_decode_in_8_bits, sparse_prefill, prefill_with_a_tree, prefill_of_512, decode_of_512),
+    *(latent_prefill, latent_decode_in_8_bits, sparse_decode, sparse_prefill),
+    *(prefill_with_a_tree, prefill_of_512, decode_of_512),
     *(paged_prefill_with_hadamard, write_with_hadamard, compute_with_hadamard),
     *(split_gemm_in_4_bits, split_gated_gemm, weight_from_codes, grouped_gemm_in_4_bits, moe_in_4_bits),
     *(flash_with_qv, flash_varlen, flash_over_a_latent_cache),
 ]
 CALLS = [
-    *(common.latent_decode, common.sparse_decode_in_8_bits, common.latent_write, common.attention_in_blocks),
+    *(common.latent_decode, common.latent_write, common.attention_in_blocks),
     *(common.attention_with_a_tree, common.paged_decode_with_hadamard),
     *(common.gemm_in_4_bits, common.gemm_of_4_bit_experts, common.gated_gemm, common.gated_quantize),
     *OWN_CALLS,
