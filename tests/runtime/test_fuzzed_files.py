@@ -11,9 +11,10 @@ from itertools import islice
 import pytest
 import torch
 from runtime.write_version1 import read_fixture
+from support import common_calls
 from support.fake_driver import FakeDriver
 from support.gradients import backward_call
-from support.machine import HAS_GPU
+from support.machine import HAS_GPU, thorough_case
 from support.mutations import damaged, outcomes, spoiled
 from support.packs import X, edit_json, make_pack, requests_of, traced, two_launches
 
@@ -95,6 +96,17 @@ def backward():
     return backward_call(q, q, q, dropout=octile.Dropout(0.1, seed=1), window=(2, 0))()
 
 
+OTHER_OPERANDS = (
+    *(common_calls.attention_in_blocks, common_calls.attention_with_a_tree, common_calls.paged_decode_with_hadamard),
+    *(
+        common_calls.gated_gemm,
+        common_calls.gated_quantize,
+        common_calls.gemm_of_4_bit_experts,
+        common_calls.grouped_gemm,
+    ),
+)
+
+
 def example(described):
     return pytest.param(lambda: on_random_inputs(described.call, X.device)(), id=described.name)
 
@@ -108,6 +120,7 @@ def example(described):
         example(examples.routing(examples.Layer(4, 2, 128, 128), torch.float32, 5, groups=(2, 1))),
         example(examples.latent(torch.int8, 16, examples.Step((1, 3), 40), sparse=True)),
         example(examples.latent_write(torch.int8, 16, rotating=True)),
+        *(thorough_case(lambda make=make: make()(), id=make.__name__) for make in OTHER_OPERANDS),
     ],
 )
 def test_trace(tmp_path, call):

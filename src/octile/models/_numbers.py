@@ -1,5 +1,6 @@
 """The numbers in config.json. transformers takes most on trust, and builds lists and tensors of their size."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,17 @@ _LARGEST_SIZES = {
     "num_hidden_layers": 2**12,
     "num_labels": 2**20,
 }
+_LAYER_COUNT = re.compile(r"(n|num|encoder|decoder)_(\w+_)?layers?")
+
+
+def check_counts(settings: Mapping[str, Any]) -> None:
+    """Refuse more layers or labels than any model has, in any part of any family. transformers would build each."""
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            check_counts(value)
+        elif type(value) is int and (key == "num_labels" or _LAYER_COUNT.fullmatch(key)):
+            most = _LARGEST_SIZES.get(key, _LARGEST_SIZES["num_hidden_layers"])
+            check_whole(key, max(value, 1), 1, most)  # some families say 0 or −1 for none
 
 
 def check_numbers(settings: Mapping[str, Any]) -> None:

@@ -13,7 +13,8 @@ import torch
 
 from octile.checkpoints.description import check_description
 from octile.checkpoints.scheme import check_option
-from octile.models._numbers import check_numbers
+from octile.models._numbers import check_counts, check_numbers
+from octile.runtime.files import MOST_JSON_BYTES, read_whole
 
 # A saved model gets a copy of these, and of each file that was read by name.
 _COPIED_FILES = (
@@ -97,7 +98,7 @@ class Source:
         """The content of a small file, or an empty dict if there is none."""
         if (path := self._fetch(file)) is None:
             return {}
-        self._files[file] = path.read_bytes()
+        self._files[file] = read_whole(path, MOST_JSON_BYTES)
         try:
             return json.loads(self._files[file])
         except ValueError as error:
@@ -115,13 +116,14 @@ class Source:
         """transformers' reading of config.json, with its defaults filled in."""
         from transformers import AutoConfig
 
+        check_counts(self.settings)
         return AutoConfig.from_pretrained(self._folder, trust_remote_code=False)
 
     def read_tensors(self) -> dict[str, torch.Tensor]:
         if self._fetch(_WEIGHTS):
             shards = {_WEIGHTS}
         elif index := self._fetch(_INDEX):
-            shards = set(json.loads(index.read_bytes())["weight_map"].values())
+            shards = set(json.loads(read_whole(index, MOST_JSON_BYTES))["weight_map"].values())
         else:
             raise ValueError(f"it has no {_WEIGHTS}, and Octile reads weights only as safetensors")
         tensors = mapped_tensors(map(self._required, sorted(shards)))
