@@ -43,12 +43,13 @@ def mirror(monkeypatch, tmp_path):
         server.folder, server.asked, server.failures = tmp_path / "served", [], {}
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        # First: a client that was made under the other patches would keep this address, and later loads would retry it.
+        monkeypatch.setattr(hub_utilities.hf_api(), "endpoint", endpoint)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(hub_utilities.hf_api(), "endpoint", endpoint)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
