@@ -22,8 +22,11 @@ def pytest_configure(config):
         config.addinivalue_line("filterwarnings", rule)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     for item in items:
+        if INTERPRETED and "_forget_compiled_functions" in item.fixturenames:
+            item.add_marker(pytest.mark.thorough)  # torch.compile sees the same operators on the reference
         if item.get_closest_marker("gpu") and not HAS_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 

@@ -85,7 +85,7 @@ def test_merge(gpu):
         thorough_case(torch.float16, 64, "everything", {}),
         thorough_case(torch.float16, 64, "wide window", {}),
         thorough_case(torch.float16, 32, "plain", {}),
-        (torch.bfloat16, 128, "causal", {"quant": octile.Quant(torch.int8, group=128)}),
+        thorough_case(torch.bfloat16, 128, "causal", {"quant": octile.Quant(torch.int8, group=128)}),
     ],
     ids=str,
 )

@@ -51,7 +51,7 @@ def binaries_of(gpu, dtype, dim, name, v_dim=None, backend="portable", kv_heads=
     return {binary.entry: binary for binary in binaries}
 
 
-@pytest.mark.parametrize("gpu", [SM_80, SM_90], ids=lambda gpu: gpu.label)
+@pytest.mark.parametrize("gpu", [SM_80, thorough_case(SM_90)], ids=lambda gpu: gpu.label)
 @pytest.mark.parametrize("dim", [thorough_case(64), 128])
 @pytest.mark.parametrize(
     "name",

@@ -148,7 +148,8 @@ def test_portable_hadamard(gpu):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "queries", "dim"), [(torch.int8, 1, 128), thorough_case(torch.int8, 4, 256), (torch.bfloat16, 2, 96)]
+    ("dtype", "queries", "dim"),
+    [(torch.int8, 1, 128), thorough_case(torch.int8, 4, 256), thorough_case(torch.bfloat16, 2, 96)],
 )
 def test_hadamard_adds_nothing_to_hoppers_decode_loop(dtype, queries, dim):
     plain, transformed = (

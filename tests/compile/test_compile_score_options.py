@@ -5,6 +5,7 @@ from collections import namedtuple
 import pytest
 import torch
 from offline import SM_90, assert_fast_loops, compile_launch, launches_of
+from support.machine import thorough_case
 
 import octile
 from octile.kernels.attention import dispatch
@@ -54,7 +55,7 @@ def test_a_new_option_takes_no_shortcut():
     assert not options.only(*ScoreOptions._fields)
 
 
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [thorough_case(64), 128])
 def test_a_tree_neither_spills_nor_halves_the_step(dim):
     q, tree = torch.empty(1, 2048, 2, dim, dtype=torch.float16), torch.ones(2048, 2048, dtype=torch.bool)
     (launch,) = launches_of(lambda: octile.attention(q, q, q, tree=tree), SM_90)

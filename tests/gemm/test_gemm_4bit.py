@@ -5,7 +5,7 @@ import torch
 from support.four_bit import KINDS, Kind, defined_values
 from support.gemm import check_gemm
 from support.gemm_recipes import SIMT, Recipe, four_bit
-from support.machine import needs_hopper, rounded_rightly_here
+from support.machine import needs_hopper, rounded_rightly_here, thorough_case
 from support.quant import Form
 from support.quant_gemm import check_quantized_gemm, quantizing_keywords
 from support.tracing import assert_same_as_eager, compiled
@@ -112,7 +112,7 @@ def test_the_reference_on_a_gpu():
 
 
 @pytest.mark.usefixtures("_forget_compiled_functions")
-@pytest.mark.parametrize("kind", ["int4 zeros", "nvfp4", "nvfp4 float"])
+@pytest.mark.parametrize("kind", [thorough_case("int4 zeros"), "nvfp4", thorough_case("nvfp4 float")])
 def test_torch_compile(device, kind):
     def layer(x, weight, given):
         return octile.gemm(x, weight[1].T), octile.gemm(x, Quantized4(**given).T)

@@ -14,6 +14,8 @@ from support.blocks import random_blocks, skip_if_hopper_declines
 from support.features import (
     each_ragged_call,
     keys_in_reach,
+    packed_call,
+    padded_call,
     random_bias,
     random_sinks,
     random_slopes,
@@ -31,7 +33,7 @@ from support.gradients import (
 )
 from support.guards import poisoned_allocations
 from support.hooks import random_variant
-from support.machine import DEVICE, slow_case, thorough_case
+from support.machine import DEVICE, slow_case, thorough_case, thorough_to_interpret
 from support.oracle import naive_attention, per_row
 from support.tensors import column_major, indices, misaligned, randn, stored_as
 from support.tolerance import assert_same_bits
@@ -121,7 +123,9 @@ FEATURES = {
 }
 
 
-@each_ragged_call
+@pytest.mark.parametrize(
+    "ragged_call", [pytest.param(padded_call, marks=thorough_to_interpret), packed_call], ids=["padded", "packed"]
+)
 @pytest.mark.parametrize("feature", FEATURES)
 def test_each_feature_on_ragged_sequences(backend, ragged_call, feature):
     qkv, options, shape = ragged_call(kv_heads=1)

@@ -59,7 +59,7 @@ def test_packed_attention_passes_gradcheck():
     assert torch.autograd.gradcheck(partial(octile.packed_attention, seqs=sequences([1, 4, 6])), wide(7, 3, 2, 2))
 
 
-@pytest.mark.parametrize("form", ["bshd", "bhsd", "packed"])
+@pytest.mark.parametrize("form", ["bshd", thorough_case("bhsd"), "packed"])
 @each_mode
 def test_merged_parts_have_the_gradients_of_the_whole(backend, form, wrap):
     """The first queries see no key of the second part."""

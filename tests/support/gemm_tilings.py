@@ -20,14 +20,17 @@ _INT8 = scaled(torch.int8, "vector", "vector")
 _BLOCKS = scaled(E4M3, (1, 128), (128, 128))
 _INT4 = four_bit("int4 64", torch.bfloat16)
 _W8 = Recipe(torch.half, torch.int8, torch.half, b_scale="vector")
-_EVERYDAY = {(128, 176), (256, 160), (128, 144), (128, 16), (64, 128)}
+_EVERYDAY = {
+    *(("bf16", 128, 176), ("bf16", 256, 160), ("int8", 128, 144), ("blocks", 128, 144), ("blocks", 128, 16)),
+    *(("int4", 64, 128), ("int4", 128, 16)),
+}
 
 
 def _cases(name, recipe, some):
     for each in some:
         label = f"{name} {'x'.join(map(str, map(int, each)))}"
-        case = pytest.param(recipe, each, id=label)
-        yield case if each[:2] in _EVERYDAY else case._replace(marks=thorough_case(None).marks)
+        case = pytest.param if (name, *each[:2]) in _EVERYDAY else thorough_case
+        yield case(recipe, each, id=label)
 
 
 CASES = [

@@ -30,7 +30,7 @@ _FORMATS = {  # the weights' kind, `inputs` and the activation
 }
 _SKINNY = Tiling(128, 16, 2, swapped=True)
 _WIDEST = Tiling(128, 256, 2)
-_EVERYDAY = {("blocks", _WIDEST), ("blocks", plan._SKINNY_IN_GROUPS[0]), ("mxfp4", plan._TWO_TO_AN_SM[0])}
+_EVERYDAY = {("blocks", _WIDEST), ("mxfp4", plan._TWO_TO_AN_SM[0])}
 
 
 def _cases(name, tilings):
