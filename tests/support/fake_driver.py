@@ -61,7 +61,7 @@ class FakeDriver:
         self.thread, self.capture, self.sms = _Thread(), None, 132
         self._graph_objects = {}
         self.thread.contexts.append(CONTEXT)
-        self.plans = self.operators = self.encodings = 0
+        self.plans = self.operators = 0
         self._binaries, self._blocks = [], itertools.count(1 << 60, 1 << 30)
         for name in dir(self):
             if name.startswith("cu"):
@@ -94,7 +94,7 @@ class FakeDriver:
 
     def watch(self, call):
         """A call's result and this thread's launches. The counts start again."""
-        self.thread.launches, self.plans, self.operators, self.encodings = [], 0, 0, 0
+        self.thread.launches, self.plans, self.operators = [], 0, 0
         return call(), self.thread.launches
 
     def _run(self, run, *arguments):
@@ -159,7 +159,6 @@ class FakeDriver:
         return (_OK,)
 
     def _encode(self, encoded, dtype, rank, address, sizes, strides, box, *others):
-        self.encodings += 1
         layout = (
             ctypes.string_at(sizes, 8 * rank),
             ctypes.string_at(strides, 8 * rank - 8),

@@ -111,13 +111,13 @@ def mean_vectors(model, texts=TEXTS):
 
 
 @torch.no_grad()
-def logits_of(model, texts=TEXTS):
-    return torch.cat([model(tokenizer()(text, return_tensors="pt").input_ids).logits[0] for text in texts])
+def logits_of(model):
+    return torch.cat([model(tokenizer()(text, return_tensors="pt").input_ids).logits[0] for text in TEXTS])
 
 
-def our_logits(decoder, texts=TEXTS):
+def our_logits(decoder):
     """Every token's, from one ragged prefill."""
-    return decoder._network._logits(decoder._network.prefill(decoder._tokenize(texts)).hidden)
+    return decoder._network._logits(decoder._network.prefill(decoder._tokenize(TEXTS)).hidden)
 
 
 def new_tokens(decoder, prompts, count, **sampling):

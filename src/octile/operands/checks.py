@@ -39,9 +39,9 @@ def check_int(name: str, value: Any, least: int = INT64_MIN, most: int = INT64_M
         raise ValueError(f"{name} must be an int from {least} to {most}, not {value}")
 
 
-def check_number(name: str, value: Any, optional: bool = False) -> None:
+def check_number(name: str, value: Any) -> None:
     """Check that an operator can take the value as a float."""
-    check_type(name, value, (int, float, torch.SymInt, torch.SymFloat), "a number", optional)
+    check_type(name, value, (int, float, torch.SymInt, torch.SymFloat), "a number")
     if isinstance(value, int) and abs(value) > sys.float_info.max:
         raise ValueError(f"{name} must be a number that a float can hold, not an int of {value.bit_length()} bits")
 
