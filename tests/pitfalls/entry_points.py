@@ -42,7 +42,8 @@ def with_tree(entry, q, k, v, backend, causal=False, **options):
 
 
 def pages_of(x):
-    """A view in pages of 2 if they divide the keys, and otherwise of 1."""
+    """A view in pages of 2 if they divide the keys, and otherwise of 1. A cache needs a page even for no batch."""
+    x = x if len(x) else x.new_zeros(1, *x.shape[1:])
     return x.flatten(0, 1).unflatten(0, (-1, 1 if x.shape[1] % PAGE_SIZE else PAGE_SIZE))
 
 

@@ -88,6 +88,12 @@ def test_no_queries(backend, entry):
     assert (out.shape, lse.shape) == ((1, 0, 1, 64), (1, 1, 0))
 
 
+@each_entry()
+def test_no_batch(backend, entry):
+    out, lse = entry(*(x[:0] for x in batched_qkv(2, 2, heads=1)), backend)
+    assert (out.shape, lse.shape) == ((0, 2, 1, 64), (0, 1, 2))
+
+
 @pytest.mark.parametrize("dim", [40, 72, 80, 96, 160])
 @each_entry("heads", always=("dense decode", "encoder"))
 def test_odd_head_sizes(fastest_backend, entry, dim):
