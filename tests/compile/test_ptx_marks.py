@@ -28,6 +28,12 @@ def test_only_marked_loads_and_arrivals_reach_the_other_cta():
     assert "mapa.shared::cluster.u32 peer, %r4, peer; @%p2 mbarrier.arrive.shared::cluster.b64 _, [peer];" in arrival
 
 
+def test_only_marked_barriers_are_dropped():
+    barrier = "\tbar.sync \t2, 128;\n"
+    applied = with_marks_applied(barrier + marked("unsynced", barrier + ARRIVAL + barrier) + barrier)
+    assert applied.split() == (barrier + marked("unsynced", ARRIVAL) + barrier).split()
+
+
 @pytest.mark.parametrize(
     "ptx",
     [
@@ -36,8 +42,9 @@ def test_only_marked_loads_and_arrivals_reach_the_other_cta():
         marked("cluster", LOAD.replace("bytes", "bytes.L2::cache_hint")),
         f"// begin cluster\n{LOAD}",
         f"// begin narrow 8\n{WGMMA}{marked('narrow 8', WGMMA)}",
+        marked("unsynced", "$L__BB0_7:\n"),
     ],
-    ids=["empty", "mixed", "unknown form", "no end", "shared end"],
+    ids=["empty", "mixed", "unknown form", "no end", "shared end", "a branch"],
 )
 def test_a_span_that_cannot_be_changed_whole_is_refused(ptx):
     with pytest.raises(RuntimeError, match="Triton"):

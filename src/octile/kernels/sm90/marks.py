@@ -1,4 +1,4 @@
-"""TMA multicast and wgmmas of any width, through comments in the PTX that `runtime/compile/ptx.py` acts on.
+"""TMA multicast, wgmmas of any width and fewer barriers, by comments in the PTX that `runtime/compile/ptx.py` acts on.
 
 Gluon's tensors are powers of two, but a wgmma may be any multiple of 8 wide. And Gluon has multicast only from Triton
 3.7, for a program whose every tensor is spread over a whole cluster. Here each CTA stays a program of its own.
@@ -42,6 +42,17 @@ def begin_cluster() -> None:
 @gluon.jit
 def end_cluster() -> None:
     _emit(_statement("// end cluster"))
+
+
+@gluon.jit
+def begin_unsynced() -> None:
+    """Until `end_unsynced`, Triton's barriers are dropped. It puts one between any two uses of mbarriers."""
+    _emit(_statement("// begin unsynced"))
+
+
+@gluon.jit
+def end_unsynced() -> None:
+    _emit(_statement("// end unsynced"))
 
 
 @gluon.jit
