@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from octile import attention
+from octile import Quantized, attention
 from octile.bench.harness.attention import (
     Inputs,
     OptionalPeers,
@@ -52,6 +52,13 @@ def _quantized(scaling: Scaling, tolerance: float) -> _Mode:
     )
 
 
+def _unscaled(inputs: Inputs) -> tuple[Contender, Check]:
+    """Normal values cast as they are, as FlashAttention-3's own benchmark has them."""
+    q, k, v = (Quantized(tensor.to(torch.float8_e4m3fn), 1.0) for tensor in (inputs.q, inputs.k, inputs.v))
+    error = functools.partial(dequantized_error, inputs, (q, k, v))
+    return functools.partial(attention, q, k, v, causal=inputs.shape.causal), error
+
+
 def _on_the_fly(dtype: torch.dtype, tolerance: float) -> _Mode:
     def ours(inputs: Inputs) -> tuple[Contender, Check]:
         return functools.partial(in_octile, inputs, compute=dtype), functools.partial(sampled_error, inputs)
@@ -79,6 +86,7 @@ _SHAPES = [shape for shape in batches(4_096, 16_384) if shape.dim == 128]
 
 _FP8_PER_TENSOR = _quantized(Scaling(torch.float8_e4m3fn, "tensor"), _FP8_TOLERANCE)
 _FP8_PER_HEAD = _quantized(Scaling(torch.float8_e4m3fn, "head"), _FP8_TOLERANCE)
+_FP8_UNSCALED = dataclasses.replace(_FP8_PER_TENSOR, ours=_unscaled)
 _INT8_PER_TOKEN = _quantized(Scaling(torch.int8, "token"), _INT8_TOLERANCE)
 _COMPUTE_INT8 = _on_the_fly(torch.int8, _INT8_TOLERANCE)
 _COMPUTE_FP8 = _on_the_fly(torch.float8_e4m3fn, _COMPUTE_FP8_TOLERANCE)
@@ -89,6 +97,7 @@ SUITE = Suite(
     [
         _group("fp8-tensor", "Row-major e4m3 Q, K and V, scaled per tensor", _FP8_PER_TENSOR),
         _group("fp8-head", "Row-major e4m3 Q, K and V, scaled per head", _FP8_PER_HEAD),
+        _group("fp8-unscaled", "Row-major e4m3 Q, K and V, with scales of 1", _FP8_UNSCALED),
         _group("compute-int8", "bf16 Q, K and V, quantized to int8 on the fly", _COMPUTE_INT8),
         _group("int8", "Row-major int8 Q, K and V, scaled per token", _INT8_PER_TOKEN),
         _group("compute-fp8", "bf16 Q, K and V, quantized to e4m3 on the fly", _COMPUTE_FP8),
