@@ -39,9 +39,12 @@ def test_many_weak_keys_do_not_underflow(backend, strong):
     torch.testing.assert_close(out, torch.ones_like(out), atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["e4m3 by tensor", "e5m2 by entry", "int8 by token"])
+@pytest.mark.parametrize(
+    ("name", "probs_scale"),
+    [("e4m3 by tensor", None), ("e5m2 by entry", None), ("e5m2 by entry", 1 / 256), ("int8 by token", None)],
+)
 @pytest.mark.parametrize("one_sign", [False, True], ids=["both signs", "one sign"])
-def test_error_does_not_grow_with_length(gpu_backend, name, one_sign):
+def test_error_does_not_grow_with_length(gpu_backend, name, probs_scale, one_sign):
     def error(keys):
         q, k, v = MIXES[name].batched(128, keys, batch=2, heads=1)
         if one_sign:
@@ -49,7 +52,7 @@ def test_error_does_not_grow_with_length(gpu_backend, name, one_sign):
                 v.data.float().clamp(min=-127 if v.dtype == INT8 else -torch.inf).abs().to(v.dtype), v.scale
             )
         q = octile.Quantized(q.data, q.scale / 2)  # so that no few keys carry a row
-        out, _ = attend(q, k, v, gpu_backend, out_dtype=MIXES[name].out_dtype)
+        out, _ = attend(q, k, v, gpu_backend, out_dtype=MIXES[name].out_dtype, probs_scale=probs_scale)
         return relative_error(out, naive_attention(*map(real_values, (q, k, v))).out)
 
     # 16-bit tensor cores truncate their fp32 sums. Only an fp32 output shows that, at under fp16's rounding.
@@ -72,6 +75,14 @@ def test_fp8_probabilities_are_rounded_in_units_of_probs_scale(backend, probs_sc
 def test_fp8_probs_scale(backend, dtype, probs_scale):
     mix = FP8._replace(v=(dtype, "number"))
     mix.check(mix.batched(QUERIES, KEYS), backend, probs_scale=probs_scale)
+
+
+@pytest.mark.parametrize("column_major_v", [False, True])
+@rounds_to_fp8
+def test_fp8_probs_scale_in_packed_windows(backend, column_major_v):
+    mix = FP8._replace(column_major_v=column_major_v)
+    qkv, options, _ = packed_call(heads=2)
+    mix.check(mix.operands(qkv), backend, probs_scale=1 / 256, **options | {"window": (100, 3)})
 
 
 @pytest.mark.parametrize(

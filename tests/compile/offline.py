@@ -64,7 +64,14 @@ def count(loop, pattern):
 
 def _assert_one_barrier_before_each_release(loop):
     """It is ours under some Tritons, and their own under the others."""
-    events = {"WARPGROUP.DEPBAR": "w", "BAR.SYNC": "b", "SYNCS.ARRIVE.TRANS64.A1T0": "r", "GMMA": "p", "STSM": "s"}
+    events = {
+        "WARPGROUP.DEPBAR": "w",
+        "BAR.SYNC": "b",
+        "BAR.RED": "b",
+        "SYNCS.ARRIVE.TRANS64.A1T0": "r",
+        "GMMA": "p",
+        "STSM": "s",
+    }
     order = "".join(letter for text in loop for name, letter in events.items() if name in text)
     assert "wr" not in order.replace("s", ""), "a slot is released while other warps may read it"
     assert "wbbr" not in order, "a release has two barriers"

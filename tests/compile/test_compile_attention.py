@@ -75,7 +75,8 @@ def test_merge(gpu):
         thorough_case(torch.bfloat16, 128, "softcap", {}),
         (torch.bfloat16, 128, "bias", {}),
         thorough_case(torch.bfloat16, 128, "int8", {}),
-        thorough_case(torch.float8_e4m3fn, 128, "plain", {}),
+        thorough_case(torch.float8_e4m3fn, 128, "plain", {"probs_scale": 1 / 256}),
+        thorough_case(torch.float8_e4m3fn, 64, "causal", {}),
         (torch.float8_e4m3fn, 128, "causal", {}),
         (torch.bfloat16, 128, "causal", {}),
         thorough_case(torch.float16, 128, "everything", {"out_dtype": torch.float32}),
@@ -91,20 +92,21 @@ def test_merge(gpu):
 )
 def test_hopper_main_loop(dtype, dim, features, options):
     binary = compile_call(attention("hopper", dtype, dim, features, **options), SM_90)[-1]
-    three_consumers = dim <= 64 and "length" not in options and features != "everything"  # whose window is narrow
-    # ptxas moves them below the wait in these, though the code asks it not to. Forcing it is no faster overall.
-    exponentials_stay = not (features == "everything" or "quant" in options)
+    # A narrow window and fp8 probabilities take only exact steps.
+    speculates = features != "everything" and "probs_scale" not in options
+    three_consumers = dim <= 64 and "length" not in options and speculates
     for loop in assert_fast_loops(binary):
         waits = [index for index, text in enumerate(loop) if "WARPGROUP.DEPBAR" in text]
         under = loop[waits[0] : waits[-1]]
-        assert count(under, "FMNMX") >= 0.9 * count(loop, "FMNMX") > 0, "the maxima are not found under P·V"
-        if three_consumers:  # but for the one that shrinks each of a thread's two rows
-            poll = max(index for index, text in enumerate(under) if "BRA" in text)
-            unbroken = under[:poll] if dim == 32 else under  # at 32, ptxas slips a few between the poll and the wait
-            assert count(unbroken, "MUFU.EX2") <= 2, "the wait for P·V breaks up the exponentials"
-        elif dtype.itemsize == 1 and features == "causal":
-            assert 0.4 < count(under, "MUFU.EX2") / count(loop, "MUFU.EX2") < 0.6, "the wait is not in their middle"
-        elif exponentials_stay:  # but for a last dozen
+        if speculates:
+            assert count(loop, "SHFL") == 0, "a speculative step finds maxima"
+            assert count(loop, r"BAR\.RED") == 1
+            assert count(loop, r"BAR\.SYNC") <= 1 + 3 * (features == "bias"), "it has barriers beyond the ping-pong's"
+        else:
+            assert count(under, "FMNMX") >= 0.9 * count(loop, "FMNMX") > 0, "the maxima are not found under P·V"
+        if three_consumers:  # ptxas starts the first few early
+            assert count(under, "MUFU.EX2") <= 12, "the wait for P·V breaks up the exponentials"
+        elif features != "everything":  # there ptxas moves them below the wait, and forcing them back is no faster
             assert count(under, "MUFU.EX2") >= 0.75 * count(loop, "MUFU.EX2") > 0, "the softmax does not run under P·V"
 
 

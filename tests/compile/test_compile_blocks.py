@@ -41,7 +41,8 @@ def test_portable(gpu, dim, size):
     ids=lambda options: "-".join(options),
 )
 def test_hopper_neither_spills_nor_serializes(options):
-    assert_fast_loops(compile_call(attention(**options, backend="hopper"), SM_90)[-1])
+    binary = compile_call(attention(**options, backend="hopper"), SM_90)[-1]
+    assert_fast_loops(binary, reloads=options.get("dim") == 256)
 
 
 def test_hopper_declines_blocks_of_64_by_name():

@@ -5,7 +5,7 @@ import itertools
 import torch
 from attention.test_merge import check_merge, random_parts
 from stress.variants import family, now_and_then
-from support.attention import check_attention, sequences
+from support.attention import batched_qkv, check_attention, make_loud, sequences
 from support.draws import in_random_order, random_heads, random_length
 from support.eight_bit import INT8, MIXES, check_eight_bit
 from support.encoder import E4M3_BY_HEAD, FP16, HINTS, INT8_BY_TOKEN, TENSORRT, Encoder, hinted
@@ -70,6 +70,18 @@ def attention(rng, backend, traits):
     check_attention(*qkv, backend, **options)
 
 
+@family({**DENSE, "decodes": [False], "dims": DIMS, "dtype": [HALF, BF16]}, hopper=8)
+def loud_keys(rng, backend, traits):
+    """Long rows in which a few keys pass the others by far, so that speculative steps fail."""
+    queries, keys, heads = 1 + random_length(rng), rng.randint(300, 1700), rng.randint(1, 3)
+    q, k, v = batched_qkv(queries, keys, heads=heads, dim=traits.dims[0], v_dim=traits.dims[1], dtype=traits.dtype)
+    make_loud(q, k, {rng.randrange(keys): rng.uniform(5, 40) for _ in range(rng.randint(0, 4))})
+    options = draw_features(rng, features_of(traits, traits.dims), 1, (1, heads, queries, keys))
+    if "window" in options:
+        options["window"] = rng.randint(1024, 1500), options["window"][1]
+    check_attention(q, k, v, backend, splits=1, **options)
+
+
 @family(
     {**DENSE, "hooks": now_and_then(("mask",), off=()), "decodes": [False], "dims": DIMS, "dtype": [HALF, BF16] * 3}
     | {"deterministic": now_and_then(True, off=False)},
@@ -88,6 +100,16 @@ def attention_in_8_bits(rng, backend, traits):
     qkv, options = dense_call(rng, traits, traits.mix.dims, HALF)
     operands = traits.mix.operands(qkv, options.get("layout", "bshd"))
     traits.mix.check(operands, backend, into=rng.random() < 0.5, **options)
+
+
+FP8_MIXES = [MIXES[name] for name in ("e4m3 by tensor", "e4m3 by number to e4m3", "int8 with e4m3 v")]
+
+
+@family({**DENSE, "hooks": [()], "decodes": [False], "mix": FP8_MIXES}, hopper=3, portable=1)
+def fp8_probabilities(rng, backend, traits):
+    qkv, options = dense_call(rng, traits, traits.mix.dims, HALF)
+    operands = traits.mix.operands(qkv, options.get("layout", "bshd"))
+    traits.mix.check(operands, backend, probs_scale=1 / rng.choice([256, 448]), **options)
 
 
 @family(
@@ -195,8 +217,10 @@ def merge_attention(rng, backend, traits):
 
 FAMILIES = [
     attention,
+    loud_keys,
     backward,
     attention_in_8_bits,
+    fp8_probabilities,
     quantizing_attention,
     packed_attention,
     paged_attention,

@@ -8,7 +8,7 @@ import sys
 from functools import partial
 
 import torch
-from support.attention import back_to_back, batched_qkv, ragged, sequences
+from support.attention import back_to_back, batched_qkv, make_loud, ragged, sequences
 from support.blocks import random_blocks
 from support.eight_bit import INT8, MIXES
 from support.encoder import HINTS, TENSORRT, hinted, in_layout
@@ -41,6 +41,9 @@ def prefill(backend, size, bad):
     good = sequences(back_to_back(lengths).starts.tolist(), lengths)
     attend = partial(octile.attention, *qkv, causal=True, return_lse=True, splits=1, backend=backend)
     yield partial(attend, q_seqs=good)
+    q, k, v = batched_qkv(70 * size, 600 * size, heads=size, dim=128)
+    make_loud(q, k, {200: 50})  # a speculative step fails there
+    yield partial(octile.attention, q, k, v, splits=1, backend=backend)
     for seqs in bad_sequences(len(qkv[0])) if bad else ():
         yield partial(attend, q_seqs=seqs, k_seqs=good)
         yield partial(attend, q_seqs=good, k_seqs=seqs)
@@ -89,6 +92,7 @@ def prefill_in_8_bits(backend, size, bad):
     sizes, attend = (140 * size, 270 * size), partial(octile.attention, causal=True, return_lse=True, backend=backend)
     for name in ("e4m3 by tensor", "int8 by token"):
         yield partial(attend, *MIXES[name].batched(*sizes, heads=2 * size))
+    yield partial(attend, *MIXES["e4m3 by tensor"].batched(*sizes, heads=2 * size), probs_scale=1 / 256)
     qkv = batched_qkv(*sizes, heads=2 * size)
     yield partial(attend, *qkv, compute=INT8, quant=PER_ROW.quant(128 * size))
     yield partial(attend, *qkv, compute=INT8, hadamard=True)

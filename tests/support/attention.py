@@ -120,3 +120,11 @@ def one_hot_values(queries, keys, **sizes):
     q, k, v = batched_qkv(queries, keys, **{"heads": 1} | sizes)
     v[:] = torch.eye(keys, v.shape[-1])[:, None]
     return q.zero_(), k, v
+
+
+def make_loud(q, k, logits):
+    """Add `logits[key]` to the logits of some keys along k's third axis from the end, for one query in three."""
+    q[..., 0], k[..., 0] = 0, 0
+    q[..., ::3, :, 0] = 4
+    for key, logit in logits.items():
+        k[..., key, :, 0] = logit * q.shape[-1] ** 0.5 / 4

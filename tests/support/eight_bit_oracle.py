@@ -44,13 +44,6 @@ def is_quantized(operand):
     return isinstance(operand, octile.Quantized)
 
 
-def rounds_probabilities_by_default(q, v, backend, layout):
-    if backend != "hopper" or not is_quantized(q) or v.dtype not in (E4M3, E5M2):
-        return False
-    scale = as_bhsd(torch.as_tensor(v.scale).expand(v.shape), layout)
-    return scale.shape[2] == 1 or scale.stride(2) == 0
-
-
 def largest_logit(q, k, scale):
     if not (q.numel() and k.numel()):
         return 0.0
@@ -97,7 +90,7 @@ def expect(q, k, v, backend, out_dtype, *, compute=None, hadamard=False, probs_s
         inputs, plain_dtype = (real, torch.bfloat16) if is_quantized(k) else ((q, k, v), q.dtype)
         exact, plain = (naive_attention(*inputs, dtype, **options) for dtype in (torch.float64, plain_dtype))
         slack = row_slack(out_dtype, exact.out, plain.out, exact.spread)[..., None]
-        if probs_scale or rounds_probabilities_by_default(q, v, backend, layout):
+        if probs_scale:
             slack = slack + 1.25 * torch.finfo(v.dtype).eps * exact.spread.amax(-1, keepdim=True)  # six deviations
     slack = slack.expand_as(exact.out).masked_fill(per_row(exact.lse, layout).isneginf()[..., None], 0)
     return Expected(exact.out, slack, exact.lse, logit_slack, exact.in_sequence, exact.record, layout, softcap)

@@ -16,10 +16,11 @@ import triton.language as tl
 from octile.kernels.attention.arguments import MEAN_KEYS, AttentionArgs
 from octile.kernels.attention.epilogue import store_head
 from octile.kernels.attention.paged_kv import PAGE, Paging, page_of_program, paging_of
-from octile.kernels.attention.scales import Scale, scale_of
+from octile.kernels.attention.scales import Scale, scale_of, varies
 from octile.kernels.attention.scheduler import SchedulerParams, first_seen, scheduler_params, sequence_of
 from octile.kernels.common.arguments import Quantizing
 from octile.kernels.common.hadamard import hadamard
+from octile.kernels.common.pdl import pdl_wait
 from octile.kernels.common.quant import Quantizer, dynamic_scale, encode, magnitudes, quantizer_of, store_scale
 from octile.kernels.common.sequences import owner_of
 from octile.kernels.common.strided import (
@@ -197,19 +198,22 @@ def in_8_bits(args: AttentionArgs, gpu: Gpu) -> tuple[AttentionArgs, list[Launch
 
 # --- Dequantizing an operand into a 16-bit temporary, for a kernel that cannot take its codes.
 
-_BLOCK_ELEMENTS = 4096
+_BLOCK_ELEMENTS = 8192
 
 
 class DequantizeConfig(NamedTuple):
     rows: int
     dim: int
     columns: int
+    pdl: bool
 
 
 @triton.jit
 def dequantize_kernel(
     codes: Strided, scale: Scale, out: Strided, heads: int, length: int, config: DequantizeConfig
 ) -> None:
+    if config.pdl:
+        pdl_wait()
     batch, head, rows = rows_of_program(heads, length, config.rows)
     columns = tl.arange(0, config.columns)
     in_rows, in_head = (rows < length)[:, None], (columns < config.dim)[None, :]
@@ -227,27 +231,35 @@ def dequantized_dtype(gpu: Gpu) -> torch.dtype:
 
 
 @cache
-def _choose_dequantize(dim: int) -> Kernel:
+def _choose_dequantize(dim: int, pdl: bool) -> Kernel:
     columns = triton.next_power_of_2(dim)
-    return Kernel(
-        "widen", dequantize_kernel, DequantizeConfig(_BLOCK_ELEMENTS // columns, dim, columns), warps=4, helper=True
-    )
+    config = DequantizeConfig(_BLOCK_ELEMENTS // columns, dim, columns, pdl)
+    return Kernel("widen", dequantize_kernel, config, warps=4, pdl=pdl, helper=True)
 
 
-def _dequantize_launch(codes: torch.Tensor, scale: torch.Tensor | None, out: torch.Tensor, note: str) -> Launch:
+def _dequantize_launch(
+    codes: torch.Tensor, scale: torch.Tensor | None, out: torch.Tensor, note: str, pdl: bool
+) -> Launch:
     batches, heads, rows, dim = codes.shape
-    kernel, source = _choose_dequantize(dim), strided(codes, is_aligned(codes), VECTOR_BYTES // 2)
+    kernel, source = _choose_dequantize(dim, pdl), strided(codes, is_aligned(codes), VECTOR_BYTES // 2)
     programs = batches * heads * triton.cdiv(rows, kernel.config.rows)
     return Launch(kernel, programs, (source, scale_of(scale), strided(out, True), heads, rows), note)
 
 
-def dequantize(args: AttentionArgs, name: str, dtype: torch.dtype, why: str) -> tuple[AttentionArgs, Launch]:
-    """The same call with the operand `name` in `dtype`, and the launch that makes it so."""
+def dequantize(
+    args: AttentionArgs, name: str, dtype: torch.dtype, why: str, pdl: bool = False
+) -> tuple[AttentionArgs, Launch]:
+    """The same call with the operand `name` in `dtype`, and the launch that makes it so.
+
+    A scale of V that is not by token is left to the epilogue. The bare codes are exact, and their few bits save power.
+    """
     codes, scale = getattr(args.panels or args, name), getattr(args.scales, name)
     out = padded_like(codes, dtype)
     changes: dict[str, Any] = {name: out, "scales": args.scales._replace(**{name: None})}  # type: ignore[arg-type]
+    if name == "v" and not varies(scale, 2):
+        changes, scale = {name: out}, None
     if args.panels is not None:  # heads pass for batch entries, and their panels for heads
         scale = None if scale is None else scale.transpose(0, 1)[..., :1].expand(codes.shape)
         stand_in = out.new_empty(()).expand(getattr(args, name).shape)
         changes |= {name: stand_in, "panels": args.panels._replace(**{name: out})}
-    return args._replace(**changes), _dequantize_launch(codes, scale, out, f"{name} was dequantized: {why}")
+    return args._replace(**changes), _dequantize_launch(codes, scale, out, f"{name} was dequantized: {why}", pdl)

@@ -6,7 +6,7 @@
 The softmax scale and Q's and K's scales are folded into the FMA before `exp2`, unless a mod needs real scores first.
 
 To add an option of `ScoreOptions`, give `ScoreMods` a field of the same name, fill it in `score_mods_of`, and use it in
-`_before_window`. Nothing is folded for an option until it is listed in a call of `ScoreOptions.only`, so it sees
+`before_window`. Nothing is folded for an option until it is listed in a call of `ScoreOptions.only`, so it sees
 natural logits.
 
 The backward kernels compute the scores again with the same functions. A mod that adds to `s` or hides a score needs no
@@ -36,7 +36,7 @@ from octile.kernels.attention.mask import (
 )
 from octile.kernels.attention.scales import Scale, key_and_value_scales, of_kv_head, of_rows, scale_of, varies
 from octile.kernels.attention.scheduler import Tile
-from octile.kernels.attention.softmax import add_sink, as_column, log_sum_exp, natural, softmax_step
+from octile.kernels.attention.softmax import add_sink, as_column, exponents_from, log_sum_exp, natural, softmax_step
 from octile.kernels.common.types import Bool, Constexpr, Float32, Function, Int32, Long, Maybe, Pointer, Stride, Tensor
 from octile.runtime.arguments import Const, Int64
 from octile.runtime.gpu import Gpu
@@ -322,6 +322,15 @@ def tile_mods_of(mods: ScoreMods, tile: Tile, rows: tl.tensor) -> TileMods:
 
 
 @triton.jit
+def needs_window(mods: ScoreMods, window: Window, tile: Tile, tile_mods: TileMods, block: Block) -> tl.tensor:
+    """Whether a block's scores need any more than `before_window`."""
+    cut = needs_mask(window, block, tile.shift, tile.key_end)
+    if len(mods.tree) > 0:
+        cut |= block.key + block.columns.shape[1] > tile.shift
+    return cut | tile_mods.any_negative
+
+
+@triton.jit
 def _apply_window(
     s: tl.tensor, mods: ScoreMods, window: Window, tile: Tile, tile_mods: TileMods, block: Block
 ) -> tl.tuple:
@@ -334,10 +343,7 @@ def _apply_window(
     EAGER: tl.constexpr = mods.scaling.tanh is not None
     if EAGER:
         block_max = tl.max(s, 1)
-    cut = needs_mask(window, block, tile.shift, tile.key_end)
-    if len(mods.tree) > 0:
-        cut |= block.key + block.columns.shape[1] > tile.shift
-    if cut | tile_mods.any_negative:
+    if needs_window(mods, window, tile, tile_mods, block):
         if mods.factors.folded:
             s *= as_column(tl.where(tile_mods.row_scales < 0, -1.0, 1.0))
         s = mask_out(s, in_window(window, block, tile.shift, tile.key_end))
@@ -349,9 +355,10 @@ def _apply_window(
 
 
 @triton.jit
-def _before_window(
+def before_window(
     s: tl.tensor, key_scales: tl.tensor, bias: tl.tensor, mods: ScoreMods, tile: Tile, tile_mods: TileMods, block: Block
 ) -> tl.tensor:
+    """Apply every mod but the causal, window, length and tree masks."""
     s = s.to(tl.float32)
     if not mods.factors.folded_page:
         s *= key_scales
@@ -386,7 +393,7 @@ def apply_score_mods(
 
     Returns them and each row's maximum. The caller prefetches `key_scales` and `bias`.
     """
-    s = _before_window(s, key_scales, bias, mods, tile, tile_mods, block)
+    s = before_window(s, key_scales, bias, mods, tile, tile_mods, block)
     return _apply_window(s, mods, window, tile, tile_mods, block)
 
 
@@ -399,7 +406,7 @@ def scores_again(
     It masks every block. Across a branch Triton would not see that Q·K feeds the next product, and with `mma.sync` it
     would send each block from one to the other through shared memory.
     """
-    s = _before_window(s, 1.0, bias, mods, tile, tile_mods, block)
+    s = before_window(s, 1.0, bias, mods, tile, tile_mods, block)
     if block.columns.shape[1] == 1:
         if mods.variant.mask is not None:
             s = hook_scores(s.T, mods.variant, tile, transposed(block)).T
@@ -417,10 +424,16 @@ def scores_by_key(
 
     So it also hides the keys past the tile's end. It applies no hook and no tree.
     """
-    s = _before_window(s, 1.0, bias, mods, tile, tile_mods, block)
+    s = before_window(s, 1.0, bias, mods, tile, tile_mods, block)
     if needs_mask(window, block, tile.shift, tile.key_end):
         s = mask_out(mask_by_key(s, window, block, tile.shift), block.key + block.columns < tile.key_end)
     return s
+
+
+@triton.jit
+def _folded_factor(key_scales: tl.tensor, mods: ScoreMods, tile_mods: TileMods) -> tl.tensor:
+    factor = mods.scaling.last * tl.abs(tile_mods.row_scales) * (key_scales if mods.factors.folded_page else 1.0)
+    return tl.maximum(factor, _SMALLEST_FOLDED, tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -434,12 +447,17 @@ def to_exponents(
     RESCALE_THRESHOLD: tl.constexpr = 0,
 ) -> tl.tuple:
     """`softmax_step`, with the softmax scale and the folded Q and K scales as its factor."""
-    if mods.factors.folded:
-        factor = mods.scaling.last * tl.abs(tile_mods.row_scales) * (key_scales if mods.factors.folded_page else 1.0)
-        factor = tl.maximum(factor, _SMALLEST_FOLDED, tl.PropagateNan.ALL)
-        return softmax_step(s, block_max, factor, mods.factors.max_offset, row_max, RESCALE_THRESHOLD)
-    else:
-        return softmax_step(s, block_max, mods.scaling.last, mods.factors.max_offset, row_max, RESCALE_THRESHOLD)
+    factor = _folded_factor(key_scales, mods, tile_mods) if mods.factors.folded else mods.scaling.last
+    return softmax_step(s, block_max, factor, mods.factors.max_offset, row_max, RESCALE_THRESHOLD)
+
+
+@triton.jit
+def to_stale_exponents(
+    s: tl.tensor, row_max: tl.tensor, key_scales: tl.tensor, mods: ScoreMods, tile_mods: TileMods
+) -> tl.tensor:
+    """The exponents that `to_exponents` gives if a finite `row_max` stays put."""
+    factor = _folded_factor(key_scales, mods, tile_mods) if mods.factors.folded else mods.scaling.last
+    return exponents_from(s, row_max, factor)
 
 
 @triton.jit

@@ -41,6 +41,15 @@ def rescale_factor(logit: tl.tensor, row_max: tl.tensor, factor: tl.tensor) -> t
 
 
 @triton.jit
+def exponents_from(s: tl.tensor, row_max: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """The base-2 exponents of `p`, for a finite `row_max`."""
+    if factor is None:
+        return (s - row_max[:, None]) * _LOG2_E
+    else:
+        return s * as_column(tl.cast(factor, tl.float32)) - row_max[:, None]
+
+
+@triton.jit
 def softmax_step(
     s: tl.tensor,
     block_max: tl.tensor,
@@ -59,15 +68,10 @@ def softmax_step(
         logit -= max_offset
     new_max = (
         tl.where(logit > row_max + RESCALE_THRESHOLD, logit, row_max)
-        if RESCALE_THRESHOLD
+        if RESCALE_THRESHOLD > 0
         else tl.maximum(row_max, logit)
     )
-    offset = finite_max(new_max)[:, None]
-    if factor is None:  # noqa: SIM108
-        exponents = (s - offset) * _LOG2_E
-    else:
-        exponents = s * as_column(tl.cast(factor, tl.float32)) - offset
-    return exponents, rescale_factor(row_max, new_max, factor), new_max
+    return exponents_from(s, finite_max(new_max), factor), rescale_factor(row_max, new_max, factor), new_max
 
 
 @triton.jit

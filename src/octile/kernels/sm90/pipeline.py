@@ -95,7 +95,7 @@ def consumer_release(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor = Tru
 
 @gluon.jit
 def also_release(pipeline: Pipeline, count: gl.tensor, pred: gl.tensor) -> None:
-    """`consumer_release` straight after another, whose barrier serves both."""
+    """`consumer_release` straight after a barrier, such as that of another release."""
     mbarrier.arrive(pipeline.empty.index(_position(pipeline, count)[0]), pred=pred)
 
 
@@ -119,24 +119,49 @@ _FIRST_BARRIER = gl.constexpr(8)  # Triton numbers its own from 0, one for each 
 
 @gluon.constexpr_function
 def _instruction(operation: str, barrier: int) -> str:
-    return f"bar.{operation} {barrier}, 256; mov.u32 $0, 0;"  # 256 threads: the group that waits and the one before
+    """Its 256 threads are the group that waits and the one before."""
+    return f"{{ .reg .pred p; setp.ne.b32 p, $1, 0; @p bar.{operation} {barrier}, 256; mov.u32 $0, 0; }}"
 
 
 @gluon.jit
-def _named_barrier(OPERATION: gl.constexpr, GROUP: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(_instruction(OPERATION, _FIRST_BARRIER + GROUP), "=r", [], gl.int32, False, 1)
+def _named_barrier(OPERATION: gl.constexpr, GROUP: gl.constexpr, pred: gl.tensor) -> None:
+    CODE: gl.constexpr = _instruction(OPERATION, _FIRST_BARRIER + GROUP)
+    gl.inline_asm_elementwise(CODE, "=r,r", [gl.cast(pred, gl.int32)], gl.int32, False, 1)
 
 
 @gluon.jit
-def pingpong_wait(GROUP: gl.constexpr) -> None:
+def pingpong_wait(GROUP: gl.constexpr, pred: gl.tensor = True) -> None:
     """Block until the previous warpgroup has called `pingpong_arrive`."""
-    _named_barrier("sync", GROUP)
+    _named_barrier("sync", GROUP, pred)
 
 
 @gluon.jit
-def pingpong_arrive(GROUP: gl.constexpr, GROUPS: gl.constexpr) -> None:
+def pingpong_arrive(GROUP: gl.constexpr, GROUPS: gl.constexpr, pred: gl.tensor = True) -> None:
     """Let the next warpgroup issue its wgmmas."""
-    _named_barrier("arrive", (GROUP + 1) % GROUPS)
+    _named_barrier("arrive", (GROUP + 1) % GROUPS, pred)
+
+
+# --- A vote among a warpgroup's threads.
+
+_FIRST_VOTE_BARRIER = gl.constexpr(12)
+_OPEN_VOTE = gl.constexpr("{ .reg .pred aye; setp.le.f32 aye, $2, $4; setp.le.and.f32 aye, $3, $4, aye;")
+
+
+@gluon.constexpr_function
+def _close_vote(barrier: int) -> str:
+    """The warp's vote changes nothing, but tells ptxas that a branch on the result does not diverge."""
+    return f"bar.red.and.pred aye, {barrier}, 128, aye; vote.sync.all.pred aye, aye, -1; selp.b32 $0, 1, 0, aye; }}"
+
+
+@gluon.jit
+def all_at_most(values: gl.tensor, LIMIT: gl.constexpr, GROUP: gl.constexpr) -> gl.tensor:
+    """Whether all values, of which each thread holds two, are at most LIMIT. A NaN is not. This is also a barrier.
+
+    Gluon's own reduction would go through shared memory. No one piece of inline PTX can turn a tensor into a scalar,
+    so two pieces share a scope and its predicate.
+    """
+    gl.inline_asm_elementwise(_OPEN_VOTE, "=r,=r,r,r,r,r", [values, LIMIT], gl.int32, False, 2)
+    return gl.inline_asm_elementwise(_close_vote(_FIRST_VOTE_BARRIER + GROUP), "=r", [], gl.int32, False, 1) != 0
 
 
 # --- Register reallocation: warpgroups start with equal shares, and `setmaxnreg` moves the producers' to the consumers.

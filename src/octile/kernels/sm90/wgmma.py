@@ -82,13 +82,6 @@ def strips_of(x: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def side_by_side(left: gl.tensor, right: gl.tensor) -> gl.tensor:
-    """Concatenate two strips along their columns."""
-    both = gl.join(left, right).permute(0, 2, 1).reshape([left.shape[0], 2 * left.shape[1]])
-    return strips_of(both, both.shape[1])[0]
-
-
-@gluon.jit
 def pinned(x: gl.tensor) -> gl.tensor:
     """Force fp32 values to be computed by this point. LLVM would otherwise sink that to where they are used."""
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], gl.float32, False, 1)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -25,7 +26,6 @@ class Config(NamedTuple):
     v_dim: int
     column_major_v: bool
     promoted: bool  # V is fp8, so each block's P·V is added to `acc` in fp32
-    clears_output: bool  # `acc` is zeroed for each tile; otherwise the first P·V overwrites it
     groups: int  # consumer warpgroups
     q_stages: int
     k_stages: int
@@ -33,11 +33,12 @@ class Config(NamedTuple):
     staging_bytes: int  # for each consumer's output
     held_chunks: int  # how many of Q's chunks stay in registers
     pingpong: bool  # named barriers make the consumers issue their wgmmas in turn
-    overlapped_keys: int  # those of a block whose exponentials run under P·V: all, half or none
+    overlaps_exponentials: bool  # they run under P·V. With three consumers the others keep the tensor cores busy
     registers: int  # for each thread of a consumer
     helper_registers: int  # for each thread of the scheduler and the producer
     producer_warps: int
     peels_first_step: bool = True  # a tile's first step and the epilogue have code of their own, before the loop
+    speculates: bool = False  # unmasked blocks take speculative steps
     splitkv: bool = False  # tiles come from a work list, and may be splits
     part_keys: int = 0  # of a block of 8-bit pages, that the dequantizer takes at once; 0 with no dequantizer
     band_keys: int = 0  # of such a part, in one turn of its inner loop
@@ -175,18 +176,8 @@ def _shared_bytes(problem: Problem, config: Config) -> int:
     return buffers + config.groups * (staging + bias + problem.key_scales * config.block_n * 4) + small
 
 
-def _overlapped_keys(problem: Problem, block_n: int, three: bool) -> int:
-    """How many of a block's keys have their `exp2` computed under P·V.
-
-    With three consumers the others keep the tensor cores busy, and the exponentials run best in one piece. An fp8 P·V
-    is over by their middle, so the second half can hide the promotion. That gains up to 3% under a causal mask, and
-    loses as much with none.
-    """
-    return 0 if three else block_n // 2 if _is_promoted(problem) and problem.causal else block_n
-
-
-def _peels_first_step(problem: Problem, three: bool, spare: int) -> bool:
-    """Peeling gains 2% on long tiles, but doubles the code that each consumer runs for a tile.
+def _peels_first_step(problem: Problem, spare: int) -> bool:
+    """Where no step speculates, peeling gains 2% on long tiles, but doubles the code that a tile runs.
 
     A window's tiles can be two steps long, and would then spend half their time on misses of the instruction cache.
     A tree's code is in the first step, and beside a dequantizer nothing makes up for the time that its misses take.
@@ -194,17 +185,18 @@ def _peels_first_step(problem: Problem, three: bool, spare: int) -> bool:
     """
     if "tree" in problem.score_flags and problem.page_loads == "codes":
         return spare < -_TREE_REGISTERS  # int8 then reloads eight registers in a step, and is still 4% faster
-    return three or spare < 0 or not problem.window
+    return spare < 0 or not problem.window
 
 
-def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
+def _layouts(problem: Problem, block_n: int, short: bool, speculates: bool) -> list[Config]:
     """The ways to run steps of `block_n` keys, best first."""
     widths = query_chunks(problem)
     small_head = max(problem.dim, problem.v_dim) <= 64
     small_head &= "tree" not in problem.score_flags  # three consumers have no registers for it
     # With small heads the exponentials take as long as the wgmmas, and a third warpgroup keeps both units busy.
-    three = small_head and not (short or problem.bytes_by_score or problem.dropout or problem.dtypes[0].itemsize == 1)
+    three = small_head and not (short or problem.bytes_by_score or problem.dropout or problem.key_scales)
     three &= not (problem.paged or problem.splitkv or problem.block_size)
+    three &= speculates and problem.dtypes[0] != torch.int8
     spare = _room(problem) - _HEADROOM - _registers(problem, block_n)
     spare -= _TREE_REGISTERS * ("tree" in problem.score_flags)
     held = (
@@ -219,34 +211,35 @@ def _layouts(problem: Problem, block_n: int, short: bool) -> list[Config]:
             v_dim=problem.v_dim,
             column_major_v=problem.column_major_v or _is_promoted(problem),
             promoted=_is_promoted(problem),
-            clears_output=_is_promoted(problem) or three,  # three have no register for the flag
             groups=3 if three else 2,
             q_stages=q_stages,
             k_stages=k_stages,
             v_stages=v_stages,
             staging_bytes=staging_bytes,
             held_chunks=held,
-            # Otherwise two consumers fall into step by themselves.
-            pingpong=three or problem.splitkv or "alibi" in problem.score_flags,
-            overlapped_keys=_overlapped_keys(problem, block_n, three),
+            # With only exact steps, two consumers mostly fall into step by themselves.
+            pingpong=speculates or problem.splitkv or "alibi" in problem.score_flags,
+            overlaps_exponentials=not three,
             part_keys=part_keys,
             band_keys=min(part_keys, _BAND_KEYS if max(problem.dim, problem.v_dim) > 64 else part_keys),
-            peels_first_step=_peels_first_step(problem, three, spare),
+            peels_first_step=not speculates and _peels_first_step(problem, spare),
+            speculates=speculates,
             splitkv=problem.splitkv,
             **(_Roles(160, 32, 1) if three else _roles(problem))._asdict(),
         )
         for staging_bytes in (*STAGING_BYTES, *[_LEAST_STAGING_BYTES] * bool(part_keys))
         for q_stages in ((1,) if held == len(widths) else (2, 1))
-        for k_stages, v_stages in ((3, 3), (2, 3), (2, 2))
+        for k_stages, v_stages in ((3, 3), (3, 2) if speculates else (2, 3), (2, 2))  # speculation holds K longer
     ]
 
 
-def configure(problem: Problem, short: bool, gpu: Gpu) -> Config:
+def configure(problem: Problem, short: bool, may_speculate: bool, gpu: Gpu) -> Config:
     """Choose the largest `block_n` that fits.
 
-    It never depends on `short`, so a sequence meets the same blocks in any batch.
+    It depends on neither flag, so a sequence meets the same blocks in any batch.
     """
+    speculates = may_speculate and not _is_promoted(problem)  # an fp8 `p` has no headroom
     fitting = [block_n for block_n in (128, 64) if _registers(problem, block_n) <= _room(problem)]
     widths = [*fitting, 32]  # where even that spills, it still runs
-    layouts = (config for block_n in widths for config in _layouts(problem, block_n, short))
+    layouts = (config for block_n in widths for config in _layouts(problem, block_n, short, speculates))
     return next(config for config in layouts if _shared_bytes(problem, config) <= gpu.shared_bytes)

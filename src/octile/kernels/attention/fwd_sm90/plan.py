@@ -52,7 +52,6 @@ from octile.runtime.gpu import Gpu
 from octile.runtime.kernel import Kernel, Launch
 from octile.runtime.plans.slots import fixed, larger, smaller
 
-_FP8_UNIT = 1 / 256  # of P, relative to `row_max`, which so lands at the top of e4m3's range
 _SHORT = 1536  # under this mean length, tiles of 192 rows waste more on their edges than they gain
 _NARROW = 1024  # and so they do under a window of fewer keys
 _TILE_ROWS = work_list.TILE_ROWS.value
@@ -73,8 +72,17 @@ def _kernel_for(problem: Problem, config: Config) -> Kernel:
 
 
 @cache
-def choose(problem: Problem, short: bool, gpu: Gpu) -> Kernel:
-    return _kernel_for(problem, configure(problem, short, gpu))
+def choose(problem: Problem, short: bool, may_speculate: bool, gpu: Gpu) -> Kernel:
+    return _kernel_for(problem, configure(problem, short, may_speculate, gpu))
+
+
+def _may_speculate(args: AttentionArgs, problem: Problem) -> bool:
+    """Speculative steps gain up to a tenth, but cost 5% in two cases.
+
+    A narrow window masks most blocks. And drafts over 8-bit pages wait for the dequantizer, which would get its stages
+    of K back later.
+    """
+    return not args.sees_fewer_than(_NARROW) and (problem.page_loads != "codes" or route_of(args).prefills)
 
 
 def outputs_of(
@@ -92,14 +100,14 @@ def prepare(args: AttentionArgs, gpu: Gpu) -> list[Launch]:
     args, launches, note = in_reach(args)
     problem = problem_of(args)._replace(page_loads="" if args.pages is None else "gather")
     short = args.sees_fewer_than(_NARROW) or args.q.shape[0] * args.q.shape[2] < _SHORT * args.sequences
-    kernel = choose(problem, short, gpu)
+    kernel = choose(problem, short, _may_speculate(args, problem), gpu)
     config, params = kernel.config, scheduler_params(args, gpu, kernel.config.block_m)
     source: Any
     if args.pages is None:
         source, first, temporaries = from_tensors(args, problem, config, params)
     else:
         (args, source, _), first, temporaries = from_cache(args, problem, config, params, []), [], None
-    mods = score_mods_of(args, gpu, (args.probs_scale or _FP8_UNIT) if config.promoted else None)
+    mods = score_mods_of(args, gpu, args.probs_scale)
     mods, ordering = with_long_lists_first(args, mods, params, config.block_m)
     q = clipped(args.q, ROWS.value, query_chunks(problem))
     arguments = q, source, outputs_of(args, problem, config), params, mods, Counters(1)
@@ -155,7 +163,7 @@ def prepare_work_list(args: AttentionArgs, padding: Padding | None, gpu: Gpu) ->
         return []
     args, launches, note = in_reach(args)
     problem = problem_of(args)._replace(splitkv=True, page_loads=_page_loads(args))
-    kernel = choose(problem, True, gpu)
+    kernel = choose(problem, True, _may_speculate(args, problem), gpu)
     config, packing = kernel.config, packing_of(ROWS.value, _packed_heads(args))
     params = scheduler_params(args, gpu, config.groups * packing.tokens, packing.heads)
     reused_blocks, reused = reused_memory(args, params, config.block_n, gpu) if config.part_keys else (None, [])
@@ -229,7 +237,7 @@ def in_reach(args: AttentionArgs) -> tuple[AttentionArgs, list[Launch], str]:
     reasons = {"k": "q has 16 bits" if args.q.itemsize > 1 else None, "v": why_dequantize_v(args)}
     for name, why in (reasons if args.pages is None else {"q": reasons["v"]}).items():
         if why and getattr(args, name).itemsize == 1:
-            args, launch = dequantize(args, name, wide, why)
+            args, launch = dequantize(args, name, wide, why, pdl=True)
             launches.append(launch)
     # A column's blocks must start on 16 bytes, and end only with the tensor.
     unclipped = args.sees_whole_keys and args.blocks is None
@@ -308,7 +316,7 @@ def why_dequantize_v(args: AttentionArgs) -> str | None:
         return "a scale for each token would have to ride on fp8 probabilities, which have no range to spare"
     if args.v.shape[3] > WIDEST_FP8_VALUES:
         return f"the registers cannot hold two sums for a head wider than {WIDEST_FP8_VALUES}"
-    return None
+    return "16-bit probabilities are faster, and more exact" if args.probs_scale is None else None
 
 
 def _why_not_prefill(args: AttentionArgs) -> str | None:

@@ -11,7 +11,15 @@ from octile.kernels.attention.dropout import apply_dropout
 from octile.kernels.attention.mask import Block, Window
 from octile.kernels.attention.scales import of_keys
 from octile.kernels.attention.scheduler import Tile
-from octile.kernels.attention.score_mods import ScoreMods, TileMods, apply_score_mods, to_exponents
+from octile.kernels.attention.score_mods import (
+    ScoreMods,
+    TileMods,
+    apply_score_mods,
+    before_window,
+    needs_window,
+    to_exponents,
+    to_stale_exponents,
+)
 from octile.kernels.attention.softmax import LAZY_RESCALE
 from octile.kernels.common.fast_divmod import quotient
 from octile.kernels.common.packed_gqa import Packing
@@ -70,19 +78,24 @@ def prefetch_mods(queries: Queries, mods: ScoreMods, tile: Tile, key: gl.tensor,
 
 
 @gluon.jit
+def _block_of(s: gl.tensor, queries: Queries, key: gl.tensor) -> Block:
+    tokens = quotient(row_numbers(s), queries.packing.by_heads) if len(queries.packing) > 0 else row_numbers(s)
+    return Block(queries.row, key, tokens, column_numbers(s))
+
+
+@gluon.jit
 def scores_of(s: gl.tensor, started: gl.tuple, queries: Queries, mods: ScoreMods, tile: Tile, key: gl.tensor) -> Scores:
     (s,) = strips_of(s, s.shape[1])  # 8-bit products have the same layout by another name
-    tokens = quotient(row_numbers(s), queries.packing.by_heads) if len(queries.packing) > 0 else row_numbers(s)
-    block = Block(queries.row, key, tokens, column_numbers(s))
-    bias, key_scales = take_bias(mods.bias, started[0], s), spread(started[1], s)
+    block, bias, key_scales = _block_of(s, queries, key), take_bias(mods.bias, started[0], s), spread(started[1], s)
     each, block_max = apply_score_mods(s, key_scales, bias, mods, queries.window, tile, queries.tile_mods, block)
     return Scores(each, block_max, key_scales, block)
 
 
 @gluon.jit
-def exponents_of(scores: Scores, row_max: gl.tensor, queries: Queries, mods: ScoreMods) -> gl.tuple:
+def exponents_of(
+    scores: Scores, row_max: gl.tensor, queries: Queries, mods: ScoreMods, THRESHOLD: gl.constexpr
+) -> gl.tuple:
     """Return the base-2 exponents of the block's P, `acc_scale` and the new `row_max`."""
-    THRESHOLD: gl.constexpr = LAZY_RESCALE if mods.factors.max_offset is None else 0
     return to_exponents(scores.each, scores.block_max, row_max, scores.key_scales, mods, queries.tile_mods, THRESHOLD)
 
 
@@ -96,11 +109,32 @@ def update_row_sum(
 
 
 @gluon.jit
+def is_masked(queries: Queries, mods: ScoreMods, tile: Tile, key: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
+    return needs_window(mods, queries.window, tile, queries.tile_mods, _block_of(zero_result(KEYS), queries, key))
+
+
+@gluon.jit
+def stale_softmax(
+    s: gl.tensor, started: gl.tuple, row_max: gl.tensor, queries: Queries, mods: ScoreMods, tile: Tile, key: gl.tensor
+) -> gl.tuple:
+    """Exponentiate a block that is not `is_masked`, against a finite `row_max` from earlier blocks.
+
+    Returns `p` after dropout, and each thread's row sums of the undropped `p`. Either may have overflowed.
+    """
+    (s,) = strips_of(s, s.shape[1])
+    block, bias, key_scales = _block_of(s, queries, key), take_bias(mods.bias, started[0], s), spread(started[1], s)
+    s = before_window(s, key_scales, bias, mods, tile, queries.tile_mods, block)
+    p = gl.exp2(to_stale_exponents(s, row_max, key_scales, mods, queries.tile_mods))
+    return apply_dropout(p, mods.dropout, queries.tile_mods.stream, block), thread_sums(p)
+
+
+@gluon.jit
 def online_softmax(
     scores: Scores, row_max: gl.tensor, row_sum: gl.tensor, queries: Queries, mods: ScoreMods
 ) -> gl.tuple:
     """A whole softmax step. Returns `p`, `acc_scale`, `row_max` and `row_sum`."""
-    exponents, acc_scale, row_max = exponents_of(scores, row_max, queries, mods)
+    THRESHOLD: gl.constexpr = LAZY_RESCALE if mods.factors.max_offset is None else 0
+    exponents, acc_scale, row_max = exponents_of(scores, row_max, queries, mods, THRESHOLD)
     p, row_sum = update_row_sum(gl.exp2(exponents), acc_scale, row_sum, scores, queries, mods)
     return p, acc_scale, row_max, row_sum
 
