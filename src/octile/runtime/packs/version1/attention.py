@@ -59,11 +59,15 @@ def guess(kernel: OldKernel, helpers: Helpers) -> Guess:
     spec = _Attention(kernel, helpers)
     choices = product(spec.inputs(), spec.results(), spec.records())
     calls = [call for inputs, (result, lse), record in choices for call in spec.calls(inputs, result, lse, record)]
-    if (
-        kernel.backend and spec.dim == spec.v_dim == _WIDEST_HEAD
-    ):  # Hopper takes them now, unless the call says otherwise
-        calls += [PublicCall(x.function, tuple(item for item in x.arguments if item[0] != "backend")) for x in calls]
+    if kernel.backend and spec.dim == spec.v_dim == _WIDEST_HEAD:  # Hopper takes them now, unless told otherwise
+        calls += [_without(call, "backend") for call in calls]
+    if spec.terms.factors.lift and kernel.on_hopper and kernel.role == "prefill":  # it rounded P to fp8 by default
+        calls += [_without(call, "probs_scale") for call in calls]
     return Guess(kernel, calls)
+
+
+def _without(call: PublicCall, name: str) -> PublicCall:
+    return PublicCall(call.function, tuple(item for item in call.arguments if item[0] != name))
 
 
 def _stored(argument: Any, scale: Any = ()) -> _Stored:
@@ -321,8 +325,7 @@ class _Attention:
             drawn = record and _by_score(record, torch.uint8, *batch, heads, rows, sizes.keys)
             seeds = {"seed": _scalar(dropout.seed), "offset": _scalar(dropout.offset)}
             options["dropout"] = operand("Dropout", p=0.1, **seeds, record=drawn)
-        # Hopper's fp8 prefill kernel is the same with `probs_scale` and without.
-        if kernel.has("int8_probs") or (terms.factors.lift and not (kernel.on_hopper and kernel.role == "prefill")):
+        if kernel.has("int8_probs") or terms.factors.lift:
             options["probs_scale"] = 1 / 127
         return options
 
