@@ -23,14 +23,19 @@ CPU = torch.device("cpu")
 SHAPE = Shape((192,), heads=2, kv_heads=2, dim=128, causal=False)
 
 QUANTIZED = {"tensor": prefill8._FP8_PER_TENSOR, "head": prefill8._FP8_PER_HEAD, "token": prefill8._INT8_PER_TOKEN}
-MODES = QUANTIZED | {"compute-int8": prefill8._COMPUTE_INT8, "compute-fp8": prefill8._COMPUTE_FP8}
+MODES = QUANTIZED | {
+    "fp8-unscaled": prefill8._FP8_UNSCALED,
+    "compute-int8": prefill8._COMPUTE_INT8,
+    "compute-fp8": prefill8._COMPUTE_FP8,
+}
 
 
 def test_groups():
-    assert [group.name for group in SUITE.groups] == ["fp8-tensor", "fp8-head", "compute-int8", "int8", "compute-fp8"]
+    expected = ["fp8-tensor", "fp8-head", "fp8-unscaled", "compute-int8", "int8", "compute-fp8"]
+    assert [group.name for group in SUITE.groups] == expected
     names = [f"{batch} h16 d128{mask}" for mask in ("", " causal") for batch in ("4×4096", "1×16384")]
     assert all([case.name for case in group.cases] == names for group in SUITE.groups)
-    assert [group.cases[0].input_bytes // (3 * 16384 * 2048) for group in SUITE.groups] == [1, 1, 2, 1, 2]
+    assert [group.cases[0].input_bytes // (3 * 16384 * 2048) for group in SUITE.groups] == [1, 1, 1, 2, 1, 2]
 
 
 @pytest.mark.parametrize("mode", MODES.values(), ids=MODES)

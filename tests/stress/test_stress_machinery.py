@@ -43,9 +43,9 @@ def test_hopper_takes_the_experts_that_are_drawn_for_it(family):
 def test_a_wrong_result_names_a_seed_that_repeats_it(monkeypatch):
     seen, variant, rotate = [], VARIANTS["rotate-portable-0"], octile.rotate
 
-    def wrong_rotate(x, rotary, backend):
+    def wrong_rotate(x, rotary, **options):
         seen.append(x)
-        return rotate(x, rotary, backend=backend).flip(0)
+        return rotate(x, rotary, **options).flip(0)
 
     monkeypatch.setattr(octile, "rotate", wrong_rotate)
     _, second = variant.failures("reference", "7", cases=2)

@@ -23,7 +23,7 @@ __all__ = ["app"]
 
 app = typer.Typer(
     cls=Program,
-    help="Fused attention and GEMM kernels for transformer inference.",
+    help="Fused attention and GEMM kernels for transformers.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

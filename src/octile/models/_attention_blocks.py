@@ -56,7 +56,8 @@ class GroupedAttention:
         self._shape, self._norm = shape, parts.norm(f"{layer}.input_layernorm")
         self._qkv, self._out = (parts.projections[site] for site in shape.sites(layer, parts.width))
         head_norms = [parts.norm(f"{name}.{x}_norm", shape.dim) for x in "qk" if shape.head_norms]
-        self._q_norm, self._k_norm = [{"norm_weight": x.weight, "norm_eps": x.eps} for x in head_norms] or ({}, {})
+        norm_options: list[dict[str, Any]] = [{"norm_weight": x.weight, "norm_eps": x.eps} for x in head_norms]
+        self._q_norm, self._k_norm = norm_options or [{}, {}]
         self._options: dict[str, Any] = {
             "causal": True,
             "window": None if shape.window is None else (shape.window - 1, 0),
