@@ -65,14 +65,15 @@ class TestOnHopper:
         [
             lambda: {"bias": randn(300, 1600)},
             lambda: {"bias": torch.arange(1600, device=DEVICE) < indices([*range(0, 1500, 5)])[:, None]},
-            lambda: {"alibi": random_slopes(2), "sinks": random_sinks(2)},
+            lambda: {"alibi": random_slopes(2)},
+            lambda: {"sinks": random_sinks(2)},
             lambda: {"softcap": 30.0},
             lambda: {"dropout": octile.Dropout(0.25, seed=3)},
             lambda: {"window": (1100, 40)},
             lambda: {"blocks": octile.Blocks(indices([[[[5, 12, 0, -1, 3, 7]] * 3]]))},
             lambda: {"compute": torch.float8_e4m3fn},
         ],
-        ids=["bias", "rows that see no key for long", "alibi", "softcap", "dropout", "window", "blocks", "compute"],
+        ids=["bias", "late first keys", "alibi", "sinks", "softcap", "dropout", "window", "blocks", "compute"],
     )
     def test_features(self, monkeypatch, options):
         (q, k, v), options = batched_qkv(300, 1600, dim=128), options()

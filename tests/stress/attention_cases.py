@@ -74,7 +74,8 @@ def attention(rng, backend, traits):
 def loud_keys(rng, backend, traits):
     """Long rows in which a few keys pass the others by far, so that speculative steps fail."""
     queries, keys, heads = 1 + random_length(rng), rng.randint(300, 1700), rng.randint(1, 3)
-    q, k, v = batched_qkv(queries, keys, heads=heads, dim=traits.dims[0], v_dim=traits.dims[1], dtype=traits.dtype)
+    dtype = BF16 if traits.dropout else traits.dtype  # without its loud key, a row is made of fp16's subnormals
+    q, k, v = batched_qkv(queries, keys, heads=heads, dim=traits.dims[0], v_dim=traits.dims[1], dtype=dtype)
     make_loud(q, k, {rng.randrange(keys): rng.uniform(5, 40) for _ in range(rng.randint(0, 4))})
     options = draw_features(rng, features_of(traits, traits.dims), 1, (1, heads, queries, keys))
     if "window" in options:
