@@ -66,14 +66,13 @@ class TestOnHopper:
             lambda: {"bias": randn(300, 1600)},
             lambda: {"bias": torch.arange(1600, device=DEVICE) < indices([*range(0, 1500, 5)])[:, None]},
             lambda: {"alibi": random_slopes(2)},
-            lambda: {"sinks": random_sinks(2)},
             lambda: {"softcap": 30.0},
             lambda: {"dropout": octile.Dropout(0.25, seed=3)},
             lambda: {"window": (1100, 40)},
             lambda: {"blocks": octile.Blocks(indices([[[[5, 12, 0, -1, 3, 7]] * 3]]))},
             lambda: {"compute": torch.float8_e4m3fn},
         ],
-        ids=["bias", "late first keys", "alibi", "sinks", "softcap", "dropout", "window", "blocks", "compute"],
+        ids=["bias", "late first keys", "alibi", "softcap", "dropout", "window", "blocks", "compute"],
     )
     def test_features(self, monkeypatch, options):
         (q, k, v), options = batched_qkv(300, 1600, dim=128), options()
@@ -81,6 +80,13 @@ class TestOnHopper:
         result = assert_speculation_changes_nothing(monkeypatch, lambda: attend(q, k, v, "hopper", splits=1, **options))
         if not options.keys() & {"compute", "blocks"}:  # the oracle has neither
             assert_attention(result, q, k, v, **options)
+
+    def test_sinks(self, monkeypatch):
+        """Only the output is compared: each kernel's epilogue may round the LSE with sinks in its own way."""
+        (q, k, v), sinks = batched_qkv(300, 1600, dim=128), random_sinks(2)
+        make_loud(q, k, {700: 40, 20: 60})
+        assert_speculation_changes_nothing(monkeypatch, lambda: attend(q, k, v, "hopper", splits=1, sinks=sinks)[0])
+        assert_attention(attend(q, k, v, "hopper", splits=1, sinks=sinks), q, k, v, sinks=sinks)
 
     def test_tiles_that_fail_beside_tiles_that_do_not(self, monkeypatch):
         (q, k, v), seqs = ragged([700, 1, 130, 900], [700, 600, 0, 1000], heads=48, kv_heads=4)
