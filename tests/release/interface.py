@@ -16,7 +16,7 @@ from octile import distributed
 from octile.bench import read_report
 from octile.cli import app
 
-MODULES = (
+MODULES_OF_0_1 = (
     "octile",
     "octile.bench",
     "octile.cli",
@@ -26,6 +26,7 @@ MODULES = (
     "octile.distributed",
     "octile.models",
 )
+MODULES_OF_0_2 = (*MODULES_OF_0_1, "octile.compat.bert_padding", "octile.compat.flash_attn_interface")
 _OPERATORS = ("__bool__", "__getitem__")
 
 

@@ -1,4 +1,4 @@
-"""Every name, signature and flag of the release is still there. Additions that break no caller are allowed."""
+"""Every name, signature and flag of each release is still there. Additions that break no caller are allowed."""
 
 import ast
 import json
@@ -6,9 +6,11 @@ import json
 import interface
 import pytest
 import torch
-from samples import FILES
+from samples import FILES_OF_0_1, FILES_OF_0_2
 
-RELEASED = json.loads((FILES / "interface.json").read_bytes())
+INTERFACES = {files.name: json.loads((files / "interface.json").read_bytes()) for files in (FILES_OF_0_1, FILES_OF_0_2)}
+MODULES = [(version, name) for version, each in INTERFACES.items() for name in each if name.startswith("octile")]
+each_release = pytest.mark.parametrize("release", INTERFACES.values(), ids=INTERFACES)
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
 
@@ -44,36 +46,39 @@ def member_breaks(released, now):
             yield f"{name} is gone, or is another kind of member"
 
 
-@pytest.mark.parametrize("module", interface.MODULES)
-def test_names_and_signatures(module):
+@pytest.mark.parametrize(("version", "module"), MODULES)
+def test_names_and_signatures(version, module):
     if module == "octile.compat.transformers":
         pytest.importorskip("transformers")
-    now = interface.describe_module(module)
-    assert not RELEASED[module].keys() - now.keys()
-    for name, released in RELEASED[module].items():
+    release, now = INTERFACES[version], interface.describe_module(module)
+    assert not release[module].keys() - now.keys()
+    for name, released in release[module].items():
         if released:
-            options = RELEASED["options"].get(name)
+            options = release["options"].get(name)
             assert not list(parameter_breaks(released["parameters"], now[name]["parameters"], options)), name
             assert not list(member_breaks(released.get("members", {}), now[name].get("members", {}))), name
 
 
-def test_members_of_results():
-    now = interface.describe_results(FILES / "report.json")
-    for name, released in RELEASED["results"].items():
+@each_release
+def test_members_of_results(release):
+    now = interface.describe_results(FILES_OF_0_1 / "report.json")
+    for name, released in release["results"].items():
         assert not list(member_breaks(released, now[name])), name
 
 
-def test_options_are_taken_and_their_defaults_change_nothing():
+@each_release
+def test_options_are_taken_and_their_defaults_change_nothing(release):
     with interface.calls_with_options() as calls:
         for name, (function, arguments) in calls.items():
-            defaults = {option: ast.literal_eval(default) for option, default in RELEASED["options"][name].items()}
+            defaults = {option: ast.literal_eval(default) for option, default in release["options"][name].items()}
             assert torch.equal(function(*arguments, **defaults), function(*arguments)), name
 
 
-def test_commands_and_flags():
+@each_release
+def test_commands_and_flags(release):
     commands = interface.describe_commands()
-    assert not RELEASED["commands"].keys() - commands.keys()
-    for name, released in RELEASED["commands"].items():
+    assert not release["commands"].keys() - commands.keys()
+    for name, released in release["commands"].items():
         old, new = (dict(enumerate(each["arguments"])) | each["options"] for each in (released, commands[name]))
         assert {key: new.get(key) for key in old} == old, name
         assert not [key for key in new.keys() - old.keys() if new[key]["required"]], name

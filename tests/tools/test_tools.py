@@ -83,7 +83,7 @@ def test_only_the_matching_kernels_of_a_preset_are_compiled(monkeypatch, tmp_pat
 
 def test_the_released_pack_is_read():
     """The fixture has the file of only one of its kernels."""
-    (kernel,) = sass.read_pack(compare_sass.ROOT / "tests/release/files/pack", "rms_norm_portable_fp16_16x256")
+    (kernel,) = sass.read_pack(compare_sass.ROOT / "tests/release/files/0.1.0/pack", "rms_norm_portable_fp16_16x256")
     assert sass.instructions(kernel.binary)
 
 
