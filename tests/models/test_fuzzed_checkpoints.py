@@ -133,10 +133,8 @@ def test_so_is_one_in_a_part_of_the_model(sharded):
         LOADERS["load"](sharded, device="cpu")
 
 
-@pytest.mark.parametrize(  # `load` leaves the other two to transformers
-    ("file", "loader"),
-    [*(("config.json", name) for name in LOADERS), ("generation_config.json", "Decoder"), (INDEX, "Decoder")],
-)
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json", INDEX])
 def test_a_file_past_the_limit_is_refused_unread(sharded, file, loader):
     os.truncate(sharded / file, MOST_JSON_BYTES + 1)
     with pytest.raises(ValueError, match=f"{file} has .* at most {MOST_JSON_BYTES}"):

@@ -58,6 +58,7 @@ def load_as(kind: Any, source: Source, weights: WeightFormat | None, device: tor
 
     register()
     source.check_quantization()
+    source.check_sizes()
     weights = format_to_round_to(source, weights)
     with loading(source.name):
         config = deepcopy(source.config)

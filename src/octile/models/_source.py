@@ -16,15 +16,15 @@ from octile.checkpoints.scheme import check_option
 from octile.models._numbers import check_counts, check_numbers
 from octile.runtime.files import MOST_JSON_BYTES, read_whole
 
+_WEIGHTS, _INDEX, _GENERATION = "model.safetensors", "model.safetensors.index.json", "generation_config.json"
 # A saved model gets a copy of these, and of each file that was read by name.
 _COPIED_FILES = (
-    *("generation_config.json", "LICENSE*", "*sentence_*.json"),
+    *(_GENERATION, "LICENSE*", "*sentence_*.json"),
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*_tokens*.json"),
     *("chat_template.*", "additional_chat_templates/*.jinja"),
 )
 _FILE_SYSTEMS_OWN = "lost+found"  # which an empty mount point may hold
 _LICENSES = ("LICENSE", "LICENSE.md", "LICENSE.txt")
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 @contextmanager
@@ -93,6 +93,12 @@ class Source:
         if self.quantization:
             with loading(self.name):
                 check_description(self.quantization, self.model_type)
+
+    def check_sizes(self) -> None:
+        """Refuse a file past the limit, of those that transformers would read whole."""
+        with loading(self.name):
+            for path in filter(None, map(self._fetch, (_GENERATION, _INDEX))):
+                read_whole(path, MOST_JSON_BYTES)
 
     def json(self, file: str) -> Any:
         """The content of a small file, or an empty dict if there is none."""
