@@ -4,7 +4,7 @@ import itertools
 
 import torch
 from attention.test_merge import check_merge, random_parts
-from stress.variants import family, now_and_then
+from stress.families import family, now_and_then
 from support.attention import batched_qkv, check_attention, make_loud, sequences
 from support.draws import in_random_order, random_heads, random_length
 from support.eight_bit import INT8, MIXES, check_eight_bit

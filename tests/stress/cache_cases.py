@@ -3,7 +3,7 @@
 import torch
 from paged.test_cache_write import assert_holds
 from paged.test_rotate import check_rotate
-from stress.variants import family
+from stress.families import family
 from support.draws import in_random_order, random_length
 from support.guards import Guarded
 from support.machine import DEVICE

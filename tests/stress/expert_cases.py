@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 from moe.test_grouped_gemm import expected
+from stress.families import family, now_and_then
 from stress.matrix_cases import QUANTS
-from stress.variants import family, now_and_then
 from support.four_bit import KINDS
 from support.gemm import guarded_matrix, laid_out
 from support.gemm_oracle import codes, is_gated, result_columns

@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 from gemm.test_gemm_random import random_size
-from stress.variants import family, now_and_then
+from stress.families import family, now_and_then
 from support.gemm import check_gemm, guarded_output
 from support.gemm_recipes import GENERAL_RECIPES, RAGGED, RECIPES
 from support.guards import Guarded

@@ -4,7 +4,7 @@ import os
 
 import pytest
 from stress import attention_cases, cache_cases, expert_cases, matrix_cases, sparse_cases
-from stress.variants import CASES_EACH
+from stress.families import CASES_EACH
 from support.machine import GPU_BACKENDS
 
 SEED = os.environ.get("STRESS_SEED", "0")
@@ -12,7 +12,7 @@ _MODULES = attention_cases, matrix_cases, cache_cases, expert_cases, sparse_case
 FAMILIES = [family for module in _MODULES for family in module.FAMILIES]
 VARIANTS = [variant for family in FAMILIES for variant in family.variants(SEED)]
 
-pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300, method="thread")]
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600, method="thread")]
 
 
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda variant: variant.name)

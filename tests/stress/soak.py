@@ -1,6 +1,7 @@
 """200,000 calls with ever-changing sizes, from several threads, hold the host's and the GPU's memory flat."""
 
 import gc
+import mmap
 import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -74,8 +75,8 @@ def held_bytes():
     """This process's resident memory, and its tensors on the GPU. The allocator's spare blocks do not count."""
     gc.collect()
     torch.cuda.synchronize()
-    resident = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("RssAnon"))
-    return int(resident.split()[1]) << 10, torch.cuda.memory_allocated()
+    _, resident, of_files, *_ = map(int, Path("/proc/self/statm").read_text().split())
+    return (resident - of_files) * mmap.PAGESIZE, torch.cuda.memory_allocated()
 
 
 @pytest.mark.gpu

@@ -2,7 +2,7 @@
 
 import torch
 from latent.test_latent_write import check_write
-from stress.variants import family, now_and_then
+from stress.families import family, now_and_then
 from support.attention import batched_qkv, ragged
 from support.blocks import check_blocks, random_blocks
 from support.draws import in_random_order, random_heads, random_length

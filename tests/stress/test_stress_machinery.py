@@ -10,7 +10,7 @@ import pytest
 import torch
 from compile.offline import SM_90, launches_of
 from stress import expert_cases, launches, random_cases, sanitizers, soak, stray
-from stress.variants import CASES_EACH
+from stress.families import CASES_EACH
 from support.machine import BACKENDS
 
 import octile
@@ -19,8 +19,8 @@ from octile.runtime.compile.sources import import_kernels
 VARIANTS = {variant.name: variant for variant in random_cases.VARIANTS}
 
 
-def test_there_are_5000_cases_and_both_back_ends_have_many():
-    assert len(VARIANTS) * CASES_EACH >= 5000
+def test_there_are_50000_cases_and_both_back_ends_have_many():
+    assert len(VARIANTS) * CASES_EACH >= 50_000
     assert min(Counter(variant.backend for variant in VARIANTS.values()).values()) >= 50
 
 

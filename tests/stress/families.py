@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-CASES_EACH = 35
+CASES_EACH = 180
 
 
 class Variant(NamedTuple):
