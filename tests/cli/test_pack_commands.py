@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from release.samples import FILES
+from release.samples import FILES_OF_0_1
 from support.hooks import plus_1001
 from support.machine import DEVICE
 from support.packs import (  # noqa: F401
@@ -158,7 +158,7 @@ def test_each_architecture_of_a_pack_keeps_its_own_calls():
 
 @builds
 def test_version_1_names_what_it_cannot_rebuild():
-    document = json.loads((FILES / "trace.json").read_bytes())
+    document = json.loads((FILES_OF_0_1 / "trace.json").read_bytes())
     kept = [kernel for kernel in document["kernels"] if kernel["name"].startswith(("decode_join", "rms_norm"))]
     Path("trace.json").write_text(json.dumps(document | {"kernels": kept}))
     status, text = run(*BUILD, "--trace", "trace.json")

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import pytest
-from release.samples import FILES, TEXTS
+from release.samples import FILES_OF_0_1, TEXTS
 from rich.console import Console
 from typer.testing import CliRunner
 
@@ -23,8 +23,8 @@ from octile.runtime.files import write_whole
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and Triton")
 
-ENCODER, DECODER = (f"--model {FILES / name} --device cpu" for name in ("smoothed-bert", "int8-llama"))
-BUILD = f"build out --arch sm_90 --trace {FILES / 'trace.json'} --jobs 1"
+ENCODER, DECODER = (f"--model {FILES_OF_0_1 / name} --device cpu" for name in ("smoothed-bert", "int8-llama"))
+BUILD = f"build out --arch sm_90 --trace {FILES_OF_0_1 / 'trace.json'} --jobs 1"
 
 
 @pytest.fixture(autouse=True)
@@ -117,7 +117,7 @@ def _no_compiling(monkeypatch):
         f"embed texts -o out {ENCODER}",
         "quantize {llama} out",
         "bench accuracy texts --save out --model {llama}",
-        f"bench chart {FILES / 'report.json'} --out out.svg",
+        f"bench chart {FILES_OF_0_1 / 'report.json'} --out out.svg",
         BUILD,
     ],
     ids=lambda command: command.partition(" /")[0],
@@ -131,7 +131,12 @@ def test_a_full_disk(llama, command):
 
 @pytest.mark.parametrize(
     "command",
-    ["--help", f"kernels {FILES / 'pack'}", f"embed texts {ENCODER}", f"generate cat --max-new-tokens 1 {DECODER}"],
+    [
+        "--help",
+        f"kernels {FILES_OF_0_1 / 'pack'}",
+        f"embed texts {ENCODER}",
+        f"generate cat --max-new-tokens 1 {DECODER}",
+    ],
     ids=lambda command: command.split()[0],
 )
 @pytest.mark.parametrize("closed", [False, True], ids=["full", "closed"])
