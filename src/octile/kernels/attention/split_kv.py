@@ -156,19 +156,30 @@ def _units(params: SchedulerParams, split_kv: SplitKV, numbers: tl.tensor, BLOCK
 
 
 @triton.jit
-def find_range(params: SchedulerParams, split_kv: SplitKV, lanes: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
+def find_range(
+    params: SchedulerParams, split_kv: SplitKV, lanes: tl.tensor, BLOCK_N: tl.constexpr, CUT: tl.constexpr = 0
+) -> tl.tuple:
     """Return this CTA's range, and its progress at the start.
 
-    `lanes` is an arange: so many lengths are read at once.
+    `lanes` is an arange: so many lengths are read at once. `CUT` is the units that a worker saves by having only whole
+    tiles. If all sequences are alike, as with `indices` or a window, a range may grow by so many to end with a tile.
     """
     width = params.heads // params.heads_per_kv * split_kv.head_tiles
     worker, member = tl.program_id(0) // width, tl.program_id(0) % width
     head = member // split_kv.head_tiles * params.heads_per_kv + (member % split_kv.head_tiles << split_kv.head_bits)
 
-    total = _as_position(0, split_kv)
+    total, unlike = _as_position(0, split_kv), 0
+    if CUT:
+        tiles, each = _extent(params, split_kv, sequence_of(params, unlike), BLOCK_N)
     for first in range(0, params.sequences, lanes.shape[0]):
-        total += tl.sum(_units(params, split_kv, first + lanes, BLOCK_N), 0)
+        units = _units(params, split_kv, first + lanes, BLOCK_N)
+        total += tl.sum(units, 0)
+        if CUT:
+            unlike += tl.sum(((units != 0) & (units != tiles * each)).to(tl.int32), 0)
     size = tl.maximum((total + split_kv.count - 1) // split_kv.count, _SHORTEST_RANGE)
+    if CUT:
+        whole = (size + each - 1) // each * each
+        size = tl.where((unlike == 0) & (whole - size <= CUT), whole, size)
     begin = tl.minimum(worker * size, total)
 
     first, passed, passed_units = 0, 0, _as_position(0, split_kv)

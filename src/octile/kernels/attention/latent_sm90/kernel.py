@@ -68,6 +68,8 @@ from octile.kernels.sm90.wgmma import (
     zero_result,
 )
 
+_CUT = gl.constexpr(4)  # steps that it takes to store and combine the partials of a worker's split tiles
+
 _VECTORS = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 
@@ -83,7 +85,7 @@ def latent_decode_kernel(
     pipelines = _make_pipelines(*tensors, config)
     pdl_wait(LAUNCH_DEPENDENTS=False)
     lanes = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-    work_range, progress = find_range(params, split_kv, lanes, config.block_n)
+    work_range, progress = find_range(params, split_kv, lanes, config.block_n, _CUT)
     barrier()  # Triton 3.6 hands the roles their arguments in the memory of that last reduction, and does not wait
     walk = Walk(params.heads_per_kv, work_range)
     _run_roles(pipelines, tensors[0], Outputs(tensors[1], partials), params, split_kv, walk, progress, mods, config)
