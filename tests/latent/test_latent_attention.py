@@ -115,6 +115,13 @@ def test_whole_tiles_between_split_ones(backend, quant):
     filled_latent(SMALL, lengths).check(SMALL.random_q(400, 1, heads=70), backend, quant=quant, sinks=random_sinks(70))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[700] * 55, [700] * 120, [0] + [700] * 54, [700] * 54 + [70]])
+@pytest.mark.parametrize("queries", [1, 2])
+def test_alike_sequences_whose_tiles_nearly_fill_the_programs(backend, lengths, queries):
+    filled_latent(SMALL, lengths).check(SMALL.random_q(len(lengths), queries, heads=128), backend, into=True)
+
+
 def test_bhsd_and_top_left(backend):
     paged, q = filled_latent(SMALL, [40, 9]), SMALL.random_q(2, 3)
     out, lse = paged.attend(q.transpose(1, 2), backend, layout="bhsd", align="top_left")
