@@ -18,6 +18,7 @@ DEQUANTIZED = 2**-9  # Q or K was rounded to 16 bits
 # The root mean square error of a unit normal head that `compute` quantizes.
 COMPUTE_NOISE = {torch.int8: 0.0065, E4M3: 0.027}
 FP32_SOFTMAX = 2**-14  # the relative error of a probability
+FP16_PROBABILITY = 2**-24  # the smallest that 8-bit values are multiplied by, beside a largest of 1
 
 
 class Expected(NamedTuple):
@@ -44,6 +45,10 @@ def is_quantized(operand):
     return isinstance(operand, octile.Quantized)
 
 
+def largest(x):
+    return x.abs().max().item() if x.numel() else 0.0
+
+
 def largest_logit(q, k, scale):
     if not (q.numel() and k.numel()):
         return 0.0
@@ -54,6 +59,16 @@ def logit_rounding(q, k, backend, variant):
     if is_quantized(k) and ((variant and variant.query) or (backend == "hopper" and not is_quantized(q))):
         return DEQUANTIZED
     return FP8_SUM if backend != "reference" and q.dtype in (E4M3, E5M2) else 0
+
+
+def hook_rounding(exact, q, k, v, **options):
+    """How far each row, and any LSE, moves if Q is rounded to bf16 around its hook, with K rounded or not.
+
+    Plain PyTorch does not calibrate this, since in a row that one key rules its other errors may cancel it.
+    """
+    moved = [naive_attention(q.bfloat16(), keys, v, **options) for keys in (k, k.bfloat16())]
+    of_rows = torch.maximum(*((each.out - exact.out).abs().amax(-1, keepdim=True) for each in moved))
+    return of_rows, max(largest((each.lse - exact.lse).nan_to_num(0)) for each in moved)
 
 
 def compute_slack(q, k, compute, *, layout="bshd", scale=None, softcap=None, variant=None, **_):
@@ -90,6 +105,11 @@ def expect(q, k, v, backend, out_dtype, *, compute=None, hadamard=False, probs_s
         inputs, plain_dtype = (real, torch.bfloat16) if is_quantized(k) else ((q, k, v), q.dtype)
         exact, plain = (naive_attention(*inputs, dtype, **options) for dtype in (torch.float64, plain_dtype))
         slack = row_slack(out_dtype, exact.out, plain.out, exact.spread)[..., None]
+        if is_quantized(q) and variant and variant.query:
+            of_rows, of_lse = hook_rounding(exact, *real, **options)
+            slack, logit_slack = slack + of_rows, max(logit_slack, 1.01 * of_lse)
+        if is_quantized(v) and "dropout" in options:  # which may leave a row only its faintest keys
+            slack = slack + FP16_PROBABILITY * largest(real[2])
         if probs_scale:
             slack = slack + 1.25 * torch.finfo(v.dtype).eps * exact.spread.amax(-1, keepdim=True)  # six deviations
     slack = slack.expand_as(exact.out).masked_fill(per_row(exact.lse, layout).isneginf()[..., None], 0)
