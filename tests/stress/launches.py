@@ -222,6 +222,11 @@ def int8_matrix(rows, columns):
     return octile.Quantized(randn(rows, columns).mul(30).to(INT8), torch.rand(rows, 1, device=DEVICE) / 100)
 
 
+def fp8_blocks(rows, columns, height):
+    scale = torch.rand(-(-rows // height), -(-columns // 128), device=DEVICE)
+    return octile.Quantized(randn(rows, columns).to(E4M3), scale, (height, 128))
+
+
 def gemm(backend, size, bad):
     m, n, k = 200 * size, 288 * size, 400 * size
     multiply, weight = partial(octile.gemm, backend=backend), randn(n, k).T
@@ -239,6 +244,8 @@ def gemm_in_8_bits(backend, size, bad):
         yield partial(multiply, int8_matrix(m, k), weight, quant=form.quant(n))
     yield partial(multiply, randn(m, k), weight)
     yield partial(multiply, randn(m, k).to(E4M3), randn(n, k).to(E4M3).T)
+    wide = octile.GemmConfig(tile=(128, 192, 128)) if backend == "hopper" else None  # its consumers take turns
+    yield partial(multiply, fp8_blocks(m, k, 1), fp8_blocks(n, k, 128).T, config=wide)
     yield partial(multiply, int8_matrix(m, k), weight, bias=randn(n), activation=octile.Gated())
     nvfp4 = octile.Quantized4.from_float(randn(n - (3 if backend == "portable" else 8), k), "nvfp4")
     yield from (partial(multiply, randn(rows, k), nvfp4.T) for rows in (5, m))

@@ -1,1 +1,1 @@
-"""GEMM for Hopper. `kernel` shows how the warp roles fit together, and `mainloop` holds the two main loops."""
+"""GEMM for Hopper. `kernel` shows how the warp roles fit together, and `mainloop` holds the three main loops."""

@@ -141,6 +141,7 @@ class Config(NamedTuple):
     registers: int  # for each thread of a consumer
     producer_registers: int
     gathers: bool  # the producer is a whole warpgroup, which copies the tokens' rows with `cp.async`
+    takes_turns: bool  # cooperating consumers issue their promoted wgmmas strictly in turn
 
 
 class Corner(NamedTuple):

@@ -59,7 +59,7 @@ def consume(
         cluster_sync()
     if REDUCES_AMAX:
         clear_workspace(outputs.quant.reduction, GROUP, config)
-    if TILES_AT_ONCE == 2 and GROUP == 1:
+    if (TILES_AT_ONCE == 2 or config.takes_turns) and GROUP == 1:
         pingpong_arrive(GROUP, 2)
     for index in range(GROUP // config.cooperating, count_own(schedule, config), TILES_AT_ONCE):
         fields = read(consumer_wait(pipelines.work_tiles, index))

@@ -20,7 +20,14 @@ from octile.kernels.gemm.sm90.config import Config, Operands, Tiled, rows_of
 from octile.kernels.gemm.sm90.step_scales import column_scales, load_step_scales
 from octile.kernels.gemm.sm90.weights import convert_part, load_part
 from octile.kernels.sm90.marks import begin_cluster, begin_narrow, end_cluster, end_narrow
-from octile.kernels.sm90.pipeline import Pipeline, also_release, consumer_release, consumer_wait, pingpong_arrive
+from octile.kernels.sm90.pipeline import (
+    Pipeline,
+    also_release,
+    consumer_release,
+    consumer_wait,
+    pingpong_arrive,
+    pingpong_wait,
+)
 from octile.kernels.sm90.renames import barrier
 from octile.kernels.sm90.wgmma import pinned, strips_of, zero_acc, zero_result
 
@@ -113,8 +120,12 @@ def promoted_mainloop(
         for i in gl.static_range(FRAGMENTS):
             if i % PIECES == 0:
                 left = _left_operand(stage, operands, i // PIECES, GROUP, config)
+            if config.takes_turns:
+                pingpong_wait(GROUP)
             # A false that ptxas cannot see through makes it reuse the last product's registers. Otherwise it spills.
             pending = _issue(left, _right_operand(stage, operands, i % PIECES), operands.right[0], product, step < 0)
+            if config.takes_turns:
+                pingpong_arrive(GROUP, 2)
             if i == 0:
                 _release(pipeline, count - 1, config, step > work.step)
                 barrier()  # Triton wants one after an arrival, and would put it in front of the next wgmma

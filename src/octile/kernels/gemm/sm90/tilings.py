@@ -91,6 +91,7 @@ _MOST_STAGES = 16
 _REGISTERS = {(1, False): (240, 24), (1, True): (232, 40), (2, False): (104, 24), (2, True): (104, 32)}
 _ACC_REGISTERS = 208
 _PROMOTED_REGISTERS = 192  # a promoted loop has more addresses and scales to hold
+_NARROW_TILE = 128  # columns, up to which a barrier before each wgmma costs more than it saves
 _CONVERTING_REGISTERS = 160  # up to which there is room for two parts of 64
 _ROOMY_REGISTERS = 128
 
@@ -278,6 +279,7 @@ def configure(problem: Problem, tiling: Tiling, gpu: Gpu) -> Config | str:
         registers=registers,
         producer_registers=producer_registers,
         gathers=problem.gathers,
+        takes_turns=problem.scale_period is not None and cooperating == 2 and block_n > _NARROW_TILE,
     )
     if flaw := _flaw(problem, config, gpu):
         return flaw

@@ -54,7 +54,8 @@ def _options(problem: Problem, gpu: Gpu) -> dict[Candidate, Config]:
     usable = (
         each for each in configs if isinstance(each, Config) and (len(piece_widths(each)) == 1 or not each.swapped)
     )
-    return {candidate_of(problem, config): config for config in usable}
+    # Experts' GEMMs gain nothing by taking turns, and those with a short K lose.
+    return {candidate_of(problem, config): config._replace(takes_turns=False) for config in usable}
 
 
 @cache
