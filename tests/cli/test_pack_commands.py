@@ -207,6 +207,8 @@ LAYER, STEP = examples.Layer(4, 2, 128, 128, biased=True), examples.Step((1, 3),
     [
         *(examples.linear_in(format, 3, 128, 256) for format in ("block fp8", "int4", "mxfp4")),
         *(examples.experts(LAYER, format, 5) for format in ("bf16", "block fp8", "mxfp4")),
+        *(examples.encoder_attention(torch.int8, 32, [5, 9], tensorrt) for tensorrt in (False, True)),
+        examples.linear(torch.int8, 3, 128, 256, activation="gelu", quant=operand("Quant", dtype=torch.int8)),
         examples.routing(LAYER, torch.bfloat16, 5),
         examples.mixed_batch(torch.int8, 64, 4, STEP),
         *(examples.latent(stored, 16, STEP, stored == torch.int8) for stored in (torch.bfloat16, torch.int8)),

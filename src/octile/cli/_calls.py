@@ -140,7 +140,7 @@ def _error(result: torch.Tensor | octile.Quantized, expected: Any) -> torch.Tens
     if isinstance(result, octile.Quantized):  # codes may differ by one step
         codes = expected.data.float()
         steps = codes.abs() / 8 if expected.data.is_floating_point() else torch.ones_like(codes)
-        scale = expected.scale.repeat_interleave(expected.block[-1] if expected.block else 1, -1)
+        scale = expected.scale.repeat_interleave(expected.block[-1], -1) if expected.block else expected.scale
         result, expected, step = result.dequantize(torch.float32), codes * scale, steps * scale
     misses = ((result.float() - expected.float()).abs() - step).clamp(min=0).norm(dim=-1)
     norms = expected.float().norm(dim=-1)
